@@ -1,0 +1,3 @@
+from graphbuilder.tools.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""Every error that graphbuilder raises on purpose."""
+
+
+class Error(Exception):
+    """The base of all of graphbuilder's errors. Its message names the cause."""
+
+
+class GraphError(Error):
+    """An op was given operands that do not fit."""
+
+
+class SourceError(Error):
+    """A checkpoint, config or spec cannot be used."""
+
+
+class OptionError(Error):
+    """An option is invalid, or does not suit the model."""
+
+
+class FolderError(Error):
+    """A folder is not a build that this release can open, or cannot take one."""
+
+
+class DamageError(FolderError):
+    """A file inside a build is missing, truncated or altered."""
+
+
+class InputError(Error):
+    """The input to a model is invalid. The state that was given it is unchanged."""
+
+
+class NumericError(Error):
+    """A model produced NaN or infinity."""
+
+
+class DeviceError(Error):
+    """The device that was asked for cannot run the model."""
+
+
+class RankError(Error):
+    """A rank failed, stalled, or disagrees with the others."""

@@ -1,0 +1,1 @@
+"""Builds each rank's graph and streams it to a build folder."""

@@ -1,0 +1,1 @@
+"""Runs a build: sessions, caches, communicators and text generation."""

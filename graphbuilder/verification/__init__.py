@@ -1,0 +1,1 @@
+"""Checks that a graph computes what its source says."""
