@@ -1,0 +1,55 @@
+"""Chat templates render as they do in transformers, inside a sandbox."""
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.runtime.chat import render_chat
+
+PROMPT = "Is <é> & {{ 1 + 1 }} safe?"
+SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+TEMPLATES = {
+    "turns": "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m['content'] | trim }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}",
+    "whitespace": "{% for m in messages %}\n    {% if m.role == 'user' %}\n  {{ m.content }}\n    {% endif %}\n"
+    "{% endfor %}\nend\n",
+    "loop controls": "{% for i in range(5) %}{% if i == 1 %}{% continue %}{% elif i == 3 %}{% break %}"
+    "{% endif %}{{ i }}{% endfor %}",
+    "namespace": "{% set n = namespace(last='') %}{% for m in messages[::-1] %}"
+    "{% set n.last = m.content.split()[-1] %}{% endfor %}{{ n.last }}",
+    "tojson": "{{ messages | tojson }}{{ messages | tojson(indent=2, sort_keys=true) }}",
+    "generation": "a{% generation %}{{ messages[0].content }}{% endgeneration %}b",
+    "date": "{% if strftime_now is defined %}{{ strftime_now('%Y') }}{% endif %}",
+    "absent": "{{ tools is none }}{{ documents is none }}{{ enable_thinking is defined }}{{ pad_token }}",
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+def test_a_template_renders_as_in_transformers(template):
+    (expected,), _ = render_jinja_template(
+        [[{"role": "user", "content": PROMPT}]],
+        chat_template=template,
+        add_generation_prompt=True,
+        **SPECIAL_TOKENS,
+    )
+    assert render_chat(template, PROMPT, SPECIAL_TOKENS) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ raise_exception('a system turn is required') }}", "a system turn is required"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{{ messages[3].content }}", "no element 3"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ '\\ud800' }}", "surrogates"),
+        ("{{ missing }}", "wrote nothing"),
+        ("{{ bos_token.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'other.jinja' %}", "no loader"),
+    ],
+)
+def test_a_failing_template_is_our_error(template, reason):
+    with pytest.raises(InputError, match=f"the chat template failed: .*{reason}"):
+        render_chat(template, PROMPT, SPECIAL_TOKENS)

@@ -1,0 +1,236 @@
+"""Every kind of tokenizer file gives transformers' ids, and streams the text that it decodes."""
+
+import io
+import json
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tokenizers
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.runtime.tokenizer import load_tokenizer
+
+CORPUS = ["What is gravity? It's the pull of one mass on another.", "the philosophy of people in 2024"] * 5
+TEXTS = [
+    "What is gravity?",
+    " the  mass\n\nIT'S 2024 ",
+    "cafe\u0301 重力 🌍",
+    "one</s>mass <tool> of<|end|> it",
+]
+TEMPLATE = "{{ bos_token }}[{{ messages[0].content }}]{% if add_generation_prompt %}<|end|>It{% endif %}"
+CHATGLM3_TEMPLATE = "[gMASK]sop<|{{ messages[0].role }}|>\n {{ messages[0].content }}<|assistant|>"
+VOCABULARY = 330
+ADDED = {
+    str(VOCABULARY): {"content": "<|end|>", "special": True, "rstrip": True, "normalized": False},
+    str(VOCABULARY + 1): {"content": "<tool>", "special": False, "normalized": False},
+}
+
+
+def configure(folder, **settings):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+
+
+def write_sentencepiece(folder, **settings):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=VOCABULARY,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        num_threads=1,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    configure(folder, **settings)
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def write_llama(folder, **settings):
+    names = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    write_sentencepiece(folder, **names, added_tokens_decoder=ADDED, chat_template=TEMPLATE)
+    configure(folder, **{"add_bos_token": True} | settings)
+
+
+def write_converted_llama(folder):
+    write_llama(folder)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    (folder / "tokenizer.model").unlink(missing_ok=True)
+
+
+def write_merges(folder, **settings):
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator(CORPUS, 300, show_progress=False, special_tokens=["<|endoftext|>"])
+    trained.save_model(str(folder))
+    (folder / "added_tokens.json").write_text(json.dumps({"<tool>": 301, "<|end|>": 300}))
+    (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": {"content": "<|end|>"}}))
+    configure(folder, **{"tokenizer_class": "GPT2Tokenizer", "chat_template": TEMPLATE} | settings)
+
+
+WRITERS = {
+    "sentencepiece": write_llama,
+    "sentencepiece, legacy": lambda folder: write_llama(folder, legacy=True),
+    "sentencepiece, eos": lambda folder: write_llama(folder, add_bos_token=False, add_eos_token=True),
+    "tokenizer.json": write_converted_llama,
+    "merges": write_merges,
+    "merges, bos": lambda folder: write_merges(folder, add_bos_token=True, add_prefix_space=True),
+    "merges, qwen2": lambda folder: write_merges(folder, tokenizer_class="Qwen2Tokenizer"),
+}
+
+
+@pytest.fixture(scope="module", params=WRITERS)
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    WRITERS[request.param](folder)
+    return folder
+
+
+def assert_matches(ours, theirs):
+    for text in TEXTS:
+        chat = plain = theirs(text).input_ids
+        if theirs.chat_template:
+            turn = [{"role": "user", "content": text}]
+            chat = theirs.apply_chat_template(turn, add_generation_prompt=True).input_ids
+        assert ours.encode(text, chat=False) == plain
+        assert ours.encode(text, chat=True) == chat
+        for ids in (plain, chat):
+            assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+
+
+def stream(tokenizer, ids):
+    decoder = tokenizer.decoder()
+    return [*map(decoder.push, ids), decoder.flush()]
+
+
+def test_ids_and_text_match_transformers(folder):
+    assert_matches(load_tokenizer(folder), AutoTokenizer.from_pretrained(folder))
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_real_tokenizers_match_transformers(model):
+    folder = Path(snapshot_download(model, allow_patterns=["config.json", "*token*.json"]))
+    assert_matches(load_tokenizer(folder), AutoTokenizer.from_pretrained(folder))
+
+
+def test_any_ids_stream_to_what_they_decode_to(folder):
+    tokenizer, chance = load_tokenizer(folder), random.Random(0)
+    # Whole characters and spaces, among stray bytes, special tokens and ids past the vocabulary.
+    runs = [tokenizer.encode(text, chat=False)[1:] for text in ("é", "🌍", "a   b", "\ufffd", "a <tool>")]
+    for _ in range(300):
+        ids = []
+        for _ in range(chance.randrange(8)):
+            run = chance.choice(runs)
+            stray = chance.randrange(-1, VOCABULARY + 9)
+            ids += chance.choice([run, run[chance.randrange(len(run)) :], [stray]])
+        assert "".join(stream(tokenizer, ids)) == tokenizer.decode(ids)
+
+
+def test_streaming_is_prompt_and_splits_no_character(folder):
+    tokenizer = load_tokenizer(folder)
+    pieces = stream(tokenizer, tokenizer.encode("the 重力 of 🌍 mass", chat=False))
+    assert "".join(pieces).strip() == "the 重力 of 🌍 mass"
+    assert pieces[-1] == ""
+    assert len([piece for piece in pieces if piece]) >= 5
+
+
+def test_byte_order_marks_and_crlf_change_nothing(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.iterdir():
+        if path.suffix != ".model":
+            path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    expected = load_tokenizer(folder).encode("the\nmass", chat=True)
+    assert load_tokenizer(tmp_path).encode("\ufeffthe\r\nmass", chat=True) == expected
+
+
+def test_stored_truncation_and_padding_are_off(tmp_path):
+    write_converted_llama(tmp_path)
+    expected = load_tokenizer(tmp_path).encode(CORPUS[0], chat=False)
+    stored = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    stored.enable_truncation(3)
+    stored.enable_padding(length=99)
+    stored.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode(CORPUS[0], chat=False) == expected
+
+
+def test_template_files_outrank_the_config(tmp_path):
+    def rendered():
+        tokenizer = load_tokenizer(tmp_path)
+        return tokenizer.decode(tokenizer.encode("mass", chat=True))
+
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+    write_merges(tmp_path, chat_template=named)
+    assert rendered() == "config"
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "json"}')
+    assert rendered() == "json"
+    (tmp_path / "chat_template.jinja").write_text("jinja")
+    assert rendered() == "jinja"
+
+
+def test_a_broken_template_can_be_switched_off(tmp_path):
+    write_merges(tmp_path, chat_template="{% if %}")
+    tokenizer = load_tokenizer(tmp_path)
+    with pytest.raises(InputError, match="chat template"):
+        tokenizer.encode("mass", chat=True)
+    assert tokenizer.decode(tokenizer.encode("mass", chat=False)) == "mass"
+
+
+@pytest.mark.parametrize("template", [None, CHATGLM3_TEMPLATE], ids=["chatglm2", "chatglm3"])
+def test_chatglm_numbers_its_tokens_after_the_vocabulary(tmp_path, template):
+    gmask, sop, user, assistant = (VOCABULARY + offset for offset in (1, 3, 6, 7))
+    added = {str(sop): {"content": "sop", "special": False}} if template else {}
+    model = write_sentencepiece(
+        tmp_path, tokenizer_class="ChatGLMTokenizer", chat_template=template, added_tokens_decoder=added
+    )
+    tokenizer, text = load_tokenizer(tmp_path), "the philosophy of people"
+    plain = [gmask, sop, *model.encode(text)]
+    chat = [gmask, sop, user, *model.encode(f"\n {text}"), assistant] if template else plain
+    assert tokenizer.encode(text, chat=False) == plain
+    assert tokenizer.encode(text, chat=True) == chat
+    assert tokenizer.decode([*plain, user, model.eos_id()]) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [("", "empty"), (" \r\n\t", "empty"), ("\ufeff", "empty"), ("a\udcff", "surrogate")]
+)
+def test_bad_prompts_are_refused(tmp_path, text, reason):
+    write_merges(tmp_path)
+    with pytest.raises(InputError, match=reason):
+        load_tokenizer(tmp_path).encode(text, chat=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({}, "no tokenizer.json, tokenizer.model, or vocab.json"),
+        ({"vocab.json": "{}"}, "with merges.txt"),
+        ({"tokenizer.json": '{"version": '}, "cannot read tokenizer.json"),
+        ({"tokenizer.model": "IQ== 0\n"}, "tokenizer.model as a SentencePiece model"),
+        ({"tokenizer.model": ""}, "tokenizer.model as a SentencePiece model"),
+        ({"vocab.json": "{}", "merges.txt": "a b"}, "cannot read vocab.json with merges.txt"),
+        ({"tokenizer_config.json": "[1]"}, "cannot read tokenizer_config.json"),
+        ({"tokenizer_config.json": '{"added_tokens_decoder": 3}'}, "settings"),
+    ],
+)
+def test_an_unusable_tokenizer_says_why_and_that_ids_work(tmp_path, files, reason):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{reason}.*Token ids still work"):
+        load_tokenizer(tmp_path)
+
+
+def test_importing_loads_no_tokenizer_library():
+    code = "import sys, graphbuilder.runtime.tokenizer; print(*sys.modules)"
+    root = Path(__file__).parent.parent
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root).split()
+    assert {"tokenizers", "sentencepiece", "jinja2"}.isdisjoint(loaded)
