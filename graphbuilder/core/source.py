@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from graphbuilder.core.records import Record
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.specs import AttentionSpec, BlockSpec, DecoderSpec
 from graphbuilder.core.weights import Weights
 
 
@@ -34,7 +34,7 @@ class Source:
     decoder's. `text_files` are the tokenizer's and chat template's files, by the name to store them under.
     """
 
-    spec: DecoderSpec | AttentionSpec
+    spec: DecoderSpec | AttentionSpec | BlockSpec
     weights: Weights
     origin: Origin
     text_files: Mapping[str, Path] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Reads configs, specs and weights, in whatever spelling they come. It never runs code from them."""

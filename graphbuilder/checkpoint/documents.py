@@ -1,0 +1,51 @@
+"""JSON and TOML files, as editors on any system save them."""
+
+import codecs
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from graphbuilder.core.errors import SourceError
+
+MAX_DOCUMENT_BYTES = 1 << 26
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """A table of keys. Files named .toml are TOML, files named .json are JSON, and others may be either."""
+    text = _read_text(path)
+    suffix = path.suffix.lower()
+    is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
+    try:
+        document = json.loads(text, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+    if not isinstance(document, dict):
+        raise SourceError(f"{path} must hold an object of keys, not a {type(document).__name__}")
+    return document
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise SourceError(
+                f"{path} is past the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for a config or spec"
+            )
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise SourceError(f"{path} is missing") from None
+    except OSError as error:
+        raise SourceError(f"cannot read {path}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only comments and names can hold other bytes than ASCII, so a legacy code page does no harm.
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table and table[key] != value:
+            raise ValueError(f"the key '{key}' is given twice, with different values")
+        table[key] = value
+    return table

@@ -1,0 +1,85 @@
+"""Gives a checkpoint's weights neutral names, and takes fused ones apart by meaning."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.sharding import consecutive
+from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.core.weights import Floats, Weight
+
+
+class Renamer:
+    """Moves weights from a checkpoint's names to ours. What is never moved keeps its name, and is refused
+    later as unused."""
+
+    def __init__(self, weights: Mapping[str, Weight], *, strip: str = "") -> None:
+        self.weights = {name.removeprefix(strip): weight for name, weight in weights.items()}
+        if len(self.weights) < len(weights):
+            raise SourceError(f"some weights are there twice, with and without '{strip}'")
+
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self.weights
+
+    def move(self, old: str, new: str) -> None:
+        for part, weight in self._pop(old).items():
+            self._put(f"{new}.{part}", weight)
+
+    def transpose(self, module: str) -> None:
+        """For a weight stored [in, out]."""
+        if (weight := self.weights.get(f"{module}.weight")) and len(weight.shape) == 2:
+            self.weights[f"{module}.weight"] = Weight(
+                weight.name, weight.shape[::-1], lambda start, stop: _whole(weight)[:, start:stop].T.copy()
+            )
+
+    def unstack(self, old: str, new: Sequence[str], sizes: Sequence[int], *, repeats: int = 1) -> None:
+        """Rows hold `sizes[i] / repeats` of each part in turn, `repeats` times over."""
+        for part, weight in self._pop(old).items():
+            if weight.shape[:1] != (sum(sizes),):
+                raise SourceError(
+                    f"the weight '{weight.name}' has shape {list(weight.shape)}, but needs {sum(sizes)} rows"
+                )
+            period = sum(sizes) // repeats
+            for name, run in zip(new, consecutive([size // repeats for size in sizes]), strict=True):
+                runs = [
+                    weight.rows(range(i * period + run.start, i * period + run.stop)) for i in range(repeats)
+                ]
+                self._put(f"{name}.{part}", Weight.stack(weight.name, runs))
+
+    def unstack_qkv(
+        self, old: str, scope: str, spec: AttentionSpec, *, per_head: bool, parts: str = "qkv"
+    ) -> None:
+        """`per_head` is the layout q0 k0 v0 q1 k1 v1 ...; the other is all of Q, then K, then V."""
+        sizes = [(spec.heads if part == "q" else spec.kv_heads) * spec.head_dim for part in parts]
+        self.unstack(
+            old, [f"{scope}{part}_proj" for part in parts], sizes, repeats=spec.kv_heads if per_head else 1
+        )
+
+    def tie(self, configured: bool) -> bool:
+        """Whether the head is the embedding. A stored head that differs from it overrules the config."""
+        embedding, head = self.weights.get("embed_tokens.weight"), self.weights.get("lm_head.weight")
+        if not configured or head is None:
+            return configured
+        if embedding and not (
+            embedding.shape == head.shape and all(map(np.array_equal, embedding.blocks(), head.blocks()))
+        ):
+            return False
+        self.weights["embed_tokens.weight"] = self.weights.pop("lm_head.weight")
+        return True
+
+    def _pop(self, module: str) -> dict[str, Weight]:
+        parts = [part for part in ("weight", "bias") if f"{module}.{part}" in self.weights]
+        return {part: self.weights.pop(f"{module}.{part}") for part in parts}
+
+    def _put(self, name: str, weight: Weight) -> None:
+        if name in self.weights:
+            raise SourceError(f"both '{weight.name}' and '{self.weights[name].name}' claim to be '{name}'")
+        self.weights[name] = weight
+
+
+@lru_cache(maxsize=1)
+def _whole(weight: Weight) -> Floats:
+    """Columns cannot be read without their rows, so the matrix in hand is kept."""
+    return weight.numpy()

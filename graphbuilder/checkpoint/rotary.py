@@ -1,0 +1,77 @@
+"""Rotary settings from a config of transformers 4 (`rope_scaling`) or 5 (`rope_parameters`)."""
+
+import math
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.specs import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    RotarySpec,
+    Scaling,
+    YarnScaling,
+)
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def read_rotary(
+    config: Config, length: int, *, interleaved: bool = False, renamed: dict[str, str] | None = None
+) -> RotarySpec:
+    """`length` is the model's context. `renamed` maps a family's own names for kinds of scaling."""
+    nested = config.typed("rope_scaling", dict, {}) or config.typed("rope_parameters", dict, {})
+    if any(isinstance(value, dict) for value in nested.values()):
+        raise SourceError("rope_parameters that differ by layer type are not supported")
+    rope = Config(nested)
+    kind = rope.typed("rope_type", str, rope.typed("type", str, "default"))
+    original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, length))
+    return RotarySpec(
+        fraction=rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)),
+        interleaved=interleaved,
+        theta=rope.number("rope_theta", config.number("rope_theta", 10000.0)),
+        scaling=_scaling((renamed or {}).get(kind, kind), rope, original, length),
+    )
+
+
+def _scaling(kind: str, rope: Config, original: int, length: int) -> Scaling | None:
+    match kind:
+        case "default":
+            return None
+        case "linear":
+            return LinearScaling(factor=rope.number("factor"))
+        case "llama3":
+            factors = {key: rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
+            return Llama3Scaling(**factors, original_length=original)
+        case "yarn":
+            return _yarn(rope, original, rope.number("factor", length / original))
+        case "longrope":
+            stretch = max(rope.number("factor", length / original), 1)
+            usual = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+            return LongRopeScaling(
+                short_factor=rope.typed("short_factor", list),
+                original_length=original,
+                attention_factor=rope.number("attention_factor", usual),
+            )
+        case "dynamic":
+            raise SourceError(
+                "the rotary scaling 'dynamic' changes its frequencies as the sequence grows, "
+                "which a KV cache cannot follow"
+            )
+    raise SourceError(f"the rotary scaling '{kind}' is not one of linear, llama3, yarn, longrope")
+
+
+def _yarn(rope: Config, original: int, factor: float) -> YarnScaling:
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    usual = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    return YarnScaling(
+        factor=factor,
+        original_length=original,
+        attention_factor=rope.number("attention_factor", usual),
+        beta_fast=rope.number("beta_fast", 0) or 32,
+        beta_slow=rope.number("beta_slow", 0) or 1,
+        truncate=rope.flag("truncate", True),
+    )

@@ -1,0 +1,106 @@
+"""Puts a build into a folder so that, whenever the process dies, one whole build is there.
+
+Files are written to a staging folder inside it. Renaming that to "ready" is the moment of commitment:
+from then on, whoever next opens the folder finishes moving them into place.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from graphbuilder.core.errors import Error, FolderError
+from graphbuilder.core.manifest import MANIFEST, Manifest, read_manifest
+
+_STAGING, _READY, _LOCK = ".graphbuilder-staging", ".graphbuilder-ready", ".graphbuilder-lock"
+
+
+def open_build(folder: Path) -> Manifest:
+    if (folder / _READY).is_dir():
+        with _reporting(folder), _locked(folder, timeout=60):
+            _finish(folder)
+    return read_manifest(folder)
+
+
+@contextmanager
+def replacing(folder: Path, *, force: bool) -> Iterator[Path]:
+    """Yields an empty folder to write a build to. If the block succeeds, it takes the old build's place."""
+    if folder.exists() and not folder.is_dir():
+        raise FolderError(f"{folder} is a file, not a folder")
+    created, staging = not folder.exists(), folder / _STAGING
+    try:
+        with _reporting(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with _locked(folder, timeout=0):
+                _finish(folder)
+                shutil.rmtree(staging, ignore_errors=True)
+                if not force and any(path.name != _LOCK for path in folder.iterdir()):
+                    raise FolderError(f"{folder} is not empty; pass --force to build there anyway")
+                staging.mkdir()
+                try:
+                    yield staging
+                    _refuse_collisions(folder, staging)
+                    staging.rename(folder / _READY)
+                finally:
+                    shutil.rmtree(staging, ignore_errors=True)
+                _finish(folder)
+    finally:
+        if created:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _finish(folder: Path) -> None:
+    """Safe to repeat from any point, since the old manifest is the last thing to go."""
+    ready = folder / _READY
+    if (ready / MANIFEST).is_file():
+        new = read_manifest(ready).files
+        for name in _written_by_us(folder) - {MANIFEST, *new}:
+            (folder / name).unlink(missing_ok=True)
+        for name in (*new, MANIFEST):
+            if (ready / name).exists():
+                (ready / name).replace(folder / name)
+    if ready.is_dir():
+        ready.rmdir()
+
+
+def _refuse_collisions(folder: Path, staging: Path) -> None:
+    ours = _written_by_us(folder)
+    for path in sorted(staging.iterdir()):
+        if os.path.lexists(folder / path.name) and path.name not in ours:
+            raise FolderError(
+                f"{folder / path.name} is not part of a build that this release can read, so it is not "
+                "replaced; move it, or choose another folder"
+            )
+
+
+def _written_by_us(folder: Path) -> set[str]:
+    try:
+        return {MANIFEST, *read_manifest(folder).files}
+    except Error:
+        return set()
+
+
+@contextmanager
+def _locked(folder: Path, timeout: float) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout)
+    except Timeout:
+        raise FolderError(f"another build is writing to {folder}") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+
+
+@contextmanager
+def _reporting(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FolderError(f"cannot write to {folder}: {error.strerror or error}") from None

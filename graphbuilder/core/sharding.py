@@ -1,0 +1,122 @@
+"""Who holds what: the mesh of ranks, and each rank's share of heads, layers and tokens."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Literal, TypeVar
+
+from graphbuilder.core.errors import OptionError
+
+Axis = Literal["pp", "ring", "ulysses", "patch", "tp"]
+# Outermost first. Tensor parallelism talks the most, so its ranks are neighbours and share a host.
+AXES: tuple[Axis, ...] = ("pp", "ring", "ulysses", "patch", "tp")
+SEQUENCE_AXES: tuple[Axis, ...] = ("ring", "ulysses", "patch")
+# A padded step may reach this many positions past `max_length`, so rotary tables are that much longer.
+PADDING_SLACK = 64
+
+# An integer, an array or a Tensor: the graph and the runtime share these formulas.
+Index = TypeVar("Index", bound=Any)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The ranks of a job as a grid, seen from `rank`."""
+
+    pp: int = 1
+    ring: int = 1
+    ulysses: int = 1
+    patch: int = 1
+    tp: int = 1
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        if min(map(self.size, AXES)) < 1 or not 0 <= self.rank < self.size(*AXES):
+            raise OptionError(f"there is no such mesh: {self}")
+
+    def size(self, *axes: Axis) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def index(self, *axes: Axis) -> int:
+        """This rank's place in `group(*axes)`."""
+        return self.group(*axes).index(self.rank)
+
+    def group(self, *axes: Axis) -> tuple[int, ...]:
+        """The ranks that differ from this one only along `axes`."""
+        ranks, stride = [self.rank], self.size(*AXES)
+        for axis in AXES:
+            size = self.size(axis)
+            stride //= size
+            if axis in axes:
+                first = self.rank // stride % size
+                ranks = [rank + (i - first) * stride for rank in ranks for i in range(size)]
+        return tuple(ranks)
+
+    def tp_share(self, count: int, what: str, *, multiple: int = 1) -> range:
+        """This rank's part of `count` items, cut at multiples of `multiple` if there are enough."""
+        if count < self.tp:
+            raise OptionError(f"--tp {self.tp} is more than the model's {count} {what}")
+        unit = multiple if count >= multiple * self.tp else 1
+        share = split_evenly(math.ceil(count / unit), self.tp)[self.index("tp")]
+        return range(share.start * unit, min(share.stop * unit, count))
+
+
+def consecutive(sizes: list[int] | tuple[int, ...]) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def split_evenly(count: int, parts: int) -> list[range]:
+    """The first parts take the remainder."""
+    return consecutive([count // parts + (part < count % parts) for part in range(parts)])
+
+
+def scaled(share: range, size: int) -> range:
+    return range(share.start * size, share.stop * size)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A rank's query heads, and the KV heads that they read."""
+
+    query: range
+    kv: range
+
+
+def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
+    """Whole KV groups for each rank. Only where ranks outnumber KV heads is a group split.
+
+    Kernels pair heads by division, so a rank with parts of two groups would run, and be wrong.
+    """
+    if ranks > heads:
+        raise OptionError(f"{ranks} ranks (--tp x --ulysses) cannot share {heads} query heads")
+    group = heads // kv_heads
+    if ranks <= kv_heads:
+        return [Heads(scaled(kv, group), kv) for kv in split_evenly(kv_heads, ranks)]
+    return [
+        Heads(range(kv * group + part.start, kv * group + part.stop), range(kv, kv + 1))
+        for kv, sharers in enumerate(split_evenly(ranks, kv_heads))
+        for part in split_evenly(group, len(sharers))
+    ]
+
+
+# Positions zigzag over a ring one token at a time: 0 1 2 2 1 0 0 1 2 ... Every rank then has early and late
+# tokens alike, and a token's place does not depend on how the sequence was cut into steps.
+
+
+def ring_count(length: Index, member: Index | int, ring: int) -> Index:
+    """How many of the first `length` positions `member` holds."""
+    count: Index = (length + (2 * ring - 1 - member)) // (2 * ring) + (length + member) // (2 * ring)
+    return count
+
+
+def ring_position(slot: Index, member: int, ring: int) -> Index:
+    """The position of the token in `member`'s `slot`."""
+    position: Index = slot * ring + member + (slot - slot // 2 * 2) * (ring - 1 - 2 * member)
+    return position
+
+
+def tokens_per_rank(seq: Index, mesh: Mesh) -> Index:
+    """The padded length of each rank's share of a step of `seq` tokens."""
+    block = seq if mesh.ring == 1 else (seq + (2 * mesh.ring - 1)) // (2 * mesh.ring) * 2
+    sharers = mesh.size("ulysses", "patch")
+    share: Index = (block + (sharers - 1)) // sharers
+    return share

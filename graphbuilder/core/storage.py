@@ -1,0 +1,93 @@
+"""Streams tensors to a data file, a block at a time, so that memory does not grow with the model."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.manifest import FileEntry
+
+# Large tensors start where any system can map them; small ones need only a cache line.
+_LARGE, _PAGE, _LINE = 1 << 20, 1 << 16, 64
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose bytes, in order, come from `blocks` when the graph is saved."""
+
+    name: str
+    dtype: ir.DataType
+    shape: tuple[int, ...]
+    blocks: Callable[[], Iterable[NDArray[Any]]]
+
+    @property
+    def size(self) -> int:
+        return math.ceil(math.prod(self.shape) * self.dtype.itemsize)
+
+
+class DataFile:
+    """Several graphs may share one: a tensor is written once for each name."""
+
+    def __init__(self, path: Path, advance: Callable[[int], None] = lambda _: None) -> None:
+        self.path = path
+        self._advance = advance
+        self._offsets: dict[str, int] = {}
+        self._size = 0
+        self._digest = hashlib.sha256()
+        self._file: BinaryIO | None = None
+        # One block is hashed and written while the next is read.
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.shutdown()
+        if self._file:
+            self._file.close()
+        if self._pending:
+            self._pending.result()
+
+    @property
+    def entry(self) -> FileEntry | None:
+        """Valid once the file is closed. None if nothing was written."""
+        return FileEntry(size=self._size, sha256=self._digest.hexdigest()) if self._file else None
+
+    def place(self, tensor: Stored) -> ir.ExternalTensor:
+        if tensor.name not in self._offsets:
+            self._append(bytes(-self._size % (_PAGE if tensor.size >= _LARGE else _LINE)))
+            start = self._offsets[tensor.name] = self._size
+            for block in tensor.blocks():
+                self._append(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+                self._advance(block.nbytes)
+            if self._size - start != tensor.size:
+                raise SourceError(f"'{tensor.name}' gave {self._size - start} bytes, not {tensor.size}")
+        return ir.ExternalTensor(
+            self.path.name,
+            self._offsets[tensor.name],
+            tensor.size,
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape),
+            name=tensor.name,
+            base_dir=self.path.parent,
+        )
+
+    def _append(self, data: bytes | memoryview) -> None:
+        if self._pending:
+            self._pending.result()
+        self._file = self._file or self.path.open("wb")
+        self._pending = self._writer.submit(self._write, self._file, data)
+        self._size += len(data)
+
+    def _write(self, file: BinaryIO, data: bytes | memoryview) -> None:
+        self._digest.update(data)
+        file.write(data)

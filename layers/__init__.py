@@ -1,0 +1,20 @@
+"""Layers, each written once. They take their share of the work from the current graph's mesh."""
+
+from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.layers.attention import Attention, Context
+from graphbuilder.layers.dense import MLP, Linear, Norm
+from graphbuilder.layers.tokens import Tokens
+from graphbuilder.layers.vocabulary import Embedding, Head
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Context",
+    "Embedding",
+    "Head",
+    "Linear",
+    "Norm",
+    "Tokens",
+    "Weight",
+    "Weights",
+]

@@ -1,0 +1,110 @@
+"""The layers that treat each token alone: Linear, Norm and MLP."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from graphbuilder import ops
+from graphbuilder.core.graph import current_graph
+from graphbuilder.core.quantization import LARGEST_BLOCK
+from graphbuilder.core.specs import Activation, MLPSpec, NormSpec
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.core.weights import Weight, Weights
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": ops.silu,
+    "gelu": ops.gelu,
+    "gelu_tanh": partial(ops.gelu, approximate=True),
+    "relu": ops.relu,
+}
+
+
+class Linear:
+    """`x @ weight.T + bias`, from `weight` [out, in] and `bias` [out].
+
+    With `rows` it gives only those outputs. With `columns` it takes only those inputs, and sums the result
+    over the tensor-parallel ranks.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        in_size: int,
+        out_size: int,
+        *,
+        bias: bool = False,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> None:
+        rows = range(out_size) if rows is None else rows
+        self._path = weights.path
+        self._weight = weights.take("weight", (out_size, in_size)).rows(rows)
+        self._bias = weights.take("bias", (out_size,)).rows(rows) if bias else None
+        self._columns = columns
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with x.graph.scope(self._path):
+            y = ops.linear(x, self._weight, columns=self._columns)
+            if self._columns is not None:
+                y = ops.all_reduce(y, x.graph.mesh.group("tp"))
+            # After the sum, or it would be added once for every rank.
+            return y if self._bias is None else y + ops.parameter(self._bias, y.dtype)
+
+
+def packed(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+    """Several projections of one input, in one matmul."""
+    if len(linears) == 1:
+        return [linears[0](x)]
+    weights = [linear._weight for linear in linears]
+    name = "+".join(weight.name for weight in weights)
+    y = ops.linear(x, Weight.stack(name, weights))
+    if any(linear._bias for linear in linears):
+        biases = [lin._bias or Weight.from_array("", np.zeros(lin._weight.shape[0])) for lin in linears]
+        y = y + ops.parameter(Weight.stack(f"{name}.bias", biases), y.dtype)
+    return ops.split(y, [weight.shape[0] for weight in weights])
+
+
+class Norm:
+    """RMS norm or layer norm over the last axis."""
+
+    def __init__(self, spec: NormSpec, weights: Weights, size: int) -> None:
+        self._path, self._eps = weights.path, spec.eps
+        names = ["weight", "bias"] if spec.kind == "layer" else ["weight"]
+        self._weights = [weights.take(name, (size,)) for name in names]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with x.graph.scope(self._path):
+            weight, *bias = (ops.parameter(weight, x.dtype) for weight in self._weights)
+            if bias:
+                return ops.layer_norm(x, weight, bias[0], eps=self._eps)
+            return ops.rms_norm(x, weight, eps=self._eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+        if residual is None:
+            return self(x), x
+        with x.graph.scope(self._path):
+            return ops.add_norm(
+                x, residual, *(ops.parameter(w, x.dtype) for w in self._weights), eps=self._eps
+            )
+
+
+class MLP:
+    """Each tensor-parallel rank holds a share of the inner channels."""
+
+    def __init__(self, spec: MLPSpec, weights: Weights) -> None:
+        hidden, inner = spec.hidden_size, spec.inner_size
+        share = current_graph().mesh.tp_share(inner, "MLP channels", multiple=LARGEST_BLOCK)
+        widen = partial(Linear, in_size=hidden, out_size=inner, bias=spec.bias, rows=share)
+        self._path, self._activation = weights.path, _ACTIVATIONS[spec.activation]
+        self._gate = widen(weights.scope("gate_proj")) if spec.gated else None
+        self._up = widen(weights.scope("up_proj"))
+        self._down = Linear(weights.scope("down_proj"), inner, hidden, bias=spec.bias, columns=share)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with x.graph.scope(self._path):
+            inner = self._activation((self._gate or self._up)(x))
+            y = self._down(inner * self._up(x) if self._gate else inner)
+            x.graph.probe(y, "mlp")
+            return y

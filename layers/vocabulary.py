@@ -1,0 +1,38 @@
+"""The embedding and the head. Each tensor-parallel rank holds a share of the vocabulary."""
+
+from graphbuilder import ops
+from graphbuilder.core.graph import current_graph
+from graphbuilder.core.sharding import split_evenly
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.core.weights import Weights
+
+
+class _Table:
+    def __init__(self, weights: Weights, vocab_size: int, hidden_size: int) -> None:
+        self._path, self._vocab_size = weights.path, vocab_size
+        self._mesh = current_graph().mesh
+        self._share = self._mesh.tp_share(vocab_size, "tokens")
+        self._weight = weights.take("weight", (vocab_size, hidden_size)).rows(self._share)
+
+
+class Embedding(_Table):
+    """Token ids to vectors, from `weight` [vocab, hidden]."""
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        with ids.graph.scope(self._path):
+            if self._mesh.tp == 1:
+                return ops.embedding(ids, self._weight)
+            mine = (ids >= self._share.start) & (ids < self._share.stop)
+            vectors = ops.embedding(ops.where(mine, ids - self._share.start, 0), self._weight)
+            vectors = vectors * ops.cast(ops.unsqueeze(mine, -1), vectors.dtype)
+            return ops.all_reduce(vectors, self._mesh.group("tp"))
+
+
+class Head(_Table):
+    """Vectors to float32 logits. Given the embedding's weights, it is tied to it and stores nothing more."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with x.graph.scope(self._path):
+            logits = ops.cast(ops.linear(x, self._weight, vocabulary=True), "float32")
+            sizes = [len(share) for share in split_evenly(self._vocab_size, self._mesh.tp)]
+            return ops.all_gather(logits, self._mesh.group("tp"), -1, sizes=sizes)

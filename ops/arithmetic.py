@@ -1,0 +1,132 @@
+"""Elementwise ops, reductions, matmul and softmax. Python's operators on Tensor give the rest."""
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from onnx_ir import DataType
+
+from graphbuilder.core.dims import broadcast, replaced
+from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, as_dtype
+from graphbuilder.core.graph import current_graph
+from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.tensor import Operand, Tensor, alike, elementwise
+from graphbuilder.ops.checks import axis_of, graph_of, require, require_type
+from graphbuilder.ops.shapes import swap_last
+
+_NUMBERS = (*FLOATS, *INTEGERS)
+
+
+def constant(values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Without `dtype`, floats take the graph's dtype and integers become int64."""
+    graph, array = current_graph(), np.asarray(values)
+    if dtype is None:
+        dtype = {"b": BOOL, "i": INT64, "u": INT64}.get(array.dtype.kind, graph.dtype)
+    return graph.constant(array, dtype)
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    graph, dtype = graph_of("cast", x), as_dtype(dtype)
+    if x.dtype == dtype:
+        return x
+    return graph.emit("Cast", [x], dtype, x.shape, to=int(DataType.from_numpy(dtype)))
+
+
+def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+    """Two plain numbers give float32."""
+    graph = require_type("where", condition, dtypes=(BOOL,))
+    like = next((x for x in (chosen, otherwise) if isinstance(x, Tensor)), graph.constant(0, FLOAT32))
+    a, b = alike("where", like, chosen), alike("where", like, otherwise)
+    require_type("where", a, b, dtypes=_NUMBERS)
+    shape = broadcast(condition.shape, a.shape, b.shape)
+    if shape is None:
+        graph.refuse("where", "the shapes do not broadcast", condition, a, b)
+    return graph.emit("Where", [condition, a, b], a.dtype, shape)
+
+
+def minimum(a: Tensor, b: Operand) -> Tensor:
+    return elementwise("Min", _NUMBERS, a, b)
+
+
+def maximum(a: Tensor, b: Operand) -> Tensor:
+    return elementwise("Max", _NUMBERS, a, b)
+
+
+def exp(x: Tensor) -> Tensor:
+    return _unary("Exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return _unary("Log", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return _unary("Tanh", x)
+
+
+def relu(x: Tensor) -> Tensor:
+    return _unary("Relu", x)
+
+
+def silu(x: Tensor) -> Tensor:
+    graph = require_type("silu", x)
+    if graph.target.fused:
+        return graph.emit("QuickGelu", [x], x.dtype, x.shape, domain=MICROSOFT, alpha=1.0)
+    return x * _unary("Sigmoid", x)
+
+
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """`approximate` is the form with tanh."""
+    return _unary("Gelu", x, approximate="tanh" if approximate else "none")
+
+
+def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
+    """The axis stays, with size 1."""
+    return _reduce("ReduceSum", x, axis)
+
+
+def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
+    """The axis stays, with size 1."""
+    return _reduce("ReduceMax", x, axis)
+
+
+def argmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The first largest entry's index. The axis stays, with size 1."""
+    graph, axis = require_type("argmax", x), axis_of("argmax", x, axis)
+    return graph.emit("ArgMax", [x], INT64, replaced(x.shape, axis, 1), axis=axis, keepdims=1)
+
+
+def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale: float = 1.0) -> Tensor:
+    """`scale * a @ b` over the last two axes; the others broadcast. An array `b` becomes a constant."""
+    graph = require_type("matmul", a)
+    b = b if isinstance(b, Tensor) else graph.constant(b, a.dtype)
+    require_type("matmul", a, b)
+    require("matmul", min(a.rank, b.rank) >= 2, "it takes tensors with at least 2 axes", a, b)
+    inner, columns = b.shape[-2:][:: -1 if transpose_b else 1]
+    require("matmul", a.shape[-1] == inner, f"the inner sizes differ: {a.shape[-1]} and {inner}", a, b)
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    if batch is None:
+        graph.refuse("matmul", "the leading axes do not broadcast", a, b)
+    shape = (*batch, a.shape[-2], columns)
+    if graph.target.fused and (transpose_b or scale != 1):
+        options = {"transB": int(transpose_b), "alpha": float(scale)}
+        return graph.emit("FusedMatMul", [a, b], a.dtype, shape, domain=MICROSOFT, **options)
+    # Scaling first keeps a half-precision product in range.
+    return graph.emit("MatMul", [a * scale, swap_last(b) if transpose_b else b], a.dtype, shape)
+
+
+def softmax(x: Tensor, axis: int = -1, *, stable: bool = True) -> Tensor:
+    """Computed in float32. `stable=False` skips subtracting the maximum, and overflows from about 88."""
+    graph, axis = require_type("softmax", x), axis_of("softmax", x, axis)
+    wide = cast(x, FLOAT32)
+    if stable:
+        return cast(graph.emit("Softmax", [wide], FLOAT32, x.shape, axis=axis), x.dtype)
+    odds = exp(wide)
+    return cast(odds / reduce_sum(odds, axis), x.dtype)
+
+
+def _unary(op: str, x: Tensor, **attributes: str) -> Tensor:
+    return require_type(op.lower(), x).emit(op, [x], x.dtype, x.shape, **attributes)
+
+
+def _reduce(op: str, x: Tensor, axis: int) -> Tensor:
+    graph, axis = require_type(op, x, dtypes=_NUMBERS), axis_of(op, x, axis)
+    return graph.emit(op, [x, graph.constant([axis])], x.dtype, replaced(x.shape, axis, 1), keepdims=1)

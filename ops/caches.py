@@ -1,0 +1,158 @@
+"""The KV cache, and the description of a step that says where new tokens go in it."""
+
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from numpy.typing import DTypeLike
+
+from graphbuilder.core.dims import Dim, replaced
+from graphbuilder.core.dtypes import INT32, INT64, PRECISIONS, as_dtype
+from graphbuilder.core.graph import current_graph
+from graphbuilder.core.manifest import CacheEntry
+from graphbuilder.core.specs import Precision
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops import arithmetic
+from graphbuilder.ops.checks import axis_of, require, require_type
+from graphbuilder.ops.shapes import arange, merge_heads, pad, size, size_on_device, split_heads, unsqueeze
+
+_FAR = 1 << 40
+
+
+@dataclass(frozen=True)
+class Step:
+    """Row `b` has `past[b]` tokens cached and brings `lengths[b]` new ones, padded on the right.
+
+    `total` is int32[1] on the host: at least the longest past plus the padded step, and equal to the step
+    only when no row has a past. A cache grows to `grows_to` if that is set. `positions` [batch, seq], if
+    given, replace the natural ones for rotary.
+    """
+
+    past: Tensor
+    lengths: Tensor
+    total: Tensor
+    grows_to: Dim | None = None
+    positions: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        require_type("Step", self.past, self.lengths, dtypes=(INT64,), rank=1)
+        require_type("Step", self.total, dtypes=(INT32,), rank=1)
+
+    @classmethod
+    def declare(cls, batch: Dim = "batch") -> "Step":
+        """From new inputs of the graph: `past_lengths`, `lengths` and `total_length`."""
+        graph = current_graph()
+        past, lengths = (graph.input(name, INT64, [batch]) for name in ("past_lengths", "lengths"))
+        return cls(past, lengths, graph.input("total_length", INT32, [1]))
+
+    @classmethod
+    def from_mask(cls, attention_mask: Tensor, seq: Dim, positions: Tensor | None = None) -> "Step":
+        """From a mask [batch, past + seq] of ones and zeros. Each row of the cache stays compact."""
+        require_type("Step", attention_mask, dtypes=(INT64,), rank=2)
+        batch, total = attention_mask.shape
+
+        def count(mask: Tensor) -> Tensor:
+            return mask.graph.emit("ReduceSum", [mask, mask.graph.constant([1])], INT64, (batch,), keepdims=0)
+
+        old = arithmetic.cast(arange(total) < size_on_device(total) - size_on_device(seq), INT64)
+        past = count(attention_mask * old)
+        return cls(past, count(attention_mask) - past, arithmetic.cast(size(total), INT32), total, positions)
+
+    def token_positions(self, seq: Dim) -> Tensor:
+        """[batch, seq]"""
+        if self.positions is not None:
+            return self.positions
+        return unsqueeze(self.past, 1) if seq == 1 else unsqueeze(self.past, 1) + arange(seq)
+
+
+def scatter(
+    cache: Tensor, update: Tensor, start: Tensor, *, axis: int = -2, circular: bool = False
+) -> Tensor:
+    """`cache` with row `b` of `update` written from `start[b]` along `axis`; `circular` wraps around.
+
+    It is in place when the result is bound to the cache's own buffer.
+    """
+    graph, axis = require_type("scatter", cache, update), axis_of("scatter", cache, axis)
+    require_type("scatter", start, dtypes=(INT64,))
+    fits = axis > 0 and replaced(update.shape, axis, cache.shape[axis]) == cache.shape
+    require("scatter", fits, f"they may differ only on axis {axis}, which cannot be the batch", cache, update)
+    require("scatter", start.shape == cache.shape[:1], "there must be one start for each row", cache, start)
+    mode = "circular" if circular else "linear"
+    return graph.emit("TensorScatter", [cache, update, start], cache.dtype, cache.shape, axis=axis, mode=mode)
+
+
+def without_padding(x: Tensor, lengths: Tensor) -> Tensor:
+    """Zeroes the padding of x [batch, heads, seq, head_dim].
+
+    Fused kernels leave padded rows unwritten, and a NaN among the values outlives any mask.
+    """
+    real = arange(x.shape[2]) < unsqueeze(lengths, 1)
+    if x.origin[:1] == ("split_heads",):
+        return split_heads(arithmetic.where(unsqueeze(real, 2), merge_heads(x), 0), cast(int, x.shape[1]))
+    return arithmetic.where(unsqueeze(real, 1, 3), x, 0)
+
+
+class KVCache:
+    """One layer's keys and values, each [batch, heads, capacity, head_dim].
+
+    They come in as `past_key_values.{index}.key|value` and go out as `present.{index}.key|value`.
+    `first_head` says which of the model's KV heads a rank holds.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        heads: int,
+        head_dim: int,
+        *,
+        index: int | None = None,
+        dtype: DTypeLike | None = None,
+        first_head: int = 0,
+        kind: Literal["self", "cross"] = "self",
+    ) -> None:
+        graph = self._graph = current_graph()
+        self.step = step
+        self.dtype = graph.dtype if dtype is None else as_dtype(dtype)
+        if self.dtype not in PRECISIONS.values():
+            graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
+        self._entry = CacheEntry(
+            index=len(graph.caches) if index is None else index,
+            kind=kind,
+            first_head=first_head,
+            heads=heads,
+            head_dim=head_dim,
+            dtype=next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype),
+        )
+        capacity = "context_capacity" if kind == "cross" else "past" if step.grows_to else "capacity"
+        shape = (step.past.shape[0], heads, capacity, head_dim)
+        self.keys, self.values = (graph.input(name, self.dtype, shape) for name, _ in self._entry.names())
+        graph.caches.append(self._entry)
+
+    @property
+    def capacity(self) -> Dim:
+        """After this step. A growing cache that comes in with room to spare keeps its size."""
+        held = self.keys.shape[2]
+        if self.step.grows_to is None:
+            return held
+        # max(), in the arithmetic that stays on the host under every provider
+        missing = size(self.step.grows_to) - size(held)
+        return self._graph.define("present", size(held) + missing * ((missing + _FAR) // _FAR))
+
+    def written(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The cache with the step's keys and values in it."""
+        new_keys, new_values = (
+            scatter(pad(old, 2, self.capacity), arithmetic.cast(new, self.dtype), self.step.past)
+            for old, new in ((self.keys, keys), (self.values, values))
+        )
+        return new_keys, new_values
+
+    def commit(self, keys: Tensor, values: Tensor) -> None:
+        """Makes these the cache's outputs."""
+        for (_, name), tensor in zip(self._entry.names(), (keys, values), strict=True):
+            self._graph.output(name, tensor)
+
+    def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Scatters the step's keys and values in, and returns the whole cache."""
+        lengths = self.step.lengths
+        present = self.written(without_padding(keys, lengths), without_padding(values, lengths))
+        self.commit(*present)
+        return present

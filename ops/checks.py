@@ -1,0 +1,44 @@
+"""Checks that many ops share. Each raises on the line that called the op."""
+
+from graphbuilder.core.dtypes import FLOATS, DType
+from graphbuilder.core.errors import GraphError
+from graphbuilder.core.graph import Graph
+from graphbuilder.core.tensor import Tensor
+
+
+def graph_of(op: str, x: Tensor) -> Graph:
+    if not isinstance(x, Tensor):
+        raise GraphError(f"{op}: expected a Tensor, not a {type(x).__name__}; see ops.constant")
+    return x.graph
+
+
+def require(op: str, holds: bool, problem: str, *operands: Tensor) -> None:
+    if not holds:
+        operands[0].graph.refuse(op, problem, *operands)
+
+
+def require_type(
+    op: str, *operands: Tensor, dtypes: tuple[DType, ...] = FLOATS, rank: int | None = None
+) -> Graph:
+    """All operands have one dtype, which is among `dtypes`. Returns their graph."""
+    for x in operands:
+        graph_of(op, x)
+        require(op, x.dtype in dtypes, f"it takes {' or '.join(map(str, dtypes))}", *operands)
+        require(op, x.dtype == operands[0].dtype, "the dtypes differ; use ops.cast", *operands)
+        require(op, rank in (None, x.rank), f"it takes tensors with {rank} axes", *operands)
+    return operands[0].graph
+
+
+def axis_of(op: str, x: Tensor, axis: int) -> int:
+    """The axis, counted from the front."""
+    graph_of(op, x)
+    require(op, -x.rank <= axis < x.rank, f"there is no axis {axis}", x)
+    return axis % x.rank
+
+
+def fixed(op: str, x: Tensor, axis: int) -> int:
+    """The size of an axis that must be known now."""
+    size = x.shape[axis_of(op, x, axis)]
+    if isinstance(size, str):
+        x.graph.refuse(op, f"axis {axis} must have a fixed size", x)
+    return size

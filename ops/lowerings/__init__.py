@@ -1,0 +1,1 @@
+"""The ways to emit attention. Each says why it declines a problem, and the next one takes it."""

@@ -1,0 +1,88 @@
+"""onnxruntime's GroupQueryAttention: rotary, the cache's write and causal attention in one kernel."""
+
+from graphbuilder.core.dims import replaced
+from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
+from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.arithmetic import cast
+from graphbuilder.ops.lowerings.problem import Problem
+from graphbuilder.ops.shapes import concat, merge_heads, split_heads
+
+NAME = "group_query"
+WHY = "GroupQueryAttention does the rotary, the cache's write and attention in one kernel"
+_UNUSED_INPUTS = [None] * 7
+
+
+def declines(problem: Problem) -> str | None:
+    target, mask, cache = problem.graph.target, problem.mask, problem.cache
+    if not target.fused:
+        return "the target allows only standard ops"
+    if cache is None or not mask.causal:
+        return "it is for causal attention with a cache"
+    if mask.dense is not None:
+        return "a dense mask rules out its fused kernel"
+    if not problem.whole_step:
+        return "the queries are a slice of the step"
+    if cache.dtype not in ((FLOAT16, BFLOAT16) if target.gpu else (FLOAT32, FLOAT16)):
+        return f"it has no {cache.dtype} kernel on this target"
+    if problem.head_dim % 8:
+        return f"the head size {problem.head_dim} does not divide by 8"
+    return None
+
+
+def lower(problem: Problem) -> Tensor:
+    assert problem.cache is not None
+    output, *present = emit(problem)
+    problem.cache.commit(*present)
+    return split_heads(output, problem.heads)
+
+
+def emit(problem: Problem) -> list[Tensor]:
+    """The output with its heads merged, and the cache's keys and values."""
+    cache, dtype = problem.cache, problem.q.dtype
+    assert cache is not None
+    step = cache.step
+    if not _fuses_rotary(problem):
+        problem = problem.rotated()
+    parts = [merge_heads(x) for x in (problem.q, problem.k, problem.v)]
+    # Where they are slices of one projection, joining them again costs nothing.
+    packed = all(part.origin[:1] == ("split",) for part in parts)
+    q, k, v = (
+        (cast(concat(parts), cache.dtype), None, None) if packed else (cast(x, cache.dtype) for x in parts)
+    )
+    table, (back, _) = problem.rotary, problem.mask.reach
+    present = (cache.dtype, replaced(cache.keys.shape, 2, cache.capacity))
+    output, keys, values = problem.graph.emit_many(
+        "GroupQueryAttention",
+        [
+            *(q, k, v, cache.keys, cache.values),
+            cast(step.past + step.lengths - 1, INT32),
+            step.total,
+            *((table.cos, table.sin) if table else (None, None)),
+            *_UNUSED_INPUTS,
+            cast(step.lengths, INT32),
+        ],
+        [(cache.dtype, parts[0].shape), present, present],
+        domain=MICROSOFT,
+        num_heads=problem.heads,
+        kv_num_heads=problem.kv_heads,
+        scale=problem.scale,
+        softcap=problem.softcap and float(problem.softcap),
+        local_window_size=None if back is None else back + 1,
+        do_rotary=int(table is not None),
+        rotary_interleaved=int(table is not None and table.interleaved),
+    )
+    return [cast(output, dtype), keys, values]
+
+
+def _fuses_rotary(problem: Problem) -> bool:
+    table, cache = problem.rotary, problem.cache
+    return (
+        table is not None
+        and cache is not None
+        and cache.step.positions is None
+        and table.cos.rank == 2
+        and table.cos.dtype == cache.dtype
+        and problem.head_dim % 16 == 0
+        and int(table.cos.shape[1]) % 8 == 0
+    )

@@ -1,0 +1,52 @@
+"""Attention from MatMul and Softmax. It takes every problem."""
+
+import math
+from typing import Literal, get_args
+
+from graphbuilder.core.dims import product
+from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.arithmetic import cast, matmul, reduce_max, softmax, tanh, where
+from graphbuilder.ops.lowerings.problem import Problem
+from graphbuilder.ops.shapes import reshape
+
+NAME = "primitive"
+WHY = "MatMul and Softmax take every case"
+Stage = Literal["scaled", "capped", "masked", "probabilities"]
+STAGES = get_args(Stage)
+
+
+def declines(problem: Problem) -> str | None:
+    return None
+
+
+def lower(problem: Problem) -> Tensor:
+    return lower_with_scores(problem, "probabilities")[0]
+
+
+def lower_with_scores(problem: Problem, stage: Stage) -> tuple[Tensor, Tensor]:
+    plain = problem.plain()
+    scaled = cast(grouped_matmul(plain.q, plain.k, transpose_b=True, scale=plain.scale), FLOAT32)
+    capped = cap(scaled, plain.softcap)
+    bias = plain.mask.bias(plain.q.shape[2], plain.k.shape[2])
+    masked = capped if bias is None else capped + bias
+    probabilities = softmax(masked) if bias is None else where(sees_a_key(bias), softmax(masked), 0)
+    output = grouped_matmul(cast(probabilities, plain.v.dtype), plain.v)
+    scores = (scaled, capped, masked, probabilities)[STAGES.index(stage)]
+    return cast(output, problem.q.dtype), cast(scores, problem.q.dtype)
+
+
+def grouped_matmul(a: Tensor, b: Tensor, *, transpose_b: bool = False, scale: float = 1.0) -> Tensor:
+    """Each head of `a` times its KV head of `b`. A group's heads become rows, so `b` is never repeated."""
+    batch, heads, rows, width = a.shape
+    folded = reshape(a, (batch, b.shape[1], product([int(heads) // int(b.shape[1]), rows]), width))
+    result = matmul(folded, b, transpose_b=transpose_b, scale=scale)
+    return reshape(result, (batch, heads, rows, result.shape[3]))
+
+
+def cap(scores: Tensor, softcap: float | None) -> Tensor:
+    return tanh(scores / softcap) * softcap if softcap else scores
+
+
+def sees_a_key(bias: Tensor) -> Tensor:
+    return reduce_max(bias) > -math.inf

@@ -1,0 +1,50 @@
+"""ONNX's own Attention op."""
+
+from graphbuilder.core.dims import replaced
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.arithmetic import cast, where
+from graphbuilder.ops.lowerings.primitive import sees_a_key
+from graphbuilder.ops.lowerings.problem import Problem
+from graphbuilder.ops.shapes import expand, size_on_device, unsqueeze
+
+NAME = "standard"
+WHY = "ONNX's Attention op takes any mask"
+_FLOAT32_CODE = 1
+
+
+def declines(problem: Problem) -> str | None:
+    if problem.softcap and problem.graph.target.gpu:
+        return "softcap beside a mask is not known to be applied in the right order on a GPU"
+    return None
+
+
+def lower(problem: Problem) -> Tensor:
+    plain = problem.plain()
+    q, k, v, mask = plain.q, plain.k, plain.v, plain.mask
+    batch, _, queries, _ = q.shape
+    simple = mask.window is None and mask.dense is None
+    bias = lengths = seeing = None
+    causal = False
+    if simple and mask.causal and mask.key_lengths is None and mask.query_offset is None:
+        causal = True
+    elif simple and mask.causal and problem.cache and problem.whole_step:
+        # Given lengths, the op lines the last query up with each row's last key.
+        causal, lengths = True, problem.cache.step.past + size_on_device(queries)
+    elif simple and not mask.causal and mask.key_lengths is not None:
+        lengths = expand(mask.key_lengths, (batch,))
+        seeing = unsqueeze(lengths > 0, 1, 2, 3)
+    elif (bias := mask.bias(queries, k.shape[2])) is not None:
+        seeing = sees_a_key(bias)
+        bias = expand(cast(bias, q.dtype), replaced(bias.shape, 2, queries))
+
+    output = plain.graph.emit(
+        "Attention",
+        [q, k, v, bias, None, None, lengths],
+        q.dtype,
+        replaced(q.shape, 3, v.shape[3]),
+        is_causal=int(causal),
+        scale=plain.scale,
+        softcap=plain.softcap and float(plain.softcap),
+        softmax_precision=_FLOAT32_CODE,
+    )
+    return cast(output if seeing is None else where(seeing, output, 0), problem.q.dtype)

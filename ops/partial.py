@@ -1,0 +1,112 @@
+"""Attention over one block of keys, in a form that can be merged with other blocks'."""
+
+from dataclasses import dataclass
+
+from graphbuilder.core.dims import Dim, product, replaced
+from graphbuilder.core.dtypes import FLOAT32, INT64
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.arithmetic import cast, exp, log, maximum, reduce_max, softmax, where
+from graphbuilder.ops.attend import check_operands
+from graphbuilder.ops.checks import require, require_type
+from graphbuilder.ops.control import stacked
+from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul
+from graphbuilder.ops.masks import Reach
+from graphbuilder.ops.shapes import concat, narrow, pad, reshape, size, sizes, split, transpose, unsqueeze
+
+TILE = 128
+# Finite, so that a block in which a query sees nothing merges with no weight instead of as NaN.
+HIDDEN = -1e30
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Keys and values [batch, kv_heads, n, head_dim], with `positions` and `real` [batch, n]."""
+
+    k: Tensor
+    v: Tensor
+    positions: Tensor
+    real: Tensor
+
+
+def partial_attention(
+    q: Tensor,
+    positions: Tensor,
+    keys: Keys,
+    *,
+    reach: Reach,
+    scale: float,
+    softcap: float | None,
+    lead: int | None,
+) -> Tensor:
+    """float32 [batch, heads, queries, head_dim + 1]: the output, then the log-sum-exp of its scores.
+
+    Queries go a tile at a time, so the scores never exist whole. `lead` promises that query `i` sees no key
+    after number `i + lead`, which lets each tile skip the rest.
+    """
+    check_operands("partial_attention", q, keys.k, keys.v)
+    require_type("partial_attention", positions, keys.positions, dtypes=(INT64,), rank=2)
+    batch, heads, queries, _ = q.shape
+    require("partial_attention", positions.shape == (batch, queries), "one position a query", q, positions)
+    graph = q.graph
+    # Tiles are equal, and no longer than the queries: a decode step is one short tile.
+    turns = (size(queries) + (TILE - 1)) // TILE
+    tiles = graph.define("tiles", turns)
+    tile = graph.define("tile", (size(queries) + turns - 1) // turns)
+    padded = product([tiles, tile])
+    q, positions = pad(cast(q, keys.k.dtype), 2, padded), pad(positions, 1, padded)
+    key_bias = unsqueeze(where(keys.real, 0, HIDDEN), 1, 2)
+    key_positions = unsqueeze(keys.positions, 1, 2)
+
+    def attend_tile(turn: Tensor) -> list[Tensor]:
+        start = turn * size(tile)
+        k, v, bias, key = keys.k, keys.v, key_bias, key_positions
+        if lead is not None:
+            # Slice stops at the end of an axis, so this bound may overshoot.
+            seen = graph.define("seen", start + size(tile) + lead)
+            k, v, bias, key = (narrow(x, axis, 0, seen) for x, axis in ((k, 2), (v, 2), (bias, 3), (key, 3)))
+        query = unsqueeze(narrow(positions, 1, start, tile), 1, 3)
+        back, ahead = reach
+        if back is not None:
+            bias = where(key >= query - back, bias, HIDDEN)
+        if ahead is not None:
+            bias = where(key <= query + ahead, bias, HIDDEN)
+        scores = grouped_matmul(narrow(q, 2, start, tile), k, transpose_b=True, scale=scale)
+        scores = cap(cast(scores, FLOAT32), softcap) + bias
+        probabilities = softmax(scores)
+        # The largest probability is exp(largest score - log-sum-exp), which spares a second pass of exp.
+        log_sum = reduce_max(scores) - log(reduce_max(probabilities))
+        return [concat([cast(grouped_matmul(cast(probabilities, v.dtype), v), FLOAT32), log_sum])]
+
+    (result,) = stacked(tiles, turns, attend_tile)
+    result = reshape(transpose(result, (1, 2, 0, 3, 4)), (batch, heads, padded, -1))
+    return narrow(result, 2, 0, queries)
+
+
+def merge_partials(a: Tensor, b: Tensor) -> Tensor:
+    """The partial result over both blocks of keys."""
+    (a_output, a_log), (b_output, b_log) = parts_of(a), parts_of(b)
+    peak = maximum(a_log, b_log)
+    a_weight, b_weight = exp(a_log - peak), exp(b_log - peak)
+    both = a_weight + b_weight
+    return concat([a_output * (a_weight / both) + b_output * (b_weight / both), peak + log(both)])
+
+
+def parts_of(partial: Tensor) -> list[Tensor]:
+    """The output and the log-sum-exp."""
+    return split(partial, [int(partial.shape[-1]) - 1, 1])
+
+
+def queries_if_past(total: Tensor, seq: Dim, queries: Dim) -> Dim:
+    """`queries` in a step with a past, and 1 in a first step, whose cache has nothing to attend to."""
+    graph = total.graph
+    if graph.target.gpu:
+        return queries
+    return graph.define("asking", where(cast(total, INT64) > size(seq), size(queries), 1))
+
+
+def for_every_query(partial: Tensor, queries: Dim) -> Tensor:
+    """Undoes `queries_if_past`: a lone query's result, in which nothing was seen, stands for them all."""
+    if partial.shape[2] == queries:
+        return partial
+    shape = replaced(partial.shape, 2, queries)
+    return partial.graph.emit("Expand", [partial, sizes((1, 1, queries, 1))], partial.dtype, shape)

@@ -1,0 +1,95 @@
+"""Rotary position embedding."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphbuilder.core.dtypes import INT64
+from graphbuilder.core.frequencies import rotary_frequencies
+from graphbuilder.core.graph import current_graph
+from graphbuilder.core.sharding import PADDING_SLACK
+from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, RotarySpec
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.ops.arithmetic import cast
+from graphbuilder.ops.checks import fixed, require, require_type
+from graphbuilder.ops.parameters import parameter
+from graphbuilder.ops.shapes import arange, expand, merge_heads, split_heads, unsqueeze
+
+
+@dataclass(frozen=True)
+class RotaryTable:
+    """Cosines and sines [positions, pairs]. The pairs are the first channels of each head.
+
+    Pair `j` is the channels (2j, 2j + 1) if `interleaved`, and (j, j + pairs) if not. Tables of shape
+    [batch, seq, pairs] hold each token's own angles.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False
+
+
+def rotary_table(
+    head_dim: int, spec: RotarySpec | None = None, max_length: int = DEFAULT_MAX_LENGTH
+) -> RotaryTable:
+    """Angles are computed in float64 whatever the graph's dtype, and stored once for all layers."""
+    spec = spec or RotarySpec()
+    if problem := spec.problem(head_dim, max_length):
+        current_graph().refuse("rotary_table", problem)
+    frequencies, factor = rotary_frequencies(spec, head_dim)
+    shape = (max_length + PADDING_SLACK, len(frequencies))
+    identity = hashlib.sha256(np.array([*frequencies, factor, max_length]).tobytes()).hexdigest()[:8]
+
+    def table(function: np.ufunc) -> Tensor:
+        def read(start: int, stop: int) -> Floats:
+            values: Floats = (function(np.outer(np.arange(start, stop), frequencies)) * factor).astype("f4")
+            return values
+
+        return parameter(Weight(f"rotary.{identity}.{function.__name__}", shape, read))
+
+    return RotaryTable(table(np.cos), table(np.sin), spec.interleaved)
+
+
+def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None = None) -> Tensor:
+    """Turns x [batch, heads, seq, head_dim] to `positions` [batch, seq], which are 0, 1, ... by default."""
+    graph = require_type("rotary", x, rank=4)
+    batch, _, seq, _ = x.shape
+    heads, head_dim = fixed("rotary", x, 1), fixed("rotary", x, 3)
+    table = table or rotary_table(head_dim)
+    pairs = check_table("rotary", x, table)
+    if table.cos.rank == 3:
+        fits = positions is None and table.cos.shape[:2] == (batch, seq)
+        require(
+            "rotary", fits, "a table for each token is [batch, seq, pairs], without positions", x, table.cos
+        )
+    else:
+        positions = expand(unsqueeze(arange(seq), 0), (batch, seq)) if positions is None else positions
+        require_type("rotary", positions, dtypes=(INT64,))
+        require("rotary", positions.shape == (batch, seq), "positions must be [batch, seq]", x, positions)
+
+    # The op takes merged heads too, which saves both transposes around it.
+    merged = x.origin[:1] == ("split_heads",)
+    source = merge_heads(x) if merged else x
+    dtype = x.dtype if graph.target.gpu else np.dtype(np.float32)
+    turned = graph.emit(
+        "RotaryEmbedding",
+        [cast(source, dtype), cast(table.cos, dtype), cast(table.sin, dtype), positions],
+        dtype,
+        source.shape,
+        interleaved=int(table.interleaved),
+        num_heads=heads,
+        rotary_embedding_dim=2 * pairs,
+    )
+    turned = cast(turned, x.dtype)
+    return split_heads(turned, heads) if merged else turned
+
+
+def check_table(op: str, x: Tensor, table: RotaryTable) -> int:
+    """Returns the number of pairs."""
+    require_type(op, table.cos, table.sin)
+    pairs = fixed(op, table.cos, -1)
+    fits = table.cos.shape == table.sin.shape and table.cos.rank in (2, 3) and 2 * pairs <= fixed(op, x, -1)
+    require(op, fits, "the rotary table does not fit the heads", x, table.cos, table.sin)
+    return pairs

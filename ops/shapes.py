@@ -1,0 +1,191 @@
+"""Ops that move, cut and join tensors without computing on them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphbuilder.core.dims import Dim, product, quotient, replaced, total
+from graphbuilder.core.dtypes import INT64, INTEGERS
+from graphbuilder.core.graph import current_graph
+from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.checks import axis_of, fixed, graph_of, require, require_type
+
+
+def size(dim: Dim) -> Tensor:
+    """The value of a dimension such as "seq", as int64[1]."""
+    return current_graph().size(dim)
+
+
+def arange(dim: Dim) -> Tensor:
+    """0, 1, ... up to a dimension, as int64[dim]."""
+    graph = current_graph()
+    if isinstance(dim, int):
+        return graph.constant(range(dim))
+    return _range(graph.constant([0]), graph.size(dim), dim)
+
+
+def size_on_device(dim: Dim) -> Tensor:
+    """`size`, for arithmetic with data. Sizes live on the host, and Range crosses over without a copy."""
+    graph = current_graph()
+    value = graph.size(dim)
+    return _range(value, value + 1, 1) if graph.target.gpu and isinstance(dim, str) else value
+
+
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """One entry may be -1, for whatever is left."""
+    graph, whole = graph_of("reshape", x), product(x.shape)
+    rest = quotient(whole, product(dim for dim in shape if dim != -1))
+    result = tuple(rest if dim == -1 and rest is not None else dim for dim in shape)
+    fits = list(shape).count(-1) <= 1 and -1 not in result and product(result) == whole
+    require("reshape", fits, f"it does not fit the shape {list(shape)}", x)
+    if result == x.shape:
+        return x
+    # ONNX copies an axis for a 0 and infers one for a -1, which mostly leaves the shape a constant.
+    entries = [0 if isinstance(d, str) and x.shape[i : i + 1] == (d,) else d for i, d in enumerate(result)]
+    unknown = [dim for dim in entries if isinstance(dim, str)]
+    if len(unknown) == 1:
+        entries[entries.index(unknown[0])] = -1
+    return graph.emit("Reshape", [x, sizes(entries)], x.dtype, result)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    graph = graph_of("transpose", x)
+    require("transpose", sorted(order) == [*range(x.rank)], f"{list(order)} is no order of its axes", x)
+    shape = tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    return graph.emit("Transpose", [x], x.dtype, shape, perm=list(order))
+
+
+def swap_last(x: Tensor) -> Tensor:
+    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def unsqueeze(x: Tensor, *axes: int) -> Tensor:
+    """Adds axes of size 1 at these places in the result."""
+    graph = graph_of("unsqueeze", x)
+    rank = x.rank + len(axes)
+    places = {axis % rank for axis in axes if -rank <= axis < rank}
+    require("unsqueeze", len(places) == len(axes) > 0, f"it cannot add the axes {list(axes)}", x)
+    old = iter(x.shape)
+    shape = tuple(1 if axis in places else next(old) for axis in range(rank))
+    return graph.emit("Unsqueeze", [x, graph.constant(sorted(places))], x.dtype, shape)
+
+
+def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Repeats axes of size 1."""
+    graph, shape = graph_of("expand", x), tuple(shape)
+    fits = len(shape) == x.rank and all(old in (1, new) for old, new in zip(x.shape, shape, strict=True))
+    require("expand", fits, f"it cannot become {list(shape)}", x)
+    return x if shape == x.shape else graph.emit("Expand", [x, sizes(shape)], x.dtype, shape)
+
+
+def split(x: Tensor, parts: Sequence[int], axis: int = -1) -> list[Tensor]:
+    """`parts` are sizes."""
+    axis = axis_of("split", x, axis)
+    fits = sum(parts) == x.shape[axis] and min(parts) >= 0
+    require("split", fits, f"the sizes {list(parts)} do not add up to axis {axis}", x)
+    if len(parts) == 1:
+        return [x]
+    types = [(x.dtype, replaced(x.shape, axis, part)) for part in parts]
+    pieces = x.graph.emit_many("Split", [x, x.graph.constant(parts)], types, axis=axis)
+    return [
+        replace(piece, origin=("split", x.value, axis, i, len(parts), x)) for i, piece in enumerate(pieces)
+    ]
+
+
+def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
+    if not parts:
+        current_graph().refuse("concat", "there is nothing to join")
+    first, axis = parts[0], axis_of("concat", parts[0], axis)
+    for part in parts:
+        graph_of("concat", part)
+        fits = part.dtype == first.dtype and replaced(part.shape, axis, 0) == replaced(first.shape, axis, 0)
+        require("concat", fits and part.rank == first.rank, f"they may differ only on axis {axis}", *parts)
+    if len(parts) == 1:
+        return first
+    if first.origin[:1] == ("split",):
+        whole: Tensor = first.origin[-1]
+        if all(p.origin[:5] == ("split", whole.value, axis, i, len(parts)) for i, p in enumerate(parts)):
+            return whole
+    shape = replaced(first.shape, axis, total(part.shape[axis] for part in parts))
+    return first.graph.emit("Concat", parts, first.dtype, shape, axis=axis)
+
+
+def narrow(x: Tensor, axis: int, start: Dim | Tensor, length: Dim) -> Tensor:
+    """`length` entries of an axis, from `start`."""
+    graph, axis = graph_of("narrow", x), axis_of("narrow", x, axis)
+    whole = x.shape[axis]
+    if isinstance(start, int) and isinstance(length, int) and isinstance(whole, int):
+        require("narrow", 0 <= start <= start + length <= whole, f"{start}+{length} is outside the axis", x)
+    if start == 0 and length == whole:
+        return x
+    first = start if isinstance(start, Tensor) else graph.size(start)
+    if isinstance(start, int):
+        last = graph.size(start + length) if isinstance(length, int) else graph.size(length) + start
+    else:
+        last = first + graph.size(length)
+    return graph.emit(
+        "Slice", [x, first, last, graph.constant([axis])], x.dtype, replaced(x.shape, axis, length)
+    )
+
+
+def pad(x: Tensor, axis: int, length: Dim, *, before: int = 0, value: float = 0) -> Tensor:
+    """Lengthens an axis to `length`, with `before` of the new entries in front."""
+    graph, axis = graph_of("pad", x), axis_of("pad", x, axis)
+    old = x.shape[axis]
+    if old == length and not before:
+        return x
+    if isinstance(old, int) and isinstance(length, int):
+        require("pad", length >= old + before, f"axis {axis} is already longer than {length}", x)
+        amounts = graph.constant([before, length - old - before])
+    else:
+        amounts = concat([graph.constant([before]), graph.size(length) - graph.size(old) - before])
+    inputs = [x, amounts, graph.constant(value, x.dtype), graph.constant([axis])]
+    return graph.emit("Pad", inputs, x.dtype, replaced(x.shape, axis, length))
+
+
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    """From x [batch, n, ...], each row's own entries `indices` [batch, m]."""
+    graph = require_type("take", indices, dtypes=INTEGERS, rank=2)
+    fits = graph_of("take", x) is graph and x.rank >= 2 and x.shape[0] == indices.shape[0]
+    require("take", fits, "they must have the same batch", x, indices)
+    shape = replaced(x.shape, 1, indices.shape[1])
+    if x.rank > 2:
+        indices = expand(unsqueeze(indices, *range(2, x.rank)), shape)
+    return graph.emit("GatherElements", [x, indices], x.dtype, shape, axis=1)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """[batch, seq, heads * head_dim] to [batch, heads, seq, head_dim]."""
+    width = fixed("split_heads", x, -1)
+    require("split_heads", x.rank == 3, "it takes [batch, seq, channels]", x)
+    require("split_heads", heads > 0 and width % heads == 0, f"{width} does not divide into {heads} heads", x)
+    parted = reshape(x, (*x.shape[:2], heads, width // heads))
+    return replace(transpose(parted, (0, 2, 1, 3)), origin=("split_heads", x))
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """The inverse of `split_heads`. Straight after it, neither emits a node."""
+    graph_of("merge_heads", x)
+    require("merge_heads", x.rank == 4, "it takes [batch, heads, seq, head_dim]", x)
+    if x.origin[:1] == ("split_heads",):
+        merged: Tensor = x.origin[1]
+        return merged
+    batch, heads, seq, head_dim = x.shape
+    return reshape(transpose(x, (0, 2, 1, 3)), (batch, seq, product([heads, head_dim])))
+
+
+def sizes(dims: Sequence[Dim]) -> Tensor:
+    graph = current_graph()
+    if all(isinstance(dim, int) for dim in dims):
+        return graph.constant([int(dim) for dim in dims])
+    return concat([graph.constant([dim]) if isinstance(dim, int) else graph.size(dim) for dim in dims])
+
+
+def scalar(x: Tensor) -> Tensor:
+    return x.graph.emit("Squeeze", [x], x.dtype, ())
+
+
+def _range(start: Tensor, stop: Tensor, length: Dim) -> Tensor:
+    return start.graph.emit("Range", [scalar(start), scalar(stop), start.graph.constant(1)], INT64, (length,))
