@@ -90,7 +90,7 @@ def split(x: Tensor, parts: Sequence[int], axis: int = -1) -> list[Tensor]:
     types = [(x.dtype, replaced(x.shape, axis, part)) for part in parts]
     pieces = x.graph.emit_many("Split", [x, x.graph.constant(parts)], types, axis=axis)
     return [
-        replace(piece, origin=("split", x.value, axis, i, len(parts), x)) for i, piece in enumerate(pieces)
+        replace(piece, origin=("split", x.value, axis, i, tuple(parts), x)) for i, piece in enumerate(pieces)
     ]
 
 
@@ -106,7 +106,8 @@ def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
         return first
     if first.origin[:1] == ("split",):
         whole: Tensor = first.origin[-1]
-        if all(p.origin[:5] == ("split", whole.value, axis, i, len(parts)) for i, p in enumerate(parts)):
+        cuts = tuple(part.shape[axis] for part in parts)
+        if all(p.origin[:5] == ("split", whole.value, axis, i, cuts) for i, p in enumerate(parts)):
             return whole
     shape = replaced(first.shape, axis, total(part.shape[axis] for part in parts))
     return first.graph.emit("Concat", parts, first.dtype, shape, axis=axis)

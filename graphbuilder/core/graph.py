@@ -222,8 +222,14 @@ class Graph:
 
     def probe(self, tensor: Tensor, step: str, first_channel: int = 0) -> None:
         """Marks a tensor that `verify` can compare with its reference, to find where a fault begins."""
+        start, width = 0, tensor.shape[-1]
+        # A fused kernel may take the whole that this was split from, and then the split is never emitted.
+        if tensor.origin[:1] == ("split",) and tensor.origin[2] == tensor.rank - 1:
+            *_, index, parts, tensor = tensor.origin
+            start = sum(parts[:index])
         if tensor.value.producer() is not None:
-            tensor.value.metadata_props[f"probe:{self.path}:{step}"] = str(first_channel)
+            place = f"{start} {start + width} {first_channel}" if isinstance(width, int) else ""
+            tensor.value.metadata_props[f"probe:{self.path}:{step}"] = place
 
     def _named_size(self, name: str) -> Tensor:
         if name not in self._body.sizes:

@@ -1,5 +1,5 @@
 """Turns whatever a user names into a neutral description with its weights. One short file per family."""
 
-from graphbuilder.models.sources import open_source, reopen
+from graphbuilder.models.sources import checkpoint_folder, open_source, reopen
 
-__all__ = ["open_source", "reopen"]
+__all__ = ["checkpoint_folder", "open_source", "reopen"]

@@ -63,6 +63,13 @@ class World(Protocol):
     def host_rank(self) -> int:
         """How many earlier processes of the job are on this host."""
 
+    @property
+    def host_ranks(self) -> int:
+        """How many ranks of the job share this host."""
+
+    def exchange(self, label: str, value: T) -> list[T]:
+        """Every process's `value`, in order. It is for small Python objects, never tensors."""
+
     def run(self, work: Callable[[int], T]) -> list[T]:
         """Calls `work(i)` for each of `communicators`, side by side.
 
@@ -73,3 +80,11 @@ class World(Protocol):
         """Rank 0's values, on every process."""
 
     def close(self) -> None: ...
+
+
+def stall_message(rank: int, label: str, peers: Sequence[int], timeout: float) -> str:
+    others = [str(peer) for peer in peers if peer != rank]
+    whom = f"rank {others[0]}" if len(others) == 1 else f"ranks {', '.join(others)}"
+    return (
+        f"rank {rank} waited {timeout:g} s for {whom} in {label}; if the work is just slow, raise --timeout"
+    )

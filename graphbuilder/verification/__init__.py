@@ -1,1 +1,6 @@
-"""Checks that a graph computes what its source says."""
+"""Named checks of a build or of anyone's decoder, against a reference that shares no code with the compiler."""
+
+from graphbuilder.verification.own_graphs import check_graph
+from graphbuilder.verification.verifier import verify
+
+__all__ = ["check_graph", "verify"]

@@ -1,0 +1,89 @@
+"""The decode loop."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import InputError, NumericError, OptionError
+from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.runtime import inputs
+from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.sampling import Sampler
+from graphbuilder.runtime.states import decoder_step, not_finite
+from graphbuilder.runtime.stepper import Lengths, Stepper
+
+DEFAULT_NEW_TOKENS = 256
+
+
+def generate(
+    engine: Engine,
+    spec: DecoderSpec,
+    rows: inputs.Rows,
+    sampler: Sampler,
+    limit: int | None,
+    stop: Collection[int],
+) -> Iterator[dict[int, int]]:
+    """Each step's new token, by row. A row ends at a stop token, which is not given."""
+    ids, lengths = inputs.token_rows(rows, spec.vocab_size)
+    # The last token is never fed back, so it needs no slot.
+    room = spec.max_length - int(lengths.max()) + 1
+    if limit is None:
+        limit = max(min(DEFAULT_NEW_TOKENS, room), 1)
+    if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or limit < 0:
+        raise OptionError(f"max_new_tokens must be a whole number from 0 up, not {limit!r}")
+    if limit > room > 0:
+        raise InputError(
+            f"the cache would be full: it holds {spec.max_length} tokens and the prompt has {lengths.max()}, "
+            f"so at most {room} new ones fit (see --max-new-tokens and --max-length)"
+        )
+    return _decode(Stepper(engine, len(ids)), ids, lengths, sampler, limit, stop)
+
+
+def _decode(
+    stepper: Stepper,
+    ids: NDArray[np.int64],
+    lengths: Lengths,
+    sampler: Sampler,
+    limit: int,
+    stop: Collection[int],
+) -> Iterator[dict[int, int]]:
+    going = set(range(len(ids)))
+    for _ in range(limit):
+        with stepper.feeding(lengths):
+            tokens = stepper.engine.world.from_first_rank(_next_tokens(stepper, ids, lengths, sampler))
+        chosen = tokens.tolist()
+        going = {row for row in going if chosen[row] not in stop}
+        if not going:
+            return
+        yield {row: chosen[row] for row in going}
+        ids, lengths = tokens[:, None], np.array([row in going for row in range(len(ids))], np.int64)
+
+
+def _next_tokens(
+    stepper: Stepper, ids: NDArray[np.int64], lengths: Lengths, sampler: Sampler
+) -> NDArray[np.int64]:
+    """Logits are read where they lie, and greedy decoding on a GPU does not fetch them at all."""
+    engine = stepper.engine
+    tokens, logits = np.zeros(len(ids), np.int64), None
+    for columns, counts in stepper.chunks(lengths):
+        outputs, moved = decoder_step(stepper, ids[:, columns], counts, False), counts > 0
+        if sampler.greedy and "next_token" in outputs:
+            tokens[moved] = outputs["next_token"].read()[moved, 0, 0]
+            continue
+        given = outputs["logits"].read()
+        if given.shape[1] == 1 and moved.all() and columns.stop == ids.shape[1]:
+            logits = given[:, 0]
+            continue
+        if logits is None:
+            logits = np.zeros((len(ids), given.shape[2]), np.float32)
+        logits[moved] = given[moved, np.minimum(counts[moved], given.shape[1]) - 1]
+
+    if logits is not None:
+        try:
+            return sampler.pick(logits if engine.check_finite else np.nan_to_num(logits))
+        except NumericError:
+            raise not_finite(engine) from None
+    if engine.check_finite and tokens.min() < 0:
+        raise not_finite(engine)
+    return np.maximum(tokens, 0)

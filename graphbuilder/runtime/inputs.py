@@ -1,0 +1,88 @@
+"""Checks what callers pass to a model, and says what is wrong with it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from graphbuilder.core.dtypes import BFLOAT16, DType
+from graphbuilder.core.errors import InputError
+
+Rows = Sequence[Sequence[int]] | NDArray[np.integer]
+
+
+def token_rows(rows: Rows, vocab_size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows padded on the right, and their lengths."""
+    form = "token ids must be a list of rows of whole numbers, such as [[1, 2, 3], [4]]"
+    try:
+        arrays = [np.asarray(row) for row in rows]
+    except (TypeError, ValueError):
+        raise InputError(form) from None
+    if not arrays or any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in arrays):
+        raise InputError(form)
+    lengths = np.array([row.size for row in arrays], np.int64)
+    ids = np.zeros((len(arrays), lengths.max()), np.int64)
+    for index, row in enumerate(arrays):
+        if (outside := row[(row < 0) | (row >= vocab_size)]).size:
+            raise InputError(
+                f"token id {outside[0]} in row {index} is outside the vocabulary of {vocab_size}"
+            )
+        ids[index, : row.size] = row
+    return ids, lengths
+
+
+def array_of(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray[Any]:
+    """`kinds` are NumPy's letters for the dtypes that are allowed."""
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be {expected}, with rows of one length") from None
+    if array.dtype == BFLOAT16:
+        array = array.astype(np.float32)
+    if array.dtype.kind not in kinds:
+        raise InputError(f"{name} must be {expected}, not {array.dtype}")
+    return array
+
+
+def sequences(
+    name: str, values: ArrayLike, lengths: ArrayLike | None, width: int, dtype: DType
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """[batch, seq, width] in `dtype` with its padding zeroed, and its rows' lengths."""
+    array = array_of(name, values, "fiu", "an array of numbers")
+    if array.ndim != 3 or array.shape[2] != width or 0 in array.shape:
+        raise InputError(f"{name} must be [batch, seq, {width}] with some tokens, not {list(array.shape)}")
+    batch, seq, _ = array.shape
+    counts = np.full(batch, seq, np.int64)
+    if lengths is not None:
+        counts = array_of(f"the lengths of {name}", lengths, "iu", "whole numbers").astype(np.int64)
+        if counts.shape != (batch,) or counts.min() < 0 or counts.max() > seq:
+            raise InputError(f"the lengths of {name} must be {batch} numbers from 0 to {seq}, not {lengths}")
+        array = np.where((np.arange(seq) < counts[:, None])[..., None], array, 0)
+    return finite(name, array, dtype), counts
+
+
+def finite(name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        converted = np.ascontiguousarray(array, dtype)
+    if not np.isfinite(converted).all():
+        raise InputError(f"{name} holds NaN, infinity, or a number too large for {dtype}")
+    return converted
+
+
+def attention_mask(values: ArrayLike, shape: tuple[int, ...], *, boolean: bool) -> NDArray[Any]:
+    """Broadcast to [batch, heads, seq, keys]. Three axes are [batch, seq, keys]."""
+    mask = array_of(
+        "mask", values, "b" if boolean else "bf", "boolean" if boolean else "boolean or additive floats"
+    )
+    if mask.dtype != bool and not (mask < np.inf).all():
+        raise InputError("mask holds NaN or +infinity")
+    if not boolean:
+        with np.errstate(over="ignore"):
+            mask = (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask).astype(np.float32)
+    try:
+        return np.broadcast_to(mask[:, None] if mask.ndim == 3 else mask, shape)
+    except ValueError:
+        raise InputError(
+            f"mask {list(mask.shape)} does not broadcast to [batch, heads, seq, keys] = {list(shape)}"
+        ) from None

@@ -1,0 +1,139 @@
+"""Runs a batch of sequences a step at a time, on every rank of this process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import Error, InputError
+from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, ring_count, ring_position
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.runtime.caches import Caches
+from graphbuilder.runtime.devices import HOST, Buffer
+from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.program import Recording
+from graphbuilder.runtime.sessions import summary
+
+Lengths = NDArray[np.int64]
+Arrays = dict[str, NDArray[Any]]
+CHUNK = 512
+
+
+class Stepper:
+    """Knows how long each row is, and checks every length on the host, since CUDA kernels do not."""
+
+    def __init__(self, engine: Engine, batch: int, context: int = 0) -> None:
+        spec = engine.manifest.spec
+        self.engine = engine
+        self.past: Lengths = np.zeros(batch, np.int64)
+        self.causal = isinstance(spec, DecoderSpec) or spec.causal
+        self.caches = [Caches(engine.manifest, p.rank, p.device, batch, context) for p in engine.programs]
+        # What the last step left on each rank.
+        self.recordings: list[Recording] = []
+        self._bounded = self.causal or (isinstance(spec, AttentionSpec) and spec.rotary is not None)
+        self._replayable: object = None
+        self._broken = False
+
+    @contextmanager
+    def feeding(self, lengths: Lengths) -> Iterator[None]:
+        """Refuses rows that do not fit before anything changes. A failure inside the block spoils the state."""
+        limit = self.engine.manifest.spec.max_length
+        if self._broken:
+            raise InputError("this state failed in mid-step; start a new one")
+        ends = self.past + lengths
+        if self._bounded and ends.max() > limit:
+            row = int(ends.argmax())
+            raise InputError(
+                f"{'the cache is full' if self.causal else 'the input is too long'}: row {row} would have "
+                f"{ends[row]} tokens, and this build holds {limit} (see --max-length)"
+            )
+        if self.causal and ends.min() == 0:
+            raise InputError(f"row {ends.argmin()} is empty; a row may be empty only once it has tokens")
+        if self.causal:
+            self._reserve(int(ends.max()) - int(lengths.max()), int(lengths.max()))
+        self._broken = True
+        yield
+        self._broken = False
+
+    def chunks(self, lengths: Lengths) -> Iterator[tuple[slice, Lengths]]:
+        """The columns of each step, and how many of them each row fills."""
+        manifest, start, longest = self.engine.manifest, 0, int(lengths.max())
+        chunk = CHUNK * manifest.options.mesh().size(*SEQUENCE_AXES)
+        while start < longest:
+            # A short row's padding must not run past the rotary table.
+            room = manifest.spec.max_length + PADDING_SLACK - int(self.past.max())
+            width = min(longest - start, chunk, room)
+            yield slice(start, start + width), np.clip(lengths - start, 0, width)
+            start += width
+
+    def step(self, arrays: Arrays, lengths: Lengths, seq: int) -> dict[str, Buffer]:
+        """The outputs, valid until the next step. One-token steps run again on the same bindings."""
+        programs, longest_past = self.engine.programs, int(self.past.max())
+        if self.causal:
+            self._reserve(longest_past, seq)
+        arrays = {**arrays, **self._index_inputs(lengths, longest_past, seq)}
+        if seq == 1 and longest_past and programs[0].captures:
+            # A captured graph keeps the value that it was captured with, so that must cover every step.
+            arrays["total_length"][0] = self.caches[0].capacity
+        key = [array.shape for array in arrays.values()] if seq == 1 and longest_past else None
+
+        def replay(local: int) -> None:
+            recording = self.recordings[local]
+            for name, array in arrays.items():
+                recording.values[name].write(array)
+            programs[local].replay(recording)
+
+        def record(local: int) -> Recording:
+            program = programs[local]
+            buffers = {
+                name: Buffer.holding(
+                    HOST if name == "total_length" else program.device, array.copy() if key else array
+                )
+                for name, array in arrays.items()
+            }
+            return program.run(buffers | self.caches[local].buffers, keep=key is not None)
+
+        try:
+            if key is not None and key == self._replayable:
+                self.engine.world.run(replay)
+            else:
+                self.recordings, self._replayable = [], None
+                self.recordings, self._replayable = self.engine.world.run(record), key
+        except Error:
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise Error(f"onnxruntime failed: {summary(error)}") from None
+        if self.causal:
+            self.past = self.past + lengths
+        return self.recordings[0].values
+
+    def seed(self, length: int, past: Callable[[int], tuple[NDArray[Any], NDArray[Any]]]) -> None:
+        """Puts every row at `length` without running. `past(index)` is a cache's [kv_heads, length, head_dim]."""
+        self._reserve(length, 1)
+        self.past[:] = length
+        for caches in self.caches:
+            member, ring = caches.mesh.index("ring"), caches.mesh.ring
+            slots = np.arange(ring_count(length, member, ring))
+            positions = ring_position(slots, member, ring) if ring > 1 else slice(length)
+            for entry in caches.entries:
+                for (name, _), whole in zip(entry.names(), past(entry.index), strict=True):
+                    held = caches.buffers[name].read()
+                    held[:, :, : len(slots)] = whole[entry.first_head :][: entry.heads, positions]
+                    caches.buffers[name].write(held)
+
+    def _reserve(self, past: int, seq: int) -> None:
+        for caches in self.caches:
+            if caches.reserve(past, seq):
+                self.recordings, self._replayable = [], None
+
+    def _index_inputs(self, lengths: Lengths, longest_past: int, seq: int) -> Arrays:
+        if not self.causal:
+            return {"lengths": lengths}
+        if self.engine.manifest.options.cache == "static":
+            total = np.array([longest_past + seq], np.int32)
+            return {"past_lengths": self.past, "lengths": lengths, "total_length": total}
+        old, new = np.arange(longest_past) < self.past[:, None], np.arange(seq) < lengths[:, None]
+        mask = np.concatenate([old, new], axis=1, dtype=np.int64)
+        return {"attention_mask": mask, "position_ids": self.past[:, None] + np.arange(seq)}

@@ -1,0 +1,158 @@
+"""What the reference expects of the trials, at the outputs and at every step inside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.options import Quantization
+from graphbuilder.core.quantization import quantize, scheme_for
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.runtime.sessions import summary
+from graphbuilder.verification import reference
+from graphbuilder.verification.reference import AttentionSteps, Doubles, LayerSteps
+from graphbuilder.verification.report import StepError, relative_error
+from graphbuilder.verification.subjects import (
+    CONTEXT_TOKENS,
+    CannotRunError,
+    Extras,
+    Piece,
+    Row,
+    Seed,
+    by_token,
+)
+from graphbuilder.verification.trials import Plan
+
+# In the order of blame. Wrong values in the cache mean a wrong write; wrong keys alone, a wrong turn.
+_STEPS = {
+    "embedding": "embedding",
+    "q": "projection",
+    "k": "projection",
+    "v": "projection",
+    "values": "cache",
+    "keys": "rotary",
+    "probabilities": "attention",
+    "attended": "attention",
+    "output": "output projection",
+    "mlp": "MLP",
+}
+
+
+@dataclass
+class Expected:
+    """One sequence, whose first token is at `start`. `inside` maps a layer and a step to [tokens, channels]."""
+
+    start: int = 0
+    outputs: Doubles = field(default_factory=lambda: np.zeros(0))
+    inside: dict[tuple[int | None, str], NDArray[Any]] = field(default_factory=dict)
+
+    def record(self, layer: int, steps: AttentionSteps, **others: Doubles) -> None:
+        found = {name: getattr(steps, name) for name in ("q", "k", "v", "attended", "output")}
+        found |= {"keys": by_token(steps.keys), "values": by_token(steps.values), **others}
+        self.inside |= {(layer, name): values.astype(np.float32) for name, values in found.items()}
+
+    def errors(self, pieces: Sequence[Piece]) -> list[StepError]:
+        """Each rank's worst error at each step, in the order in which the model computes them."""
+        worst: dict[tuple[int, int, int], StepError] = {}
+        for piece in pieces:
+            whole = self.inside.get((piece.layer, piece.step))
+            if whole is None or not len(piece.positions):
+                continue
+            channels = slice(piece.first_channel, piece.first_channel + piece.values.shape[1])
+            expected = whole[piece.positions - self.start, channels]
+            # Against the whole step's size, so that a rank's small share is not held to a stricter bar.
+            error = relative_error(piece.values, expected, np.abs(whole).max())
+            step = _STEPS[piece.step]
+            key = (
+                -1 if piece.layer is None else piece.layer,
+                [*_STEPS.values()].index(step),
+                piece.rank or 0,
+            )
+            if key not in worst or error > worst[key].error:
+                worst[key] = StepError(piece.rank, piece.layer, step, error)
+        return [worst[key] for key in sorted(worst)]
+
+
+def expect(spec: DecoderSpec | AttentionSpec, weights: Weights, plan: Plan, extras: Extras) -> list[Expected]:
+    """The main row, and the far row if the plan has one."""
+    rows, results = [plan.row], [Expected()]
+    seeds: list[Seed | None] = [None]
+    if plan.far_start is not None:
+        seeds.append(plan.far_past)
+        rows.append(plan.far_row)
+        results.append(Expected(plan.far_start))
+
+    if isinstance(spec, AttentionSpec):
+        for row, seed, result in zip(rows, seeds, results, strict=True):
+            keys = CONTEXT_TOKENS if spec.context_size else result.start + len(row)
+            mask = extras.mask(result.start, len(row), keys)
+            past = seed(0) if seed else None
+            steps = reference.attention(
+                spec, weights, row, context=extras.context, mask=mask, head_mask=extras.head_mask, past=past
+            )
+            result.outputs = steps.output
+            result.record(0, steps, probabilities=by_token(steps.probabilities.transpose(2, 1, 0)))
+        return results
+
+    def observe(layer: int, index: int, steps: LayerSteps) -> None:
+        results[index].record(layer, steps.attention, mlp=steps.mlp)
+        results[index].inside.setdefault((None, "embedding"), steps.input)
+
+    sequences = [row.tolist() for row in rows]
+    for result, logits in zip(
+        results, reference.decoder(spec, weights, sequences, pasts=seeds, observe=observe), strict=True
+    ):
+        result.outputs = logits
+    return results
+
+
+def as_quantized(weights: Weights, mode: Quantization) -> Weights:
+    """The numbers that a quantized build holds, so that a fault is not mistaken for rounding loss."""
+
+    def rounded(name: str, weight: Weight) -> Weight:
+        if len(weight.shape) != 2 or name == "embed_positions.weight":
+            return weight
+        scheme = scheme_for(mode, vocabulary=name in ("embed_tokens.weight", "lm_head.weight"))
+        return replace(
+            weight, read=lambda a, b: quantize(weight.read(a, b), scheme).values()[:, : weight.shape[1]]
+        )
+
+    return Weights({name: rounded(name, weight) for name, weight in weights.entries.items()})
+
+
+def distribution_shift(logits: NDArray[Any], exact: NDArray[Any]) -> dict[str, float]:
+    """The mean KL divergence from `exact`, and how often both have the same likeliest token."""
+
+    def log_probabilities(x: NDArray[Any]) -> Doubles:
+        shifted = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
+        result: Doubles = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+        return result
+
+    with np.errstate(invalid="ignore"):
+        ours, theirs = log_probabilities(logits), log_probabilities(exact)
+    return {
+        "kl_divergence": float((np.exp(theirs) * (theirs - ours)).sum(axis=-1).mean()),
+        "top1_agreement": float((logits.argmax(axis=-1) == exact.argmax(axis=-1)).mean()),
+        "tokens": len(logits),
+    }
+
+
+def transformers_logits(folder: Path, row: Row) -> NDArray[np.float32]:
+    """From an oracle that shares nothing with us, not even the reading of the config."""
+    try:
+        import torch
+        import transformers
+    except ImportError:
+        raise CannotRunError("it needs torch and transformers installed") from None
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False
+        )
+    except (ValueError, OSError) as error:
+        raise CannotRunError(f"transformers cannot load the source: {summary(error):.150}") from None
+    with torch.no_grad():
+        return np.asarray(model(torch.tensor([row.tolist()])).logits[0].numpy())

@@ -1,0 +1,93 @@
+"""Checks a graph written in the DSL against a NumPy function."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from graphbuilder.core.dtypes import FLOATS, PRECISIONS
+from graphbuilder.core.errors import InputError
+from graphbuilder.core.graph import Graph
+from graphbuilder.runtime.communicator import DEFAULT_TIMEOUT
+from graphbuilder.runtime.devices import Buffer, choose_device
+from graphbuilder.runtime.program import Program
+from graphbuilder.runtime.protos import read_model
+from graphbuilder.runtime.sessions import Settings, summary
+from graphbuilder.runtime.threads import ThreadWorld
+from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
+from graphbuilder.verification.structure import onnx_problem
+
+
+def check_graph(
+    graph: Graph,
+    reference: Callable[..., Any],
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    tolerance: float | None = None,
+    device: str = "cpu",
+) -> Report:
+    """Runs `graph`, and compares each output with what `reference` returns: an array, a tuple or a dict.
+
+    `reference` gets the graph's inputs in their order, floats as float64. Float inputs that are not in
+    `inputs` are seeded random numbers, with a different small size for each named dimension.
+    """
+    arrays = _complete(graph, inputs or {})
+    expected = reference(*(a.astype(np.float64) if a.dtype in FLOATS else a.copy() for a in arrays.values()))
+    if not isinstance(expected, Mapping):
+        values = expected if isinstance(expected, tuple) else (expected,)
+        expected = dict(zip(graph.outputs, values, strict=False))
+    if missing := [name for name in graph.outputs if name not in expected]:
+        raise InputError(f"the reference gave nothing for the output '{missing[0]}'")
+    used = {tensor.dtype for tensor in (*graph.inputs.values(), *graph.outputs.values())} | {graph.dtype}
+    limit = (
+        max(TOLERANCES[name] for name, dtype in PRECISIONS.items() if dtype in used)
+        if tolerance is None
+        else tolerance
+    )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "graph.onnx")
+        graph.save(path)
+        problem = onnx_problem(read_model(path), strict=True)
+        program = Program(
+            path, Settings(choose_device(device)), ThreadWorld(1, DEFAULT_TIMEOUT).communicators[0]
+        )
+        checks = [Check("onnx", "failed" if problem else "passed", problem or "the ONNX checker accepts it")]
+        try:
+            buffers = {name: Buffer.holding(program.device, array) for name, array in arrays.items()}
+            results = program.run(buffers, keep=False).values
+        except Exception as error:  # onnxruntime's errors share no base class
+            return Report("graph", (*checks, Check("run", "failed", summary(error))))
+    for name in graph.outputs:
+        actual, wanted = results[name].read(), np.asarray(expected[name])
+        detail = f"{list(actual.shape)} against the reference's {list(wanted.shape)}"
+        checks.append(Check.measured(name, relative_error(actual, wanted), limit, detail))
+    return Report("graph", tuple(checks))
+
+
+def _complete(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+    if unknown := given.keys() - graph.inputs.keys():
+        raise InputError(f"the graph has no input '{min(unknown)}'")
+    arrays = {name: np.asarray(values, graph.inputs[name].dtype) for name, values in given.items()}
+    sizes: dict[int | str, int] = {}
+    for name, array in arrays.items():
+        declared = graph.inputs[name].shape
+        fitting = [
+            dim if isinstance(dim, int) else sizes.setdefault(dim, n)
+            for dim, n in zip(declared, array.shape, strict=False)
+        ]
+        if array.ndim != len(declared) or tuple(fitting) != array.shape:
+            raise InputError(f"'{name}' must be {graph.inputs[name]}, not {list(array.shape)}")
+    random = np.random.default_rng(0)
+    for name, tensor in graph.inputs.items():
+        if name not in arrays:
+            if tensor.dtype not in FLOATS:
+                raise InputError(f"only float inputs can be made up; pass inputs={{'{name}': ...}}")
+            shape = [
+                d if isinstance(d, int) else sizes.setdefault(d, 2 + 5 * len(sizes)) for d in tensor.shape
+            ]
+            arrays[name] = random.standard_normal(shape).astype(tensor.dtype)
+    return {name: arrays[name] for name in graph.inputs}

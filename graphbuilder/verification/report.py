@@ -1,0 +1,90 @@
+"""What `verify` found."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# The largest error allowed, as a fraction of the largest expected value.
+TOLERANCES = {"fp32": 2e-4, "fp16": 3e-2, "bf16": 2e-1}
+# Quantized kernels on the CPU round their inputs to 8 bits, which the reference does not.
+ROUNDED_ACTIVATIONS_TOLERANCE = 2e-1
+
+
+@dataclass(frozen=True)
+class Check:
+    """A skipped check says why in `detail`."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+    error: float | None = None
+    tolerance: float | None = None
+
+    @staticmethod
+    def measured(name: str, error: float, tolerance: float, detail: str = "") -> "Check":
+        return Check(name, "passed" if error <= tolerance else "failed", detail, error, tolerance)
+
+
+@dataclass(frozen=True)
+class StepError:
+    """How far one step of one layer is from the reference. The embedding and the head have no `layer`."""
+
+    rank: int | None
+    layer: int | None
+    step: str
+    error: float
+
+    def __str__(self) -> str:
+        place = [f"{name} {n}" for name, n in (("rank", self.rank), ("layer", self.layer)) if n is not None]
+        return f"{', '.join([*place, self.step])}: off by {self.error:.2g}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """`divergence` is the first of `steps` that is out of tolerance. `quantization` is set where it applies."""
+
+    path: str
+    checks: tuple[Check, ...]
+    divergence: StepError | None = None
+    steps: tuple[StepError, ...] = ()
+    quantization: dict[str, float] | None = None
+
+    @property
+    def ok(self) -> bool:
+        """No check failed. Some may have been skipped."""
+        return all(check.status != "failed" for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __getitem__(self, name: str) -> Check:
+        return {check.name: check for check in self.checks}[name]
+
+    @property
+    def summary(self) -> str:
+        statuses = [check.status for check in self.checks]
+        return ", ".join(f"{statuses.count(s)} {s}" for s in ("failed", "passed", "skipped") if s in statuses)
+
+    def to_json(self) -> str:
+        """An infinite error, which JSON cannot hold, is null."""
+        return json.dumps({"ok": self.ok, **_finite(asdict(self))}, indent=2, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None = None) -> float:
+    """As a fraction of `scale`, or of the largest expected value. Infinite if a shape or a NaN prevents it."""
+    a, b = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    if a.shape != b.shape or not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return math.inf
+    return float(np.abs(a - b).max(initial=0) / (scale or np.abs(b).max(initial=0) or 1))

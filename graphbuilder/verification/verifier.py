@@ -1,0 +1,216 @@
+"""`gb.verify`: finds the source, runs the trials, and has them judged."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from graphbuilder import models
+from graphbuilder.core.errors import DamageError, FolderError, OptionError, SourceError
+from graphbuilder.core.manifest import MANIFEST, Manifest, read_manifest
+from graphbuilder.core.source import Source
+from graphbuilder.core.specs import AttentionSpec, BlockSpec, DecoderSpec
+from graphbuilder.runtime.communicator import DEFAULT_TIMEOUT, World
+from graphbuilder.runtime.devices import choose_device
+from graphbuilder.runtime.engine import Engine, join_world, together
+from graphbuilder.runtime.sessions import Settings
+from graphbuilder.verification.foreign import ForeignGraph, ForeignRun
+from graphbuilder.verification.judge import Case, Judge
+from graphbuilder.verification.plans import natural_text, plan_for, token_rows
+from graphbuilder.verification.report import ROUNDED_ACTIVATIONS_TOLERANCE, TOLERANCES, Check, Report
+from graphbuilder.verification.structure import check_structure, onnx_problem
+from graphbuilder.verification.subjects import BuildRun, Extras
+from graphbuilder.verification.trials import TRIAL_TOKENS, Observations, Plan, run_probed, run_trials
+
+Location = str | PathLike[str]
+
+
+def verify(
+    path: Location,
+    *,
+    source: Location | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    transformers: bool = False,
+    comm: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Report:
+    """Checks a build folder, or another tool's decoder in an .onnx file. A fault is a failed check, not an error.
+
+    `source` says where the model's checkpoint is now. `transformers` adds that library as a second oracle.
+    """
+    path = Path(path)
+    if (folder := build_folder(path)) is None:
+        if comm is not None:
+            raise OptionError("only a build folder runs under MPI")
+        return _verify_foreign(path, source, Settings(choose_device(device), threads or 0), transformers)
+    try:
+        manifest, world = join_world(folder, comm, timeout)
+    except DamageError as error:
+        return Report(str(path), (Check("files", "failed", str(error)),))
+
+    first = world.communicators[0].rank == 0
+    try:
+        opened = together(
+            world, "opening the source", lambda: _source_of(manifest, source) if first else None
+        )
+        structure = check_structure(folder, manifest, world)
+        case = _case(folder, manifest, opened, transformers)
+        seen = _observe(folder, manifest, world, case, structure, device=device, threads=threads)
+    finally:
+        world.close()
+
+    def judged() -> Report:
+        if isinstance(seen, str):
+            return Report(str(path), (*structure, *case.all_skipped(seen)))
+        return Judge(case, seen).report(path, structure)
+
+    return judged() if comm is None else _from_first_process(comm, judged)
+
+
+def build_folder(path: Path) -> Path | None:
+    """The build that `path` is, or is a graph of. None for any other file."""
+    if not path.is_file():
+        return path
+    try:
+        manifest = read_manifest(path.parent)
+    except FolderError:
+        return path.parent if path.name == MANIFEST else None
+    return path.parent if path.name in (MANIFEST, *(rank.graph for rank in manifest.ranks)) else None
+
+
+def _source_of(manifest: Manifest, given: Location | None) -> Source | None:
+    spec, origin = manifest.spec, manifest.source
+    if isinstance(spec, BlockSpec):
+        return None
+    if given is None:
+        try:
+            return models.reopen(origin, spec)
+        except SourceError as error:
+            raise SourceError(
+                f"cannot open the build's source, so say where it is with --source: {error}"
+            ) from None
+    if isinstance(spec, DecoderSpec):
+        opened = models.open_source(given, max_length=spec.max_length)
+    elif origin.weights and Path(given).suffix not in (".toml", ".json"):
+        opened = models.open_source(spec, weights=given, prefix=origin.prefix)
+    else:
+        opened = models.open_source(
+            given, weights=origin.weights, prefix=origin.prefix, max_length=spec.max_length
+        )
+    if _outline(opened.spec) != _outline(spec):
+        raise SourceError(f"{given} is not this build's source: the models differ in size")
+    return opened
+
+
+def _outline(spec: object) -> object:
+    if isinstance(spec, DecoderSpec):
+        return spec.vocab_size, spec.mlp.inner_size, [_outline(layer) for layer in spec.layers]
+    assert isinstance(spec, AttentionSpec)
+    return spec.hidden_size, spec.heads, spec.kv_heads, spec.head_dim, spec.context_size
+
+
+def _case(folder: Path, manifest: Manifest, source: Source | None, transformers: bool) -> Case:
+    spec, options = manifest.spec, manifest.options
+    if transformers and not isinstance(spec, DecoderSpec):
+        raise OptionError("transformers can be an oracle only for a whole decoder")
+    text = natural_text(folder, spec.vocab_size) if isinstance(spec, DecoderSpec) else None
+    tolerance = max(
+        TOLERANCES[dtype] for dtype in (options.dtype, *(c.dtype for r in manifest.ranks for c in r.caches))
+    )
+    if options.quantize and options.target == "cpu":
+        tolerance = max(tolerance, ROUNDED_ACTIVATIONS_TOLERANCE)
+    return Case(
+        plan_for(spec, text, quantized=options.quantize is not None),
+        tolerance,
+        source,
+        no_source="a Block has no reference; compare it with a NumPy or torch model of your own",
+        extras=Extras() if isinstance(spec, DecoderSpec) else Extras.for_spec(spec),
+        quantize=options.quantize,
+        natural_text=text is not None,
+        transformers=models.checkpoint_folder(source.origin) if source and transformers else None,
+    )
+
+
+def _observe(
+    folder: Path, manifest: Manifest, world: World, case: Case, structure: list[Check], **settings: Any
+) -> Observations | str:
+    """What the trials gave, or why they cannot run."""
+    if broken := [check.name for check in structure if check.status != "passed" and check.name != "target"]:
+        return f"the {broken[0]} check must pass first"
+    if manifest.options.dtype == "bf16" and settings["device"] == "cpu":
+        return "bf16 runs only on a GPU; use --device cuda"
+    seen = Observations()
+    # The trials run the graphs exactly as they ship. Only then are they loaded again with their insides shown.
+    for probes in (False, True)[: 1 if manifest.block else 2]:
+        try:
+            engine = Engine(folder, manifest, world, check_finite=False, probes=probes, **settings)
+        except DamageError as error:
+            structure.append(Check("loading", "failed", str(error)))
+            return "the graph does not load"
+
+        def start(batch: int, engine: Engine = engine) -> BuildRun:
+            return BuildRun(engine, case.extras, batch)
+
+        if probes:
+            run_probed(seen, case.plan, start)
+        else:
+            run_trials(seen, case.plan, [start])
+        engine.unload()
+    return seen
+
+
+def _from_first_process(comm: Any, judged: Any) -> Report:
+    """Only rank 0 reads the source. The others wait without a deadline, since the reference is slow."""
+    outcome = None
+    if comm.Get_rank() == 0:
+        try:
+            outcome = judged()
+        except Exception as error:
+            outcome = error
+    outcome = comm.bcast(outcome)
+    if isinstance(outcome, Exception):
+        raise outcome
+    assert isinstance(outcome, Report)
+    return outcome
+
+
+def _verify_foreign(path: Path, given: Location | None, settings: Settings, transformers: bool) -> Report:
+    source = None if given is None else models.open_source(given)
+    spec = source.spec if source else None
+    if spec is not None and not isinstance(spec, DecoderSpec):
+        raise SourceError("the source of another tool's graph must be a checkpoint")
+    if transformers and source is None:
+        raise OptionError("transformers can be an oracle only with --source")
+    graph = ForeignGraph(path, spec)
+    if spec and any(int(m[1]) >= len(spec.layers) for m in graph.pasts.values()):
+        raise SourceError(f"{given} is not this graph's source: it has fewer layers")
+    checkpoint = models.checkpoint_folder(source.origin) if source else None
+    text = natural_text(checkpoint or path.parent, graph.vocab_size)
+    if spec:
+        plan = plan_for(spec, text, quantized=graph.quantized, free_batches=False)
+    else:
+        plan = Plan(*token_rows(graph.vocab_size, text, TRIAL_TOKENS), True, True, free_batches=False)
+    case = Case(
+        plan,
+        max(TOLERANCES[graph.precision], graph.quantized * ROUNDED_ACTIVATIONS_TOLERANCE),
+        source,
+        no_source="" if source else "it needs --source",
+        quantize="int4" if graph.quantized else None,
+        natural_text=text is not None,
+        foreign=True,
+        transformers=checkpoint if transformers else None,
+    )
+    problem = onnx_problem(graph.model, strict=False)
+    structure = [Check("onnx", "failed" if problem else "passed", problem or "the ONNX checker accepts it")]
+    if graph.precision == "bf16":
+        return Report(str(path), (*structure, *case.all_skipped("another tool's bf16 graph cannot be fed")))
+    graph.open(settings)
+    seen = Observations()
+    run_trials(
+        seen,
+        plan,
+        [lambda batch: ForeignRun(graph, batch), lambda batch: ForeignRun(graph, batch, left=True)],
+    )
+    run_probed(seen, plan, lambda batch: ForeignRun(graph, batch))
+    graph.session = None
+    return Judge(case, seen).report(path, structure)

@@ -1,0 +1,39 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import graphbuilder as gb
+from tests import tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(name) is a tiny checkpoint's folder, and the transformers model that is its oracle."""
+
+    @functools.cache
+    def write(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, tiny.write_checkpoint(name, folder)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def built(checkpoint, tmp_path_factory):
+    """built(name, **options) is a build of a tiny checkpoint. Tests share it, so they must not change it."""
+
+    @functools.cache
+    def build(name, **options):
+        return gb.build(checkpoint(name)[0], tmp_path_factory.mktemp("build"), **options)
+
+    return build

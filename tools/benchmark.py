@@ -1,0 +1,174 @@
+"""`graphbuilder bench`: a build's speed and memory, and where its time goes."""
+
+import json
+import sys
+import tempfile
+import time
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from graphbuilder import ops
+from graphbuilder.core.errors import OptionError
+from graphbuilder.core.graph import Graph
+from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.runtime.caches import bytes_per_token
+from graphbuilder.runtime.devices import Buffer
+from graphbuilder.runtime.engine import Engine, join_world
+from graphbuilder.runtime.model import Model
+from graphbuilder.runtime.program import Program
+from graphbuilder.runtime.protos import read_model
+from graphbuilder.runtime.sessions import Settings
+from graphbuilder.tools.inspection import tensor_bytes
+
+_PROMPT_TOKENS, _CONTEXT_TOKENS, _PROFILED_STEPS = 512, 77, 8
+# Larger than any processor's cache.
+_BANDWIDTH_SHAPE = (1 << 15, 1 << 12)
+_READ_WHOLE = {"FusedMatMul", "MatMul", "MatMulNBits", "DequantizeLinear", "Transpose"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int | None
+    new_tokens: int
+    batch: int
+    repeats: int
+
+
+def measure(
+    folder: Path, work: Workload, *, device: str, threads: int | None, comm: Any, timeout: float
+) -> dict[str, Any]:
+    manifest, world = join_world(folder, comm, timeout)
+    try:
+        spec = manifest.spec
+        steps = (
+            min(work.new_tokens, spec.max_length // 2) if isinstance(spec, DecoderSpec) or spec.causal else 0
+        )
+        prompt = work.prompt_tokens or min(_PROMPT_TOKENS, spec.max_length - steps)
+        if steps and prompt + steps > spec.max_length:
+            raise OptionError(f"{prompt} + {steps} tokens do not fit in the build's {spec.max_length}")
+        work = replace(work, prompt_tokens=prompt, new_tokens=steps)
+
+        engine = Engine(folder, manifest, world, device=device, threads=threads)
+        runs = [list(_timed_steps(engine, work)) for _ in range(work.repeats + 1)][1:]
+        peak = max(world.exchange("comparing memory", _peak_memory()))
+        streamed = sum(world.exchange("counting bytes", _bytes_per_step(engine, work)))
+        settings = [Settings(program.device, engine.threads) for program in engine.programs]
+        engine.unload()
+        bandwidth = _bandwidth(engine, settings) if steps else None
+        with tempfile.TemporaryDirectory() as scratch:
+            engine = Engine(folder, manifest, world, device=device, threads=threads, profile=Path(scratch))
+            by_op = _time_by_op(engine, replace(work, new_tokens=min(steps, _PROFILED_STEPS)))
+    finally:
+        world.close()
+
+    first = median(run[0] for run in runs)
+    step = median(sum(run[1:]) / steps for run in runs) if steps else None
+    return {
+        "device": device,
+        "ranks": len(manifest.ranks),
+        "batch": work.batch,
+        "prompt_tokens": prompt,
+        "new_tokens": steps,
+        "repeats": work.repeats,
+        "time_to_first_token_s": first,
+        "prefill_tokens_per_s": work.batch * prompt / first,
+        "decode_tokens_per_s": step and work.batch / step,
+        "peak_memory_bytes": peak,
+        "decode_bytes_per_s": step and streamed / step,
+        "memory_bytes_per_s": bandwidth,
+        "bandwidth_share": step and bandwidth and streamed / step / bandwidth,
+        "time_by_op": by_op,
+    }
+
+
+def _timed_steps(engine: Engine, work: Workload) -> Iterator[float]:
+    """The seconds that the prompt takes, and then each decode step."""
+    spec, random, shape = (
+        engine.manifest.spec,
+        np.random.default_rng(0),
+        (work.batch, work.prompt_tokens or 1),
+    )
+    steps: Iterator[object]
+    if isinstance(spec, DecoderSpec):
+        ids = random.integers(0, spec.vocab_size, shape)
+        steps = Model(engine)._generate(ids, {"max_new_tokens": work.new_tokens + 1, "stop_tokens": ()})
+    else:
+        x = random.standard_normal((*shape, spec.hidden_size), np.float32)
+        context = (
+            random.standard_normal((work.batch, _CONTEXT_TOKENS, spec.context_size))
+            if spec.context_size
+            else None
+        )
+        steps = map(Model(engine).start(context=context).feed, [x, *[x[:, :1]] * work.new_tokens])
+    start = time.perf_counter()
+    for _ in steps:
+        yield time.perf_counter() - start
+        start = time.perf_counter()
+
+
+def _peak_memory() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _bytes_per_step(engine: Engine, work: Workload) -> int:
+    """What a decode step must read: every matrix, and the cache. Tables are only looked up."""
+    total, tokens = 0, work.batch * ((work.prompt_tokens or 0) + work.new_tokens // 2)
+    for program in engine.programs:
+        entry = engine.manifest.ranks[program.rank]
+        graph = read_model(engine.folder / entry.graph).graph
+        read = {name for node in graph.node if node.op_type in _READ_WHOLE for name in node.input}
+        total += sum(tensor_bytes(tensor) for tensor in graph.initializer if tensor.name in read)
+        total += tokens * sum(map(bytes_per_token, entry.caches)) // engine.manifest.options.ring
+    return total
+
+
+def _bandwidth(engine: Engine, settings: list[Settings]) -> float:
+    """Bytes a second that all ranks reach together when each only adds up a large array."""
+    world = engine.world
+    with Graph("portable") as graph:
+        graph.output("sums", ops.reduce_sum(graph.input("x", "float32", _BANDWIDTH_SHAPE)))
+    with tempfile.TemporaryDirectory() as scratch:
+        graph.save(path := Path(scratch, "read.onnx"))
+        programs = [Program(path, *each) for each in zip(settings, world.communicators, strict=True)]
+    x = np.ones(_BANDWIDTH_SHAPE, np.float32)
+    shares = [x if i == 0 else x.copy() for i in range(len(programs))]
+    recordings = [
+        p.run({"x": Buffer.holding(p.device, a)}, keep=True) for p, a in zip(programs, shares, strict=True)
+    ]
+    rates = []
+    for _ in range(5):
+        world.exchange("measuring bandwidth", None)
+        start = time.perf_counter()
+        world.run(lambda local: programs[local].replay(recordings[local]))
+        rate = len(programs) * x.nbytes / (time.perf_counter() - start)
+        rates.append(sum(world.exchange("measuring bandwidth", rate)))
+    return max(rates)
+
+
+def _time_by_op(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
+    """Each op's share of the time that this process's ranks spend in kernels."""
+    for _ in range(2):
+        list(_timed_steps(engine, work))
+    phases: dict[str, Counter[str]] = defaultdict(Counter)
+    for session in (session for program in engine.programs for session in program.sessions):
+        events = json.loads(Path(session.end_profiling()).read_text())
+        starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
+        for event in events:
+            op = event.get("args", {}).get("op_name")
+            run = bisect_right(starts, event["ts"]) - 1
+            # The first half warmed up, and the nodes inside a branch or a loop report themselves.
+            if event["cat"] == "Node" and op not in (None, "If", "Loop") and run >= len(starts) // 2:
+                phases["decode" if run >= len(starts) - work.new_tokens else "prefill"][op] += event["dur"]
+    return {
+        phase: {op: spent / (times.total() or 1) for op, spent in times.most_common()}
+        for phase, times in phases.items()
+    }

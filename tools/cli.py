@@ -1,0 +1,222 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import json
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import graphbuilder as gb
+from graphbuilder.core.errors import Error, OptionError
+from graphbuilder.tools import launcher
+
+FAULT, REFUSAL = 1, 2
+app = typer.Typer(
+    help="A graph compiler for attention: builds, shards, runs and verifies ONNX models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Launcher(StrEnum):
+    THREADS = "threads"
+    MPI = "mpi"
+
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="A build folder.")]
+FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build folder, or anyone's graph.")]
+Device = Annotated[str, Option(metavar="cpu|cuda|cuda:N", help="Where to run.")]
+Threads = Annotated[int | None, Option(help="Threads for each rank. By default the ranks share the cores.")]
+How = Annotated[
+    Launcher | None, Option("--launcher", help="Run the ranks as threads (default) or processes.")
+]
+Hosts = Annotated[str | None, Option(metavar="A,B,...", help="The machines for --launcher mpi.")]
+Timeout = Annotated[float, Option(help="Seconds that a rank may wait for another.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")]
+
+
+@app.command()
+def build(
+    source: Annotated[
+        str, Argument(help="A checkpoint folder, an attention spec, a preset or a Hugging Face id.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    target: Annotated[
+        str, Option(metavar="cpu|cuda|portable", help="portable has only standard ops.")
+    ] = "cpu",
+    dtype: Annotated[
+        str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")
+    ] = None,
+    quantize: Annotated[str | None, Option(metavar="int8|int4", help="Round the weights.")] = None,
+    cache: Annotated[
+        str, Option(metavar="static|growing", help="growing has the ecosystem's inputs.")
+    ] = "static",
+    max_length: Annotated[int | None, Option(help="Tokens a row can hold. Default: the model's own.")] = None,
+    tp: Annotated[int, Option(help="Ranks that split heads, MLP and vocabulary.")] = 1,
+    pp: Annotated[str, Option(metavar="N|A,B,...", help="Pipeline stages, or the layers of each.")] = "1",
+    ulysses: Annotated[int, Option(help="Ranks that split tokens, and trade them for heads.")] = 1,
+    ring: Annotated[int, Option(help="Ranks that split tokens, and pass K and V around.")] = 1,
+    patch: Annotated[int, Option(help="Ranks that split tokens, and gather K and V.")] = 1,
+    weights: Annotated[str | None, Option(metavar="FILE|CHECKPOINT", help="A spec's weights.")] = None,
+    prefix: Annotated[str | None, Option(metavar="NAME", help="Where in --weights the layer is.")] = None,
+    force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
+) -> None:
+    """Compile a model or an attention layer into a build folder."""
+    from graphbuilder.tools.display import show_build
+
+    precision: dict[str, Any] = {"target": target, "dtype": dtype, "quantize": quantize}
+    mesh: dict[str, Any] = {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": ring, "patch": patch}
+    rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
+    show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
+
+
+@app.command()
+def run(
+    folder: Folder,
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for a batch.")] = None,
+    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    source: Annotated[Path | None, Option("--input", metavar="IN.npz", help="Tensors to feed.")] = None,
+    output: Annotated[Path | None, Option(metavar="OUT.npz", help="Where their results go.")] = None,
+    all_positions: Annotated[
+        bool, Option("--all-positions", help="Logits for every token of --input.")
+    ] = False,
+    max_new_tokens: Annotated[int | None, Option(help="Default 256, or as many as fit.")] = None,
+    chat: Annotated[bool, Option(help="Wrap the prompt in the model's chat template.")] = True,
+    temperature: Annotated[
+        float | None, Option(help="Sample, instead of taking the likeliest token.")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among tokens that make up this probability.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop_token: Annotated[list[int] | None, Option(metavar="ID", help="Replaces the model's own.")] = None,
+    device: Device = "cpu",
+    threads: Threads = None,
+    how: How = None,
+    hosts: Hosts = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Generate text, or feed tensors from an .npz file."""
+    from graphbuilder.runtime.model import Generation
+    from graphbuilder.tools import running
+
+    prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
+    if bool(prompts) == (source is not None) or (source is None) != (output is None):
+        raise OptionError("give either --prompt, or both --input and --output")
+    comm = launcher.communicator(how, folder, hosts)
+    speaks = comm is None or comm.Get_rank() == 0
+    options = Generation(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop_tokens=stop_token,
+    )
+    arrays = running.read_arrays(source, output) if source and output else {}
+    with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+        if output is None:
+            running.print_text(model, prompts, chat, options, speaks=speaks)
+            return
+        results = running.feed_arrays(model, arrays, all_positions, options)
+    if speaks:
+        running.write_arrays(output, results)
+
+
+@app.command()
+def verify(
+    path: FolderOrFile,
+    source: Annotated[
+        str | None, Option(help="The checkpoint to compare with, if not the recorded one.")
+    ] = None,
+    transformers: Annotated[bool, Option("--transformers", help="Ask transformers too.")] = False,
+    device: Device = "cpu",
+    threads: Threads = None,
+    how: How = None,
+    hosts: Hosts = None,
+    timeout: Timeout = 60,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Check a graph against an independent reference. Exits with 1 if it finds a fault."""
+    from graphbuilder.tools import display, page
+
+    comm = launcher.communicator(how, path, hosts)
+    report = gb.verify(
+        path,
+        source=source,
+        transformers=transformers,
+        device=device,
+        threads=threads,
+        comm=comm,
+        timeout=timeout,
+    )
+    if comm is None or comm.Get_rank() == 0:
+        print(report.to_json()) if as_json else display.show_report(report)
+        if html:
+            page.write_page(html, path, report)
+    raise typer.Exit(0 if report.ok else FAULT)
+
+
+@app.command()
+def inspect(path: FolderOrFile, as_json: Json = False, html: Html = None) -> None:
+    """Show a graph's inputs, ops, lowerings, and what each rank holds and sends."""
+    from graphbuilder.tools import display, inspection, page
+
+    facts = inspection.inspect(path)
+    print(json.dumps(facts, indent=2)) if as_json else display.show_inspection(facts)
+    if html:
+        page.write_page(html, path, None)
+
+
+@app.command()
+def bench(
+    folder: Folder,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="Default 512, or as many as fit.")] = None,
+    new_tokens: Annotated[int, Option(min=1, help="Decode steps to time.")] = 32,
+    batch: Annotated[int, Option(min=1, help="Rows.")] = 1,
+    repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
+    device: Device = "cpu",
+    threads: Threads = None,
+    how: How = None,
+    hosts: Hosts = None,
+    timeout: Timeout = 60,
+    as_json: Json = False,
+) -> None:
+    """Measure a build's speed and memory, and where its time goes."""
+    from graphbuilder.tools import benchmark, display
+
+    comm = launcher.communicator(how, folder, hosts)
+    work = benchmark.Workload(prompt_tokens, new_tokens, batch, repeats)
+    figures = benchmark.measure(folder, work, device=device, threads=threads, comm=comm, timeout=timeout)
+    if comm is None or comm.Get_rank() == 0:
+        print(json.dumps(figures, indent=2)) if as_json else display.show_benchmark(figures)
+
+
+@app.command()
+def demo() -> None:
+    """Build, run and verify a ChatGLM2 attention layer on two ranks, with no download."""
+    from graphbuilder.tools.demo import run_demo
+
+    raise typer.Exit(0 if run_demo() else FAULT)
+
+
+def main() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="graphbuilder")
+    except Exception as error:
+        if os.environ.get("GRAPHBUILDER_DEBUG"):
+            raise
+        unexpected = f"{type(error).__name__}: {error}\nSet GRAPHBUILDER_DEBUG=1 to see where this came from."
+        launcher.report_failure(str(error) if isinstance(error, Error) else unexpected)
+        sys.exit(REFUSAL)

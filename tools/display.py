@@ -1,0 +1,85 @@
+"""Results, on the terminal."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from graphbuilder.core.manifest import read_manifest
+from graphbuilder.tools import tables
+from graphbuilder.tools.tables import Table, size
+from graphbuilder.verification.report import Report
+
+_COLOURS = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
+_PIPE_WIDTH = 200
+
+
+def show_table(table: Table) -> None:
+    """Cells are plain text: a name from a model is never read as markup or as a control code."""
+    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        grid.add_column(column, overflow="fold")
+    for row in table.rows:
+        grid.add_row(*(Text(_printable(cell), _COLOURS.get(cell, "")) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as captured:
+        console.print(Text(table.title, "bold"), grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()) + "\n")
+
+
+def show_build(folder: Path) -> None:
+    manifest = read_manifest(folder)
+    if (seed := manifest.source.seed) is not None:
+        print(
+            f"note: no --weights were given, so the weights are random numbers (seed {seed})", file=sys.stderr
+        )
+    total, ranks = sum(entry.size for entry in manifest.files.values()), len(manifest.ranks)
+    options, length = manifest.options, manifest.spec.max_length
+    precision = f"{options.dtype} with {options.quantize} weights" if options.quantize else options.dtype
+    print(
+        f"Built {folder}: {ranks} rank{'s' * (ranks > 1)}, {options.target}, {precision}, {length} tokens, {size(total)}"
+    )
+
+
+def show_report(report: Report) -> None:
+    show_table(tables.checks_table(report))
+    if report.divergence:
+        print(f"First divergence: {report.divergence}")
+    print(f"{'OK' if report.ok else 'FAILED'}: {report.summary}")
+
+
+def show_inspection(facts: dict[str, Any]) -> None:
+    print(_printable(tables.headline(facts)) + "\n")
+    for table in tables.inspection_tables(facts):
+        show_table(table)
+
+
+def show_benchmark(figures: dict[str, Any]) -> None:
+    rows = [
+        ("time to first token", f"{figures['time_to_first_token_s'] * 1000:.1f} ms"),
+        ("prefill", f"{figures['prefill_tokens_per_s']:.0f} tokens/s"),
+    ]
+    if figures["decode_tokens_per_s"] is not None:
+        streamed, possible = size(figures["decode_bytes_per_s"]), size(figures["memory_bytes_per_s"])
+        rows += [
+            ("decode", f"{figures['decode_tokens_per_s']:.1f} tokens/s"),
+            (
+                "memory bandwidth",
+                f"{figures['bandwidth_share']:.0%}: {streamed}/s of a measured {possible}/s",
+            ),
+        ]
+    rows.append(("peak host memory", size(figures["peak_memory_bytes"])))
+    title = f"{figures['batch']} x {figures['prompt_tokens']} tokens on {figures['device']}, {figures['ranks']} rank(s)"
+    show_table(Table(title, ("measure", f"median of {figures['repeats']}"), rows))
+    phases = figures["time_by_op"]
+    ops = dict.fromkeys(op for shares in phases.values() for op, share in shares.items() if share >= 0.005)
+    shares = [(op, *(f"{phase.get(op, 0):.1%}" for phase in phases.values())) for op in ops]
+    show_table(Table("Time in kernels", ("op", *phases), shares))
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

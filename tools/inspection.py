@@ -1,0 +1,100 @@
+"""Facts about a build or a graph, found without running it."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx_ir import DataType
+
+from graphbuilder.core.dims import factors
+from graphbuilder.core.folder import open_build
+from graphbuilder.core.manifest import Manifest
+from graphbuilder.core.sharding import AXES, Mesh, deal_heads, tokens_per_rank
+from graphbuilder.core.target import COLLECTIVES
+from graphbuilder.runtime.caches import bytes_per_token
+from graphbuilder.runtime.collectives import Collective
+from graphbuilder.runtime.protos import all_nodes, dtype_of, read_model, shape_of, value_types
+from graphbuilder.verification.verifier import build_folder
+
+Facts = dict[str, Any]
+# Prefill traffic is worked out for a first step of this many tokens.
+PREFILL_TOKENS = 512
+
+
+def inspect(path: Path) -> Facts:
+    if (folder := build_folder(path)) is None:
+        return {"path": str(path), "ranks": [{"rank": 0, **_graph_facts(read_model(path), path.name)}]}
+    manifest = open_build(folder)
+    return {
+        "path": str(path),
+        "format_version": manifest.format_version,
+        "model": manifest.decoder.family
+        if manifest.decoder
+        else "attention"
+        if manifest.attention
+        else "block",
+        "max_length": manifest.spec.max_length,
+        "source": manifest.source.model_dump(exclude_none=True),
+        "options": manifest.options.model_dump(exclude_none=True),
+        "ranks": [_rank_facts(folder, manifest, rank) for rank in range(len(manifest.ranks))],
+    }
+
+
+def tensor_bytes(tensor: onnx.TensorProto) -> int:
+    return math.ceil(math.prod(tensor.dims) * DataType(tensor.data_type).itemsize)
+
+
+def _graph_facts(model: onnx.ModelProto, name: str) -> Facts:
+    graph = model.graph
+    constants = {tensor.name for tensor in graph.initializer}
+
+    def signature(value: onnx.ValueInfoProto) -> Facts:
+        return {"name": value.name, "dtype": str(dtype_of(value)), "shape": list(shape_of(value))}
+
+    ops = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in all_nodes(graph.node))
+    return {
+        "file": name,
+        "inputs": [signature(value) for value in graph.input if value.name not in constants],
+        "outputs": [signature(value) for value in graph.output],
+        "ops": dict(ops.most_common()),
+        "weight_bytes": sum(map(tensor_bytes, graph.initializer)),
+    }
+
+
+def _rank_facts(folder: Path, manifest: Manifest, rank: int) -> Facts:
+    entry, mesh = manifest.ranks[rank], manifest.options.mesh(rank)
+    model = read_model(folder / entry.graph)
+    types = value_types(model.graph)
+    calls = [Collective.parse(node, rank, types) for node in model.graph.node if node.domain == COLLECTIVES]
+    own = [cache for cache in entry.caches if cache.kind == "self"]
+    facts = {
+        "rank": rank,
+        "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
+        **_graph_facts(model, entry.graph),
+        "cache_bytes_per_token": sum(map(bytes_per_token, own)) // mesh.ring,
+        "prefill_bytes_sent_per_token": _traffic(calls, mesh, PREFILL_TOKENS) // PREFILL_TOKENS,
+        "decode_bytes_sent_per_token": _traffic(calls, mesh, 1) if manifest.decoder or own else None,
+        "lowerings": [lowering.model_dump() for lowering in entry.lowerings],
+    }
+    if manifest.decoder:
+        facts["layers"] = list(manifest.options.stages(len(manifest.decoder.layers))[mesh.index("pp")])
+    if layer := manifest.decoder.layers[0] if manifest.decoder else manifest.attention:
+        sharers = 1 if layer.context_size else mesh.ulysses
+        plan = deal_heads(layer.heads, layer.kv_heads, mesh.tp * sharers)
+        heads = plan[mesh.index("tp") * sharers + mesh.index("ulysses") % sharers]
+        facts |= {"query_heads": list(heads.query), "kv_heads": list(heads.kv)}
+    return facts
+
+
+def _traffic(calls: list[Collective], mesh: Mesh, seq: int) -> int:
+    """Bytes sent in a step of one row: a first step, or a decode step if `seq` is 1."""
+    local = tokens_per_rank(seq, mesh)
+    sizes = {"seq": seq, "local": local, "asking": local * mesh.ulysses if seq == 1 else 1}
+
+    def elements(dim: int | str) -> int:
+        number, names = factors(dim)
+        return number * math.prod(sizes.get(name, 1) for name in names)
+
+    return sum(call.bytes_sent(math.prod(map(elements, call.shape)) * call.dtype.itemsize) for call in calls)

@@ -1,0 +1,139 @@
+"""One self-contained HTML page about a graph: a layer across its ranks, and its error by layer."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from graphbuilder.core.errors import DamageError
+from graphbuilder.core.target import COLLECTIVES
+from graphbuilder.runtime.protos import attributes, read_model
+from graphbuilder.tools import tables
+from graphbuilder.tools.files import write_whole
+from graphbuilder.tools.inspection import Facts, inspect
+from graphbuilder.verification.report import Report
+
+_MOST_RANKS = 8
+_ATTENTION = {"If", "Loop", "Attention", "GroupQueryAttention", "MultiHeadAttention", "Softmax"}
+_MATRICES = {"FusedMatMul", "MatMul", "MatMulNBits"}
+_NAMES = {
+    "AllReduce": "all-reduce",
+    "AllGather": "all-gather",
+    "AllToAll": "all-to-all",
+    "ShiftStart": "pass K, V on",
+}
+# The powers of ten that the plot can show. Anything worse is drawn at the top.
+_FLOOR, _CEILING = -9, 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A box in a rank's column. A collective has the `group` that it joins."""
+
+    label: str
+    group: tuple[int, ...] = ()
+
+
+def write_page(page: Path, path: Path, report: Report | None) -> None:
+    try:
+        facts = inspect(path)
+    except DamageError:
+        # The report says what is damaged.
+        facts = None
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    template = environment.from_string(
+        files("graphbuilder.tools").joinpath("page.html.jinja").read_text("utf-8")
+    )
+    html = template.render(
+        path=str(path),
+        headline=facts and tables.headline(facts),
+        report=report,
+        plot=_plot(report) if report is not None and report.steps else None,
+        diagram=_diagram(path if path.is_dir() else path.parent, facts)
+        if facts and "options" in facts
+        else None,
+        tables=[
+            *([] if report is None else [tables.checks_table(report)]),
+            *(tables.inspection_tables(facts) if facts else []),
+        ],
+    )
+    write_whole(page, html.encode(errors="replace"))
+
+
+def _diagram(folder: Path, facts: Facts) -> dict[str, Any] | None:
+    """The first layer, on the ranks that hold it."""
+    holders = [rank for rank in facts["ranks"] if rank.get("layers", [0])[:1] == [0]]
+    columns = [
+        {
+            "rank": rank["rank"],
+            "heads": f"heads {tables.spans(rank['query_heads'])}, KV {tables.spans(rank['kv_heads'])}"
+            if "kv_heads" in rank
+            else "",
+            "stages": _stages(
+                folder / rank["file"], "layers.0." if "layers" in rank else "", rank["lowerings"]
+            ),
+        }
+        for rank in holders[:_MOST_RANKS]
+    ]
+    places = {column["rank"]: index for index, column in enumerate(columns)}
+    return {
+        "columns": columns,
+        "places": places,
+        "ranks": len(holders),
+        "rows": max(len(c["stages"]) for c in columns),
+    }
+
+
+def _stages(path: Path, prefix: str, lowerings: list[dict[str, Any]]) -> list[Stage]:
+    chosen = {entry["layer"]: entry["chosen"] for entry in lowerings}
+    stages: list[Stage] = []
+    for node in read_model(path).graph.node:
+        scope = node.name.rpartition("/")[0]
+        if not scope.startswith(prefix):
+            continue
+        if node.domain == COLLECTIVES:
+            options = attributes(node)
+            if "group" in options:
+                stages.append(Stage(_NAMES[node.op_type], tuple(options["group"])))
+        elif node.op_type in _ATTENTION and scope in chosen:
+            stages.append(Stage(f"attention: {chosen[scope]}"))
+        elif node.op_type in _MATRICES and any(
+            "_proj" in name or "weight" in name for name in node.input[1:]
+        ):
+            stages.append(
+                Stage("QKV projection" if scope in chosen else scope.removeprefix(prefix).rpartition(".")[2])
+            )
+    return stages
+
+
+def _plot(report: Report) -> dict[str, Any]:
+    """Each step's worst error over the ranks, by layer, with both axes from 0 to 1."""
+    worst: dict[str, dict[int, float]] = defaultdict(dict)
+    for step in report.steps:
+        if step.layer is not None:
+            power = math.log10(min(max(step.error, 10.0**_FLOOR), 10.0**_CEILING))
+            worst[step.step][step.layer] = max(power, worst[step.step].get(step.layer, _FLOOR))
+    tolerance = next((check.tolerance for check in report.checks if check.name == "prefill"), None)
+    powers = [power for series in worst.values() for power in series.values()] + (
+        [math.log10(tolerance)] if tolerance else []
+    )
+    low, high = math.floor(min(powers, default=_FLOOR)), math.floor(max(powers, default=_FLOOR)) + 1
+    layers = 1 + max((layer for series in worst.values() for layer in series), default=0)
+
+    def height(power: float) -> float:
+        return (power - low) / (high - low)
+
+    return {
+        "series": {
+            name: [((i + 0.5) / layers, height(p)) for i, p in sorted(s.items())] for name, s in worst.items()
+        },
+        "x_ticks": [((layer + 0.5) / layers, layer) for layer in range(0, layers, math.ceil(layers / 16))],
+        "y_ticks": [(height(power), f"1e{power}") for power in range(low, high + 1)],
+        "tolerance": height(math.log10(tolerance)) if tolerance else None,
+    }

@@ -1,0 +1,97 @@
+"""The inputs and outputs of `graphbuilder run`: text, and .npz files."""
+
+import codecs
+import io
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.runtime.inputs import array_of
+from graphbuilder.runtime.model import Generation, Model
+from graphbuilder.tools.files import write_whole
+
+Arrays = dict[str, NDArray[Any]]
+_DECODER_KEYS = ("input_ids", "lengths")
+_LAYER_KEYS = ("x", "lengths", "mask", "head_mask", "context", "context_lengths")
+
+
+def read_prompt(path: Path) -> str:
+    """Without the line end that editors add."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return (
+            data.decode("utf-16" if wide else "utf-8-sig")
+            .replace("\r\n", "\n")
+            .replace("\r", "\n")
+            .rstrip("\n")
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
+
+
+def print_text(model: Model, prompts: list[str], chat: bool, options: Generation, *, speaks: bool) -> None:
+    """One prompt is streamed. The answers to several are parted by a line of dashes."""
+    if len(prompts) == 1:
+        pieces = model.stream(prompts[0], chat=chat, **options)
+    else:
+        pieces = iter(["\n---\n".join(model.generate(prompts, chat=chat, **options))])
+    for piece in pieces:
+        if speaks:
+            print(piece, end="", flush=True)
+    if speaks:
+        print()
+
+
+def read_arrays(path: Path, output: Path) -> Arrays:
+    try:
+        if output.exists() and output.samefile(path):
+            raise InputError(f"--output would overwrite the input {path}")
+        with np.load(path, allow_pickle=False) as archive:
+            return dict(archive)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(f"{path} is truncated, or is not an .npz file of plain arrays") from None
+
+
+def feed_arrays(model: Model, arrays: Arrays, all_positions: bool, options: Generation) -> Arrays:
+    keys = _DECODER_KEYS if model.is_decoder else _LAYER_KEYS
+    if keys[0] not in arrays or arrays.keys() - set(keys):
+        raise InputError(
+            f"the input must have '{keys[0]}', and may have {', '.join(keys[1:])}; it has {', '.join(arrays) or 'nothing'}"
+        )
+    if not model.is_decoder:
+        state = model.start(
+            context=arrays.pop("context", None), context_lengths=arrays.pop("context_lengths", None)
+        )
+        result = state.feed(**arrays)
+        return dict(
+            zip(("y", "probabilities"), result if isinstance(result, tuple) else [result], strict=False)
+        )
+
+    ids = np.atleast_2d(arrays["input_ids"])
+    lengths = array_of("lengths", arrays.get("lengths", [ids.shape[1]] * len(ids)), "iu", "whole numbers")
+    if lengths.shape != ids.shape[:1] or lengths.min() < 0 or lengths.max() > ids.shape[1]:
+        raise InputError(f"lengths must be {len(ids)} numbers from 0 to {ids.shape[1]}")
+    rows = [row[:length] for row, length in zip(ids, lengths, strict=True)]
+    results = {"logits": model.start().feed(rows, all_positions=all_positions)}
+    if options.get("max_new_tokens") is not None:
+        tokens = model.generate_tokens(rows, **options)
+        longest = max(map(len, tokens))
+        results["tokens"] = np.array([row + [-1] * (longest - len(row)) for row in tokens], np.int64)
+    return results
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, **arrays)
+    write_whole(path, content.getvalue())
+    print(f"{path}: " + ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()))

@@ -1,0 +1,120 @@
+"""Facts as rows of text, the same for the terminal and the page."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from graphbuilder.verification.report import Report
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """0-2, 5"""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+
+
+def headline(facts: dict[str, Any]) -> str:
+    if "options" not in facts:
+        return "An ONNX graph that is not part of a build"
+    options = facts["options"]
+    mesh = [
+        f"{axis} {options[axis]}" for axis in ("pp", "ring", "ulysses", "patch", "tp") if options[axis] > 1
+    ]
+    parts = [options["target"], options["dtype"], options.get("quantize"), f"{options['cache']} cache", *mesh]
+    return f"{facts['model']} from {facts['source']['location']}: {', '.join(filter(None, parts))}"
+
+
+def checks_table(report: Report) -> Table:
+    def number(value: float | None) -> str:
+        return "" if value is None else f"{value:.2g}"
+
+    rows = [(c.name, c.status, number(c.error), number(c.tolerance), c.detail) for c in report.checks]
+    return Table("Checks", ("check", "result", "error", "tolerance", ""), rows)
+
+
+def ranks_table(facts: dict[str, Any]) -> Table:
+    columns = {
+        "rank": ("rank", str),
+        "layers": ("layers", spans),
+        "query_heads": ("query heads", spans),
+        "kv_heads": ("KV heads", spans),
+        "weight_bytes": ("weights", size),
+        "cache_bytes_per_token": ("cache/token", size),
+        "prefill_bytes_sent_per_token": ("sent/prompt token", size),
+        "decode_bytes_sent_per_token": ("sent/new token", size),
+    }
+    ranks = facts["ranks"]
+    shown = [key for key in columns if ranks[0].get(key) is not None]
+    rows = [[columns[key][1](rank[key]) for key in shown] for rank in ranks]  # type: ignore[operator]
+    return Table("Ranks", [columns[key][0] for key in shown], rows)
+
+
+def inspection_tables(facts: dict[str, Any]) -> list[Table]:
+    ranks = facts["ranks"]
+    ops = sum((Counter(rank["ops"]) for rank in ranks), Counter[str]())
+    tables = [
+        ranks_table(facts),
+        Table("Lowerings", ("layer", "ranks", "lowering", "why"), _lowerings(ranks)),
+        Table("Inputs" + " of rank 0" * (len(ranks) > 1), ("name", "type"), _signatures(ranks[0]["inputs"])),
+        Table(
+            "Outputs" + " of rank 0" * (len(ranks) > 1), ("name", "type"), _signatures(ranks[0]["outputs"])
+        ),
+        Table("Ops", ("op", "count"), [(op, str(count)) for op, count in ops.most_common()]),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _numbered(names: Sequence[str]) -> str:
+    """Names that differ only in their first number, as one."""
+    numbers = [int(match[0]) for name in names if (match := re.search(r"\d+", name))]
+    return re.sub(r"\d+", f"[{spans(numbers)}]", names[0], count=1) if len(set(numbers)) > 1 else names[0]
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "#", name, count=1)
+
+
+def _signatures(values: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    groups = defaultdict(list)
+    for value in values:
+        groups[_pattern(value["name"]), f"{value['dtype']}[{', '.join(map(str, value['shape']))}]"].append(
+            value["name"]
+        )
+    return [(_numbered(names), kind) for (_, kind), names in groups.items()]
+
+
+def _lowerings(ranks: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    groups = defaultdict(list)
+    for rank in ranks:
+        for entry in rank.get("lowerings", []):
+            refusals = defaultdict(list)
+            for name, reason in entry["declined"].items():
+                refusals[reason].append(name)
+            why = "\n".join(
+                [entry["why"], *(f"not {' or '.join(names)}: {r}" for r, names in refusals.items())]
+            )
+            groups[_pattern(entry["layer"]), entry["chosen"], why].append(
+                (entry["layer"] or "attention", rank["rank"])
+            )
+    return [
+        (_numbered([layer for layer, _ in places]), spans(rank for _, rank in places), chosen, why)
+        for (_, chosen, why), places in groups.items()
+    ]
