@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from graphbuilder import ops
+from graphbuilder.core.quantization import sensitive_layers
 from graphbuilder.core.specs import DecoderSpec
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weights
@@ -28,13 +29,14 @@ def decoder(
     residual: Tensor | None = None
     for index in layers:
         scope = weights.scope(f"layers.{index}").scope
-        x, residual = Norm(spec.norm, scope("input_layernorm"), hidden).of_sum(x, residual)
-        x = Attention(spec.layers[index], scope("self_attn"), index=index)(x, tokens)
-        if index == len(spec.layers) - 1:
-            # No later token attends to these, so only the wanted ones need go on.
-            x, residual = tokens.select(x + residual, wanted), None
-        x, residual = Norm(spec.norm, scope("post_attention_layernorm"), hidden).of_sum(x, residual)
-        x = MLP(spec.mlp, scope("mlp"))(x)
+        with graph.sensitive(index in sensitive_layers(len(spec.layers))):
+            x, residual = Norm(spec.norm, scope("input_layernorm"), hidden).of_sum(x, residual)
+            x = Attention(spec.layers[index], scope("self_attn"), index=index)(x, tokens)
+            if index == len(spec.layers) - 1:
+                # No later token attends to these, so only the wanted ones need go on.
+                x, residual = tokens.select(x + residual, wanted), None
+            x, residual = Norm(spec.norm, scope("post_attention_layernorm"), hidden).of_sum(x, residual)
+            x = MLP(spec.mlp, scope("mlp"))(x)
 
     is_last = stage == len(stages) - 1
     if is_last and spec.final_norm:

@@ -32,7 +32,7 @@ class Head(_Table):
     """Vectors to float32 logits. Given the embedding's weights, it is tied to it and stores nothing more."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        with x.graph.scope(self._path):
-            logits = ops.cast(ops.linear(x, self._weight, vocabulary=True), "float32")
+        with x.graph.scope(self._path), x.graph.sensitive():
+            logits = ops.cast(ops.linear(x, self._weight), "float32")
             sizes = [len(share) for share in split_evenly(self._vocab_size, self._mesh.tp)]
             return ops.all_gather(logits, self._mesh.group("tp"), -1, sizes=sizes)

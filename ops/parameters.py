@@ -11,7 +11,7 @@ from onnx_ir import DataType
 from graphbuilder.core.dtypes import DType
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.graph import current_graph
-from graphbuilder.core.quantization import Scheme, pack, quantize
+from graphbuilder.core.quantization import BLOCK, Scheme, pack, quantize
 from graphbuilder.core.storage import Stored
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Floats, Weight
@@ -41,7 +41,7 @@ class Quantized:
 def quantized(weight: Weight, scheme: Scheme, scale_dtype: DType) -> Quantized:
     """In MatMulNBits' layout where the target has it, and otherwise in DequantizeLinear's."""
     graph = current_graph()
-    rows, blocks = weight.shape[0], -(-weight.shape[1] // scheme.block)
+    rows, blocks = weight.shape[0], -(-weight.shape[1] // BLOCK)
     scales: list[NDArray[Any]] = []
     zeros: list[NDArray[np.uint8]] = []
 
@@ -70,11 +70,11 @@ def quantized(weight: Weight, scheme: Scheme, scale_dtype: DType) -> Quantized:
     code_shape: tuple[int, ...]
     if graph.target.fused:
         kind = DataType.UINT8
-        code_shape = (rows, blocks, scheme.block * scheme.bits // 8)
+        code_shape = (rows, blocks, BLOCK * scheme.bits // 8)
         zero_shape = (rows, -(-blocks * scheme.bits // 8))
     else:
         kind = DataType.UINT4 if scheme.bits == 4 else DataType.UINT8
-        code_shape, zero_shape = (rows, blocks * scheme.block), (rows, blocks)
+        code_shape, zero_shape = (rows, blocks * BLOCK), (rows, blocks)
     return Quantized(
         store("codes", kind, code_shape, code_blocks),
         store("scales", DataType.from_numpy(scale_dtype), (rows, blocks), scale_blocks),

@@ -2,7 +2,7 @@
 
 from graphbuilder.core.dtypes import FLOAT32, INTEGERS, DType
 from graphbuilder.core.graph import Graph
-from graphbuilder.core.quantization import scheme_for
+from graphbuilder.core.quantization import BLOCK, SCHEMES, enclosing_blocks
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weight
@@ -15,12 +15,8 @@ from graphbuilder.ops.shapes import narrow, pad, reshape, unsqueeze
 _INT8_ARITHMETIC = 4
 
 
-def linear(x: Tensor, weight: Weight, *, columns: range | None = None, vocabulary: bool = False) -> Tensor:
-    """`x @ weight.T` for a weight stored [out, in].
-
-    `x` may hold only the input channels `columns`. `vocabulary` marks a head, which is quantized as an
-    embedding is, so that a tied pair is stored once.
-    """
+def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor:
+    """`x @ weight.T` for a weight stored [out, in]. `x` may hold only the input channels `columns`."""
     graph = require_type("linear", x)
     rows, width = weight.shape
     columns = range(width) if columns is None else columns
@@ -29,8 +25,7 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None, vocabular
         return matmul(x, parameter(weight.columns(columns), x.dtype), transpose_b=True)
 
     # A share that cuts through a block keeps all of it and gets zeros for the rest, so sharding is exact.
-    scheme = scheme_for(graph.quantize, vocabulary=vocabulary)
-    held = scheme.enclosing(columns)
+    scheme, held = SCHEMES[graph.quantize], enclosing_blocks(columns)
     x = pad(x, -1, len(held), before=columns.start - held.start)
     matrix = quantized(weight.columns(range(held.start, min(held.stop, width))), scheme, _scale_dtype(graph))
     inputs = [matrix.codes, matrix.scales, matrix.zeros]
@@ -41,7 +36,7 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None, vocabular
             matrix.scales.dtype,
             matrix.codes.shape,
             axis=1,
-            block_size=scheme.block,
+            block_size=BLOCK,
         )
         return matmul(x, cast(floats, x.dtype), transpose_b=True)
     y = graph.emit(
@@ -53,14 +48,14 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None, vocabular
         K=len(held),
         N=rows,
         bits=scheme.bits,
-        block_size=scheme.block,
+        block_size=BLOCK,
         accuracy_level=None if graph.target.gpu else _INT8_ARITHMETIC,
     )
     return cast(y, x.dtype)
 
 
 def embedding(ids: Tensor, weight: Weight, *, quantize: bool = True) -> Tensor:
-    """The rows `ids` of a table."""
+    """The rows `ids` of a table. A quantized graph stores it in 8 bits."""
     graph = require_type("embedding", ids, dtypes=INTEGERS)
 
     def rows(table: Tensor) -> Tensor:
@@ -68,9 +63,8 @@ def embedding(ids: Tensor, weight: Weight, *, quantize: bool = True) -> Tensor:
 
     if graph.quantize is None or not quantize:
         return rows(parameter(weight))
-    scheme = scheme_for(graph.quantize, vocabulary=True)
-    table = quantized(weight, scheme, _scale_dtype(graph))
-    codes = reshape(cast(rows(table.codes), FLOAT32), (*ids.shape, -1, scheme.block))
+    table = quantized(weight, SCHEMES["int8"], _scale_dtype(graph))
+    codes = reshape(cast(rows(table.codes), FLOAT32), (*ids.shape, -1, BLOCK))
     zeros, scales = (unsqueeze(cast(rows(part), FLOAT32), -1) for part in (table.zeros, table.scales))
     values = reshape((codes - zeros) * scales, (*ids.shape, -1))
     return cast(narrow(values, -1, 0, weight.shape[1]), graph.dtype)

@@ -113,6 +113,16 @@ class Graph:
         finally:
             self.path = outer
 
+    @contextmanager
+    def sensitive(self, applies: bool = True) -> Iterator[None]:
+        """Weights that are quantized inside the block keep 8 bits."""
+        outer = self.quantize
+        self.quantize = "int8" if outer and applies else outer
+        try:
+            yield
+        finally:
+            self.quantize = outer
+
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the graph to `path`, and its weights, if it has any, to `path` + ".data"."""
         save_graph(self, Path(path))

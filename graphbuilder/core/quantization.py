@@ -10,8 +10,8 @@ from graphbuilder.core.options import Quantization
 from graphbuilder.core.weights import Floats
 
 Codes = NDArray[np.uint8]
-# Shares of a matrix are cut at multiples of this where they can be, so that they hold whole blocks.
-LARGEST_BLOCK = 64
+# The CPU's kernels pay for each block, so that blocks of 64 are a fifth faster than blocks of 32.
+BLOCK = 64
 # Blocks that are searched together: few enough to stay in the processor's cache.
 _BATCH = 2048
 
@@ -21,23 +21,23 @@ class Scheme:
     """weight = (code - zero) * scale. `ranges` are the fractions of a block's range that are tried."""
 
     bits: int
-    block: int
     ranges: tuple[float, ...]
 
-    def enclosing(self, columns: range) -> range:
-        """The whole blocks around `columns`. Blocks lie on the full matrix's grid, whatever the ranks."""
-        return range(
-            columns.start // self.block * self.block, math.ceil(columns.stop / self.block) * self.block
-        )
+
+def enclosing_blocks(columns: range) -> range:
+    """Blocks lie on the full matrix's grid, whatever the ranks."""
+    return range(columns.start // BLOCK * BLOCK, math.ceil(columns.stop / BLOCK) * BLOCK)
 
 
-_INT8 = Scheme(8, 64, (1.0,))
-_INT4 = Scheme(4, 32, (1.04, 1.0, 0.97, 0.94, 0.91, 0.87))
+SCHEMES: dict[Quantization, Scheme] = {
+    "int8": Scheme(8, (1.0,)),
+    "int4": Scheme(4, (1.04, 1.0, 0.97, 0.94, 0.91, 0.87)),
+}
 
 
-def scheme_for(quantize: Quantization, *, vocabulary: bool) -> Scheme:
-    """The embedding and the head keep 8 bits: their errors reach the logits undiluted."""
-    return _INT8 if quantize == "int8" or vocabulary else _INT4
+def sensitive_layers(count: int) -> range:
+    """The last tenth keep 8 bits, as the embedding and the head do: their errors reach the logits undiluted."""
+    return range(count - count // 10, count)
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Rounded:
 
 def quantize(rows: Floats, scheme: Scheme) -> Rounded:
     """Each block's result depends on that block alone. A last, partial block is filled with zeros."""
-    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % scheme.block))).reshape(-1, scheme.block)
+    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(-1, BLOCK)
     # With blocks as columns, every reduction runs along contiguous memory.
     parts = [_search(blocks[i : i + _BATCH].T.copy(), scheme) for i in range(0, len(blocks), _BATCH)]
     codes, scales, zeros = (np.concatenate(column) for column in zip(*parts, strict=True))
     shape = (len(rows), -1)
-    return Rounded(codes.reshape(*shape, scheme.block), scales.reshape(shape), zeros.reshape(shape))
+    return Rounded(codes.reshape(*shape, BLOCK), scales.reshape(shape), zeros.reshape(shape))
 
 
 def _search(x: Floats, scheme: Scheme) -> tuple[Codes, Floats, Codes]:

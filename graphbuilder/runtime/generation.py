@@ -27,14 +27,14 @@ def generate(
     """Each step's new token, by row. A row ends at a stop token, which is not given."""
     ids, lengths = inputs.token_rows(rows, spec.vocab_size)
     # The last token is never fed back, so it needs no slot.
-    room = spec.max_length - int(lengths.max()) + 1
+    room = spec.max_length - max(lengths) + 1
     if limit is None:
         limit = max(min(DEFAULT_NEW_TOKENS, room), 1)
     if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or limit < 0:
         raise OptionError(f"max_new_tokens must be a whole number from 0 up, not {limit!r}")
     if limit > room > 0:
         raise InputError(
-            f"the cache would be full: it holds {spec.max_length} tokens and the prompt has {lengths.max()}, "
+            f"the cache would be full: it holds {spec.max_length} tokens and the prompt has {max(lengths)}, "
             f"so at most {room} new ones fit (see --max-new-tokens and --max-length)"
         )
     return _decode(Stepper(engine, len(ids)), ids, lengths, sampler, limit, stop)
@@ -57,7 +57,7 @@ def _decode(
         if not going:
             return
         yield {row: chosen[row] for row in going}
-        ids, lengths = tokens[:, None], np.array([row in going for row in range(len(ids))], np.int64)
+        ids, lengths = tokens[:, None], [int(row in going) for row in range(len(ids))]
 
 
 def _next_tokens(
@@ -67,17 +67,19 @@ def _next_tokens(
     engine = stepper.engine
     tokens, logits = np.zeros(len(ids), np.int64), None
     for columns, counts in stepper.chunks(lengths):
-        outputs, moved = decoder_step(stepper, ids[:, columns], counts, False), counts > 0
+        outputs = decoder_step(stepper, ids[:, columns], counts, False)
+        moved = [row for row, count in enumerate(counts) if count]
         if sampler.greedy and "next_token" in outputs:
             tokens[moved] = outputs["next_token"].read()[moved, 0, 0]
             continue
         given = outputs["logits"].read()
-        if given.shape[1] == 1 and moved.all() and columns.stop == ids.shape[1]:
+        if given.shape[:2] == (len(moved), 1) and columns.stop == ids.shape[1]:
             logits = given[:, 0]
             continue
         if logits is None:
             logits = np.zeros((len(ids), given.shape[2]), np.float32)
-        logits[moved] = given[moved, np.minimum(counts[moved], given.shape[1]) - 1]
+        for row in moved:
+            logits[row] = given[row, min(counts[row], given.shape[1]) - 1]
 
     if logits is not None:
         try:

@@ -1,5 +1,6 @@
 """Checks what callers pass to a model, and says what is wrong with it."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,24 +13,22 @@ from graphbuilder.core.errors import InputError
 Rows = Sequence[Sequence[int]] | NDArray[np.integer]
 
 
-def token_rows(rows: Rows, vocab_size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def token_rows(rows: Rows, vocab_size: int) -> tuple[NDArray[np.int64], list[int]]:
     """The rows padded on the right, and their lengths."""
-    form = "token ids must be a list of rows of whole numbers, such as [[1, 2, 3], [4]]"
     try:
-        arrays = [np.asarray(row) for row in rows]
-    except (TypeError, ValueError):
-        raise InputError(form) from None
-    if not arrays or any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in arrays):
-        raise InputError(form)
-    lengths = np.array([row.size for row in arrays], np.int64)
-    ids = np.zeros((len(arrays), lengths.max()), np.int64)
-    for index, row in enumerate(arrays):
-        if (outside := row[(row < 0) | (row >= vocab_size)]).size:
+        lists = [[operator.index(token) for token in row] for row in rows]
+    except TypeError:
+        lists = []
+    if not lists:
+        raise InputError("token ids must be a list of rows of whole numbers, such as [[1, 2, 3], [4]]")
+    for index, row in enumerate(lists):
+        if outside := [token for token in row if not 0 <= token < vocab_size]:
             raise InputError(
                 f"token id {outside[0]} in row {index} is outside the vocabulary of {vocab_size}"
             )
-        ids[index, : row.size] = row
-    return ids, lengths
+    lengths = [len(row) for row in lists]
+    longest = max(lengths)
+    return np.array([row + [0] * (longest - len(row)) for row in lists], np.int64), lengths
 
 
 def array_of(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray[Any]:

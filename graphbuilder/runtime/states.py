@@ -24,7 +24,7 @@ class _State:
     @property
     def lengths(self) -> list[int]:
         """How many tokens each row has in the cache."""
-        return self._stepper.past.tolist() if self._stepper and self._stepper.past.any() else []
+        return list(self._stepper.past) if self._stepper and any(self._stepper.past) else []
 
     def _stepper_for(self, batch: int) -> Stepper:
         """The batch is fixed once something is cached."""
@@ -67,12 +67,12 @@ class DecoderState(_State):
                 self._last = np.zeros((batch, self._vocab_size), np.float32)
             for columns, counts in stepper.chunks(lengths):
                 logits = decoder_step(stepper, ids[:, columns], counts, all_positions)["logits"].read()
-                for row in np.flatnonzero(counts):
-                    real = logits[row, : counts[row]]
-                    self._check(real if all_positions else real[-1])
-                    self._last[row] = real[-1]
+                for row, count in enumerate(counts):
+                    if count:
+                        self._last[row] = logits[row, min(count, logits.shape[1]) - 1]
                     if all_positions:
-                        every[row, columns][: len(real)] = real
+                        every[row, columns][:count] = logits[row, :count]
+            self._check(every if all_positions else self._last)
         return every if all_positions else self._last.copy()
 
 
@@ -82,7 +82,7 @@ def decoder_step(
     """A growing-cache build gives logits at every position, whatever is asked."""
     arrays: Arrays = {"input_ids": ids}
     if stepper.engine.manifest.options.cache == "static":
-        last = np.maximum(lengths - 1, 0)[:, None]
+        last = np.array([[max(length - 1, 0)] for length in lengths], np.int64)
         arrays["logit_positions"] = np.minimum(np.arange(ids.shape[1]), last) if every else last
     return stepper.step(arrays, lengths, ids.shape[1])
 
@@ -123,12 +123,12 @@ class LayerState(_State):
         cached tokens and then `seq`. With `probabilities` in the spec, they come second, in that shape.
         """
         spec = self._spec
-        x, counts = inputs.sequences("x", x, lengths, spec.hidden_size, self._dtype)
-        batch, seq, _ = x.shape
+        x, given = inputs.sequences("x", x, lengths, spec.hidden_size, self._dtype)
+        (batch, seq, _), counts = x.shape, given.tolist()
         if self._context and batch != len(self._context["context"]):
             raise InputError(f"x has {batch} rows, and the context has {len(self._context['context'])}")
         stepper = self._stepper_for(batch)
-        keys = self._context_length or int(stepper.past.max()) + seq
+        keys = self._context_length or max(stepper.past) + seq
         scores_shape = (batch, spec.heads if isinstance(spec, AttentionSpec) else 0, seq, keys)
         masks = self._masks(mask, head_mask, scores_shape)
         wanted = isinstance(spec, AttentionSpec) and spec.probabilities
@@ -138,7 +138,7 @@ class LayerState(_State):
         with stepper.feeding(counts):
             for columns, real in stepper.chunks(counts) if spec.causal else [(slice(0, seq), counts)]:
                 width = columns.stop - columns.start
-                seen = int(stepper.past.max()) + width if spec.causal else keys
+                seen = max(stepper.past) + width if spec.causal else keys
                 arrays = {"x": x[:, columns], **self._context, **masks}
                 if "mask" in masks:
                     arrays["mask"] = masks["mask"][:, :, columns, :seen]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.program import Recording
 from graphbuilder.runtime.sessions import summary
 
-Lengths = NDArray[np.int64]
+# Plain lists: a step sweeps the processor's caches, after which each NumPy call costs microseconds.
+Lengths = list[int]
 Arrays = dict[str, NDArray[Any]]
 CHUNK = 512
 
@@ -27,50 +29,49 @@ class Stepper:
     def __init__(self, engine: Engine, batch: int, context: int = 0) -> None:
         spec = engine.manifest.spec
         self.engine = engine
-        self.past: Lengths = np.zeros(batch, np.int64)
+        self.past: Lengths = [0] * batch
         self.causal = isinstance(spec, DecoderSpec) or spec.causal
         self.caches = [Caches(engine.manifest, p.rank, p.device, batch, context) for p in engine.programs]
         # What the last step left on each rank.
         self.recordings: list[Recording] = []
         self._bounded = self.causal or (isinstance(spec, AttentionSpec) and spec.rotary is not None)
+        self._max_length = spec.max_length
+        self._chunk = CHUNK * engine.manifest.options.mesh().size(*SEQUENCE_AXES)
         self._replayable: object = None
         self._broken = False
 
     @contextmanager
     def feeding(self, lengths: Lengths) -> Iterator[None]:
         """Refuses rows that do not fit before anything changes. A failure inside the block spoils the state."""
-        limit = self.engine.manifest.spec.max_length
         if self._broken:
             raise InputError("this state failed in mid-step; start a new one")
-        ends = self.past + lengths
-        if self._bounded and ends.max() > limit:
-            row = int(ends.argmax())
+        ends = list(map(add, self.past, lengths))
+        if self._bounded and max(ends) > self._max_length:
             raise InputError(
-                f"{'the cache is full' if self.causal else 'the input is too long'}: row {row} would have "
-                f"{ends[row]} tokens, and this build holds {limit} (see --max-length)"
+                f"{'the cache is full' if self.causal else 'the input is too long'}: row {ends.index(max(ends))} "
+                f"would have {max(ends)} tokens, and this build holds {self._max_length} (see --max-length)"
             )
-        if self.causal and ends.min() == 0:
-            raise InputError(f"row {ends.argmin()} is empty; a row may be empty only once it has tokens")
+        if self.causal and 0 in ends:
+            raise InputError(f"row {ends.index(0)} is empty; a row may be empty only once it has tokens")
         if self.causal:
-            self._reserve(int(ends.max()) - int(lengths.max()), int(lengths.max()))
+            self._reserve(max(ends) - max(lengths), max(lengths))
         self._broken = True
         yield
         self._broken = False
 
     def chunks(self, lengths: Lengths) -> Iterator[tuple[slice, Lengths]]:
         """The columns of each step, and how many of them each row fills."""
-        manifest, start, longest = self.engine.manifest, 0, int(lengths.max())
-        chunk = CHUNK * manifest.options.mesh().size(*SEQUENCE_AXES)
+        start, longest = 0, max(lengths)
         while start < longest:
             # A short row's padding must not run past the rotary table.
-            room = manifest.spec.max_length + PADDING_SLACK - int(self.past.max())
-            width = min(longest - start, chunk, room)
-            yield slice(start, start + width), np.clip(lengths - start, 0, width)
+            room = self._max_length + PADDING_SLACK - max(self.past)
+            width = min(longest - start, self._chunk, room)
+            yield slice(start, start + width), [min(max(length - start, 0), width) for length in lengths]
             start += width
 
     def step(self, arrays: Arrays, lengths: Lengths, seq: int) -> dict[str, Buffer]:
         """The outputs, valid until the next step. One-token steps run again on the same bindings."""
-        programs, longest_past = self.engine.programs, int(self.past.max())
+        programs, longest_past = self.engine.programs, max(self.past)
         if self.causal:
             self._reserve(longest_past, seq)
         arrays = {**arrays, **self._index_inputs(lengths, longest_past, seq)}
@@ -106,13 +107,13 @@ class Stepper:
         except Exception as error:  # onnxruntime's errors share no base class
             raise Error(f"onnxruntime failed: {summary(error)}") from None
         if self.causal:
-            self.past = self.past + lengths
+            self.past = list(map(add, self.past, lengths))
         return self.recordings[0].values
 
     def seed(self, length: int, past: Callable[[int], tuple[NDArray[Any], NDArray[Any]]]) -> None:
         """Puts every row at `length` without running. `past(index)` is a cache's [kv_heads, length, head_dim]."""
         self._reserve(length, 1)
-        self.past[:] = length
+        self.past = [length] * len(self.past)
         for caches in self.caches:
             member, ring = caches.mesh.index("ring"), caches.mesh.ring
             slots = np.arange(ring_count(length, member, ring))
@@ -130,10 +131,11 @@ class Stepper:
 
     def _index_inputs(self, lengths: Lengths, longest_past: int, seq: int) -> Arrays:
         if not self.causal:
-            return {"lengths": lengths}
+            return {"lengths": np.array(lengths, np.int64)}
         if self.engine.manifest.options.cache == "static":
             total = np.array([longest_past + seq], np.int32)
-            return {"past_lengths": self.past, "lengths": lengths, "total_length": total}
-        old, new = np.arange(longest_past) < self.past[:, None], np.arange(seq) < lengths[:, None]
-        mask = np.concatenate([old, new], axis=1, dtype=np.int64)
-        return {"attention_mask": mask, "position_ids": self.past[:, None] + np.arange(seq)}
+            past, new = np.array([self.past, lengths], np.int64)
+            return {"past_lengths": past, "lengths": new, "total_length": total}
+        past, new = np.array([self.past, lengths], np.int64)[..., None]
+        mask = np.concatenate([np.arange(longest_past) < past, np.arange(seq) < new], axis=1, dtype=np.int64)
+        return {"attention_mask": mask, "position_ids": past + np.arange(seq)}

@@ -200,6 +200,7 @@ class _Pipeline:
             pipeline.add_special_tokens([end])
         if settings.config.get("add_bos_token"):
             bos = settings.named.get("bos_token", end)
+            pipeline.add_special_tokens([bos])
             pipeline.post_processor = tokenizers.processors.TemplateProcessing(
                 [bos, "$A"], special_tokens=[(bos, pipeline.token_to_id(bos))]
             )

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphbuilder.core.manifest import ModelSpec
 from graphbuilder.core.options import Quantization
-from graphbuilder.core.quantization import quantize, scheme_for
+from graphbuilder.core.quantization import SCHEMES, quantize, sensitive_layers
+from graphbuilder.core.source import Source
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.runtime.sessions import summary
@@ -25,7 +27,6 @@ from graphbuilder.verification.subjects import (
     Seed,
     by_token,
 )
-from graphbuilder.verification.trials import Plan
 
 # In the order of blame. Wrong values in the cache mean a wrong write; wrong keys alone, a wrong turn.
 _STEPS = {
@@ -49,11 +50,14 @@ class Expected:
     start: int = 0
     outputs: Doubles = field(default_factory=lambda: np.zeros(0))
     inside: dict[tuple[int | None, str], NDArray[Any]] = field(default_factory=dict)
+    # Each layer's keys before rotary, and its values.
+    memory: list[NDArray[np.float32]] = field(default_factory=list)
 
     def record(self, layer: int, steps: AttentionSteps, **others: Doubles) -> None:
         found = {name: getattr(steps, name) for name in ("q", "k", "v", "attended", "output")}
         found |= {"keys": by_token(steps.keys), "values": by_token(steps.values), **others}
         self.inside |= {(layer, name): values.astype(np.float32) for name, values in found.items()}
+        self.memory.append(np.array([steps.unturned, steps.values], np.float32))
 
     def errors(self, pieces: Sequence[Piece]) -> list[StepError]:
         """Each rank's worst error at each step, in the order in which the model computes them."""
@@ -77,51 +81,48 @@ class Expected:
         return [worst[key] for key in sorted(worst)]
 
 
-def expect(spec: DecoderSpec | AttentionSpec, weights: Weights, plan: Plan, extras: Extras) -> list[Expected]:
-    """The main row, and the far row if the plan has one."""
-    rows, results = [plan.row], [Expected()]
-    seeds: list[Seed | None] = [None]
-    if plan.far_start is not None:
-        seeds.append(plan.far_past)
-        rows.append(plan.far_row)
-        results.append(Expected(plan.far_start))
-
+def expect(
+    spec: ModelSpec, weights: Weights, row: Row, extras: Extras, start: int = 0, past: Seed | None = None
+) -> Expected:
+    result = Expected(start)
     if isinstance(spec, AttentionSpec):
-        for row, seed, result in zip(rows, seeds, results, strict=True):
-            keys = CONTEXT_TOKENS if spec.context_size else result.start + len(row)
-            mask = extras.mask(result.start, len(row), keys)
-            past = seed(0) if seed else None
-            steps = reference.attention(
-                spec, weights, row, context=extras.context, mask=mask, head_mask=extras.head_mask, past=past
-            )
-            result.outputs = steps.output
-            result.record(0, steps, probabilities=by_token(steps.probabilities.transpose(2, 1, 0)))
-        return results
+        mask = extras.mask(start, len(row), CONTEXT_TOKENS if spec.context_size else start + len(row))
+        steps = reference.attention(
+            spec,
+            weights,
+            row,
+            context=extras.context,
+            mask=mask,
+            head_mask=extras.head_mask,
+            past=past(0) if past else None,
+        )
+        result.outputs = steps.output
+        result.record(0, steps, probabilities=by_token(steps.probabilities.transpose(2, 1, 0)))
+        return result
 
-    def observe(layer: int, index: int, steps: LayerSteps) -> None:
-        results[index].record(layer, steps.attention, mlp=steps.mlp)
-        results[index].inside.setdefault((None, "embedding"), steps.input)
+    def observe(layer: int, _: int, steps: LayerSteps) -> None:
+        result.record(layer, steps.attention, mlp=steps.mlp)
+        result.inside.setdefault((None, "embedding"), steps.input)
 
-    sequences = [row.tolist() for row in rows]
-    for result, logits in zip(
-        results, reference.decoder(spec, weights, sequences, pasts=seeds, observe=observe), strict=True
-    ):
-        result.outputs = logits
-    return results
+    assert isinstance(spec, DecoderSpec)
+    (result.outputs,) = reference.decoder(spec, weights, [row.tolist()], pasts=[past], observe=observe)
+    return result
 
 
-def as_quantized(weights: Weights, mode: Quantization) -> Weights:
+def as_quantized(source: Source, mode: Quantization | None) -> Weights:
     """The numbers that a quantized build holds, so that a fault is not mistaken for rounding loss."""
+    layers = sensitive_layers(len(source.spec.layers)) if isinstance(source.spec, DecoderSpec) else ()
+    sensitive = ("embed_tokens.", "lm_head.", *(f"layers.{layer}." for layer in layers))
 
     def rounded(name: str, weight: Weight) -> Weight:
-        if len(weight.shape) != 2 or name == "embed_positions.weight":
+        if mode is None or len(weight.shape) != 2 or name == "embed_positions.weight":
             return weight
-        scheme = scheme_for(mode, vocabulary=name in ("embed_tokens.weight", "lm_head.weight"))
+        scheme = SCHEMES["int8" if name.startswith(sensitive) else mode]
         return replace(
             weight, read=lambda a, b: quantize(weight.read(a, b), scheme).values()[:, : weight.shape[1]]
         )
 
-    return Weights({name: rounded(name, weight) for name, weight in weights.entries.items()})
+    return Weights({name: rounded(name, weight) for name, weight in source.weights.entries.items()})
 
 
 def distribution_shift(logits: NDArray[Any], exact: NDArray[Any]) -> dict[str, float]:

@@ -1,13 +1,14 @@
 """Turns what the trials gave into named checks."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from graphbuilder.core.options import Quantization
 from graphbuilder.core.source import Source
-from graphbuilder.core.specs import BlockSpec, DecoderSpec
+from graphbuilder.core.specs import DecoderSpec
 from graphbuilder.verification.expectations import (
     Expected,
     as_quantized,
@@ -17,7 +18,7 @@ from graphbuilder.verification.expectations import (
 )
 from graphbuilder.verification.report import TOLERANCES, Check, Report, StepError, relative_error
 from graphbuilder.verification.subjects import CannotRunError, Extras
-from graphbuilder.verification.trials import FAR_TOKENS, Observations, Plan
+from graphbuilder.verification.trials import FAR_TOKENS, Far, Observations, Plan
 
 # Mean KL divergences that rounding alone does not reach, even in a very small model.
 _KL_LIMITS = {"int8": 0.05, "int4": 1.0}
@@ -64,25 +65,31 @@ class Case:
 
 
 class Judge:
-    def __init__(self, case: Case, seen: Observations) -> None:
-        self._case, self._seen = case, seen
+    """Works out what the main row should give at once, since the far trial is made from that."""
+
+    def __init__(self, case: Case) -> None:
+        self._case, self._seen = case, Observations()
+        self.near: Expected | None = None
+        self._far: Expected | None = None
         self._exact: Expected | None = None
-        self._expected: list[Expected] = []
         self._steps: list[StepError] = []
         self._far_steps: list[StepError] = []
         self._shift: dict[str, float] | None = None
-        if (source := case.source) is None or isinstance(source.spec, BlockSpec):
+        if (source := case.source) is None:
             return
+        self._expect = partial(expect, source.spec, as_quantized(source, case.quantize), extras=case.extras)
         if not (case.foreign and case.quantize):
-            weights = as_quantized(source.weights, case.quantize) if case.quantize else source.weights
-            self._expected = expect(source.spec, weights, case.plan, case.extras)
-            self._steps = self._expected[0].errors(seen.pieces)
-            self._far_steps = self._expected[-1].errors(seen.far_pieces)
+            self.near = self._expect(case.plan.row)
         if case.quantize and isinstance(source.spec, DecoderSpec):
-            near = Plan(case.plan.row, case.plan.other, True, True, True)
-            self._exact = expect(source.spec, source.weights, near, case.extras)[0]
+            self._exact = expect(source.spec, source.weights, case.plan.row, case.extras)
 
-    def report(self, path: Path, structure: list[Check]) -> Report:
+    def report(self, path: Path, structure: list[Check], seen: Observations, far: Far | None) -> Report:
+        self._seen = seen
+        if self.near:
+            self._steps = self.near.errors(seen.pieces)
+        if far:
+            self._far = self._expect(far.row, start=far.start, past=far.past)
+            self._far_steps = self._far.errors(seen.far_pieces)
         checks = [self._check(name) for name in self._case.names]
         failed = {check.name for check in checks if check.status == "failed"}
         wrong = [step for step in self._steps if step.error > self._case.tolerance and "layers" in failed]
@@ -154,17 +161,18 @@ class Judge:
 
     def _far_positions(self) -> tuple[float, float, str]:
         self._reference()
-        if (start := self._case.plan.far_start) is None:
+        if self._far is None:
             raise CannotRunError("the context is too short to have any")
+        start = self._far.start
         if self._cache_is_opaque():
             raise CannotRunError("its cache has a layout of its own, so it cannot be seeded")
-        error = relative_error(self._outputs("far positions")[0], self._expected[1].outputs)
+        error = relative_error(self._outputs("far positions")[0], self._far.outputs)
         return error, self._far_tolerance, f"positions {start} to {start + FAR_TOKENS - 1}, on a seeded cache"
 
     def _last_slot(self) -> tuple[float, float, str]:
         self._far_positions()
-        assert self._case.source is not None
-        end, limit = self._expected[1].start + FAR_TOKENS, self._case.source.spec.max_length
+        assert self._case.source is not None and self._far is not None
+        end, limit = self._far.start + FAR_TOKENS, self._case.source.spec.max_length
         if end < limit:
             raise CannotRunError(f"seeding all {limit} slots would take too much memory; {end} were seeded")
         error = max((step.error for step in self._far_steps), default=np.inf)
@@ -206,8 +214,9 @@ class Judge:
 
     @property
     def _far_tolerance(self) -> float:
-        """Other tools work out rotary angles in float32, whose error grows with the position."""
-        return self._case.tolerance + self._case.foreign * (self._case.plan.far_start or 0) * 2**-22
+        """A float32 sum over n keys may be off by n roundings. So may other tools' float32 rotary angles."""
+        roundings = (self._far.start if self._far else 0) * (2 if self._case.foreign else 1)
+        return self._case.tolerance + roundings * float(np.finfo(np.float32).eps)
 
     def _cache_is_opaque(self) -> bool:
         tolerance = self._case.tolerance
@@ -220,11 +229,11 @@ class Judge:
         return self._seen.outputs[trial]
 
     def _reference(self) -> Expected:
-        if not self._expected:
+        if self.near is None:
             raise CannotRunError(
                 self._case.no_source or "another tool quantized it; see the quantization check"
             )
-        return self._expected[0]
+        return self.near
 
 
 def _size(step: StepError) -> float:

@@ -28,7 +28,8 @@ class AttentionSteps:
     q: Doubles  # [seq, heads * head_dim] as projected, before norm and rotary
     k: Doubles  # [seq, kv_heads * head_dim], likewise; the context's tokens in cross attention
     v: Doubles
-    keys: Doubles  # [kv_heads, seq, head_dim]: what the new tokens add to a cache
+    unturned: Doubles  # [kv_heads, seq, head_dim]: the keys before rotary
+    keys: Doubles  # likewise: what the new tokens add to a cache
     values: Doubles
     probabilities: Doubles  # [heads, seq, past + seq], after the head mask
     attended: Doubles  # [seq, heads * head_dim], before the output projection
@@ -128,10 +129,8 @@ def _attention(
     def split_heads(x: Doubles) -> Doubles:
         return x.reshape(len(x), x.shape[1] // spec.head_dim, spec.head_dim).swapaxes(0, 1)
 
-    def encode(name: str, x: Doubles, start: int) -> Doubles:
-        if spec.qk_norm:
-            x = _norm(NormSpec(eps=spec.qk_norm_eps), weights.scope(f"{name}_norm"), x)
-        return rotate(spec.rotary, x, start) if spec.rotary else x
+    def normed(name: str, x: Doubles) -> Doubles:
+        return _norm(NormSpec(eps=spec.qk_norm_eps), weights.scope(f"{name}_norm"), x) if spec.qk_norm else x
 
     qs = project("q", xs, spec.heads * spec.head_dim)
     ks = project("k", memories, spec.kv_heads * spec.head_dim)
@@ -140,8 +139,9 @@ def _attention(
     steps = []
     for q, k, v, past in zip(qs, ks, vs, pasts, strict=True):
         start = 0 if past is None else np.shape(past[0])[1]
-        queries = encode("q", split_heads(q), start)
-        keys = all_keys = encode("k", split_heads(k), start)
+        queries, unturned = normed("q", split_heads(q)), normed("k", split_heads(k))
+        queries, keys = (rotate(spec.rotary, x, start) if spec.rotary else x for x in (queries, unturned))
+        all_keys = keys
         values = all_values = split_heads(v)
         if past is not None:
             all_keys = np.concatenate([past[0], keys], axis=1)
@@ -150,7 +150,7 @@ def _attention(
         if head_mask is not None:
             probabilities *= np.reshape(head_mask, (spec.heads, 1, 1))
         attended = _grouped_matmul(probabilities, all_values).swapaxes(0, 1).reshape(q.shape)
-        steps.append((q, k, v, keys, values, probabilities, attended))
+        steps.append((q, k, v, unturned, keys, values, probabilities, attended))
 
     outputs = project("o", [attended for *_, attended in steps], spec.hidden_size)
     return [AttentionSteps(*step, output) for step, output in zip(steps, outputs, strict=True)]

@@ -110,7 +110,7 @@ class BuildRun:
         else:
             seq = max(lengths)
             x = [np.pad(row, ((0, seq - len(row)), (0, 0)), constant_values=3) for row in rows]
-            keys = int(past.max()) + seq if self._extras.context is None else CONTEXT_TOKENS + CONTEXT_PADDING
+            keys = max(past) + seq if self._extras.context is None else CONTEXT_TOKENS + CONTEXT_PADDING
             masks = [self._extras.mask(start, seq, keys) for start in past]
             mask = None if masks[0] is None else np.array(masks)
             result = self._state.feed(

@@ -18,6 +18,15 @@ TRIAL_TOKENS, FAR_TOKENS, _DECODE_STEPS, _PROBED_TOKENS = 40, 4, 6, 24
 
 
 @dataclass(frozen=True)
+class Far:
+    """`row` follows `start` tokens that were never run: `past` is put in the cache for them."""
+
+    start: int
+    past: Seed
+    row: Row
+
+
+@dataclass(frozen=True)
 class Plan:
     """`row` is the main input, and `other` a different one of at least the trials' length."""
 
@@ -28,16 +37,11 @@ class Plan:
     stateful: bool
     # Whether rows may bring several tokens, or none, after the first step.
     free_batches: bool
-    far_start: int | None = None
-    far_past: Seed | None = None
+    far: Far | None = None
 
     @property
     def short(self) -> Row:
         return self.row[:TRIAL_TOKENS]
-
-    @property
-    def far_row(self) -> Row:
-        return self.other[:FAR_TOKENS]
 
 
 @dataclass
@@ -86,9 +90,9 @@ def run_trials(seen: Observations, plan: Plan, starts: Sequence[Start]) -> None:
             outputs += run.feed([row])
     with seen.trial("batching") as outputs:
         outputs += _ragged(plan, starts)
-    if plan.far_start is not None:
+    if plan.far:
         with seen.trial("far positions") as outputs:
-            outputs.append(_far(start(1), plan, seen.far_pieces))
+            outputs.append(_far(start(1), plan.far, seen.far_pieces))
 
 
 def run_probed(seen: Observations, plan: Plan, start: Start) -> None:
@@ -98,9 +102,9 @@ def run_probed(seen: Observations, plan: Plan, start: Start) -> None:
         _in_steps(
             run, plan.row, [0, max(n - 2, 0), n - 1, n] if plan.causal else [0, len(plan.row)], seen.pieces
         )
-        if "far positions" in seen.outputs:
+        if plan.far and "far positions" in seen.outputs:
             seen.far_pieces.clear()
-            _far(start(1), plan, seen.far_pieces)
+            _far(start(1), plan.far, seen.far_pieces)
 
 
 def _in_steps(run: Run, row: Row, cuts: Sequence[int], pieces: list[Piece] | None = None) -> Outputs:
@@ -112,10 +116,9 @@ def _in_steps(run: Run, row: Row, cuts: Sequence[int], pieces: list[Piece] | Non
     return np.concatenate(outputs)
 
 
-def _far(run: Run, plan: Plan, pieces: list[Piece]) -> Outputs:
-    assert plan.far_start is not None and plan.far_past is not None
-    run.seed(plan.far_start, plan.far_past)
-    return _in_steps(run, plan.far_row, [0, len(plan.far_row) - 1, len(plan.far_row)], pieces)
+def _far(run: Run, far: Far, pieces: list[Piece]) -> Outputs:
+    run.seed(far.start, far.past)
+    return _in_steps(run, far.row, [0, len(far.row) - 1, len(far.row)], pieces)
 
 
 def _ragged(plan: Plan, starts: Sequence[Start]) -> list[Outputs]:

@@ -1,12 +1,16 @@
 """`gb.verify`: finds the source, runs the trials, and has them judged."""
 
+from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from graphbuilder import models
 from graphbuilder.core.errors import DamageError, FolderError, OptionError, SourceError
-from graphbuilder.core.manifest import MANIFEST, Manifest, read_manifest
+from graphbuilder.core.manifest import MANIFEST, Manifest, ModelSpec, read_manifest
 from graphbuilder.core.source import Source
 from graphbuilder.core.specs import AttentionSpec, BlockSpec, DecoderSpec
 from graphbuilder.runtime.communicator import DEFAULT_TIMEOUT, World
@@ -15,12 +19,13 @@ from graphbuilder.runtime.engine import Engine, join_world, together
 from graphbuilder.runtime.sessions import Settings
 from graphbuilder.verification.foreign import ForeignGraph, ForeignRun
 from graphbuilder.verification.judge import Case, Judge
-from graphbuilder.verification.plans import natural_text, plan_for, token_rows
+from graphbuilder.verification.plans import cached_layers, natural_text, plan_for, token_rows, with_far_trial
 from graphbuilder.verification.report import ROUNDED_ACTIVATIONS_TOLERANCE, TOLERANCES, Check, Report
 from graphbuilder.verification.structure import check_structure, onnx_problem
 from graphbuilder.verification.subjects import BuildRun, Extras
 from graphbuilder.verification.trials import TRIAL_TOKENS, Observations, Plan, run_probed, run_trials
 
+T = TypeVar("T")
 Location = str | PathLike[str]
 
 
@@ -55,16 +60,19 @@ def verify(
         )
         structure = check_structure(folder, manifest, world)
         case = _case(folder, manifest, opened, transformers)
-        seen = _observe(folder, manifest, world, case, structure, device=device, threads=threads)
+        if obstacle := _obstacle(manifest, structure, device):
+            return Report(str(path), (*structure, *case.all_skipped(obstacle)))
+        judges: list[Judge] = []
+        _on_first_process(comm, lambda: judges.append(Judge(case)))
+        plan = _shared_plan(comm, manifest.spec, case.plan, judges)
+        try:
+            seen = _observe(folder, manifest, world, plan, case.extras, device=device, threads=threads)
+        except DamageError as error:
+            unloadable = Check("loading", "failed", str(error))
+            return Report(str(path), (*structure, unloadable, *case.all_skipped("the graph does not load")))
     finally:
         world.close()
-
-    def judged() -> Report:
-        if isinstance(seen, str):
-            return Report(str(path), (*structure, *case.all_skipped(seen)))
-        return Judge(case, seen).report(path, structure)
-
-    return judged() if comm is None else _from_first_process(comm, judged)
+    return _on_first_process(comm, lambda: judges[0].report(path, structure, seen, plan.far))
 
 
 def build_folder(path: Path) -> Path | None:
@@ -131,47 +139,55 @@ def _case(folder: Path, manifest: Manifest, source: Source | None, transformers:
     )
 
 
-def _observe(
-    folder: Path, manifest: Manifest, world: World, case: Case, structure: list[Check], **settings: Any
-) -> Observations | str:
-    """What the trials gave, or why they cannot run."""
+def _obstacle(manifest: Manifest, structure: list[Check], device: str) -> str | None:
+    """Why the trials cannot run."""
     if broken := [check.name for check in structure if check.status != "passed" and check.name != "target"]:
         return f"the {broken[0]} check must pass first"
-    if manifest.options.dtype == "bf16" and settings["device"] == "cpu":
+    if manifest.options.dtype == "bf16" and device == "cpu":
         return "bf16 runs only on a GPU; use --device cuda"
+    return None
+
+
+def _shared_plan(comm: Any, spec: ModelSpec, plan: Plan, judges: list[Judge]) -> Plan:
+    """With the far trial, for which every process needs the reference's keys and values."""
+    if not (layers := cached_layers(spec)):
+        return plan
+    memory = np.zeros((len(layers), 2, layers[0].kv_heads, len(plan.row), layers[0].head_dim), np.float32)
+    if judges and judges[0].near:
+        memory[:] = judges[0].near.memory
+    if comm is not None:
+        comm.Bcast(memory)
+    return with_far_trial(plan, spec, memory)
+
+
+def _observe(
+    folder: Path, manifest: Manifest, world: World, plan: Plan, extras: Extras, **settings: Any
+) -> Observations:
+    """The trials run the graphs exactly as they ship. Only then are they loaded with their insides shown."""
     seen = Observations()
-    # The trials run the graphs exactly as they ship. Only then are they loaded again with their insides shown.
-    for probes in (False, True)[: 1 if manifest.block else 2]:
-        try:
-            engine = Engine(folder, manifest, world, check_finite=False, probes=probes, **settings)
-        except DamageError as error:
-            structure.append(Check("loading", "failed", str(error)))
-            return "the graph does not load"
-
-        def start(batch: int, engine: Engine = engine) -> BuildRun:
-            return BuildRun(engine, case.extras, batch)
-
-        if probes:
-            run_probed(seen, case.plan, start)
-        else:
-            run_trials(seen, case.plan, [start])
-        engine.unload()
+    engine = Engine(folder, manifest, world, check_finite=False, **settings)
+    run_trials(seen, plan, [partial(BuildRun, engine, extras)])
+    engine.unload()
+    if not manifest.block:
+        engine = Engine(folder, manifest, world, check_finite=False, probes=True, **settings)
+        run_probed(seen, plan, partial(BuildRun, engine, extras))
     return seen
 
 
-def _from_first_process(comm: Any, judged: Any) -> Report:
+def _on_first_process(comm: Any, work: Callable[[], T]) -> T:
     """Only rank 0 reads the source. The others wait without a deadline, since the reference is slow."""
-    outcome = None
+    if comm is None:
+        return work()
+    outcome: T | Exception | None = None
     if comm.Get_rank() == 0:
         try:
-            outcome = judged()
+            outcome = work()
         except Exception as error:
             outcome = error
-    outcome = comm.bcast(outcome)
-    if isinstance(outcome, Exception):
-        raise outcome
-    assert isinstance(outcome, Report)
-    return outcome
+    shared: T = comm.bcast(outcome)
+    if isinstance(shared, Exception):
+        raise shared
+    return shared
 
 
 def _verify_foreign(path: Path, given: Location | None, settings: Settings, transformers: bool) -> Report:
@@ -205,12 +221,8 @@ def _verify_foreign(path: Path, given: Location | None, settings: Settings, tran
     if graph.precision == "bf16":
         return Report(str(path), (*structure, *case.all_skipped("another tool's bf16 graph cannot be fed")))
     graph.open(settings)
-    seen = Observations()
-    run_trials(
-        seen,
-        plan,
-        [lambda batch: ForeignRun(graph, batch), lambda batch: ForeignRun(graph, batch, left=True)],
-    )
-    run_probed(seen, plan, lambda batch: ForeignRun(graph, batch))
-    graph.session = None
-    return Judge(case, seen).report(path, structure)
+    judge, seen = Judge(case), Observations()
+    plan = _shared_plan(None, spec, plan, [judge]) if spec and judge.near else plan
+    run_trials(seen, plan, [partial(ForeignRun, graph), partial(ForeignRun, graph, left=True)])
+    run_probed(seen, plan, partial(ForeignRun, graph))
+    return judge.report(path, structure, seen, plan.far)

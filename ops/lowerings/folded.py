@@ -18,8 +18,9 @@ from graphbuilder.ops.shapes import arange, concat, merge_heads, reshape, size, 
 
 NAME = "folded"
 WHY = "decode reads each KV head once for its whole group; longer steps use GroupQueryAttention"
-# The cost rule, from benchmarks/attention.py.
-MIN_GROUP = 2
+# The cost rule. Folding saves (group - 1) reads of the cache, but those mostly hit the processor's own
+# cache, and it costs a branch, ten small nodes and a slower kind of matmul. Up to 4 heads that is a draw.
+MIN_GROUP = 6
 
 
 def declines(problem: Problem) -> str | None:

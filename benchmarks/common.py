@@ -1,0 +1,84 @@
+"""Measures contenders in turns, so that the machine's moods fall on all alike."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THREADS = 2
+GRAPHBUILDER = [sys.executable, "-m", "graphbuilder"]
+# onnxruntime's threads spin for a while after a run, and would take a core from the next contender.
+_SETTLE_SECONDS = 0.15
+_WATCH = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss * 1024)
+sys.exit(bool(status))
+"""
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    # Half the range between the quartiles, as a fraction of the median.
+    spread: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.median:.{0 if self.median >= 100 else 1 if self.median >= 10 else 2}f} ±{self.spread:.0%}"
+        )
+
+    def over(self, other: "Figure") -> str:
+        return f"{self.median / other.median:.2f}x"
+
+
+def figures(samples: Sequence[Sequence[float]]) -> list[Figure]:
+    low, middle, high = np.percentile(samples, [25, 50, 75], axis=0)
+    return [Figure(m, (h - lo) / 2 / m) for lo, m, h in zip(low, middle, high, strict=True)]
+
+
+def in_turns(contenders: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[Figure]]:
+    """Each call gives one or more numbers. A first round warms up and is not counted."""
+    samples: dict[str, list[Sequence[float]]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, measure in contenders.items():
+            time.sleep(_SETTLE_SECONDS)
+            samples[name].append(measure())
+    return {name: figures(rows[1:]) for name, rows in samples.items()}
+
+
+def seconds(work: Callable[[], object], times: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    return (time.perf_counter() - start) / times
+
+
+def run_process(command: Sequence[object]) -> tuple[float, float]:
+    """Seconds and peak megabytes. A small parent starts it, since a child inherits its parent's peak."""
+    done = subprocess.run([sys.executable, "-c", _WATCH, *map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
+    elapsed, peak = map(float, done.stdout.split())
+    return elapsed, peak / 1e6
+
+
+def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (columns, ["---"] * len(columns), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def print_machine() -> None:
+    import onnxruntime
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "unknown")
+    print(f"{name}, {len(os.sched_getaffinity(0))} cores, onnxruntime {onnxruntime.__version__}")
