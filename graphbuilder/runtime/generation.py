@@ -25,7 +25,7 @@ def generate(
     stop: Collection[int],
 ) -> Iterator[dict[int, int]]:
     """Each step's new token, by row. A row ends at a stop token, which is not given."""
-    ids, lengths = inputs.token_rows(rows, spec.vocab_size)
+    ids, lengths = inputs.padded(inputs.token_rows(rows, spec.vocab_size))
     # The last token is never fed back, so it needs no slot.
     room = spec.max_length - max(lengths) + 1
     if limit is None:
@@ -48,16 +48,28 @@ def _decode(
     limit: int,
     stop: Collection[int],
 ) -> Iterator[dict[int, int]]:
-    going = set(range(len(ids)))
+    going, chosen = list(range(len(ids))), []
     for _ in range(limit):
-        with stepper.feeding(lengths):
-            tokens = stepper.engine.world.from_first_rank(_next_tokens(stepper, ids, lengths, sampler))
-        chosen = tokens.tolist()
-        going = {row for row in going if chosen[row] not in stop}
+        logits = stepper.advance(chosen) if len(going) == len(chosen) else None
+        if logits is not None:
+            tokens = _pick(stepper.engine, sampler, logits)
+        else:
+            if chosen:
+                ids, lengths = np.array(chosen)[:, None], [int(row in going) for row in range(len(ids))]
+            with stepper.feeding(lengths):
+                tokens = _next_tokens(stepper, ids, lengths, sampler)
+        chosen = stepper.engine.world.from_first_rank(tokens).tolist()
+        going = [row for row in going if chosen[row] not in stop]
         if not going:
             return
         yield {row: chosen[row] for row in going}
-        ids, lengths = tokens[:, None], [int(row in going) for row in range(len(ids))]
+
+
+def _pick(engine: Engine, sampler: Sampler, logits: NDArray[np.float32]) -> NDArray[np.int64]:
+    try:
+        return sampler.pick(logits if engine.check_finite else np.nan_to_num(logits))
+    except NumericError:
+        raise not_finite(engine) from None
 
 
 def _next_tokens(
@@ -82,10 +94,7 @@ def _next_tokens(
             logits[row] = given[row, min(counts[row], given.shape[1]) - 1]
 
     if logits is not None:
-        try:
-            return sampler.pick(logits if engine.check_finite else np.nan_to_num(logits))
-        except NumericError:
-            raise not_finite(engine) from None
+        return _pick(engine, sampler, logits)
     if engine.check_finite and tokens.min() < 0:
         raise not_finite(engine)
     return np.maximum(tokens, 0)

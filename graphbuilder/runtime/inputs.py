@@ -13,8 +13,7 @@ from graphbuilder.core.errors import InputError
 Rows = Sequence[Sequence[int]] | NDArray[np.integer]
 
 
-def token_rows(rows: Rows, vocab_size: int) -> tuple[NDArray[np.int64], list[int]]:
-    """The rows padded on the right, and their lengths."""
+def token_rows(rows: Rows, vocab_size: int) -> list[list[int]]:
     try:
         lists = [[operator.index(token) for token in row] for row in rows]
     except TypeError:
@@ -26,6 +25,11 @@ def token_rows(rows: Rows, vocab_size: int) -> tuple[NDArray[np.int64], list[int
             raise InputError(
                 f"token id {outside[0]} in row {index} is outside the vocabulary of {vocab_size}"
             )
+    return lists
+
+
+def padded(lists: list[list[int]]) -> tuple[NDArray[np.int64], list[int]]:
+    """The rows padded on the right, and their lengths."""
     lengths = [len(row) for row in lists]
     longest = max(lengths)
     return np.array([row + [0] * (longest - len(row)) for row in lists], np.int64), lengths

@@ -45,8 +45,8 @@ class Sampler:
     def pick(self, logits: NDArray[np.float32]) -> NDArray[np.int64]:
         """[batch, vocab] to [batch]. A logit of -inf rules its token out."""
         # argmax stops at a NaN, so looking at its choice checks the whole row.
-        best: NDArray[np.int64] = logits.argmax(axis=1).astype(np.int64)
-        if not np.isfinite(logits[np.arange(len(logits)), best]).all():
+        best: NDArray[np.int64] = logits.argmax(axis=1)
+        if not all(math.isfinite(logits.item(*place)) for place in enumerate(best.tolist())):
             raise NumericError("the logits hold NaN or infinity, so no token can be chosen")
         if self.greedy:
             return best

@@ -1,5 +1,6 @@
 """What `model.start()` returns: a batch of sequences in progress."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,11 @@ class _State:
         return self._stepper
 
     def _check(self, values: NDArray[Any]) -> None:
-        if self._engine.check_finite and not np.isfinite(values).all():
+        if (
+            self._engine.check_finite
+            and values.size
+            and not (values.min() > -math.inf and values.max() < math.inf)
+        ):
             raise not_finite(self._engine)
 
 
@@ -59,12 +64,23 @@ class DecoderState(_State):
         An empty row stands still and repeats its logits. With `all_positions` they are
         [batch, longest row, vocab], with zeros past each row's end.
         """
-        ids, lengths = inputs.token_rows(input_ids, self._vocab_size)
+        rows = inputs.token_rows(input_ids, self._vocab_size)
+        if self._stepper and not all_positions and all(len(row) == 1 for row in rows):
+            logits = self._stepper.advance([row[0] for row in rows])
+            if logits is not None:
+                self._last = logits
+                self._check(logits)
+                return logits.copy()
+        ids, lengths = inputs.padded(rows)
         stepper, batch = self._stepper_for(len(ids)), len(ids)
         every = np.zeros((*ids.shape, self._vocab_size) if all_positions else (0, 0, 0), np.float32)
         with stepper.feeding(lengths):
-            if len(self._last) != batch:
-                self._last = np.zeros((batch, self._vocab_size), np.float32)
+            # A copy, since it may be the buffer that the step is about to overwrite.
+            self._last = (
+                self._last.copy()
+                if any(stepper.past) and len(self._last)
+                else np.zeros((batch, self._vocab_size), np.float32)
+            )
             for columns, counts in stepper.chunks(lengths):
                 logits = decoder_step(stepper, ids[:, columns], counts, all_positions)["logits"].read()
                 for row, count in enumerate(counts):

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from operator import add
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.errors import Error, InputError
 from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, ring_count, ring_position
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.caches import Caches
 from graphbuilder.runtime.devices import HOST, Buffer
 from graphbuilder.runtime.engine import Engine
@@ -20,7 +22,17 @@ from graphbuilder.runtime.sessions import summary
 # Plain lists: a step sweeps the processor's caches, after which each NumPy call costs microseconds.
 Lengths = list[int]
 Arrays = dict[str, NDArray[Any]]
+T = TypeVar("T")
 CHUNK = 512
+
+
+@dataclass(frozen=True)
+class _Steady:
+    """Each rank's token, past and total inputs as plain memory, the logits, and how long a row may get."""
+
+    inputs: list[list[memoryview]]
+    logits: Floats
+    room: int
 
 
 class Stepper:
@@ -38,6 +50,7 @@ class Stepper:
         self._max_length = spec.max_length
         self._chunk = CHUNK * engine.manifest.options.mesh().size(*SEQUENCE_AXES)
         self._replayable: object = None
+        self._steady: _Steady | None = None
         self._broken = False
 
     @contextmanager
@@ -81,10 +94,9 @@ class Stepper:
         key = [array.shape for array in arrays.values()] if seq == 1 and longest_past else None
 
         def replay(local: int) -> None:
-            recording = self.recordings[local]
             for name, array in arrays.items():
-                recording.values[name].write(array)
-            programs[local].replay(recording)
+                self.recordings[local].values[name].write(array)
+            self._replay(local)
 
         def record(local: int) -> Recording:
             program = programs[local]
@@ -96,19 +108,34 @@ class Stepper:
             }
             return program.run(buffers | self.caches[local].buffers, keep=key is not None)
 
-        try:
-            if key is not None and key == self._replayable:
-                self.engine.world.run(replay)
-            else:
-                self.recordings, self._replayable = [], None
-                self.recordings, self._replayable = self.engine.world.run(record), key
-        except Error:
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise Error(f"onnxruntime failed: {summary(error)}") from None
+        if key is not None and key == self._replayable:
+            self._on_every_rank(replay)
+        else:
+            self._forget()
+            self.recordings, self._replayable = self._on_every_rank(record), key
+        self._steady = self._as_steady() if key and all(lengths) else None
         if self.causal:
             self.past = list(map(add, self.past, lengths))
         return self.recordings[0].values
+
+    def advance(self, tokens: list[int]) -> Floats | None:
+        """A decoder's commonest step, by the shortest path: one more token for every row, as last time.
+
+        Gives the logits [batch, vocab] where they lie, or None if `step` is needed. With the processor's caches
+        swept by the weights, `step`'s bookkeeping would take a tenth of a small model's time.
+        """
+        steady, total = self._steady, max(self.past) + 1
+        if steady is None or self._broken or total > steady.room or len(tokens) != len(self.past):
+            return None
+        self._broken = True
+        for ids, past, total_length in steady.inputs:
+            total_length[0] = total
+            for row, token in enumerate(tokens):
+                ids[row], past[row] = token, self.past[row]
+        self._on_every_rank(self._replay)
+        self.past = [length + 1 for length in self.past]
+        self._broken = False
+        return steady.logits
 
     def seed(self, length: int, past: Callable[[int], tuple[NDArray[Any], NDArray[Any]]]) -> None:
         """Puts every row at `length` without running. `past(index)` is a cache's [kv_heads, length, head_dim]."""
@@ -127,7 +154,32 @@ class Stepper:
     def _reserve(self, past: int, seq: int) -> None:
         for caches in self.caches:
             if caches.reserve(past, seq):
-                self.recordings, self._replayable = [], None
+                self._forget()
+
+    def _forget(self) -> None:
+        self.recordings, self._replayable, self._steady = [], None, None
+
+    def _replay(self, local: int) -> None:
+        self.engine.programs[local].replay(self.recordings[local])
+
+    def _on_every_rank(self, work: Callable[[int], T]) -> list[T]:
+        try:
+            return self.engine.world.run(work)
+        except Error:
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise Error(f"onnxruntime failed: {summary(error)}") from None
+
+    def _as_steady(self) -> _Steady | None:
+        values = self.recordings[0].values
+        if "logit_positions" not in values or values["logits"].device != HOST or self.caches[0].mesh.ring > 1:
+            return None
+        names = ("input_ids", "past_lengths", "total_length")
+        inputs = [
+            [recording.values[name].read().reshape(-1).data for name in names]
+            for recording in self.recordings
+        ]
+        return _Steady(inputs, values["logits"].read()[:, 0], min(self.caches[0].capacity, self._max_length))
 
     def _index_inputs(self, lengths: Lengths, longest_past: int, seq: int) -> Arrays:
         if not self.causal:
