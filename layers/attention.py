@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.graph import current_graph
+from graphbuilder.core.quantization import values_mode
 from graphbuilder.core.sharding import Heads, deal_heads, scaled
 from graphbuilder.core.specs import AttentionSpec, NormSpec
 from graphbuilder.core.tensor import Tensor
@@ -35,7 +36,8 @@ class Attention:
     """
 
     def __init__(self, spec: AttentionSpec, weights: Weights, *, index: int | None = None) -> None:
-        mesh = self._mesh = current_graph().mesh
+        graph = current_graph()
+        mesh = self._mesh = graph.mesh
         self._spec, self._path, self._index = spec, weights.path, index
         # Cross attention has all of its context on every rank, so it needs no exchange.
         sharers = 1 if spec.context_size else mesh.ulysses
@@ -54,7 +56,9 @@ class Attention:
 
         memory = spec.context_size or spec.hidden_size
         self._q = projection("q", spec.hidden_size, spec.heads, self._projected.query)
-        self._kv = [projection(name, memory, spec.kv_heads, self._projected.kv) for name in "kv"]
+        self._kv = [projection("k", memory, spec.kv_heads, self._projected.kv)]
+        with graph.quantizing(values_mode(graph.quantize)):
+            self._kv.append(projection("v", memory, spec.kv_heads, self._projected.kv))
         self._out = Linear(
             weights.scope("o_proj"),
             spec.heads * spec.head_dim,
@@ -111,7 +115,7 @@ class Attention:
             seen = core.mask
             if context:
                 k, v = self._remember(context, k, v)
-                rows = None if mask is None else tokens.split_rows(mask)
+                rows = None if mask is None else tokens.split(mask, 2)
                 seen = ops.Mask(key_lengths=context.lengths, dense=rows)
 
             if probabilities:

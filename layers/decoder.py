@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from graphbuilder import ops
-from graphbuilder.core.quantization import sensitive_layers
 from graphbuilder.core.specs import DecoderSpec
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weights
@@ -29,14 +28,13 @@ def decoder(
     residual: Tensor | None = None
     for index in layers:
         scope = weights.scope(f"layers.{index}").scope
-        with graph.sensitive(index in sensitive_layers(len(spec.layers))):
-            x, residual = Norm(spec.norm, scope("input_layernorm"), hidden).of_sum(x, residual)
-            x = Attention(spec.layers[index], scope("self_attn"), index=index)(x, tokens)
-            if index == len(spec.layers) - 1:
-                # No later token attends to these, so only the wanted ones need go on.
-                x, residual = tokens.select(x + residual, wanted), None
-            x, residual = Norm(spec.norm, scope("post_attention_layernorm"), hidden).of_sum(x, residual)
-            x = MLP(spec.mlp, scope("mlp"))(x)
+        x, residual = Norm(spec.norm, scope("input_layernorm"), hidden).of_sum(x, residual)
+        x = Attention(spec.layers[index], scope("self_attn"), index=index)(x, tokens)
+        if index == len(spec.layers) - 1:
+            # No later token attends to these, so only the wanted ones need go on.
+            x, residual = tokens.select(x + residual, wanted), None
+        x, residual = Norm(spec.norm, scope("post_attention_layernorm"), hidden).of_sum(x, residual)
+        x = MLP(spec.mlp, scope("mlp"))(x)
 
     is_last = stage == len(stages) - 1
     if is_last and spec.final_norm:
@@ -58,7 +56,8 @@ def _embed(spec: DecoderSpec, weights: Weights, ids: Tensor, tokens: Tokens) -> 
         table = weights.take("embed_positions.weight", (spec.learned_positions, spec.hidden_size))
         # Only padding can stand past the table's end.
         positions = ops.minimum(tokens.positions(), spec.learned_positions - 1)
-        x = x + ops.embedding(positions, table, quantize=False)
+        with ids.graph.quantizing(None):
+            x = x + ops.embedding(positions, table)
     with ids.graph.scope("embed_tokens"):
         ids.graph.probe(x, "embedding")
     return x

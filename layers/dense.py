@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -41,10 +42,10 @@ class Linear:
         self._path = weights.path
         self._weight = weights.take("weight", (out_size, in_size)).rows(rows)
         self._bias = weights.take("bias", (out_size,)).rows(rows) if bias else None
-        self._columns = columns
+        self._columns, self._mode = columns, current_graph().quantize
 
     def __call__(self, x: Tensor) -> Tensor:
-        with x.graph.scope(self._path):
+        with x.graph.scope(self._path), x.graph.quantizing(self._mode):
             y = ops.linear(x, self._weight, columns=self._columns)
             if self._columns is not None:
                 y = ops.all_reduce(y, x.graph.mesh.group("tp"))
@@ -53,16 +54,17 @@ class Linear:
 
 
 def packed(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
-    """Several projections of one input, in one matmul."""
-    if len(linears) == 1:
-        return [linears[0](x)]
-    weights = [linear._weight for linear in linears]
-    name = "+".join(weight.name for weight in weights)
-    y = ops.linear(x, Weight.stack(name, weights))
+    """Several projections of one input, in one matmul for each run of them that is stored in one way."""
+    results = []
+    for mode, run in groupby(linears, lambda linear: linear._mode):
+        weights = [linear._weight for linear in run]
+        with x.graph.quantizing(mode):
+            results.append(ops.linear(x, Weight.stack("+".join(weight.name for weight in weights), weights)))
+    y = ops.concat(results)
     if any(linear._bias for linear in linears):
         biases = [lin._bias or Weight.from_array("", np.zeros(lin._weight.shape[0])) for lin in linears]
-        y = y + ops.parameter(Weight.stack(f"{name}.bias", biases), y.dtype)
-    return ops.split(y, [weight.shape[0] for weight in weights])
+        y = y + ops.parameter(Weight.stack("+".join(bias.name for bias in biases), biases), y.dtype)
+    return ops.split(y, [linear._weight.shape[0] for linear in linears])
 
 
 class Norm:
@@ -104,7 +106,14 @@ class MLP:
 
     def __call__(self, x: Tensor) -> Tensor:
         with x.graph.scope(self._path):
-            inner = self._activation((self._gate or self._up)(x))
-            y = self._down(inner * self._up(x) if self._gate else inner)
+            if self._gate is None:
+                inner = self._activation(self._up(x))
+            else:
+                # A quantized matmul first rounds its input, which packing does once. Otherwise it only adds a copy.
+                gate, up = (
+                    packed(x, [self._gate, self._up]) if x.graph.quantize else (self._gate(x), self._up(x))
+                )
+                inner = self._activation(gate) * up
+            y = self._down(inner)
             x.graph.probe(y, "mlp")
             return y

@@ -50,7 +50,7 @@ def patch(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k = (ops.rotary(x, tokens.positions(), core.rotary) for x in (q, k))
     both = tokens.join(ops.concat([ops.merge_heads(k), ops.merge_heads(v)]))
     k, v = (ops.split_heads(x, kv_heads) for x in ops.split(both, [kv_heads * core.spec.head_dim] * 2))
-    dense = None if core.dense is None else tokens.split_rows(core.dense)
+    dense = None if core.dense is None else tokens.split(core.dense, 2)
     mask = replace(core.mask, query_offset=tokens.first_in_block, dense=dense)
     return ops.attention(q, k, v, mask, **{**core.options, "rotary": None})
 

@@ -58,21 +58,15 @@ class Tokens:
         whole = self.step.token_positions(self.seq) if self.step else self.past + ops.arange(self.seq)
         return self.split(whole)
 
-    def split(self, x: Tensor) -> Tensor:
-        """This rank's share of x [batch, seq, ...]."""
+    def split(self, x: Tensor, axis: int = 1) -> Tensor:
+        """This rank's share of x [batch, ...], whose `axis` runs over the step's tokens."""
         if not self.is_split:
             return x
         positions = self._positions(self._mesh.index("ring"), self.first_in_block + ops.arange(self.local))
         indices = positions - self.past
         with x.graph.scope(""):
             x.graph.probe(indices, "tokens")
-        return ops.take(x, ops.minimum(indices, size_on_device(self.seq) - 1))
-
-    def split_rows(self, mask: Tensor) -> Tensor:
-        """The rows of a mask [batch, heads, seq, keys] that belong to this rank's queries."""
-        if not self.is_split:
-            return mask
-        return ops.transpose(self.split(ops.transpose(mask, (0, 2, 1, 3))), (0, 2, 1, 3))
+        return ops.take(x, ops.minimum(indices, size_on_device(self.seq) - 1), axis)
 
     def join(self, x: Tensor) -> Tensor:
         """The inverse of `split`, on every rank."""

@@ -1,6 +1,6 @@
 """The ops that hold a model's large matrices, in floats or quantized as the graph says."""
 
-from graphbuilder.core.dtypes import FLOAT32, INTEGERS, DType
+from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, DType
 from graphbuilder.core.graph import Graph
 from graphbuilder.core.quantization import BLOCK, SCHEMES, enclosing_blocks
 from graphbuilder.core.target import MICROSOFT
@@ -8,11 +8,13 @@ from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weight
 from graphbuilder.ops.arithmetic import cast, matmul
 from graphbuilder.ops.checks import require, require_type
-from graphbuilder.ops.parameters import parameter, quantized
+from graphbuilder.ops.parameters import Quantized, parameter, quantized
 from graphbuilder.ops.shapes import narrow, pad, reshape, unsqueeze
 
 # MatMulNBits then rounds activations to 8 bits too, which is its only fast path on the CPU.
 _INT8_ARITHMETIC = 4
+# The two 4-bit codes in each possible byte.
+_HALVES = [(byte & 15, byte >> 4) for byte in range(256)]
 
 
 def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor:
@@ -28,20 +30,11 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
     scheme, held = SCHEMES[graph.quantize], enclosing_blocks(columns)
     x = pad(x, -1, len(held), before=columns.start - held.start)
     matrix = quantized(weight.columns(range(held.start, min(held.stop, width))), scheme, _scale_dtype(graph))
-    inputs = [matrix.codes, matrix.scales, matrix.zeros]
     if not graph.target.fused:
-        floats = graph.emit(
-            "DequantizeLinear",
-            inputs,
-            matrix.scales.dtype,
-            matrix.codes.shape,
-            axis=1,
-            block_size=BLOCK,
-        )
-        return matmul(x, cast(floats, x.dtype), transpose_b=True)
+        return matmul(x, cast(_dequantized(matrix), x.dtype), transpose_b=True)
     y = graph.emit(
         "MatMulNBits",
-        [cast(x, matrix.scales.dtype), *inputs],
+        [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales, matrix.zeros],
         matrix.scales.dtype,
         (*x.shape[:-1], rows),
         domain=MICROSOFT,
@@ -54,20 +47,38 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
     return cast(y, x.dtype)
 
 
-def embedding(ids: Tensor, weight: Weight, *, quantize: bool = True) -> Tensor:
-    """The rows `ids` of a table. A quantized graph stores it in 8 bits."""
+def embedding(ids: Tensor, weight: Weight) -> Tensor:
+    """The rows `ids` of a table. It shares its storage with a `linear` of the same weight."""
     graph = require_type("embedding", ids, dtypes=INTEGERS)
+    if graph.quantize is None:
+        return _gather(parameter(weight), ids)
+    scheme = SCHEMES[graph.quantize]
+    table = quantized(weight, scheme, _scale_dtype(graph))
+    if graph.target.fused:
 
-    def rows(table: Tensor) -> Tensor:
-        return graph.emit("Gather", [table, ids], table.dtype, (*ids.shape, *table.shape[1:]), axis=0)
+        def unpacked(packed: Tensor) -> Tensor:
+            rows = _gather(packed, ids)
+            if scheme.bits == 8:
+                return cast(rows, table.scales.dtype)
+            return _gather(graph.constant(_HALVES, table.scales.dtype), cast(rows, INT32))
 
-    if graph.quantize is None or not quantize:
-        return rows(parameter(weight))
-    table = quantized(weight, SCHEMES["int8"], _scale_dtype(graph))
-    codes = reshape(cast(rows(table.codes), FLOAT32), (*ids.shape, -1, BLOCK))
-    zeros, scales = (unsqueeze(cast(rows(part), FLOAT32), -1) for part in (table.zeros, table.scales))
-    values = reshape((codes - zeros) * scales, (*ids.shape, -1))
+        codes = reshape(unpacked(table.codes), (*ids.shape, -1, BLOCK))
+        zeros = narrow(reshape(unpacked(table.zeros), (*ids.shape, -1, 1)), -2, 0, codes.shape[-2])
+        values = reshape((codes - zeros) * unsqueeze(_gather(table.scales, ids), -1), (*ids.shape, -1))
+    else:
+        values = _gather(_dequantized(table), ids)
     return cast(narrow(values, -1, 0, weight.shape[1]), graph.dtype)
+
+
+def _gather(table: Tensor, ids: Tensor) -> Tensor:
+    return table.graph.emit("Gather", [table, ids], table.dtype, (*ids.shape, *table.shape[1:]), axis=0)
+
+
+def _dequantized(matrix: Quantized) -> Tensor:
+    codes, inputs = matrix.codes, [matrix.codes, matrix.scales, matrix.zeros]
+    return codes.graph.emit(
+        "DequantizeLinear", inputs, matrix.scales.dtype, codes.shape, axis=1, block_size=BLOCK
+    )
 
 
 def _scale_dtype(graph: Graph) -> DType:

@@ -146,15 +146,14 @@ def pad(x: Tensor, axis: int, length: Dim, *, before: int = 0, value: float = 0)
     return graph.emit("Pad", inputs, x.dtype, replaced(x.shape, axis, length))
 
 
-def take(x: Tensor, indices: Tensor) -> Tensor:
-    """From x [batch, n, ...], each row's own entries `indices` [batch, m]."""
-    graph = require_type("take", indices, dtypes=INTEGERS, rank=2)
-    fits = graph_of("take", x) is graph and x.rank >= 2 and x.shape[0] == indices.shape[0]
-    require("take", fits, "they must have the same batch", x, indices)
-    shape = replaced(x.shape, 1, indices.shape[1])
+def take(x: Tensor, indices: Tensor, axis: int = 1) -> Tensor:
+    """From each row of x [batch, ...], its own entries `indices` [batch, n] of an axis."""
+    graph, axis = require_type("take", indices, dtypes=INTEGERS, rank=2), axis_of("take", x, axis)
+    require("take", axis > 0 and x.shape[0] == indices.shape[0], "they must share a batch axis", x, indices)
+    shape = replaced(x.shape, axis, indices.shape[1])
     if x.rank > 2:
-        indices = expand(unsqueeze(indices, *range(2, x.rank)), shape)
-    return graph.emit("GatherElements", [x, indices], x.dtype, shape, axis=1)
+        indices = expand(unsqueeze(indices, *(other for other in range(1, x.rank) if other != axis)), shape)
+    return graph.emit("GatherElements", [x, indices], x.dtype, shape, axis=axis)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -106,9 +106,7 @@ def _stages(path: Path, prefix: str, lowerings: list[dict[str, Any]]) -> list[St
         elif node.op_type in _MATRICES and any(
             "_proj" in name or "weight" in name for name in node.input[1:]
         ):
-            stages.append(
-                Stage("QKV projection" if scope in chosen else scope.removeprefix(prefix).rpartition(".")[2])
-            )
+            stages.append(Stage("QKV projection" if scope in chosen else scope.rpartition(".")[2]))
     return stages
 
 

@@ -114,10 +114,9 @@ class Graph:
             self.path = outer
 
     @contextmanager
-    def sensitive(self, applies: bool = True) -> Iterator[None]:
-        """Weights that are quantized inside the block keep 8 bits."""
-        outer = self.quantize
-        self.quantize = "int8" if outer and applies else outer
+    def quantizing(self, mode: Quantization | None) -> Iterator[None]:
+        """Sets how the weights inside the block are stored."""
+        outer, self.quantize = self.quantize, mode
         try:
             yield
         finally:

@@ -35,9 +35,15 @@ SCHEMES: dict[Quantization, Scheme] = {
 }
 
 
-def sensitive_layers(count: int) -> range:
-    """The last tenth keep 8 bits, as the embedding and the head do: their errors reach the logits undiluted."""
-    return range(count - count // 10, count)
+def values_mode(mode: Quantization | None) -> Quantization | None:
+    """Attention's V projection keeps 8 bits: it is small, and for its size it matters the most."""
+    return mode and "int8"
+
+
+def vocabulary_modes(mode: Quantization | None, size: int) -> list[tuple[range, Quantization | None]]:
+    """The first eighth of the tokens keep 8 bits. Tokenizers number the common ones first."""
+    common = size // 8 if mode == "int4" else 0
+    return [(range(common), "int8"), (range(common, size), mode)]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from graphbuilder.core.manifest import ModelSpec
 from graphbuilder.core.options import Quantization
-from graphbuilder.core.quantization import SCHEMES, quantize, sensitive_layers
-from graphbuilder.core.source import Source
+from graphbuilder.core.quantization import SCHEMES, quantize, values_mode, vocabulary_modes
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.runtime.sessions import summary
@@ -109,20 +108,26 @@ def expect(
     return result
 
 
-def as_quantized(source: Source, mode: Quantization | None) -> Weights:
+def as_quantized(weights: Weights, mode: Quantization | None) -> Weights:
     """The numbers that a quantized build holds, so that a fault is not mistaken for rounding loss."""
-    layers = sensitive_layers(len(source.spec.layers)) if isinstance(source.spec, DecoderSpec) else ()
-    sensitive = ("embed_tokens.", "lm_head.", *(f"layers.{layer}." for layer in layers))
 
-    def rounded(name: str, weight: Weight) -> Weight:
-        if mode is None or len(weight.shape) != 2 or name == "embed_positions.weight":
+    def rounded(weight: Weight, mode: Quantization | None) -> Weight:
+        if mode is None:
             return weight
-        scheme = SCHEMES["int8" if name.startswith(sensitive) else mode]
+        width, scheme = weight.shape[1], SCHEMES[mode]
         return replace(
-            weight, read=lambda a, b: quantize(weight.read(a, b), scheme).values()[:, : weight.shape[1]]
+            weight, read=lambda start, stop: quantize(weight.read(start, stop), scheme).values()[:, :width]
         )
 
-    return Weights({name: rounded(name, weight) for name, weight in source.weights.entries.items()})
+    def stored(name: str, weight: Weight) -> Weight:
+        if mode is None or len(weight.shape) != 2 or name == "embed_positions.weight":
+            return weight
+        if name not in ("embed_tokens.weight", "lm_head.weight"):
+            return rounded(weight, values_mode(mode) if name.endswith("v_proj.weight") else mode)
+        parts = vocabulary_modes(mode, weight.shape[0])
+        return Weight.stack(weight.name, [rounded(weight.rows(rows), how) for rows, how in parts])
+
+    return Weights({name: stored(name, weight) for name, weight in weights.entries.items()})
 
 
 def distribution_shift(logits: NDArray[Any], exact: NDArray[Any]) -> dict[str, float]:
