@@ -3,7 +3,10 @@
 import ctypes
 import math
 import re
+import sys
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from graphbuilder.core.dtypes import DType
 from graphbuilder.core.errors import DeviceError, OptionError
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_GPU_INSTALL = '`pip install "onnxruntime-gpu[cuda,cudnn]"` (in a checkout, `make gpu` does it)'
 _ALIGNMENT = 64
 
 
@@ -35,8 +39,7 @@ def choose_device(name: str, local_rank: int = 0) -> Device:
         raise OptionError(f"the device {name!r} is not cpu, cuda or cuda:N")
     if CUDA_PROVIDER not in ort.get_available_providers():
         raise DeviceError(
-            "this onnxruntime has no CUDA provider; run `make gpu`, or `pip uninstall onnxruntime` "
-            "and then `pip install onnxruntime-gpu`"
+            f"this onnxruntime has no CUDA provider; `pip uninstall onnxruntime`, then {_GPU_INSTALL}"
         )
     count = _gpu_count()
     if count == 0:
@@ -48,14 +51,17 @@ def choose_device(name: str, local_rank: int = 0) -> Device:
     return Device("cuda", local_rank % count if match[1] is None else int(match[1]))
 
 
+@cache
 def _gpu_count() -> int:
-    for library in ("libcuda.so.1", "nvcuda.dll"):
-        try:
-            driver, count = ctypes.CDLL(library), ctypes.c_int(0)
-        except OSError:
-            continue
-        return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
-    return 0
+    if find_spec("nvidia"):
+        # CUDA from NVIDIA's wheels is not on the library path.
+        ort.preload_dlls()
+    try:
+        runtime = ctypes.CDLL("cudart64_13.dll" if sys.platform == "win32" else "libcudart.so.13")
+    except OSError:
+        raise DeviceError(f"CUDA 13 was not found; install it, or {_GPU_INSTALL}") from None
+    count = ctypes.c_int(0)
+    return 0 if runtime.cudaGetDeviceCount(ctypes.byref(count)) else count.value
 
 
 class Buffer:

@@ -1,0 +1,47 @@
+# Every target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint test-install test-standin gpu test-gpu
+
+demo: $(VENV)/.installed
+	$(BIN)/graphbuilder demo
+
+test: $(VENV)/.installed-dev
+	$(PYTEST) -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-install: $(VENV)/.installed-dev
+	bash tests/install.sh $(BIN)/python
+
+test-standin: $(VENV)/.installed-dev
+	$(BIN)/python tests/cuda/standin.py $(PYTEST) -q -n 2 -m standin $(ARGS)
+
+# The two packages install over the same files, so one must go before the other comes.
+gpu: $(VENV)/.installed
+	$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(BIN)/pip install --quiet "onnxruntime-gpu[cuda,cudnn]>=1.32"
+
+test-gpu: $(VENV)/.installed-dev
+	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) gpu; fi
+	$(PYTEST) -q -m gpu tests/cuda $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev,mpi]"
+	touch $(VENV)/.installed $@

@@ -1,0 +1,33 @@
+"""Runs the command line as a user does, in a process of its own."""
+
+import subprocess
+import sys
+
+GRAPHBUILDER = [sys.executable, "-m", "graphbuilder"]
+
+
+def command(*arguments, launcher=(), **options):
+    words = [*launcher, *GRAPHBUILDER, *arguments]
+    return subprocess.run(
+        list(map(str, words)),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
+
+
+def succeeds(*arguments, **options):
+    done = command(*arguments, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def refuses(*arguments, saying, status=2, **options):
+    done = command(*arguments, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert saying in (done.stderr if status == 2 else done.stdout)
+    assert "Traceback" not in done.stderr and "GRAPHBUILDER_DEBUG" not in done.stderr
+    assert len(done.stderr.splitlines()) <= 5
+    return done

@@ -1,0 +1,125 @@
+"""The CUDA path without a GPU: where nodes are placed, and that steps complete. The numbers mean nothing."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import graphbuilder as gb
+from graphbuilder.models.presets import PRESETS
+from tests import tiny
+from tests.cuda.placement import misplaced
+from tests.test_families import label
+from tests.test_mpi import under_mpiexec
+from tests.test_verify import LAYERS
+
+pytestmark = pytest.mark.standin
+PRECISIONS = [
+    {"dtype": "fp16"},
+    {"dtype": "bf16"},
+    {"quantize": "int4"},
+    {"quantize": "int8", "dtype": "bf16"},
+]
+MESHES = [{"tp": 4}, {"pp": 2}, {"patch": 2}, {"ulysses": 3}, {"ring": 2}, {"ring": 2, "ulysses": 2, "tp": 2}]
+ON_THE_DEVICE = """
+import os, sys, graphbuilder as gb
+os.environ["GRAPHBUILDER_CUDA_AWARE_MPI"] = sys.argv[2]
+from mpi4py import MPI
+with gb.load(sys.argv[1], device="cuda", comm=MPI.COMM_WORLD, check_finite=False) as model:
+    assert model._engine.world.takes_device_buffers == (sys.argv[2] == "1")
+    state = model.start()
+    for rows in ([[1, 2, 3]], [[4]], [[5]]):
+        assert state.feed(rows).shape == (1, 101)
+"""
+
+
+def graph_launches():
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcudart.so.13"), "standin_launches").value
+
+
+def assert_placed_and_runs(folder):
+    assert {path.name: found for path in folder.glob("*.onnx") if (found := misplaced(path))} == {}
+    with gb.load(folder, device="cuda", check_finite=False) as model:
+        spec = model._engine.manifest.spec
+        if model.is_decoder:
+            state = model.start()
+            for rows in ([[1, 2, 3], [4]], [[5], [6]], [[7], [8]], [[9], []], [[1, 2], [3]]):
+                assert state.feed(rows).shape == (2, tiny.VOCAB)
+            return
+        state = model.start(context=np.ones((2, 5, spec.context_size)) if spec.context_size else None)
+        for seq in (5, 1, 1, 1):
+            result = state.feed(np.ones((2, seq, spec.hidden_size)), lengths=[seq, 1])
+            assert (result[0] if spec.probabilities else result).shape == (2, seq, spec.hidden_size)
+
+
+@pytest.mark.parametrize("options", [*PRECISIONS, {"cache": "growing"}, {"dtype": "fp32"}], ids=label)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_family(built, family, options):
+    assert_placed_and_runs(built(family, target="cuda", **options))
+
+
+@pytest.mark.parametrize("options", PRECISIONS[:3], ids=label)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_preset(tmp_path, preset, options):
+    assert_placed_and_runs(gb.build(preset, tmp_path, target="cuda", **options))
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layer(tmp_path, layer, dtype):
+    spec = gb.AttentionSpec(**{"hidden_size": 48, "heads": 4, **LAYERS[layer]})
+    assert_placed_and_runs(gb.build(spec, tmp_path, target="cuda", dtype=dtype))
+
+
+@pytest.mark.parametrize("options", PRECISIONS[:3], ids=label)
+@pytest.mark.parametrize("mesh", MESHES, ids=label)
+def test_mesh(built, tmp_path, mesh, options):
+    for family in ("qwen2", "gpt_bigcode"):
+        assert_placed_and_runs(built(family, target="cuda", **mesh, **options))
+    for name in ("bidirectional", "plain cross") if "pp" not in mesh else ():
+        spec = gb.AttentionSpec(**{"hidden_size": 48, "heads": 4, **LAYERS[name], "mask": None})
+        assert_placed_and_runs(gb.build(spec, tmp_path / name, target="cuda", **mesh, **options))
+
+
+@pytest.mark.parametrize("options", PRECISIONS, ids=label)
+def test_decode_is_captured_and_replayed_across_growths_of_the_cache(built, options):
+    with gb.load(built("llama", target="cuda", **options), device="cuda", check_finite=False) as model:
+        before, state = graph_launches(), model.start()
+        state.feed([[1, 2, 3]])
+        assert graph_launches() == before
+        for _ in range(200):
+            state.feed([[1]])
+        assert graph_launches() - before >= 195
+        assert {buffer.device.kind for buffer in state._stepper.caches[0].buffers.values()} == {"cuda"}
+        with pytest.raises(gb.Error, match="cache is full"):
+            state.feed([[1] * 54])
+
+
+def test_greedy_generation_fetches_only_the_token(built, monkeypatch):
+    from graphbuilder.runtime.devices import Buffer
+
+    fetched, read = [], Buffer.read
+    monkeypatch.setattr(
+        Buffer, "read", lambda self: fetched.append((self.device.kind, self.shape)) or read(self)
+    )
+    with gb.load(built("llama", target="cuda"), device="cuda", check_finite=False) as model:
+        assert len(model.generate_tokens([[1, 2]], max_new_tokens=5)[0]) == 5
+    assert [shape for kind, shape in fetched if kind == "cuda"] == [(1, 1, 1)] * 5
+
+
+@pytest.mark.parametrize("cuda_aware", ["0", "1"])
+def test_mpi_through_the_host_and_with_device_buffers(built, cuda_aware):
+    done = under_mpiexec(4, ON_THE_DEVICE, built("llama", target="cuda", ring=2, ulysses=2), cuda_aware)
+    assert done.returncode == 0, done.stderr
+
+
+def test_no_silent_fallback(built):
+    assert misplaced(built("llama") / "model.onnx")["GroupQueryAttention"] == 3
+    with pytest.raises(gb.Error, match=r"3 GroupQueryAttention.*--target cuda"):
+        gb.load(built("llama"), device="cuda")
+    with pytest.raises(gb.Error, match="there is no cuda:1"):
+        gb.load(built("llama", target="cuda"), device="cuda:1")
+
+
+def test_verify_does_not_pass_a_card_that_computes_nothing(built):
+    assert gb.verify(built("llama", target="cuda"), device="cuda")["prefill"].status == "failed"

@@ -1,0 +1,269 @@
+"""Every scheme under a real mpiexec, and how a job fails."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import graphbuilder as gb
+from tests import tiny
+from tests.commands import GRAPHBUILDER, command, refuses, succeeds
+from tests.tampering import editing
+from tests.test_families import label
+
+MPIEXEC = Path(sysconfig.get_path("scripts"), "mpiexec")
+MESHES = [
+    {"tp": 3},
+    {"pp": 2},
+    {"tp": 2, "pp": 2},
+    {"patch": 2},
+    {"ulysses": 4},
+    {"ring": 3},
+    {"ring": 2, "ulysses": 2},
+    {"ring": 2, "tp": 2},
+]
+EVERY_RANK = """
+import sys, numpy as np, graphbuilder as gb
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.Get_rank()
+with gb.load(f"{sys.argv[1]}/{rank}", comm=MPI.COMM_WORLD, threads=1) as model:
+    logits = model.start().feed([[1, 2, 3], [4]])
+    tokens = model.generate_tokens([[1, 2, 3]], max_new_tokens=20, temperature=2.0)
+np.savez(f"{sys.argv[1]}/result{rank}.npz", logits=logits, tokens=tokens)
+"""
+RAISING = """
+import sys, graphbuilder as gb
+from mpi4py import MPI
+model = gb.load(sys.argv[1], comm=MPI.COMM_WORLD, threads=1)
+if MPI.COMM_WORLD.Get_rank() == 1:
+    model._engine.programs[0].run = lambda *_, **__: 1 / 0
+model.start().feed([[1]])
+"""
+
+
+def under_mpiexec(ranks, script, *arguments):
+    words = [MPIEXEC, "-n", ranks, sys.executable, "-c", script, *arguments]
+    return subprocess.run(
+        list(map(str, words)), capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
+    )
+
+
+@pytest.mark.parametrize("mesh", MESHES, ids=label)
+def test_run_equals_transformers(built, checkpoint, tmp_path, mesh):
+    ids, lengths, oracle = np.array(tiny.rows(11, 11)), [11, 2], checkpoint("llama")[1]
+    np.savez(tmp_path / "in.npz", input_ids=ids, lengths=lengths)
+    files = ["--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz"]
+    succeeds(
+        "run", built("llama", **mesh), *files, "--all-positions", "--max-new-tokens", 3, "--launcher", "mpi"
+    )
+    results = np.load(tmp_path / "out.npz")
+    for row, length, logits, tokens in zip(ids, lengths, results["logits"], results["tokens"], strict=True):
+        expected = tiny.logits(oracle, [*row[:length], *tokens])
+        assert tiny.relative_error(logits[:length], expected[:length]) < 1e-4
+        assert tokens.tolist() == expected[length - 1 : -1].argmax(-1).tolist()
+
+
+def test_verify_by_our_launcher_and_by_the_users(built, tmp_path):
+    folder = shutil.copytree(built("llama", ring=2), tmp_path / "copy")
+    report = json.loads(succeeds("verify", folder, "--json", launcher=[MPIEXEC, "-n", 2]))
+    assert {check["status"] for check in report["checks"]} == {"passed"}
+    with editing(folder / "rank1.onnx") as edit:
+        edit.set(edit.nodes("FusedMatMul", "layers.1.self_attn/")[-1], alpha=0.5)
+    refuses("verify", folder, "--launcher", "mpi", saying="FAILED", status=1)
+
+
+def test_bench(built):
+    figures = json.loads(
+        succeeds("bench", built("llama", tp=2), "--launcher", "mpi", "--json", "--repeats", 1)
+    )
+    assert figures["ranks"] == 2 and figures["decode_tokens_per_s"] > 0
+
+
+def test_each_process_needs_only_its_own_files_and_all_get_one_result(built, checkpoint, tmp_path):
+    for rank in range(2):
+        shutil.copytree(
+            built("llama", pp=2), tmp_path / str(rank), ignore=shutil.ignore_patterns(f"rank{1 - rank}.*")
+        )
+    done = under_mpiexec(2, EVERY_RANK, tmp_path)
+    assert done.returncode == 0, done.stderr
+    first, second = (np.load(tmp_path / f"result{rank}.npz") for rank in range(2))
+    assert all(np.array_equal(first[key], second[key]) for key in ("logits", "tokens"))
+    assert tiny.relative_error(first["logits"][1], tiny.logits(checkpoint("llama")[1], [4])[0]) < 1e-4
+
+
+def test_ranks_with_different_builds_stop_before_any_work(built, tmp_path):
+    for rank, family in enumerate(["llama", "llama3"]):
+        shutil.copytree(built(family, pp=2), tmp_path / str(rank))
+    done = under_mpiexec(2, EVERY_RANK, tmp_path)
+    assert done.returncode != 0 and "rank 1 holds another build" in done.stderr
+
+
+def test_the_wrong_number_of_processes_is_said_once(built):
+    done = refuses(
+        "run",
+        built("llama", tp=3),
+        "--prompt",
+        "x",
+        launcher=[MPIEXEC, "-n", 2],
+        saying="has 3 ranks, but MPI started 2",
+    )
+    assert done.stderr.count("error") == 1
+
+
+def test_a_file_missing_on_one_rank_names_it(built, tmp_path):
+    folder = shutil.copytree(
+        built("llama", tp=2), tmp_path / "copy", ignore=shutil.ignore_patterns("rank1.onnx.data")
+    )
+    refuses("run", folder, "--prompt", "x", "--launcher", "mpi", saying="rank 1: ")
+
+
+def test_a_rank_that_raises_ends_the_job(built):
+    done = under_mpiexec(2, RAISING, built("llama", tp=2))
+    assert done.returncode != 0 and "rank 1 failed: division by zero" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def talker(checkpoint, tmp_path_factory):
+    """A build on two ranks that never stops generating."""
+    from tokenizers import Tokenizer, models
+
+    source = shutil.copytree(checkpoint("llama")[0], tmp_path_factory.mktemp("talker") / "source")
+    Tokenizer(models.WordLevel({f"w{i}": i for i in range(tiny.VOCAB)}, "w0")).save(
+        str(source / "tokenizer.json")
+    )
+    return gb.build(source, source.with_name("build"), tp=2, max_length=200000)
+
+
+@contextmanager
+def talking(folder, *flags, launcher=(), env=None):
+    """Yields the command in mid-generation and its ranks' processes. Afterwards none may be left."""
+    words = [
+        *launcher,
+        *GRAPHBUILDER,
+        "run",
+        folder,
+        "--prompt",
+        "w1",
+        "--max-new-tokens",
+        199000,
+        "--launcher",
+        "mpi",
+        *flags,
+    ]
+    job = subprocess.Popen(
+        list(map(str, words)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=env,
+        start_new_session=True,
+    )
+    family = []
+    try:
+        assert job.stdout.read(20), job.stderr.read()
+        family = psutil.Process(job.pid).children(recursive=True)
+        yield job, {int(p.environ()["PMI_RANK"]): p for p in family if "PMI_RANK" in p.environ()}
+        _, alive = psutil.wait_procs(family, timeout=10)
+        assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    finally:
+        job.kill()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@pytest.mark.parametrize(
+    ("fate", "message"),
+    [(signal.SIGKILL, "rank 1 died"), (signal.SIGSTOP, "rank 0 waited 8 s for rank 1 in ")],
+    ids=["dies", "stalls"],
+)
+def test_a_lost_rank_is_named_and_nothing_is_left(talker, fate, message):
+    with talking(talker, "--timeout", 8) as (job, ranks):
+        ranks[1].send_signal(fate)
+        _, errors = job.communicate(timeout=60)
+        assert job.returncode == 2 and message in errors and "Traceback" not in errors
+
+
+@pytest.mark.parametrize("interrupt", [os.killpg, os.kill], ids=["from a terminal", "to the command alone"])
+def test_ctrl_c_leaves_no_process(talker, interrupt):
+    with talking(talker) as (job, ranks):
+        interrupt(job.pid, signal.SIGINT)
+        _, errors = job.communicate(timeout=60)
+        assert len(ranks) == 2 and job.returncode == 130 and "Traceback" not in errors
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, at 10.77.0.1 and 10.77.0.2, joined only to each other."""
+    names = [f"graphbuilder-{os.getpid()}-{side}" for side in "ab"]
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True, capture_output=True, text=True)
+
+    try:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+            ip(
+                "link",
+                "add",
+                "wire",
+                "netns",
+                names[0],
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "wire",
+                "netns",
+                names[1],
+            )
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made here: {getattr(error, 'stderr', error)}")
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
+            for link in ("lo", "wire"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names, lambda: ip("-n", names[1], "link", "set", "wire", "down")
+    finally:
+        for name in names:
+            with suppress(OSError, subprocess.CalledProcessError):
+                ip("netns", "delete", name)
+
+
+def test_two_hosts_over_tcp_and_a_cut_link(talker, two_hosts, tmp_path):
+    (first, second), cut_link = two_hosts
+    # Stands in for ssh: it enters the host's namespace and runs the command there.
+    shell = tmp_path / "enter"
+    shell.write_text(
+        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
+        f'[ "$1" = 10.77.0.1 ] && host={first} || host={second}\nshift\nexec ip netns exec $host sh -c "$*"\n'
+    )
+    shell.chmod(0o755)
+    settings = {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": str(shell), "HYDRA_IFACE": "wire"}
+    settings |= {
+        "MPIR_CVAR_NOLOCAL": "1",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "wire",
+        "UCX_TLS": "tcp,self",
+        "UCX_NET_DEVICES": "wire",
+    }
+    there = {"launcher": ["ip", "netns", "exec", first], "env": os.environ | settings}
+    hosts = ["--hosts", "10.77.0.1,10.77.0.2"]
+
+    short = ["run", talker, "--prompt", "w1", "--max-new-tokens", 8]
+    assert succeeds(*short, "--launcher", "mpi", *hosts, **there) == command(*short).stdout
+    with talking(talker, *hosts, "--timeout", 8, **there) as (job, ranks):
+        assert len({Path(f"/proc/{process.pid}/ns/net").readlink() for process in ranks.values()}) == 2
+        cut_link()
+        _, errors = job.communicate(timeout=60)
+        assert job.returncode == 2 and "rank 0 waited 8 s for rank 1 in " in errors
