@@ -85,13 +85,17 @@ def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
 
 def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
     """The axis stays, with size 1."""
+    if graph_of("reduce_max", x).target.gpu and x.dtype in FLOATS:
+        # CUDA's ReduceMax needs cuDNN, and has no bfloat16.
+        place = argmax(x, axis)
+        return x.graph.emit("GatherElements", [x, place], x.dtype, place.shape, axis=axis)
     return _reduce("ReduceMax", x, axis)
 
 
 def argmax(x: Tensor, axis: int = -1) -> Tensor:
     """The first largest entry's index. The axis stays, with size 1."""
     graph, axis = require_type("argmax", x), axis_of("argmax", x, axis)
-    return graph.emit("ArgMax", [x], INT64, replaced(x.shape, axis, 1), axis=axis, keepdims=1)
+    return graph.emit("ArgMax", [cast(x, FLOAT32)], INT64, replaced(x.shape, axis, 1), axis=axis, keepdims=1)
 
 
 def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale: float = 1.0) -> Tensor:

@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from graphbuilder.core.dims import Dim
-from graphbuilder.core.dtypes import BOOL, INT64
 from graphbuilder.core.tensor import Tensor
-from graphbuilder.ops.shapes import reshape, scalar
 
 Branch = Callable[[], Sequence[Tensor]]
 
@@ -19,15 +16,11 @@ def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     )
 
 
-def stacked(count: Dim, turns: Tensor, body: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
-    """The results of `body(i)` for each int64[1] `i` below `turns`, along a new first axis named `count`."""
-    graph = turns.graph
-
-    def iteration(index: Tensor, going: Tensor) -> list[Tensor]:
-        return [going, *body(reshape(index, (1,)))]
-
-    loop, (_, *types) = graph.subgraph(iteration, (INT64, ()), (BOOL, ()))
-    results = [(dtype, (count, *shape)) for dtype, shape in types]
-    return graph.emit_many(
-        "Loop", [scalar(turns), graph.constant(True, BOOL)], results, unique=True, body=loop
+def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
+    """`body` of each entry of the sequences' first axis in turn, stacked along that axis."""
+    graph = sequences[0].graph
+    step, ((dtype, shape),) = graph.subgraph(
+        lambda *xs: [body(*xs)], *((x.dtype, x.shape[1:]) for x in sequences)
     )
+    shape = (sequences[0].shape[0], *shape)
+    return graph.emit("Scan", sequences, dtype, shape, unique=True, body=step, num_scan_inputs=len(sequences))

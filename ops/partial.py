@@ -5,13 +5,27 @@ from dataclasses import dataclass
 from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
 from graphbuilder.core.tensor import Tensor
-from graphbuilder.ops.arithmetic import cast, exp, log, maximum, reduce_max, softmax, where
+from graphbuilder.ops.arithmetic import cast, exp, log, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.attend import check_operands
 from graphbuilder.ops.checks import require, require_type
-from graphbuilder.ops.control import stacked
+from graphbuilder.ops.control import scan
 from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul
 from graphbuilder.ops.masks import Reach
-from graphbuilder.ops.shapes import concat, narrow, pad, reshape, size, sizes, split, transpose, unsqueeze
+from graphbuilder.ops.shapes import (
+    arange,
+    concat,
+    expand,
+    narrow,
+    pad,
+    reshape,
+    size,
+    size_on_device,
+    sizes,
+    split,
+    take,
+    transpose,
+    unsqueeze,
+)
 
 TILE = 128
 # Finite, so that a block in which a query sees nothing merges with no weight instead of as NaN.
@@ -45,7 +59,7 @@ def partial_attention(
     """
     check_operands("partial_attention", q, keys.k, keys.v)
     require_type("partial_attention", positions, keys.positions, dtypes=(INT64,), rank=2)
-    batch, heads, queries, _ = q.shape
+    batch, heads, queries, head_dim = q.shape
     require("partial_attention", positions.shape == (batch, queries), "one position a query", q, positions)
     graph = q.graph
     # Tiles are equal, and no longer than the queries: a decode step is one short tile.
@@ -53,31 +67,35 @@ def partial_attention(
     tiles = graph.define("tiles", turns)
     tile = graph.define("tile", (size(queries) + turns - 1) // turns)
     padded = product([tiles, tile])
-    q, positions = pad(cast(q, keys.k.dtype), 2, padded), pad(positions, 1, padded)
+    q = reshape(pad(cast(q, keys.k.dtype), 2, padded), (batch, heads, tiles, tile, head_dim))
+    repeating_last = minimum(arange(padded), size_on_device(queries) - 1)
+    positions = reshape(
+        take(positions, expand(unsqueeze(repeating_last, 0), (batch, padded))), (batch, tiles, tile)
+    )
     key_bias = unsqueeze(where(keys.real, 0, HIDDEN), 1, 2)
     key_positions = unsqueeze(keys.positions, 1, 2)
 
-    def attend_tile(turn: Tensor) -> list[Tensor]:
-        start = turn * size(tile)
+    def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
         k, v, bias, key = keys.k, keys.v, key_bias, key_positions
-        if lead is not None:
+        # On a GPU, the turn would have to be copied to the host to cut by it.
+        if lead is not None and not graph.target.gpu:
             # Slice stops at the end of an axis, so this bound may overshoot.
-            seen = graph.define("seen", start + size(tile) + lead)
+            seen = graph.define("seen", (turn + 1) * size(tile) + lead)
             k, v, bias, key = (narrow(x, axis, 0, seen) for x, axis in ((k, 2), (v, 2), (bias, 3), (key, 3)))
-        query = unsqueeze(narrow(positions, 1, start, tile), 1, 3)
+        query = unsqueeze(positions, 1, 3)
         back, ahead = reach
         if back is not None:
             bias = where(key >= query - back, bias, HIDDEN)
         if ahead is not None:
             bias = where(key <= query + ahead, bias, HIDDEN)
-        scores = grouped_matmul(narrow(q, 2, start, tile), k, transpose_b=True, scale=scale)
+        scores = grouped_matmul(q, k, transpose_b=True, scale=scale)
         scores = cap(cast(scores, FLOAT32), softcap) + bias
         probabilities = softmax(scores)
         # The largest probability is exp(largest score - log-sum-exp), which spares a second pass of exp.
         log_sum = reduce_max(scores) - log(reduce_max(probabilities))
-        return [concat([cast(grouped_matmul(cast(probabilities, v.dtype), v), FLOAT32), log_sum])]
+        return concat([cast(grouped_matmul(cast(probabilities, v.dtype), v), FLOAT32), log_sum])
 
-    (result,) = stacked(tiles, turns, attend_tile)
+    result = scan(attend_tile, transpose(q, (2, 0, 1, 3, 4)), transpose(positions, (1, 0, 2)), arange(tiles))
     result = reshape(transpose(result, (1, 2, 0, 3, 4)), (batch, heads, padded, -1))
     return narrow(result, 2, 0, queries)
 

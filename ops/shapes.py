@@ -183,9 +183,11 @@ def sizes(dims: Sequence[Dim]) -> Tensor:
     return concat([graph.constant([dim]) if isinstance(dim, int) else graph.size(dim) for dim in dims])
 
 
-def scalar(x: Tensor) -> Tensor:
+def _scalar(x: Tensor) -> Tensor:
     return x.graph.emit("Squeeze", [x], x.dtype, ())
 
 
 def _range(start: Tensor, stop: Tensor, length: Dim) -> Tensor:
-    return start.graph.emit("Range", [scalar(start), scalar(stop), start.graph.constant(1)], INT64, (length,))
+    return start.graph.emit(
+        "Range", [_scalar(start), _scalar(stop), start.graph.constant(1)], INT64, (length,)
+    )

@@ -164,7 +164,7 @@ def test_contexts_are_cached_and_never_mixed(tmp_path):
         for _ in range(2):
             for state, expected in zip(states, fresh, strict=True):
                 np.testing.assert_allclose(state.feed(x), expected, atol=1e-6)
-        assert states[0]._stepper.recordings[0].values["context"].shape == (2, 0, 10)
+        assert states[0]._context["context"].shape == (2, 0, 10)
     assert np.abs(fresh[0] - fresh[1]).max() > 0.1
 
 

@@ -166,7 +166,7 @@ def _time_by_op(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
             op = event.get("args", {}).get("op_name")
             run = bisect_right(starts, event["ts"]) - 1
             # The first half warmed up, and the nodes inside a branch or a loop report themselves.
-            if event["cat"] == "Node" and op not in (None, "If", "Loop") and run >= len(starts) // 2:
+            if event["cat"] == "Node" and op not in (None, "If", "Scan") and run >= len(starts) // 2:
                 phases["decode" if run >= len(starts) - work.new_tokens else "prefill"][op] += event["dur"]
     return {
         phase: {op: spent / (times.total() or 1) for op, spent in times.most_common()}

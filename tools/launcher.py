@@ -19,7 +19,7 @@ _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 # A folder of pipes, one a rank. Each rank holds its own open, so the launcher sees which dies first.
 _LIFELINES = "GRAPHBUILDER_LIFELINES"
-_GRACE_SECONDS = 3
+_GRACE_SECONDS, _CLEANUP_SECONDS = 3, 10
 _INSTALL = 'MPI needs mpi4py and an MPI library; pip install "graphbuilder[mpi]" brings both'
 
 
@@ -88,7 +88,11 @@ def _launch(ranks: int, hosts: str | None) -> int:
         job = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={**os.environ, _LIFELINES: pipes})
         try:
             first_gone = _first_to_end(job, lifelines)
-            status = job.wait()
+            status = job.wait(_CLEANUP_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise RankError(
+                f"rank {first_gone} has ended, but mpiexec cannot reach the others to end them"
+            ) from None
         finally:
             _stop(job)
     if status in (0, 1, 2):

@@ -18,7 +18,7 @@ from graphbuilder.tools.inspection import Facts, inspect
 from graphbuilder.verification.report import Report
 
 _MOST_RANKS = 8
-_ATTENTION = {"If", "Loop", "Attention", "GroupQueryAttention", "MultiHeadAttention", "Softmax"}
+_ATTENTION = {"If", "Scan", "Attention", "GroupQueryAttention", "MultiHeadAttention", "Softmax"}
 _MATRICES = {"FusedMatMul", "MatMul", "MatMulNBits"}
 _NAMES = {
     "AllReduce": "all-reduce",

@@ -194,7 +194,7 @@ class Graph:
     def subgraph(
         self, body: Callable[..., Sequence[Tensor]], *parameters: Type
     ) -> tuple[ir.Graph, list[Type]]:
-        """The body of an If or a Loop, and its results' types. It may use any tensor from outside."""
+        """The body of an If or a Scan, and its results' types. It may use any tensor from outside."""
         outer = self._body
         self._body = _Body([], outer.emitted.new_child(), outer.sizes.new_child())
         try:

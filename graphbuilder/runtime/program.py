@@ -1,6 +1,7 @@
 """One rank's graph as sessions with collectives between them."""
 
 import re
+import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from graphbuilder.runtime.communicator import Communicator
 from graphbuilder.runtime.devices import Buffer
 from graphbuilder.runtime.protos import all_nodes, dtype_of, read_model, shape_of, value_types
 from graphbuilder.runtime.segments import cut
-from graphbuilder.runtime.sessions import Settings, open_session
+from graphbuilder.runtime.sessions import Settings, open_session, summary
 
 _graph_ids = count(1)
 _NO_CAPTURE = -1
@@ -69,8 +70,9 @@ class Program:
         )
         self._communicator = communicator
         parts = cut(model, self.outputs)
-        has_control_flow = any(node.op_type in ("If", "Loop") for node in all_nodes(model.graph.node))
+        has_control_flow = any(node.op_type in ("If", "Scan") for node in all_nodes(model.graph.node))
         self.captures = settings.capture and len(parts) == 1 and not has_control_flow
+        self._uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
         settings = replace(settings, capture=self.captures)
         self._steps = [
             Collective.parse(part, self.rank, types)
@@ -125,22 +127,33 @@ class Program:
                 values[name].bind(binding.bind_output, name)
             else:
                 binding.bind_output(name, self.device.kind, self.device.index)
-        session.run_with_iobinding(binding, self._options(_NO_CAPTURE))
+        session.run_with_iobinding(binding, self._uncaptured)
         # The binding keeps what was allocated, and writes to it again on every later run.
         for name, value in zip(segment.outputs, binding.get_outputs(), strict=True):
             if name not in values:
                 values[name] = Buffer.adopt(self.device, value)
+        if not (keep and self.captures):
+            return partial(session.run_with_iobinding, binding, self._uncaptured)
         graph_id = next(_graph_ids)
-        if keep and self.captures:
-            weakref.finalize(recording, session.release_captured_graph, graph_id).atexit = False
-        return partial(session.run_with_iobinding, binding, self._options(graph_id))
+        weakref.finalize(recording, session.release_captured_graph, graph_id).atexit = False
+        return partial(self._run_captured, session, binding, _capturing(graph_id))
 
-    def _options(self, graph_id: int) -> Any:
-        if not self.captures:
-            return None
-        options = ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(graph_id))
-        return options
+    def _run_captured(self, session: Any, binding: Any, options: Any) -> None:
+        try:
+            session.run_with_iobinding(binding, options if self.captures else self._uncaptured)
+        except Exception as error:  # onnxruntime's errors share no base class
+            # A step may be repeated, since it writes the same slots. If the fault is not capture's, this raises.
+            session.run_with_iobinding(binding, self._uncaptured)
+            self.captures = False
+            warnings.warn(
+                f"decode goes on without CUDA graph capture, which failed: {summary(error)}", stacklevel=1
+            )
+
+
+def _capturing(graph_id: int) -> Any:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
 
 
 def _operands(step: _Segment | Collective) -> list[str]:

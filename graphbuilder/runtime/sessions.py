@@ -31,6 +31,8 @@ SHAPE_ARITHMETIC = frozenset(
     }
 )
 _FATAL_ONLY = 4
+# Nothing else in our graphs calls cuDNN.
+_NEEDS_CUDNN = {"BiasSoftmaxFusion"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_
         options.add_session_config_entry(key, value)
 
     try:
-        session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, providers, enable_fallback=0, disabled_optimizers=_NEEDS_CUDNN
+        )
     except Exception as error:  # onnxruntime's errors share no base class
         blames_device = "NOT_IMPLEMENTED" in str(error) or "CUDA" in str(error)
         raise (DeviceError if blames_device else DamageError)(

@@ -46,6 +46,8 @@ BEHAVIOURS = [
     ("cudaFree|cudaFreeHost", "void *memory", "free(memory);"),
     ("cudaMemcpy|cudaMemcpyAsync", "void *to, void *from, size_t n", "memmove(to, from, n);"),
     ("cuda(Stream|Event)Create.*|cublas(Lt)?Create(_v2)?|cudnnCreate", "long *handle", "*handle = 4096;"),
+    ("cudaStreamEndCapture", "void *stream, long *graph", "*graph = 4096;"),
+    ("cudaGraphInstantiate.*", "long *runnable", "*runnable = 4096;"),
     # So that tests can see that a graph was captured and replayed.
     ("cudaGraphLaunch", "void", "standin_launches++;"),
 ]
