@@ -1,6 +1,6 @@
 """Decode at long context with ChatGLM2-6B's layer shape in int4, beside onnxruntime-genai.
 
-The checkpoint is a Llama of that shape, since its builder reads ChatGLM only by running the checkpoint's code.
+The checkpoint is a Llama of that shape, which both builders read without running a checkpoint's code.
 """
 
 import shutil

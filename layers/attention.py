@@ -110,7 +110,7 @@ class Attention:
             if mask is not None and mask.shape[1] != 1:
                 mask = ops.narrow(mask, 1, self._attended.query.start, len(self._attended.query))
             q, k, v = self._project(x, context)
-            table = spec.rotary and ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length)
+            table = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None
             core = Core(spec, tokens, table, self._cache(tokens) if spec.causal else None, mask)
             seen = core.mask
             if context:

@@ -109,7 +109,7 @@ class MLP:
             if self._gate is None:
                 inner = self._activation(self._up(x))
             else:
-                # A quantized matmul first rounds its input, which packing does once. Otherwise it only adds a copy.
+                # Packed, quantized matmuls round their input once. In floats, packing only adds a copy.
                 gate, up = (
                     packed(x, [self._gate, self._up]) if x.graph.quantize else (self._gate(x), self._up(x))
                 )

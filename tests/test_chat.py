@@ -11,7 +11,8 @@ SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TEMPLATES = {
     "turns": "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m['content'] | trim }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}",
-    "whitespace": "{% for m in messages %}\n    {% if m.role == 'user' %}\n  {{ m.content }}\n    {% endif %}\n"
+    "whitespace": "{% for m in messages %}\n    {% if m.role == 'user' %}\n  {{ m.content }}\n"
+    "    {% endif %}\n"
     "{% endfor %}\nend\n",
     "loop controls": "{% for i in range(5) %}{% if i == 1 %}{% continue %}{% elif i == 3 %}{% break %}"
     "{% endif %}{{ i }}{% endfor %}",

@@ -26,7 +26,7 @@ def test_demo(tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, graphbuilder.tools.cli; print(sorted({'numpy', 'onnx', 'pydantic'} & sys.modules.keys()))"
+    script = "import sys, graphbuilder.tools.cli; print([*{'numpy', 'onnx', 'pydantic'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
     assert all(verb in succeeds("--help") for verb in ("build", "run", "verify", "inspect", "bench", "demo"))
 

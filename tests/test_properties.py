@@ -26,7 +26,8 @@ SCHEMES = {
 
 def error_of(spec, schedule, magnitude=1.0, **options):
     with tempfile.TemporaryDirectory() as folder:
-        with gb.load(gb.build(spec, folder, dtype="fp32", **options), threads=1) as model:
+        gb.build(spec, folder, dtype="fp32", **options)
+        with gb.load(folder, threads=1) as model:
             return layer_error(model, spec, schedule, magnitude)
 
 

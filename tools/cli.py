@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -208,6 +210,9 @@ def demo() -> None:
 
 
 def main() -> None:
+    # Imports make many objects that never die. Searching them for cycles is a tenth of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -12,7 +12,10 @@ from rich.text import Text
 from graphbuilder.core.manifest import read_manifest
 from graphbuilder.tools import tables
 from graphbuilder.tools.tables import Table, size
-from graphbuilder.verification.report import Report
+
+# Not at run time, since `build` prints too and needs no onnxruntime.
+if TYPE_CHECKING:
+    from graphbuilder.verification.report import Report
 
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 _PIPE_WIDTH = 200
@@ -40,12 +43,11 @@ def show_build(folder: Path) -> None:
     total, ranks = sum(entry.size for entry in manifest.files.values()), len(manifest.ranks)
     options, length = manifest.options, manifest.spec.max_length
     precision = f"{options.dtype} with {options.quantize} weights" if options.quantize else options.dtype
-    print(
-        f"Built {folder}: {ranks} rank{'s' * (ranks > 1)}, {options.target}, {precision}, {length} tokens, {size(total)}"
-    )
+    where = f"{ranks} rank{'s' * (ranks > 1)}, {options.target}"
+    print(f"Built {folder}: {where}, {precision}, up to {length} tokens, {size(total)}")
 
 
-def show_report(report: Report) -> None:
+def show_report(report: "Report") -> None:
     show_table(tables.checks_table(report))
     if report.divergence:
         print(f"First divergence: {report.divergence}")
@@ -73,7 +75,7 @@ def show_benchmark(figures: dict[str, Any]) -> None:
             ),
         ]
     rows.append(("peak host memory", size(figures["peak_memory_bytes"])))
-    title = f"{figures['batch']} x {figures['prompt_tokens']} tokens on {figures['device']}, {figures['ranks']} rank(s)"
+    title = "{batch} x {prompt_tokens} tokens on {device}, {ranks} rank(s)".format(**figures)
     show_table(Table(title, ("measure", f"median of {figures['repeats']}"), rows))
     phases = figures["time_by_op"]
     ops = dict.fromkeys(op for shares in phases.values() for op, share in shares.items() if share >= 0.005)

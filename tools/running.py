@@ -66,7 +66,8 @@ def feed_arrays(model: Model, arrays: Arrays, all_positions: bool, options: Gene
     keys = _DECODER_KEYS if model.is_decoder else _LAYER_KEYS
     if keys[0] not in arrays or arrays.keys() - set(keys):
         raise InputError(
-            f"the input must have '{keys[0]}', and may have {', '.join(keys[1:])}; it has {', '.join(arrays) or 'nothing'}"
+            f"the input must have '{keys[0]}', and may have {', '.join(keys[1:])}; "
+            f"it has {', '.join(arrays) or 'nothing'}"
         )
     if not model.is_decoder:
         state = model.start(

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from graphbuilder.verification.report import Report
+if TYPE_CHECKING:
+    from graphbuilder.verification.report import Report
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def headline(facts: dict[str, Any]) -> str:
     return f"{facts['model']} from {facts['source']['location']}: {', '.join(filter(None, parts))}"
 
 
-def checks_table(report: Report) -> Table:
+def checks_table(report: "Report") -> Table:
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:.2g}"
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from graphbuilder.core.errors import DamageError, FolderError
 from graphbuilder.core.options import Options
@@ -39,7 +39,7 @@ class Lowering(Record):
     layer: str
     chosen: str
     why: str
-    declined: dict[str, str] = {}
+    declined: dict[str, str] = Field(default_factory=dict)
 
 
 class CacheEntry(Record):

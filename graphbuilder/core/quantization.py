@@ -95,5 +95,4 @@ def pack(codes: Codes, bits: int) -> Codes:
     if bits == 8:
         return codes
     even = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
-    packed: Codes = even[..., ::2] | (even[..., 1::2] << 4)
-    return packed
+    return (even[..., ::2] | (even[..., 1::2] << 4)).astype(np.uint8, copy=False)

@@ -44,18 +44,17 @@ class DataFile:
         self._digest = hashlib.sha256()
         self._file: BinaryIO | None = None
         # One block is hashed and written while the next is read.
-        self._writer = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
+        self._workers = ThreadPoolExecutor(2)
+        self._pending: list[Future[Any]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._writer.shutdown()
+        self._workers.shutdown()
         if self._file:
             self._file.close()
-        if self._pending:
-            self._pending.result()
+        self._settle()
 
     @property
     def entry(self) -> FileEntry | None:
@@ -64,7 +63,8 @@ class DataFile:
 
     def place(self, tensor: Stored) -> ir.ExternalTensor:
         if tensor.name not in self._offsets:
-            self._append(bytes(-self._size % (_PAGE if tensor.size >= _LARGE else _LINE)))
+            if gap := -self._size % (_PAGE if tensor.size >= _LARGE else _LINE):
+                self._append(bytes(gap))
             start = self._offsets[tensor.name] = self._size
             for block in tensor.blocks():
                 self._append(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
@@ -82,12 +82,14 @@ class DataFile:
         )
 
     def _append(self, data: bytes | memoryview) -> None:
-        if self._pending:
-            self._pending.result()
+        self._settle()
         self._file = self._file or self.path.open("wb")
-        self._pending = self._writer.submit(self._write, self._file, data)
+        self._pending = [
+            self._workers.submit(self._file.write, data),
+            self._workers.submit(self._digest.update, data),
+        ]
         self._size += len(data)
 
-    def _write(self, file: BinaryIO, data: bytes | memoryview) -> None:
-        self._digest.update(data)
-        file.write(data)
+    def _settle(self) -> None:
+        for task in self._pending:
+            task.result()

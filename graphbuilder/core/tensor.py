@@ -65,16 +65,16 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return elementwise("Neg", _NUMBERS, self)
 
-    def __lt__(self, other: "Operand") -> "Tensor":
+    def __lt__(self, other: "Tensor | float") -> "Tensor":
         return elementwise("Less", _NUMBERS, self, other, result=BOOL)
 
-    def __le__(self, other: "Operand") -> "Tensor":
+    def __le__(self, other: "Tensor | float") -> "Tensor":
         return elementwise("LessOrEqual", _NUMBERS, self, other, result=BOOL)
 
-    def __gt__(self, other: "Operand") -> "Tensor":
+    def __gt__(self, other: "Tensor | float") -> "Tensor":
         return elementwise("Greater", _NUMBERS, self, other, result=BOOL)
 
-    def __ge__(self, other: "Operand") -> "Tensor":
+    def __ge__(self, other: "Tensor | float") -> "Tensor":
         return elementwise("GreaterOrEqual", _NUMBERS, self, other, result=BOOL)
 
     def __and__(self, other: "Tensor") -> "Tensor":

@@ -36,7 +36,7 @@ class Caches:
             )
         if needed <= self.capacity:
             return False
-        # On the CPU some lowerings read the spare slots too. On a GPU growing is slow, and spare ones are free.
+        # On the CPU some lowerings read the spare slots too. On a GPU it is growing that is slow.
         spare = needed // 16 if self._device == HOST else needed
         capacity = max(needed, min(needed + spare + _SPARE_SLOTS, self._limit))
         self._resize("self", capacity)

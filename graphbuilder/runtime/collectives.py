@@ -57,7 +57,7 @@ class Collective:
         return self.group[(self.group.index(self.rank) + step) % len(self.group)]
 
     def bytes_sent(self, operand_bytes: int) -> int:
-        """An all-reduce is counted as the reduce-scatter and all-gather that are its least possible traffic."""
+        """An all-reduce is counted as a reduce-scatter and an all-gather, the least that it can send."""
         others = len(self.group) - 1
         match self.op:
             case "AllReduce":
@@ -73,8 +73,9 @@ class Collective:
 def prepare(node: Collective, values: dict[str, Any], communicator: Communicator) -> Call:
     """Puts the node's result, not yet filled, into `values`. The call fills it, as often as it is made."""
     if node.op == "ShiftWait":
-        values[node.output], finish = values[node.input]
-        return finish  # type: ignore[no-any-return]
+        started: tuple[Buffer, Call] = values[node.input]
+        values[node.output], wait = started
+        return wait
     x: Buffer = values[node.input]
     y = Buffer.zeros(x.device, node.dtype, _result_shape(node, x.shape))
     staged = x.device != HOST and not communicator.takes_device_buffers

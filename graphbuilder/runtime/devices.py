@@ -78,7 +78,7 @@ class Buffer:
         elif device == HOST:
             raw = (ctypes.c_byte * self.nbytes).from_address(self.pointer)
             raw.owner = memory  # type: ignore[attr-defined]
-            self._array = np.frombuffer(raw, dtype).reshape(shape)
+            self._array = np.frombuffer(memoryview(raw), dtype).reshape(shape)
 
     @staticmethod
     def zeros(device: Device, dtype: DType, shape: tuple[int, ...]) -> "Buffer":
@@ -142,6 +142,6 @@ class _DeviceMemory:
 
 
 def _as_value(array: NDArray[Any]) -> Any:
-    """Shares the array's memory. Going by bits lets bfloat16 through, which onnxruntime's NumPy side lacks."""
+    """Shares the array's memory. It goes as bits, since onnxruntime's NumPy side has no bfloat16."""
     bits = array.view(f"u{array.itemsize}")
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, np_dtype_to_tensor_dtype(array.dtype))

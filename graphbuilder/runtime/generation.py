@@ -48,7 +48,8 @@ def _decode(
     limit: int,
     stop: Collection[int],
 ) -> Iterator[dict[int, int]]:
-    going, chosen = list(range(len(ids))), []
+    going = list(range(len(ids)))
+    chosen: list[int] = []
     for _ in range(limit):
         logits = stepper.advance(chosen) if len(going) == len(chosen) else None
         if logits is not None:

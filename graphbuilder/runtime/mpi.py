@@ -3,6 +3,7 @@
 Calls block, since those are MPI's fastest. A watchdog thread ends the job when one outlasts the deadline.
 """
 
+import faulthandler
 import os
 import sys
 import threading
@@ -21,7 +22,7 @@ from graphbuilder.runtime.communicator import Buffer, Group, stall_message
 from graphbuilder.runtime.sessions import summary
 
 T = TypeVar("T")
-_EXIT_STATUS = 2
+_EXIT_STATUS, _ABORT_SECONDS = 2, 3
 # Variables by which each MPI is told to take device pointers. Ours overrules them.
 _CUDA_SWITCHES = (
     "GRAPHBUILDER_CUDA_AWARE_MPI",
@@ -137,8 +138,9 @@ class MPIWorld:
 
 def end_job(comm: Any, message: str) -> NoReturn:
     print(f"error: {message}", file=sys.stderr, flush=True)
-    # Abort can itself wait on a dead link. The pause lets the launcher pass the message on first.
-    threading.Timer(3, os._exit, [_EXIT_STATUS]).start()
+    # Abort can wait for ever on a dead link, holding the GIL. This timer needs no GIL to end the process.
+    faulthandler.dump_traceback_later(_ABORT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True)
+    # Lets the launcher pass the message on first.
     time.sleep(0.2)
     comm.Abort(_EXIT_STATUS)
     os._exit(_EXIT_STATUS)

@@ -27,7 +27,7 @@ _NO_CAPTURE = -1
 
 @dataclass(frozen=True)
 class Probe:
-    """The channels `start` to `stop` of a value hold `step` of the layer at `scope`, from `first_channel` on."""
+    """Channels `start` to `stop` of a value are `step` of the layer `scope`, from its `first_channel`."""
 
     value: str
     scope: str
@@ -142,7 +142,7 @@ class Program:
         try:
             session.run_with_iobinding(binding, options if self.captures else self._uncaptured)
         except Exception as error:  # onnxruntime's errors share no base class
-            # A step may be repeated, since it writes the same slots. If the fault is not capture's, this raises.
+            # Repeating a step writes the same slots again. If the fault is not capture's, this raises.
             session.run_with_iobinding(binding, self._uncaptured)
             self.captures = False
             warnings.warn(

@@ -55,14 +55,15 @@ class Stepper:
 
     @contextmanager
     def feeding(self, lengths: Lengths) -> Iterator[None]:
-        """Refuses rows that do not fit before anything changes. A failure inside the block spoils the state."""
+        """Refuses rows that do not fit, before anything changes. A failure inside spoils the state."""
         if self._broken:
             raise InputError("this state failed in mid-step; start a new one")
         ends = list(map(add, self.past, lengths))
         if self._bounded and max(ends) > self._max_length:
+            problem = "the cache is full" if self.causal else "the input is too long"
             raise InputError(
-                f"{'the cache is full' if self.causal else 'the input is too long'}: row {ends.index(max(ends))} "
-                f"would have {max(ends)} tokens, and this build holds {self._max_length} (see --max-length)"
+                f"{problem}: row {ends.index(max(ends))} would have {max(ends)} tokens, "
+                f"and this build holds {self._max_length} (see --max-length)"
             )
         if self.causal and 0 in ends:
             raise InputError(f"row {ends.index(0)} is empty; a row may be empty only once it has tokens")
@@ -121,8 +122,8 @@ class Stepper:
     def advance(self, tokens: list[int]) -> Floats | None:
         """A decoder's commonest step, by the shortest path: one more token for every row, as last time.
 
-        Gives the logits [batch, vocab] where they lie, or None if `step` is needed. With the processor's caches
-        swept by the weights, `step`'s bookkeeping would take a tenth of a small model's time.
+        Gives the logits [batch, vocab] where they lie, or None if `step` is needed. With the processor's
+        caches swept by the weights, `step`'s bookkeeping would take a tenth of a small model's time.
         """
         steady, total = self._steady, max(self.past) + 1
         if steady is None or self._broken or total > steady.room or len(tokens) != len(self.past):
@@ -138,7 +139,7 @@ class Stepper:
         return steady.logits
 
     def seed(self, length: int, past: Callable[[int], tuple[NDArray[Any], NDArray[Any]]]) -> None:
-        """Puts every row at `length` without running. `past(index)` is a cache's [kv_heads, length, head_dim]."""
+        """Puts every row at `length` without running. `past(index)` gives a whole cache's K and V."""
         self._reserve(length, 1)
         self.past = [length] * len(self.past)
         for caches in self.caches:

@@ -1,4 +1,4 @@
-"""Named checks of a build or of anyone's decoder, against a reference that shares no code with the compiler."""
+"""Named checks of a build or of anyone's decoder, against a reference that is independent of the compiler."""
 
 from graphbuilder.verification.own_graphs import check_graph
 from graphbuilder.verification.verifier import verify

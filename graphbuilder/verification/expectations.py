@@ -44,7 +44,7 @@ _STEPS = {
 
 @dataclass
 class Expected:
-    """One sequence, whose first token is at `start`. `inside` maps a layer and a step to [tokens, channels]."""
+    """One sequence, from position `start`. `inside` maps a layer and a step to [tokens, channels]."""
 
     start: int = 0
     outputs: Doubles = field(default_factory=lambda: np.zeros(0))

@@ -1,6 +1,6 @@
 """Turns what the trials gave into named checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class Case:
     tolerance: float
     source: Source | None
     no_source: str = ""
-    extras: Extras = Extras()
+    extras: Extras = field(default_factory=Extras)
     quantize: Quantization | None = None
     natural_text: bool = False
     # Another tool's graph: its rounding is not ours to reproduce, and its cache may have its own layout.
@@ -195,7 +195,8 @@ class Judge:
             return np.inf, 0, "the logits have another shape than the source's"
         shift = self._shift = distribution_shift(logits, self._exact.outputs)
         tokens = f"{len(logits)} {'tokens of English' if self._case.natural_text else 'random tokens'}"
-        detail = f"KL divergence from the unquantized reference over {tokens}; top-1 agrees on {shift['top1_agreement']:.1%}"
+        agreement = f"top-1 agrees on {shift['top1_agreement']:.1%}"
+        detail = f"KL divergence from the unquantized reference over {tokens}; {agreement}"
         return shift["kl_divergence"], _KL_LIMITS[self._case.quantize], detail
 
     def _transformers(self) -> tuple[float, float, str]:

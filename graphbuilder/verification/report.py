@@ -45,7 +45,7 @@ class StepError:
 
 @dataclass(frozen=True)
 class Report:
-    """`divergence` is the first of `steps` that is out of tolerance. `quantization` is set where it applies."""
+    """`steps` has the error at every step inside the model, and `divergence` is where a fault begins."""
 
     path: str
     checks: tuple[Check, ...]
@@ -83,7 +83,7 @@ def _finite(value: Any) -> Any:
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None = None) -> float:
-    """As a fraction of `scale`, or of the largest expected value. Infinite if a shape or a NaN prevents it."""
+    """As a fraction of `scale`, or of the largest expected value. A wrong shape or a NaN gives infinity."""
     a, b = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if a.shape != b.shape or not (np.isfinite(a).all() and np.isfinite(b).all()):
         return math.inf

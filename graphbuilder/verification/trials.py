@@ -1,4 +1,4 @@
-"""Runs a subject through every trial and keeps what it gave. Judging comes afterwards, with the model closed."""
+"""Runs a subject through every trial and keeps what it gave, to be judged once the model is closed."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

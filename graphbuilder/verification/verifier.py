@@ -39,7 +39,7 @@ def verify(
     comm: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Report:
-    """Checks a build folder, or another tool's decoder in an .onnx file. A fault is a failed check, not an error.
+    """Checks a build folder, or anyone's decoder in an .onnx file. A fault fails a check and raises nothing.
 
     `source` says where the model's checkpoint is now. `transformers` adds that library as a second oracle.
     """

@@ -48,7 +48,7 @@ class Problem:
         """The same problem, with the rotary done."""
         if self.rotary is None:
             return self
-        positions = self.cache and self.cache.step.token_positions(self.q.shape[2])
+        positions = self.cache.step.token_positions(self.q.shape[2]) if self.cache else None
         q, k = (rotary(x, positions, self.rotary) for x in (self.q, self.k))
         return replace(self, q=q, k=k, rotary=None)
 

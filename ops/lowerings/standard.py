@@ -1,6 +1,7 @@
 """ONNX's own Attention op."""
 
 from graphbuilder.core.dims import replaced
+from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.lowerings.primitive import sees_a_key
@@ -34,8 +35,10 @@ def lower(problem: Problem) -> Tensor:
         lengths = expand(mask.key_lengths, (batch,))
         seeing = unsqueeze(lengths > 0, 1, 2, 3)
     elif (bias := mask.bias(queries, k.shape[2])) is not None:
-        seeing = sees_a_key(bias)
-        bias = expand(cast(bias, q.dtype), replaced(bias.shape, 2, queries))
+        # After the cast, in which a very negative number may become -inf.
+        bias = cast(bias, q.dtype)
+        seeing = sees_a_key(cast(bias, FLOAT32))
+        bias = expand(bias, replaced(bias.shape, 2, queries))
 
     output = plain.graph.emit(
         "Attention",

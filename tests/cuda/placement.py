@@ -11,7 +11,8 @@ from graphbuilder.runtime.protos import all_nodes, read_model
 from graphbuilder.runtime.segments import cut
 
 # What onnxruntime keeps on the host by design. Spelled out here, so that the runtime's own list is checked.
-ON_SHAPES = set("Add Cast Concat Div Equal Gather Mul Reshape Slice Squeeze Sub Unsqueeze Where".split())
+ON_SHAPES = {"Add", "Cast", "Concat", "Div", "Equal", "Gather", "Mul"}
+ON_SHAPES |= {"Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze", "Where"}
 
 
 def misplaced(path):
