@@ -160,9 +160,9 @@ def verify(
         timeout=timeout,
     )
     if comm is None or comm.Get_rank() == 0:
-        print(report.to_json()) if as_json else display.show_report(report)
         if html:
             page.write_page(html, path, report)
+        print(report.to_json()) if as_json else display.show_report(report)
     raise typer.Exit(0 if report.ok else FAULT)
 
 
@@ -172,9 +172,9 @@ def inspect(path: FolderOrFile, as_json: Json = False, html: Html = None) -> Non
     from graphbuilder.tools import display, inspection, page
 
     facts = inspection.inspect(path)
-    print(json.dumps(facts, indent=2)) if as_json else display.show_inspection(facts)
     if html:
         page.write_page(html, path, None)
+    print(json.dumps(facts, indent=2)) if as_json else display.show_inspection(facts)
 
 
 @app.command()

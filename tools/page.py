@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ _NAMES = {
     "AllReduce": "all-reduce",
     "AllGather": "all-gather",
     "AllToAll": "all-to-all",
-    "ShiftStart": "pass K, V on",
+    "ShiftStart": "pass K and V",
 }
 # The powers of ten that the plot can show. Anything worse is drawn at the top.
 _FLOOR, _CEILING = -9, 1
@@ -107,7 +108,8 @@ def _stages(path: Path, prefix: str, lowerings: list[dict[str, Any]]) -> list[St
             "_proj" in name or "weight" in name for name in node.input[1:]
         ):
             stages.append(Stage("QKV projection" if scope in chosen else scope.rpartition(".")[2]))
-    return stages
+    # Quantized, one projection may be two matmuls.
+    return [stage for stage, _ in groupby(stages)]
 
 
 def _plot(report: Report) -> dict[str, Any]:
