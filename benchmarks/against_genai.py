@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.common import GRAPHBUILDER, SMOLLM, in_turns, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
 
-PROMPTS, STEPS, ROUNDS = (128, 512, 2048), 64, 11
+PROMPTS, STEPS, ROUNDS = (128, 512, 2048), 64, 15
 # Prose from Python's language reference. The quantizer was tuned on verification/sample.txt, never on this.
 TOPICS, ROWS, TOKENS = ("objects", "naming", "exceptions", "debugger"), 4, 512
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = 2
@@ -26,32 +27,30 @@ sys.exit(bool(status))
 
 @dataclass(frozen=True)
 class Figure:
-    median: float
-    # Half the range between the quartiles, as a fraction of the median.
-    spread: float
+    """One number from each round."""
+
+    samples: NDArray[np.float64]
 
     def __str__(self) -> str:
+        """The median, and half the range between the quartiles."""
+        low, median, high = np.percentile(self.samples, [25, 50, 75])
         return (
-            f"{self.median:.{0 if self.median >= 100 else 1 if self.median >= 10 else 2}f} ±{self.spread:.0%}"
+            f"{median:.{0 if median >= 100 else 1 if median >= 10 else 2}f} ±{(high - low) / 2 / median:.0%}"
         )
 
     def over(self, other: "Figure") -> str:
-        return f"{self.median / other.median:.2f}x"
-
-
-def figures(samples: Sequence[Sequence[float]]) -> list[Figure]:
-    low, middle, high = np.percentile(samples, [25, 50, 75], axis=0)
-    return [Figure(m, (h - lo) / 2 / m) for lo, m, h in zip(low, middle, high, strict=True)]
+        """The median of each round's own ratio, which a slow drift of the machine does not move."""
+        return f"{np.median(self.samples / other.samples):.2f}x"
 
 
 def in_turns(contenders: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[Figure]]:
-    """Each call gives one or more numbers. A first round warms up and is not counted."""
+    """Each call gives one or more numbers. The order flips each round, and a first round only warms up."""
     samples: dict[str, list[Sequence[float]]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, measure in contenders.items():
+    for turn in range(rounds + 1):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
             time.sleep(_SETTLE_SECONDS)
-            samples[name].append(measure())
-    return {name: figures(rows[1:]) for name, rows in samples.items()}
+            samples[name].append(contenders[name]())
+    return {name: list(map(Figure, np.array(rows[1:]).T)) for name, rows in samples.items()}
 
 
 def seconds(work: Callable[[], object], times: int = 1) -> float:

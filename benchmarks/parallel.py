@@ -16,7 +16,7 @@ import numpy as np
 import graphbuilder as gb
 from benchmarks.common import SMOLLM, in_turns, print_machine, print_table, seconds
 
-TOKENS, HIDDEN, PROMPT, STEPS, ROUNDS = 4096, 1152, 128, 32, 9
+TOKENS, HIDDEN, PROMPT, STEPS, ROUNDS = 4096, 1152, 128, 32, 15
 MEMORY_TOKENS = (2048, 20480)
 
 

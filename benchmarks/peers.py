@@ -56,18 +56,14 @@ def genai(folder: Path) -> Start:
     return start
 
 
-def ours(folder: Path, **options: object) -> Start:
-    model = gb.load(folder, **{"threads": THREADS, **options})
+def ours(folder: Path) -> Start:
+    model = gb.load(folder, threads=THREADS)
 
     def start(prompt: NDArray[np.int64], steps: int) -> Callable[[], object]:
-        state = model.start()
-        token = state.feed([prompt]).argmax()
-
-        def step() -> None:
-            nonlocal token
-            token = state.feed([[token]]).argmax()
-
-        return step
+        # The loop behind `generate`, a step at a time.
+        tokens = model._generate([prompt], {"max_new_tokens": steps + 2, "stop_tokens": ()})
+        next(tokens)
+        return tokens.__next__
 
     return start
 

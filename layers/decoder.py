@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from graphbuilder import ops
+from graphbuilder.core.quantization import mlp_mode
 from graphbuilder.core.specs import DecoderSpec
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weights
@@ -34,7 +35,8 @@ def decoder(
             # No later token attends to these, so only the wanted ones need go on.
             x, residual = tokens.select(x + residual, wanted), None
         x, residual = Norm(spec.norm, scope("post_attention_layernorm"), hidden).of_sum(x, residual)
-        x = MLP(spec.mlp, scope("mlp"))(x)
+        with graph.quantizing(mlp_mode(graph.quantize, index, len(spec.layers))):
+            x = MLP(spec.mlp, scope("mlp"))(x)
 
     is_last = stage == len(stages) - 1
     if is_last and spec.final_norm:

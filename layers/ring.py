@@ -26,7 +26,7 @@ def ring(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     graph, tokens, spec = q.graph, core.tokens, core.spec
     mesh, kv_heads = graph.mesh, int(k.shape[1])
     me, positions = mesh.index("ring"), tokens.block_positions(mesh.index("ring"))
-    why = "no fused op returns the log-sum-exp that merging blocks needs"
+    why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
     graph.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why))
     if core.rotary:
         last = tokens.past + size_on_device(tokens.seq) - 1

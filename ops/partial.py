@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
+from graphbuilder.core.target import MICROSOFT
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, exp, log, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.attend import check_operands
 from graphbuilder.ops.checks import require, require_type
-from graphbuilder.ops.control import scan
+from graphbuilder.ops.control import branch, scan
 from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul
 from graphbuilder.ops.masks import Reach
 from graphbuilder.ops.shapes import (
     arange,
     concat,
     expand,
+    merge_heads,
     narrow,
     pad,
     reshape,
@@ -22,6 +24,7 @@ from graphbuilder.ops.shapes import (
     size_on_device,
     sizes,
     split,
+    split_heads,
     take,
     transpose,
     unsqueeze,
@@ -30,6 +33,8 @@ from graphbuilder.ops.shapes import (
 TILE = 128
 # Finite, so that a block in which a query sees nothing merges with no weight instead of as NaN.
 HIDDEN = -1e30
+# A probability that float32 still holds with all its digits.
+_LEAST_SHARE = 1e-25
 
 
 @dataclass(frozen=True)
@@ -59,9 +64,60 @@ def partial_attention(
     """
     check_operands("partial_attention", q, keys.k, keys.v)
     require_type("partial_attention", positions, keys.positions, dtypes=(INT64,), rank=2)
+    fits = positions.shape == (q.shape[0], q.shape[2])
+    require("partial_attention", fits, "there must be one position for each query", q, positions)
+    target = q.graph.target
+
+    def in_tiles() -> list[Tensor]:
+        return [_in_tiles(q, positions, keys, reach, scale, softcap, lead)]
+
+    unmasked = reach == (None, None) and not softcap
+    if not (unmasked and target.fused and not target.gpu and q.dtype == keys.k.dtype == FLOAT32):
+        return in_tiles()[0]
+    weighted, mass, first_share, first_score = _through_fused_kernel(q, keys, scale)
+    unusable = reduce_max(reshape(where(first_share > _LEAST_SHARE, 0, 1), (-1,)))
+    return branch(
+        unusable < 1, lambda: [concat([weighted / mass, first_score - log(first_share / mass)])], in_tiles
+    )[0]
+
+
+def _through_fused_kernel(q: Tensor, keys: Keys, scale: float) -> list[Tensor]:
+    """MultiHeadAttention is faster than primitives, but takes no mask here and gives no log-sum-exp.
+
+    Two more channels of V recover both: one sums the probabilities of the real keys, and one picks out the
+    first key's, which is exp(its score - log-sum-exp). That fails only where it underflows.
+    Returns the output before dividing by that sum, the sum, and the first key's probability and score.
+    """
     batch, heads, queries, head_dim = q.shape
-    require("partial_attention", positions.shape == (batch, queries), "one position a query", q, positions)
-    graph = q.graph
+    _, kv_heads, count, _ = keys.k.shape
+    ones = pad(keys.v, 3, int(head_dim) + 1, value=1)
+    first = expand(unsqueeze(where(arange(count) < 1, 1, 0), 0, 1, 3), (batch, kv_heads, count, 1))
+    v = where(unsqueeze(keys.real, 1, 3), concat([ones, first]), 0)
+    rows = merge_heads(reshape(q, (batch, kv_heads, -1, head_dim)))
+    merged = q.graph.emit(
+        "MultiHeadAttention",
+        [rows, merge_heads(keys.k), merge_heads(v)],
+        FLOAT32,
+        replaced(rows.shape, 2, product([kv_heads, v.shape[3]])),
+        domain=MICROSOFT,
+        num_heads=kv_heads,
+        scale=float(scale),
+    )
+    results = reshape(split_heads(merged, int(kv_heads)), (batch, heads, queries, -1))
+    first_score = grouped_matmul(q, narrow(keys.k, 2, 0, 1), transpose_b=True, scale=scale)
+    return [*split(results, [int(head_dim), 1, 1]), first_score]
+
+
+def _in_tiles(
+    q: Tensor,
+    positions: Tensor,
+    keys: Keys,
+    reach: Reach,
+    scale: float,
+    softcap: float | None,
+    lead: int | None,
+) -> Tensor:
+    graph, (batch, heads, queries, head_dim) = q.graph, q.shape
     # Tiles are equal, and no longer than the queries: a decode step is one short tile.
     turns = (size(queries) + (TILE - 1)) // TILE
     tiles = graph.define("tiles", turns)

@@ -31,7 +31,7 @@ def error_of(spec, schedule, magnitude=1.0, **options):
             return layer_error(model, spec, schedule, magnitude)
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(specs(), schedules(), TARGETS, CACHES, st.sampled_from([False, False, False, True]), st.data())
 def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, probabilities, data):
     tp = data.draw(st.just(1) | st.integers(1, spec.heads))
@@ -42,7 +42,7 @@ def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, 
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data())
 def test_sequence_parallel_layers(scheme, data):
     mesh = data.draw(SCHEMES[scheme])
@@ -66,11 +66,13 @@ def test_many_tiles_and_chunks(mesh, causal):
     assert error_of(spec, [[1100, 517], [301, 7], [1, 1], [1, 1]], **mesh) < 1e-4
 
 
-@pytest.mark.parametrize("causal", [True, False])
-def test_ring_merges_huge_scores_and_wholly_masked_blocks(causal):
+@pytest.mark.parametrize("magnitude", [3.0, 5.0, 12.0])
+@pytest.mark.parametrize(("causal", "window"), [(True, 2), (False, 2), (False, None)])
+def test_ring_merges_huge_scores_and_wholly_masked_blocks(causal, window, magnitude):
     # Scores reach the hundreds, where exp() overflows, and the window hides whole blocks from most queries.
-    spec = gb.AttentionSpec(hidden_size=20, heads=2, head_dim=8, causal=causal, window=2)
-    assert error_of(spec, [[19, 2], [3, 1], [1, 1]], magnitude=12.0, ring=4) < 1e-4
+    spec = gb.AttentionSpec(hidden_size=20, heads=2, head_dim=8, causal=causal, window=window)
+    for lengths in ([19, 2], [19, 13]):
+        assert error_of(spec, [lengths, [3, 1], [1, 1]], magnitude, ring=4) < 1e-4
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.data())

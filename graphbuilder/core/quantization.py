@@ -14,6 +14,8 @@ Codes = NDArray[np.uint8]
 BLOCK = 64
 # Blocks that are searched together: few enough to stay in the processor's cache.
 _BATCH = 2048
+# So many layers that one of them is a small part of the whole.
+_DEEP = 12
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ SCHEMES: dict[Quantization, Scheme] = {
 def values_mode(mode: Quantization | None) -> Quantization | None:
     """Attention's V projection keeps 8 bits: it is small, and for its size it matters the most."""
     return mode and "int8"
+
+
+def mlp_mode(mode: Quantization | None, layer: int, layers: int) -> Quantization | None:
+    """A deep model's last MLP keeps 8 bits: its errors reach the logits undiluted."""
+    return "int8" if mode and layer == layers - 1 and layers >= _DEEP else mode
 
 
 def vocabulary_modes(mode: Quantization | None, size: int) -> list[tuple[range, Quantization | None]]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.dtypes import PRECISIONS
+from graphbuilder.core.dtypes import PRECISIONS, UINT8
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.manifest import CacheEntry, Manifest
 from graphbuilder.core.sharding import PADDING_SLACK, ring_count, tokens_per_rank
@@ -13,6 +13,7 @@ from graphbuilder.runtime.devices import HOST, Buffer, Device
 
 MAX_CACHE_BYTES = 1 << 40
 _SPARE_SLOTS = 64
+_ALLOCATION_BYTES = 1 << 27
 
 
 class Caches:
@@ -54,17 +55,26 @@ class Caches:
             raise InputError(
                 f"the cache would take {size >> 30} GiB, past the limit of {MAX_CACHE_BYTES >> 30}"
             )
-        for entry in entries:
-            for name, output in entry.names():
-                shape = (self._batch, entry.heads, capacity, entry.head_dim)
-                try:
-                    grown = Buffer.zeros(HOST, PRECISIONS[entry.dtype], shape).read()
-                except MemoryError:
-                    raise InputError(f"there is no memory for a cache of {size >> 20} MiB") from None
-                if name in self.buffers:
-                    old = self.buffers[name].read()[:, :, :capacity]
-                    np.copyto(grown[:, :, : old.shape[2]], old)
-                self.buffers[name] = self.buffers[output] = Buffer.holding(self._device, grown)
+        # One allocation for many layers is large enough for huge pages, which fill and read faster.
+        step = max(1, _ALLOCATION_BYTES * len(entries) // max(size, 1))
+        for first in range(0, len(entries), step):
+            group = entries[first : first + step]
+            try:
+                memory = Buffer.zeros(
+                    HOST, UINT8, (self._batch * capacity * sum(map(bytes_per_token, group)),)
+                ).read()
+            except MemoryError:
+                raise InputError(f"there is no memory for a cache of {size >> 20} MiB") from None
+            for entry in group:
+                for name, output in entry.names():
+                    own, memory = np.split(memory, [self._batch * capacity * bytes_per_token(entry) // 2])
+                    grown = own.view(PRECISIONS[entry.dtype]).reshape(
+                        self._batch, entry.heads, capacity, entry.head_dim
+                    )
+                    if name in self.buffers:
+                        old = self.buffers[name].read()[:, :, :capacity]
+                        np.copyto(grown[:, :, : old.shape[2]], old)
+                    self.buffers[name] = self.buffers[output] = Buffer.holding(self._device, grown)
 
 
 def bytes_per_token(entry: CacheEntry) -> int:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from graphbuilder.core.manifest import ModelSpec
 from graphbuilder.core.options import Quantization
-from graphbuilder.core.quantization import SCHEMES, quantize, values_mode, vocabulary_modes
+from graphbuilder.core.quantization import SCHEMES, mlp_mode, quantize, values_mode, vocabulary_modes
+from graphbuilder.core.source import Source
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.runtime.sessions import summary
@@ -108,7 +109,7 @@ def expect(
     return result
 
 
-def as_quantized(weights: Weights, mode: Quantization | None) -> Weights:
+def as_quantized(source: Source, mode: Quantization | None) -> Weights:
     """The numbers that a quantized build holds, so that a fault is not mistaken for rounding loss."""
 
     def rounded(weight: Weight, mode: Quantization | None) -> Weight:
@@ -122,12 +123,14 @@ def as_quantized(weights: Weights, mode: Quantization | None) -> Weights:
     def stored(name: str, weight: Weight) -> Weight:
         if mode is None or len(weight.shape) != 2 or name == "embed_positions.weight":
             return weight
+        if ".mlp." in name and isinstance(source.spec, DecoderSpec):
+            return rounded(weight, mlp_mode(mode, int(name.split(".")[1]), len(source.spec.layers)))
         if name not in ("embed_tokens.weight", "lm_head.weight"):
             return rounded(weight, values_mode(mode) if name.endswith("v_proj.weight") else mode)
         parts = vocabulary_modes(mode, weight.shape[0])
         return Weight.stack(weight.name, [rounded(weight.rows(rows), how) for rows, how in parts])
 
-    return Weights({name: stored(name, weight) for name, weight in weights.entries.items()})
+    return Weights({name: stored(name, weight) for name, weight in source.weights.entries.items()})
 
 
 def distribution_shift(logits: NDArray[Any], exact: NDArray[Any]) -> dict[str, float]:

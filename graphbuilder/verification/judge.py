@@ -77,9 +77,7 @@ class Judge:
         self._shift: dict[str, float] | None = None
         if (source := case.source) is None:
             return
-        self._expect = partial(
-            expect, source.spec, as_quantized(source.weights, case.quantize), extras=case.extras
-        )
+        self._expect = partial(expect, source.spec, as_quantized(source, case.quantize), extras=case.extras)
         if not (case.foreign and case.quantize):
             self.near = self._expect(case.plan.row)
         if case.quantize and isinstance(source.spec, DecoderSpec):
