@@ -26,7 +26,7 @@ def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
     def blocks() -> Iterator[NDArray[Any]]:
         return (_narrowed(weight, block, kind) for block in weight.blocks())
 
-    return graph.store(Stored(name, DataType.from_numpy(kind), weight.shape, blocks))
+    return graph.store(Stored(name, DataType.from_numpy(kind), weight.shape, blocks, weight.identity))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def quantized(weight: Weight, scheme: Scheme, scale_dtype: DType) -> Quantized:
         yield pack(whole if graph.target.fused else whole.reshape(-1), scheme.bits)
 
     def store(part: str, kind: DataType, shape: tuple[int, ...], source: Any) -> Tensor:
-        return graph.store(Stored(f"{weight.name}.{part}", kind, shape, source))
+        return graph.store(Stored(f"{weight.name}.{part}", kind, shape, source, weight.identity))
 
     code_shape: tuple[int, ...]
     if graph.target.fused:

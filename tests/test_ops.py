@@ -129,6 +129,9 @@ MISTAKES = {
     "one start for each row": lambda x: ops.scatter(x, x, ops.constant([0, 0])),
     "no value until the graph runs": lambda x: bool(x > 0),
     "rank 0 is not once in": lambda x: ops.all_reduce(x, (1, 2)),
+    "two different weights are named 'w'": lambda x: [
+        ops.parameter(layers.Weight.from_array("w", values)) for values in (SCALE, SHIFT)
+    ],
     "no tensor has the dimension 'time'": lambda x: ops.arange("time"),
 }
 

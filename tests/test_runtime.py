@@ -110,6 +110,15 @@ def test_refusals_of_a_decoder(built):
         model.start().feed([[1]])
 
 
+def test_a_state_in_mid_decode_outlives_its_model_with_an_error(built):
+    with gb.load(built("llama", tp=2)) as model:
+        state = model.start()
+        for _ in range(3):
+            state.feed([[1]])
+    with pytest.raises(gb.Error, match="closed"):
+        state.feed([[1]])
+
+
 def test_sampling_is_seeded(built):
     with gb.load(built("llama")) as model:
         first, again, other = (

@@ -155,6 +155,9 @@ class Graph:
         if stored.name not in self._constants:
             self._constants[stored.name] = self._tensor(stored.name, stored.dtype.numpy(), stored.shape)
             self.stored[self._constants[stored.name].value] = stored
+        known = self.stored[self._constants[stored.name].value]
+        if (known.identity, known.dtype, known.shape) != (stored.identity, stored.dtype, stored.shape):
+            self.refuse("weight", f"two different weights are named '{stored.name}'")
         return self._constants[stored.name]
 
     def emit(

@@ -27,6 +27,7 @@ class Stored:
     dtype: ir.DataType
     shape: tuple[int, ...]
     blocks: Callable[[], Iterable[NDArray[Any]]]
+    identity: int | None = None
 
     @property
     def size(self) -> int:

@@ -20,11 +20,13 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     read: Callable[[int, int], Floats]
+    # Tells apart two arrays that were given one name.
+    identity: int | None = None
 
     @staticmethod
     def from_array(name: str, array: ArrayLike) -> "Weight":
-        values = np.asarray(array)
-        return Weight(name, values.shape, lambda start, stop: values[start:stop].astype(np.float32))
+        array = np.asarray(array)
+        return Weight(name, array.shape, lambda start, stop: array[start:stop].astype(np.float32), id(array))
 
     @staticmethod
     def stack(name: str, parts: Sequence["Weight"]) -> "Weight":
@@ -57,6 +59,7 @@ class Weight:
             f"{self.name}[{share.start}:{share.stop}]",
             (len(share), *self.shape[1:]),
             lambda start, stop: self.read(share.start + start, share.start + stop),
+            self.identity,
         )
 
     def columns(self, share: range) -> "Weight":
@@ -66,6 +69,7 @@ class Weight:
             f"{self.name}[:,{share.start}:{share.stop}]",
             (self.shape[0], len(share)),
             lambda start, stop: self.read(start, stop)[:, share.start : share.stop],
+            self.identity,
         )
 
 

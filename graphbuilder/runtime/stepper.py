@@ -128,6 +128,8 @@ class Stepper:
         steady, total = self._steady, max(self.past) + 1
         if steady is None or self._broken or total > steady.room or len(tokens) != len(self.past):
             return None
+        # Raises if the model is closed.
+        _ = self.engine.programs
         self._broken = True
         for ids, past, total_length in steady.inputs:
             total_length[0] = total

@@ -78,6 +78,7 @@ class ThreadWorld:
         return [results[rank] for rank in ranks]
 
     def close(self) -> None:
+        self._fail(RankError("the model is closed"))
         for jobs in self._jobs:
             jobs.put(None)
 
