@@ -107,8 +107,8 @@ def test_case(case, target, tmp_path):
     for value, wanted in zip(binding.get_outputs(), expected, strict=True):
         actual = Buffer.adopt(HOST, value).read()
         assert actual.dtype == wanted.dtype
-        # The expected half-precision values were rounded at every step: allow two units in their last place.
-        rtol = max(case.rtol, {"float16": 2**-9, "bfloat16": 2**-6}.get(wanted.dtype.name, 0))
+        # As in onnx's own runner, bfloat16 gets two units in its last place.
+        rtol = 2**-6 if wanted.dtype.name == "bfloat16" else case.rtol
         np.testing.assert_allclose(
             actual.astype(np.float32), wanted.astype(np.float32), rtol=rtol, atol=case.atol
         )

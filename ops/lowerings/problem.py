@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from graphbuilder.core.dtypes import BFLOAT16, FLOAT32
+from graphbuilder.core.dtypes import FLOAT16, FLOAT32
 from graphbuilder.core.graph import Graph
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast
@@ -69,5 +69,8 @@ class Problem:
         if self.cache:
             keys, values = self.cache.write(problem.k, problem.v)
             problem = replace(problem, k=keys, v=values, mask=self.cached_mask(), cache=None)
-        dtype = FLOAT32 if problem.k.dtype == BFLOAT16 and not self.graph.target.gpu else problem.k.dtype
+        # A CPU has no bfloat16 kernel, and its float16 one rounds on the way. But a float16 cache stays as it
+        # is, since widening would copy all of it on every step.
+        keeps = self.graph.target.gpu or (self.cache and problem.k.dtype == FLOAT16)
+        dtype = problem.k.dtype if keeps else FLOAT32
         return replace(problem, q=cast(problem.q, dtype), k=cast(problem.k, dtype), v=cast(problem.v, dtype))
