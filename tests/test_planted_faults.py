@@ -130,6 +130,11 @@ def nibbles_packed_in_the_wrong_order(edit):
     codes[:] = (codes >> 4) | (codes << 4)
 
 
+@fault(1, "MLP", quantize="int8", caught_by="layers")
+def one_quantized_matrix_five_percent_off(edit):
+    edit.weight(f"{MLP}.down_proj.weight.scales")[:] *= 1.05
+
+
 @fault(1, "attention", rank=1, ring=2, files="rank1.onnx")
 def ring_rank_with_the_wrong_scale(edit):
     edit.set(edit.nodes("FusedMatMul", f"{ATTENTION}/")[-1], alpha=0.5)

@@ -119,7 +119,7 @@ def _plot(report: Report) -> dict[str, Any]:
         if step.layer is not None:
             power = math.log10(min(max(step.error, 10.0**_FLOOR), 10.0**_CEILING))
             worst[step.step][step.layer] = max(power, worst[step.step].get(step.layer, _FLOOR))
-    tolerance = next((check.tolerance for check in report.checks if check.name == "prefill"), None)
+    tolerance = next((check.tolerance for check in report.checks if check.name == "layers"), None)
     powers = [power for series in worst.values() for power in series.values()] + (
         [math.log10(tolerance)] if tolerance else []
     )

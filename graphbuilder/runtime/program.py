@@ -23,6 +23,7 @@ from graphbuilder.runtime.sessions import Settings, open_session, summary
 
 _graph_ids = count(1)
 _NO_CAPTURE = -1
+_FLOAT_ARITHMETIC = 1
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,19 @@ class _Segment:
 
 
 class Program:
-    """With `probes`, the values that the builder marked for `verify` become outputs too."""
+    """With `probes`, the values that the builder marked for `verify` become outputs too.
+
+    Quantized kernels then leave their activations unrounded, since a model can magnify that noise into what
+    looks like a fault.
+    """
 
     def __init__(
         self, path: Path, settings: Settings, communicator: Communicator, *, probes: bool = False
     ) -> None:
         model = read_model(path)
         types = value_types(model.graph)
+        if probes:
+            _keep_activations_exact(model)
         self.rank, self.device = communicator.rank, settings.device
         self.bytes_sent = 0
         self.inputs = {value.name: (dtype_of(value), shape_of(value)) for value in model.graph.input}
@@ -158,6 +165,13 @@ def _capturing(graph_id: int) -> Any:
 
 def _operands(step: _Segment | Collective) -> list[str]:
     return step.inputs if isinstance(step, _Segment) else [step.input]
+
+
+def _keep_activations_exact(model: onnx.ModelProto) -> None:
+    for node in all_nodes(model.graph.node):
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = _FLOAT_ARITHMETIC
 
 
 def _find_probes(types: dict[str, onnx.ValueInfoProto]) -> list[Probe]:

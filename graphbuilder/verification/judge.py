@@ -31,6 +31,8 @@ class Case:
 
     plan: Plan
     tolerance: float
+    # For the steps inside, which are seen without the rounding of activations.
+    step_tolerance: float
     source: Source | None
     no_source: str = ""
     extras: Extras = field(default_factory=Extras)
@@ -92,9 +94,13 @@ class Judge:
             self._far_steps = self._far.errors(seen.far_pieces)
         checks = [self._check(name) for name in self._case.names]
         failed = {check.name for check in checks if check.status == "failed"}
-        wrong = [step for step in self._steps if step.error > self._case.tolerance and "layers" in failed]
+        wrong = [
+            step for step in self._steps if step.error > self._case.step_tolerance and "layers" in failed
+        ]
         if not wrong and failed & {"far positions", "last slot"} and "prefill" not in failed:
-            wrong = [step for step in self._far_steps if step.error > self._far_tolerance]
+            wrong = [
+                step for step in self._far_steps if step.error > self._far_out(self._case.step_tolerance)
+            ]
         divergence = None
         if wrong:
             divergence = max(
@@ -139,7 +145,7 @@ class Judge:
         if self._cache_is_opaque():
             raise CannotRunError("its logits are right, so its cache has a layout of its own")
         worst = max(self._steps, key=_size)
-        return worst.error, self._case.tolerance, f"{len(self._steps)} steps inside the model"
+        return worst.error, self._case.step_tolerance, f"{len(self._steps)} steps inside the model"
 
     def _chunking(self) -> tuple[float, float, str]:
         whole = self._outputs("prefill")[0]
@@ -167,7 +173,11 @@ class Judge:
         if self._cache_is_opaque():
             raise CannotRunError("its cache has a layout of its own, so it cannot be seeded")
         error = relative_error(self._outputs("far positions")[0], self._far.outputs)
-        return error, self._far_tolerance, f"positions {start} to {start + FAR_TOKENS - 1}, on a seeded cache"
+        return (
+            error,
+            self._far_out(self._case.tolerance),
+            f"positions {start} to {start + FAR_TOKENS - 1}, on a seeded cache",
+        )
 
     def _last_slot(self) -> tuple[float, float, str]:
         self._far_positions()
@@ -176,7 +186,11 @@ class Judge:
         if end < limit:
             raise CannotRunError(f"seeding all {limit} slots would take too much memory; {end} were seeded")
         error = max((step.error for step in self._far_steps), default=np.inf)
-        return error, self._far_tolerance, f"what every layer computes and caches up to slot {limit - 1}"
+        return (
+            error,
+            self._far_out(self._case.step_tolerance),
+            f"what every layer computes and caches up to slot {limit - 1}",
+        )
 
     def _finite(self) -> tuple[float, float, str]:
         outputs = [output for trial in self._seen.outputs.values() for output in trial]
@@ -213,11 +227,10 @@ class Judge:
             "the graph against it, in float32",
         )
 
-    @property
-    def _far_tolerance(self) -> float:
+    def _far_out(self, tolerance: float) -> float:
         """A float32 sum over n keys may be off by n roundings. So may other tools' float32 rotary angles."""
         roundings = (self._far.start if self._far else 0) * (2 if self._case.foreign else 1)
-        return self._case.tolerance + roundings * float(np.finfo(np.float32).eps)
+        return tolerance + roundings * float(np.finfo(np.float32).eps)
 
     def _cache_is_opaque(self) -> bool:
         tolerance = self._case.tolerance

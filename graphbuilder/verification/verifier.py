@@ -125,10 +125,10 @@ def _case(folder: Path, manifest: Manifest, source: Source | None, transformers:
     tolerance = max(
         TOLERANCES[dtype] for dtype in (options.dtype, *(c.dtype for r in manifest.ranks for c in r.caches))
     )
-    if options.quantize and options.target == "cpu":
-        tolerance = max(tolerance, ROUNDED_ACTIVATIONS_TOLERANCE)
+    rounds_activations = options.quantize is not None and options.target == "cpu"
     return Case(
         plan_for(spec, text, quantized=options.quantize is not None),
+        max(tolerance, rounds_activations * ROUNDED_ACTIVATIONS_TOLERANCE),
         tolerance,
         source,
         no_source="a Block has no reference; compare it with a NumPy or torch model of your own",
@@ -206,9 +206,11 @@ def _verify_foreign(path: Path, given: Location | None, settings: Settings, tran
         plan = plan_for(spec, text, quantized=graph.quantized, free_batches=False)
     else:
         plan = Plan(*token_rows(graph.vocab_size, text, TRIAL_TOKENS), True, True, free_batches=False)
+    tolerance = max(TOLERANCES[graph.precision], graph.quantized * ROUNDED_ACTIVATIONS_TOLERANCE)
     case = Case(
         plan,
-        max(TOLERANCES[graph.precision], graph.quantized * ROUNDED_ACTIVATIONS_TOLERANCE),
+        tolerance,
+        tolerance,
         source,
         no_source="" if source else "it needs --source",
         quantize="int4" if graph.quantized else None,
