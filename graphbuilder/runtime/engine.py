@@ -73,6 +73,7 @@ class Engine:
         threads: int | None = None,
         check_finite: bool = True,
         probes: bool = False,
+        exact_activations: bool = False,
         profile: Path | None = None,
     ) -> None:
         if threads is not None and (isinstance(threads, bool) or not isinstance(threads, int) or threads < 1):
@@ -95,7 +96,7 @@ class Engine:
                 "static",
                 1,
             )
-            settings = Settings(place, self.threads, capture and profile is None, profile)
+            settings = Settings(place, self.threads, capture and profile is None, profile, exact_activations)
             return Program(folder / entry.graph, settings, communicator, probes=probes)
 
         self._programs = together(world, "loading", lambda: list(map(load, range(len(world.communicators)))))

@@ -55,18 +55,14 @@ class _Segment:
 
 
 class Program:
-    """With `probes`, the values that the builder marked for `verify` become outputs too.
-
-    Quantized kernels then leave their activations unrounded, since a model can magnify that noise into what
-    looks like a fault.
-    """
+    """With `probes`, the values that the builder marked for `verify` become outputs too."""
 
     def __init__(
         self, path: Path, settings: Settings, communicator: Communicator, *, probes: bool = False
     ) -> None:
         model = read_model(path)
         types = value_types(model.graph)
-        if probes:
+        if settings.exact_activations:
             _keep_activations_exact(model)
         self.rank, self.device = communicator.rank, settings.device
         self.bytes_sent = 0

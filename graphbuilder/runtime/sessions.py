@@ -44,6 +44,8 @@ class Settings:
     capture: bool = False
     # A folder for onnxruntime's profiles.
     profile: Path | None = None
+    # Stop quantized kernels from rounding their inputs. It is slow, and for `verify`.
+    exact_activations: bool = False
 
 
 def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_of_many: bool = False) -> Any:

@@ -16,7 +16,14 @@ from graphbuilder.verification.expectations import (
     expect,
     transformers_logits,
 )
-from graphbuilder.verification.report import TOLERANCES, Check, Report, StepError, relative_error
+from graphbuilder.verification.report import (
+    ROUNDED_ACTIVATIONS_TOLERANCE,
+    TOLERANCES,
+    Check,
+    Report,
+    StepError,
+    relative_error,
+)
 from graphbuilder.verification.subjects import CannotRunError, Extras
 from graphbuilder.verification.trials import FAR_TOKENS, Far, Observations, Plan
 
@@ -31,8 +38,6 @@ class Case:
 
     plan: Plan
     tolerance: float
-    # For the steps inside, which are seen without the rounding of activations.
-    step_tolerance: float
     source: Source | None
     no_source: str = ""
     extras: Extras = field(default_factory=Extras)
@@ -46,7 +51,7 @@ class Case:
     @property
     def names(self) -> list[str]:
         """The numerical checks that apply."""
-        causal, decoder = self.plan.causal, self.plan.row.ndim == 1
+        causal = self.plan.causal
         applies = {
             "prefill": True,
             "decode": self.plan.stateful,
@@ -57,7 +62,7 @@ class Case:
             "far positions": causal,
             "last slot": causal,
             "finite": True,
-            "quantization": self.quantize is not None and decoder,
+            "quantization": self.quantize is not None,
             "transformers": self.transformers is not None,
         }
         return [name for name, wanted in applies.items() if wanted]
@@ -94,13 +99,9 @@ class Judge:
             self._far_steps = self._far.errors(seen.far_pieces)
         checks = [self._check(name) for name in self._case.names]
         failed = {check.name for check in checks if check.status == "failed"}
-        wrong = [
-            step for step in self._steps if step.error > self._case.step_tolerance and "layers" in failed
-        ]
+        wrong = [step for step in self._steps if step.error > self._case.tolerance and "layers" in failed]
         if not wrong and failed & {"far positions", "last slot"} and "prefill" not in failed:
-            wrong = [
-                step for step in self._far_steps if step.error > self._far_out(self._case.step_tolerance)
-            ]
+            wrong = [step for step in self._far_steps if step.error > self._far_tolerance]
         divergence = None
         if wrong:
             divergence = max(
@@ -113,9 +114,7 @@ class Judge:
         return Report(str(path), (*structure, *checks), divergence, tuple(self._steps), self._shift)
 
     def _check(self, name: str) -> Check:
-        trial = {"last slot": "far positions", "quantization": "prefill", "transformers": "prefill"}.get(
-            name, name
-        )
+        trial = {"last slot": "far positions", "transformers": "prefill"}.get(name, name)
         if trial in self._seen.failed:
             return Check(name, "failed", self._seen.failed[trial])
         try:
@@ -145,7 +144,7 @@ class Judge:
         if self._cache_is_opaque():
             raise CannotRunError("its logits are right, so its cache has a layout of its own")
         worst = max(self._steps, key=_size)
-        return worst.error, self._case.step_tolerance, f"{len(self._steps)} steps inside the model"
+        return worst.error, self._case.tolerance, f"{len(self._steps)} steps inside the model"
 
     def _chunking(self) -> tuple[float, float, str]:
         whole = self._outputs("prefill")[0]
@@ -173,11 +172,7 @@ class Judge:
         if self._cache_is_opaque():
             raise CannotRunError("its cache has a layout of its own, so it cannot be seeded")
         error = relative_error(self._outputs("far positions")[0], self._far.outputs)
-        return (
-            error,
-            self._far_out(self._case.tolerance),
-            f"positions {start} to {start + FAR_TOKENS - 1}, on a seeded cache",
-        )
+        return error, self._far_tolerance, f"positions {start} to {start + FAR_TOKENS - 1}, on a seeded cache"
 
     def _last_slot(self) -> tuple[float, float, str]:
         self._far_positions()
@@ -186,11 +181,7 @@ class Judge:
         if end < limit:
             raise CannotRunError(f"seeding all {limit} slots would take too much memory; {end} were seeded")
         error = max((step.error for step in self._far_steps), default=np.inf)
-        return (
-            error,
-            self._far_out(self._case.step_tolerance),
-            f"what every layer computes and caches up to slot {limit - 1}",
-        )
+        return error, self._far_tolerance, f"what every layer computes and caches up to slot {limit - 1}"
 
     def _finite(self) -> tuple[float, float, str]:
         outputs = [output for trial in self._seen.outputs.values() for output in trial]
@@ -200,9 +191,14 @@ class Judge:
         return bad, 0, f"NaN or infinity among {sum(output.size for output in outputs):,} outputs"
 
     def _quantization(self) -> tuple[float, float, str]:
+        (logits,) = self._outputs("quantization")
         if self._exact is None or self._case.quantize is None:
-            raise CannotRunError(self._case.no_source)
-        logits = self._outputs("prefill")[0]
+            error = relative_error(logits, self._reference().outputs)
+            return (
+                error,
+                ROUNDED_ACTIVATIONS_TOLERANCE,
+                "as it ships, against the reference with rounded weights",
+            )
         if logits.shape != self._exact.outputs.shape:
             return np.inf, 0, "the logits have another shape than the source's"
         shift = self._shift = distribution_shift(logits, self._exact.outputs)
@@ -227,10 +223,11 @@ class Judge:
             "the graph against it, in float32",
         )
 
-    def _far_out(self, tolerance: float) -> float:
+    @property
+    def _far_tolerance(self) -> float:
         """A float32 sum over n keys may be off by n roundings. So may other tools' float32 rotary angles."""
         roundings = (self._far.start if self._far else 0) * (2 if self._case.foreign else 1)
-        return tolerance + roundings * float(np.finfo(np.float32).eps)
+        return self._case.tolerance + roundings * float(np.finfo(np.float32).eps)
 
     def _cache_is_opaque(self) -> bool:
         tolerance = self._case.tolerance

@@ -95,6 +95,13 @@ def run_trials(seen: Observations, plan: Plan, starts: Sequence[Start]) -> None:
             outputs.append(_far(start(1), plan.far, seen.far_pieces))
 
 
+def run_quantized(seen: Observations, plan: Plan, start: Start) -> None:
+    """The whole row, through both the prefill and the decode kernels."""
+    n = len(plan.row)
+    with seen.trial("quantization") as outputs:
+        outputs.append(_in_steps(start(1), plan.row, [0, *range(n - _DECODE_STEPS * plan.causal, n + 1)]))
+
+
 def run_probed(seen: Observations, plan: Plan, start: Start) -> None:
     """A prefill and two decode steps, and the far trial again, looking inside."""
     with seen.trial("layers"):

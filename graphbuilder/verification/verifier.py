@@ -23,7 +23,15 @@ from graphbuilder.verification.plans import cached_layers, natural_text, plan_fo
 from graphbuilder.verification.report import ROUNDED_ACTIVATIONS_TOLERANCE, TOLERANCES, Check, Report
 from graphbuilder.verification.structure import check_structure, onnx_problem
 from graphbuilder.verification.subjects import BuildRun, Extras
-from graphbuilder.verification.trials import TRIAL_TOKENS, Observations, Plan, run_probed, run_trials
+from graphbuilder.verification.trials import (
+    TRIAL_TOKENS,
+    Observations,
+    Plan,
+    Start,
+    run_probed,
+    run_quantized,
+    run_trials,
+)
 
 T = TypeVar("T")
 Location = str | PathLike[str]
@@ -125,10 +133,8 @@ def _case(folder: Path, manifest: Manifest, source: Source | None, transformers:
     tolerance = max(
         TOLERANCES[dtype] for dtype in (options.dtype, *(c.dtype for r in manifest.ranks for c in r.caches))
     )
-    rounds_activations = options.quantize is not None and options.target == "cpu"
     return Case(
         plan_for(spec, text, quantized=options.quantize is not None),
-        max(tolerance, rounds_activations * ROUNDED_ACTIVATIONS_TOLERANCE),
         tolerance,
         source,
         no_source="a Block has no reference; compare it with a NumPy or torch model of your own",
@@ -163,14 +169,23 @@ def _shared_plan(comm: Any, spec: ModelSpec, plan: Plan, judges: list[Judge]) ->
 def _observe(
     folder: Path, manifest: Manifest, world: World, plan: Plan, extras: Extras, **settings: Any
 ) -> Observations:
-    """The trials run the graphs exactly as they ship. Only then are they loaded with their insides shown."""
-    seen = Observations()
-    engine = Engine(folder, manifest, world, check_finite=False, **settings)
-    run_trials(seen, plan, [partial(BuildRun, engine, extras)])
-    engine.unload()
+    """Loads the graphs in turn as they ship, for the trials, and with their insides shown.
+
+    A model can magnify the rounding of activations into what looks like a fault, so only the quantization
+    trial keeps that on.
+    """
+    seen, quantized = Observations(), manifest.options.quantize is not None
+
+    def loaded(**how: Any) -> Start:
+        return partial(
+            BuildRun, Engine(folder, manifest, world, check_finite=False, **how, **settings), extras
+        )
+
+    if quantized:
+        run_quantized(seen, plan, loaded())
+    run_trials(seen, plan, [loaded(exact_activations=quantized)])
     if not manifest.block:
-        engine = Engine(folder, manifest, world, check_finite=False, probes=True, **settings)
-        run_probed(seen, plan, partial(BuildRun, engine, extras))
+        run_probed(seen, plan, loaded(exact_activations=quantized, probes=True))
     return seen
 
 
@@ -206,11 +221,9 @@ def _verify_foreign(path: Path, given: Location | None, settings: Settings, tran
         plan = plan_for(spec, text, quantized=graph.quantized, free_batches=False)
     else:
         plan = Plan(*token_rows(graph.vocab_size, text, TRIAL_TOKENS), True, True, free_batches=False)
-    tolerance = max(TOLERANCES[graph.precision], graph.quantized * ROUNDED_ACTIVATIONS_TOLERANCE)
     case = Case(
         plan,
-        tolerance,
-        tolerance,
+        max(TOLERANCES[graph.precision], graph.quantized * ROUNDED_ACTIVATIONS_TOLERANCE),
         source,
         no_source="" if source else "it needs --source",
         quantize="int4" if graph.quantized else None,
@@ -227,4 +240,6 @@ def _verify_foreign(path: Path, given: Location | None, settings: Settings, tran
     plan = _shared_plan(None, spec, plan, [judge]) if spec and judge.near else plan
     run_trials(seen, plan, [partial(ForeignRun, graph), partial(ForeignRun, graph, left=True)])
     run_probed(seen, plan, partial(ForeignRun, graph))
+    if graph.quantized:
+        run_quantized(seen, plan, partial(ForeignRun, graph))
     return judge.report(path, structure, seen, plan.far)
