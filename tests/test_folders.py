@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from graphbuilder.core.folder import replacing
 from tests import tiny
 
 SPEC = gb.AttentionSpec(hidden_size=16, heads=2, max_length=64)
-RELEASED = Path(__file__).with_name("released")
 # Dies, as if killed, at its n-th step that changes the folder.
 DYING = """
 import os, sys, graphbuilder as gb
@@ -110,16 +108,3 @@ def test_the_memory_of_a_build_does_not_grow_with_the_layers(tmp_path, quantize)
 
     layer_bytes = 4 * (4 * 512 + 3 * 2048) * 512
     assert peak(4) - peak(1) < layer_bytes / 2
-
-
-@pytest.mark.parametrize("folder", sorted(RELEASED.iterdir()), ids=lambda folder: folder.name)
-def test_builds_in_every_released_format_still_open(folder):
-    with np.load(folder / "expected.npz") as saved, gb.load(folder) as model:
-        inputs, expected = saved["input"], saved["output"]
-        state = model.start()
-        steps = [
-            state.feed(step, **({"all_positions": True} if model.is_decoder else {}))
-            for step in np.split(inputs, [4, 5], 1)
-        ]
-    assert tiny.relative_error(np.concatenate(steps, 1), expected) < 1e-4
-    assert model.is_decoder or gb.verify(folder).ok

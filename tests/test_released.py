@@ -1,0 +1,69 @@
+"""What released versions promised: their builds still run and verify, and their programs still work.
+
+Everything in tests/released was made by a released commit, and is never rebuilt or edited.
+"""
+
+import inspect
+import json
+import subprocess
+import sys
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphbuilder as gb
+from tests import tiny
+from tests.commands import succeeds
+
+RELEASED = Path(__file__).with_name("released")
+BUILDS = sorted(RELEASED.glob("format-*"))
+PUBLIC_NAMES = json.loads((RELEASED / "public-names.json").read_text())
+PROGRAMS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * ("readme" in path.name))
+    for path in sorted(RELEASED.glob("programs/*.py"))
+]
+
+
+@pytest.mark.parametrize("folder", BUILDS, ids=lambda folder: folder.name)
+def test_a_released_build_gives_what_it_gave(folder):
+    with np.load(folder / "expected.npz") as saved, gb.load(folder) as model:
+        inputs, expected = saved["input"], saved["output"]
+        state, options = model.start(), {"all_positions": True} if model.is_decoder else {}
+        steps = [state.feed(step, **options) for step in np.split(inputs, [4, 5], 1)]
+    assert tiny.relative_error(np.concatenate(steps, 1), expected) < 1e-4
+    assert json.loads(succeeds("inspect", folder, "--json"))["ranks"]
+
+
+# The checkpoint of format-1-decoder was not kept.
+@pytest.mark.parametrize("folder", [b for b in BUILDS if b.name != "format-1-decoder"], ids=lambda b: b.name)
+def test_a_released_build_verifies(folder):
+    from_checkpoint = json.loads((folder / "manifest.json").read_text())["source"]["kind"] == "folder"
+    report = gb.verify(folder, source=RELEASED / "checkpoint" if from_checkpoint else None, threads=1)
+    assert report.ok, report.checks
+    assert report["chunking"].status == "passed"
+
+
+@pytest.mark.parametrize("name", PUBLIC_NAMES)
+def test_a_released_name_keeps_its_parameters(name):
+    found, promised = reduce(getattr, name.split("."), gb), PUBLIC_NAMES[name]
+    if hasattr(found, "model_fields"):
+        assert set(promised) <= set(found.model_fields)
+    elif promised:
+        parameters = inspect.signature(found).parameters
+        names = [entry.partition("=")[0] for entry in promised]
+        assert [parameter for parameter in parameters if parameter in names] == names
+        for parameter, _, default in (entry.partition("=") for entry in promised):
+            # None may stand for an old default that now depends on another argument.
+            assert not default or repr(parameters[parameter].default) in (default, "None")
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_released_program_still_runs(program, tmp_path):
+    done = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_released_spec_still_builds(tmp_path):
+    assert gb.verify(gb.build(RELEASED / "programs/mqa.toml", tmp_path)).ok
