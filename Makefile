@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-install test-standin gpu test-gpu
+.PHONY: demo test lint test-install test-runtimes test-standin gpu test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed-dev
 
 test-install: $(VENV)/.installed-dev
 	bash tests/install.sh $(BIN)/python
+
+test-runtimes: $(VENV)/runtimes/.installed
+	$(PYTEST) -q -n 2 --dist worksteal -m runtimes tests/runtimes $(ARGS)
 
 test-standin: $(VENV)/.installed-dev
 	$(BIN)/python tests/cuda/standin.py $(PYTEST) -q -n 2 -m standin $(ARGS)
@@ -45,3 +48,7 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 $(VENV)/.installed-dev: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev,mpi]"
 	touch $(VENV)/.installed $@
+
+$(VENV)/runtimes/.installed: tests/runtimes/install.sh tests/runtimes/package.json $(VENV)/.installed-dev
+	bash tests/runtimes/install.sh $(BIN)/pip $(VENV)/runtimes
+	touch $@

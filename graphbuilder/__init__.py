@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graphbuilder.runtime.model import load
     from graphbuilder.verification import check_graph, verify
 
+__version__ = "0.2.0"
 __all__ = [
     "AttentionSpec",
     "Block",

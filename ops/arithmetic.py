@@ -58,6 +58,10 @@ def log(x: Tensor) -> Tensor:
     return _unary("Log", x)
 
 
+def sqrt(x: Tensor) -> Tensor:
+    return _unary("Sqrt", x)
+
+
 def tanh(x: Tensor) -> Tensor:
     return _unary("Tanh", x)
 
@@ -81,6 +85,17 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
 def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
     """The axis stays, with size 1."""
     return _reduce("ReduceSum", x, axis)
+
+
+def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
+    """The axis stays, with size 1."""
+    require_type("reduce_mean", x)
+    return _reduce("ReduceMean", x, axis)
+
+
+def cumulative_sum(x: Tensor, axis: int = -1) -> Tensor:
+    graph, axis = require_type("cumulative_sum", x, dtypes=_NUMBERS), axis_of("cumulative_sum", x, axis)
+    return graph.emit("CumSum", [x, graph.constant(axis)], x.dtype, x.shape)
 
 
 def reduce_max(x: Tensor, axis: int = -1) -> Tensor:

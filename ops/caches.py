@@ -10,12 +10,23 @@ from graphbuilder.core.dtypes import INT32, INT64, PRECISIONS, as_dtype
 from graphbuilder.core.graph import current_graph
 from graphbuilder.core.manifest import CacheEntry
 from graphbuilder.core.specs import Precision
+from graphbuilder.core.target import Feature
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops import arithmetic
 from graphbuilder.ops.checks import axis_of, require, require_type
-from graphbuilder.ops.shapes import arange, merge_heads, pad, size, size_on_device, split_heads, unsqueeze
+from graphbuilder.ops.shapes import (
+    arange,
+    concat,
+    expand,
+    merge_heads,
+    size,
+    size_on_device,
+    split_heads,
+    unsqueeze,
+)
 
-_FAR = 1 << 40
+# Above any length, and still safe in OpenVINO, which computes int64 in 32 bits.
+_FAR = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -76,8 +87,28 @@ def scatter(
     fits = axis > 0 and replaced(update.shape, axis, cache.shape[axis]) == cache.shape
     require("scatter", fits, f"they may differ only on axis {axis}, which cannot be the batch", cache, update)
     require("scatter", start.shape == cache.shape[:1], "there must be one start for each row", cache, start)
-    mode = "circular" if circular else "linear"
-    return graph.emit("TensorScatter", [cache, update, start], cache.dtype, cache.shape, axis=axis, mode=mode)
+    if not graph.target.has(Feature.TENSOR_SCATTER):
+        return _scatter_by_index(cache, update, start, axis, circular)
+    options = {"axis": axis, "mode": "circular" if circular else "linear", "needs": [Feature.TENSOR_SCATTER]}
+    return graph.emit("TensorScatter", [cache, update, start], cache.dtype, cache.shape, **options)
+
+
+def _scatter_by_index(
+    cache: Tensor, update: Tensor, start: Tensor, axis: int, circular: bool = False
+) -> Tensor:
+    """`scatter` as a ScatterND, which every runtime has."""
+    grid = update.shape[: axis + 1]
+
+    def along(index: int, values: Tensor) -> Tensor:
+        return unsqueeze(values, *(other for other in range(len(grid) + 1) if other != index))
+
+    slots = along(0, start) + along(axis, arange(grid[axis]))
+    if circular:
+        capacity = size_on_device(cache.shape[axis])
+        slots = slots - slots // capacity * capacity
+    coordinates = [*(along(index, arange(grid[index])) for index in range(axis)), slots]
+    indices = concat([expand(coordinate, (*grid, 1)) for coordinate in coordinates])
+    return cache.graph.emit("ScatterND", [cache, indices, update], cache.dtype, cache.shape)
 
 
 def without_padding(x: Tensor, lengths: Tensor) -> Tensor:
@@ -139,11 +170,19 @@ class KVCache:
 
     def written(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The cache with the step's keys and values in it."""
-        new_keys, new_values = (
-            scatter(pad(old, 2, self.capacity), arithmetic.cast(new, self.dtype), self.step.past)
-            for old, new in ((self.keys, keys), (self.values, values))
+        return self._written(self.keys, keys), self._written(self.values, values)
+
+    def _written(self, held: Tensor, new: Tensor) -> Tensor:
+        new = arithmetic.cast(new, self.dtype)
+        if self.step.grows_to is None:
+            return scatter(held, new, self.step.past)
+        # Not Pad, in which OpenVINO crashes on an empty past; nor TensorScatter, which warns that it copies.
+        added = self._graph.define("added", size(self.capacity) - size(held.shape[2]))
+        zeros = expand(self._graph.constant([[[[0]]]], self.dtype), replaced(held.shape, 2, added))
+        grown = self._graph.emit(
+            "Concat", [held, zeros], self.dtype, replaced(held.shape, 2, self.capacity), axis=2
         )
-        return new_keys, new_values
+        return _scatter_by_index(grown, new, self.step.past, 2)
 
     def commit(self, keys: Tensor, values: Tensor) -> None:
         """Makes these the cache's outputs."""

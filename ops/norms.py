@@ -1,14 +1,22 @@
 """RMS norm and layer norm over the last axis. Their statistics are computed in float32."""
 
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.arithmetic import cast, reduce_mean, sqrt
 from graphbuilder.ops.checks import fixed, require, require_type
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
     _check("rms_norm", x, weight)
-    return x.graph.emit("RMSNormalization", [x, weight], x.dtype, x.shape, axis=-1, epsilon=float(eps))
+    graph = x.graph
+    if graph.target.has(Feature.RMS_NORM):
+        options = {"axis": -1, "epsilon": float(eps), "needs": [Feature.RMS_NORM]}
+        return graph.emit("RMSNormalization", [x, weight], x.dtype, x.shape, **options)
+    # onnxruntime fuses exactly this pattern into one kernel.
+    wide = cast(x, FLOAT32)
+    squares = graph.emit("Pow", [wide, graph.constant(2, FLOAT32)], FLOAT32, x.shape)
+    return weight * cast(wide / sqrt(reduce_mean(squares) + eps), x.dtype)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:

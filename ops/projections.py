@@ -9,7 +9,7 @@ from graphbuilder.core.weights import Weight
 from graphbuilder.ops.arithmetic import cast, matmul
 from graphbuilder.ops.checks import require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized
-from graphbuilder.ops.shapes import narrow, pad, reshape, unsqueeze
+from graphbuilder.ops.shapes import gather, narrow, pad, reshape, unsqueeze
 
 # MatMulNBits then rounds activations to 8 bits too, which is its only fast path on the CPU.
 _INT8_ARITHMETIC = 4
@@ -51,27 +51,23 @@ def embedding(ids: Tensor, weight: Weight) -> Tensor:
     """The rows `ids` of a table. It shares its storage with a `linear` of the same weight."""
     graph = require_type("embedding", ids, dtypes=INTEGERS)
     if graph.quantize is None:
-        return _gather(parameter(weight), ids)
+        return gather(parameter(weight), ids)
     scheme = SCHEMES[graph.quantize]
     table = quantized(weight, scheme, _scale_dtype(graph))
     if graph.target.fused:
 
         def unpacked(packed: Tensor) -> Tensor:
-            rows = _gather(packed, ids)
+            rows = gather(packed, ids)
             if scheme.bits == 8:
                 return cast(rows, table.scales.dtype)
-            return _gather(graph.constant(_HALVES, table.scales.dtype), cast(rows, INT32))
+            return gather(graph.constant(_HALVES, table.scales.dtype), cast(rows, INT32))
 
         codes = reshape(unpacked(table.codes), (*ids.shape, -1, BLOCK))
         zeros = narrow(reshape(unpacked(table.zeros), (*ids.shape, -1, 1)), -2, 0, codes.shape[-2])
-        values = reshape((codes - zeros) * unsqueeze(_gather(table.scales, ids), -1), (*ids.shape, -1))
+        values = reshape((codes - zeros) * unsqueeze(gather(table.scales, ids), -1), (*ids.shape, -1))
     else:
-        values = _gather(_dequantized(table), ids)
+        values = gather(_dequantized(table), ids)
     return cast(narrow(values, -1, 0, weight.shape[1]), graph.dtype)
-
-
-def _gather(table: Tensor, ids: Tensor) -> Tensor:
-    return table.graph.emit("Gather", [table, ids], table.dtype, (*ids.shape, *table.shape[1:]), axis=0)
 
 
 def _dequantized(matrix: Quantized) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,24 @@ from graphbuilder.core.frequencies import rotary_frequencies
 from graphbuilder.core.graph import current_graph
 from graphbuilder.core.sharding import PADDING_SLACK
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, RotarySpec
+from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Floats, Weight
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.checks import fixed, require, require_type
 from graphbuilder.ops.parameters import parameter
-from graphbuilder.ops.shapes import arange, expand, merge_heads, split_heads, unsqueeze
+from graphbuilder.ops.shapes import (
+    arange,
+    concat,
+    expand,
+    gather,
+    merge_heads,
+    narrow,
+    reshape,
+    split,
+    split_heads,
+    unsqueeze,
+)
 
 
 @dataclass(frozen=True)
@@ -73,17 +86,36 @@ def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None
     merged = x.origin[:1] == ("split_heads",)
     source = merge_heads(x) if merged else x
     dtype = x.dtype if graph.target.gpu else np.dtype(np.float32)
-    turned = graph.emit(
-        "RotaryEmbedding",
-        [cast(source, dtype), cast(table.cos, dtype), cast(table.sin, dtype), positions],
-        dtype,
-        source.shape,
-        interleaved=int(table.interleaved),
-        num_heads=heads,
-        rotary_embedding_dim=2 * pairs,
-    )
-    turned = cast(turned, x.dtype)
+    source, cos, sin = (cast(operand, dtype) for operand in (source, table.cos, table.sin))
+    more: dict[str, Any]
+    options = {"interleaved": int(table.interleaved), "num_heads": heads, "rotary_embedding_dim": 2 * pairs}
+    if graph.target.has(Feature.ROTARY):
+        inputs, more = [source, cos, sin, positions], {"needs": [Feature.ROTARY]}
+    elif graph.target.fused and positions is not None:
+        inputs, more = [source, positions, cos, sin], {"domain": MICROSOFT}
+    else:
+        return cast(
+            _from_primitives(cast(x, dtype), positions, RotaryTable(cos, sin, table.interleaved)), x.dtype
+        )
+    turned = cast(graph.emit("RotaryEmbedding", inputs, dtype, source.shape, **options, **more), x.dtype)
     return split_heads(turned, heads) if merged else turned
+
+
+def _from_primitives(x: Tensor, positions: Tensor | None, table: RotaryTable) -> Tensor:
+    pairs, head_dim = int(table.cos.shape[-1]), int(x.shape[3])
+    cos, sin = (
+        unsqueeze(angles if positions is None else gather(angles, positions), 1)
+        for angles in (table.cos, table.sin)
+    )
+    turning = narrow(x, 3, 0, 2 * pairs)
+    # The two channels of a pair lie along an axis of their own.
+    axis, layout = (4, (pairs, 2)) if table.interleaved else (3, (2, pairs))
+    first, second = split(reshape(turning, (*x.shape[:3], *layout)), [1, 1], axis)
+    cos, sin = unsqueeze(cos, axis), unsqueeze(sin, axis)
+    turned = reshape(concat([first * cos - second * sin, second * cos + first * sin], axis), turning.shape)
+    return (
+        turned if head_dim == 2 * pairs else concat([turned, narrow(x, 3, 2 * pairs, head_dim - 2 * pairs)])
+    )
 
 
 def check_table(op: str, x: Tensor, table: RotaryTable) -> int:

@@ -156,6 +156,13 @@ def take(x: Tensor, indices: Tensor, axis: int = 1) -> Tensor:
     return graph.emit("GatherElements", [x, indices], x.dtype, shape, axis=axis)
 
 
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """The entries `indices` of an axis, which the axes of `indices` replace, as in `numpy.take`."""
+    graph, axis = require_type("gather", indices, dtypes=INTEGERS), axis_of("gather", x, axis)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return graph.emit("Gather", [x, indices], x.dtype, shape, axis=axis)
+
+
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """[batch, seq, heads * head_dim] to [batch, heads, seq, head_dim]."""
     width = fixed("split_heads", x, -1)

@@ -1,9 +1,15 @@
 """Runs the command line as a user does, in a process of its own."""
 
+import signal
 import subprocess
 import sys
 
 GRAPHBUILDER = [sys.executable, "-m", "graphbuilder"]
+
+
+def take_ctrl_c():
+    """For `preexec_fn`. Under nohup the tests ignore SIGINT, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def command(*arguments, launcher=(), **options):

@@ -16,7 +16,7 @@ import pytest
 
 import graphbuilder as gb
 from tests import tiny
-from tests.commands import GRAPHBUILDER, command, refuses, succeeds
+from tests.commands import GRAPHBUILDER, command, refuses, succeeds, take_ctrl_c
 from tests.tampering import editing
 from tests.test_families import label
 
@@ -166,6 +166,7 @@ def talking(folder, *flags, launcher=(), env=None):
         text=True,
         env=env,
         start_new_session=True,
+        preexec_fn=take_ctrl_c,
     )
     family = []
     try:

@@ -47,7 +47,8 @@ def missing_scale(edit):
 
 @fault(1, "attention", target="portable", caught_by="causality")
 def mask_off_by_one(edit):
-    edit.reroute(edit.node("Attention", ATTENTION), 6, "Add", 1)
+    attention = edit.node("Attention", ATTENTION)
+    edit.reroute(attention, 3, "Pad", [0, 0, 0, 1, 0, 0, 0, -1])
 
 
 @fault(1, "attention", family="mistral")

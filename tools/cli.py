@@ -18,7 +18,6 @@ from graphbuilder.tools import launcher
 
 FAULT, REFUSAL = 1, 2
 app = typer.Typer(
-    help="A graph compiler for attention: builds, shards, runs and verifies ONNX models.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -44,22 +43,48 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"graphbuilder {gb.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Exports language models to ONNX, and shards, runs and verifies them."""
+
+
 @app.command()
 def build(
     source: Annotated[
         str, Argument(help="A checkpoint folder, an attention spec, a preset or a Hugging Face id.")
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    runtime: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Export for onnxruntime-X.Y (from 1.22), genai, transformers.js or openvino."
+        ),
+    ] = None,
     target: Annotated[
-        str, Option(metavar="cpu|cuda|portable", help="portable has only standard ops.")
-    ] = "cpu",
+        str | None,
+        Option(metavar="cpu|cuda|portable", help="Default cpu. portable uses only standard ONNX ops."),
+    ] = None,
     dtype: Annotated[
         str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")
     ] = None,
     quantize: Annotated[str | None, Option(metavar="int8|int4", help="Round the weights.")] = None,
     cache: Annotated[
-        str, Option(metavar="static|growing", help="growing has the ecosystem's inputs.")
-    ] = "static",
+        str | None,
+        Option(
+            metavar="static|growing",
+            help="Default static; with --runtime, growing, which has the usual inputs.",
+        ),
+    ] = None,
     max_length: Annotated[int | None, Option(help="Tokens a row can hold. Default: the model's own.")] = None,
     tp: Annotated[int, Option(help="Ranks that split heads, MLP and vocabulary.")] = 1,
     pp: Annotated[str, Option(metavar="N|A,B,...", help="Pipeline stages, or the layers of each.")] = "1",
@@ -73,7 +98,7 @@ def build(
     """Compile a model or an attention layer into a build folder."""
     from graphbuilder.tools.display import show_build
 
-    precision: dict[str, Any] = {"target": target, "dtype": dtype, "quantize": quantize}
+    precision: dict[str, Any] = {"runtime": runtime, "target": target, "dtype": dtype, "quantize": quantize}
     mesh: dict[str, Any] = {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": ring, "patch": patch}
     rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
     show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
@@ -222,6 +247,9 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("GRAPHBUILDER_DEBUG"):
             raise
-        unexpected = f"{type(error).__name__}: {error}\nSet GRAPHBUILDER_DEBUG=1 to see where this came from."
+        unexpected = (
+            f"graphbuilder or one of its libraries failed: {type(error).__name__}: {error}\n"
+            "Set GRAPHBUILDER_DEBUG=1 to see where this came from."
+        )
         launcher.report_failure(str(error) if isinstance(error, Error) else unexpected)
         sys.exit(REFUSAL)

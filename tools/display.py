@@ -11,6 +11,7 @@ from rich.text import Text
 
 from graphbuilder.core.manifest import read_manifest
 from graphbuilder.tools import tables
+from graphbuilder.tools.next_steps import next_steps
 from graphbuilder.tools.tables import Table, size
 
 # Not at run time, since `build` prints too and needs no onnxruntime.
@@ -44,7 +45,8 @@ def show_build(folder: Path) -> None:
     options, length = manifest.options, manifest.spec.max_length
     precision = f"{options.dtype} with {options.quantize} weights" if options.quantize else options.dtype
     where = f"{ranks} rank{'s' * (ranks > 1)}, {options.target}"
-    print(f"Built {folder}: {where}, {precision}, up to {length} tokens, {size(total)}")
+    headline = f"Built {folder}: {where}, {precision}, up to {length} tokens, {size(total)}"
+    print(_printable("\n".join([headline, *next_steps(folder, manifest)])))
 
 
 def show_report(report: "Report") -> None:

@@ -16,6 +16,7 @@ from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.runtime.caches import bytes_per_token
 from graphbuilder.runtime.collectives import Collective
 from graphbuilder.runtime.protos import all_nodes, dtype_of, read_model, shape_of, value_types
+from graphbuilder.tools.next_steps import opens_in
 from graphbuilder.verification.verifier import build_folder
 
 Facts = dict[str, Any]
@@ -36,6 +37,8 @@ def inspect(path: Path) -> Facts:
         if manifest.attention
         else "block",
         "max_length": manifest.spec.max_length,
+        "lowest_onnxruntime": manifest.lowest_onnxruntime,
+        "opens_in": opens_in(manifest),
         "source": manifest.source.model_dump(exclude_none=True),
         "options": manifest.options.model_dump(exclude_none=True),
         "ranks": [_rank_facts(folder, manifest, rank) for rank in range(len(manifest.ranks))],

@@ -40,7 +40,8 @@ def headline(facts: dict[str, Any]) -> str:
         f"{axis} {options[axis]}" for axis in ("pp", "ring", "ulysses", "patch", "tp") if options[axis] > 1
     ]
     parts = [options["target"], options["dtype"], options.get("quantize"), f"{options['cache']} cache", *mesh]
-    return f"{facts['model']} from {facts['source']['location']}: {', '.join(filter(None, parts))}"
+    what = f"{facts['model']} from {facts['source']['location']}: {', '.join(filter(None, parts))}"
+    return f"{what}. Opens in: {'; '.join(facts['opens_in'])}"
 
 
 def checks_table(report: "Report") -> Table:

@@ -6,18 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from graphbuilder.core.errors import SourceError
+from graphbuilder.core.source import TEXT_FILES
 
-TEXT_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
 _SETTINGS = ["config.json", "generation_config.json", *TEXT_FILES]
 _SAFE_WEIGHTS = ["model.safetensors*", "model-*.safetensors", "diffusion_pytorch_model.safetensors*"]
 _PICKLED_WEIGHTS = ["pytorch_model.bin*", "pytorch_model-*.bin"]
@@ -51,7 +41,14 @@ def _snapshot(model_id: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
             return Path(snapshot_download(model_id, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub client raises its own kinds, and those of its HTTP library
+    except Exception as error:
+        # The hub client raises its own kinds, and those of its HTTP library. No other is the hub's fault.
+        if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
+            if isinstance(error, OSError):
+                raise SourceError(
+                    f"cannot store '{model_id}' in Hugging Face's local cache: {error}"
+                ) from None
+            raise
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise SourceError(
             f"'{model_id}' is not a path or a preset, and Hugging Face did not serve it: {reason:.200}"

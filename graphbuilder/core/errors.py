@@ -1,5 +1,8 @@
 """Every error that graphbuilder raises on purpose."""
 
+# What a bug raises, or a library whose interface has changed. Never to be reported as a fault of the input.
+PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError)
+
 
 class Error(Exception):
     """The base of all of graphbuilder's errors. Its message names the cause."""

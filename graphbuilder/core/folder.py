@@ -57,20 +57,27 @@ def _finish(folder: Path) -> None:
     if (ready / MANIFEST).is_file():
         new = read_manifest(ready).files
         for name in _written_by_us(folder) - {MANIFEST, *new}:
-            (folder / name).unlink(missing_ok=True)
+            # A link could lead to files that are not the build's.
+            if (folder / name).parent.resolve().is_relative_to(folder.resolve()):
+                (folder / name).unlink(missing_ok=True)
+                with suppress(OSError):
+                    (folder / name).parent.rmdir()
         for name in (*new, MANIFEST):
             if (ready / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (ready / name).replace(folder / name)
     if ready.is_dir():
-        ready.rmdir()
+        shutil.rmtree(ready)
 
 
 def _refuse_collisions(folder: Path, staging: Path) -> None:
     ours = _written_by_us(folder)
-    for path in sorted(staging.iterdir()):
-        if os.path.lexists(folder / path.name) and path.name not in ours:
+    for path in sorted(staging.rglob("*")):
+        name = path.relative_to(staging).as_posix()
+        shared_subfolder = path.is_dir() and (folder / name).is_dir() and not (folder / name).is_symlink()
+        if os.path.lexists(folder / name) and name not in ours and not shared_subfolder:
             raise FolderError(
-                f"{folder / path.name} is not part of a build that this release can read, so it is not "
+                f"{folder / name} is not part of a build that this release can read, so it is not "
                 "replaced; move it, or choose another folder"
             )
 

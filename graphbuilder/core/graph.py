@@ -1,7 +1,7 @@
 """The graph under construction. Ops find it through `current_graph` or their operands."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
@@ -20,10 +20,10 @@ from graphbuilder.core.dtypes import FLOATS, INT64, DType, as_dtype
 from graphbuilder.core.errors import GraphError, OptionError
 from graphbuilder.core.manifest import CacheEntry, Lowering
 from graphbuilder.core.options import Quantization
-from graphbuilder.core.saving import live_nodes, save_graph, write_model
+from graphbuilder.core.saving import live_nodes, save_graph
 from graphbuilder.core.sharding import Mesh
-from graphbuilder.core.storage import DataFile, Stored
-from graphbuilder.core.target import COLLECTIVES, target_named
+from graphbuilder.core.storage import Stored
+from graphbuilder.core.target import COLLECTIVES, Feature, Target, target_named
 from graphbuilder.core.tensor import Tensor
 
 Type = tuple[DType, Shape]
@@ -57,13 +57,15 @@ class Graph:
 
     def __init__(
         self,
-        target: str = "cpu",
+        target: str | Target = "cpu",
         *,
         dtype: DTypeLike = "float32",
         quantize: Quantization | None = None,
         mesh: Mesh | None = None,
     ) -> None:
-        self.target = target_named(target)
+        self.target = target if isinstance(target, Target) else target_named(target)
+        # The features that its nodes use, which decide the oldest runtime that can open it.
+        self.features: set[Feature] = set()
         self.dtype = as_dtype(dtype)
         if self.dtype not in FLOATS or quantize not in (None, "int8", "int4"):
             raise OptionError(f"weights cannot have dtype={self.dtype} and quantize={quantize!r}")
@@ -126,9 +128,6 @@ class Graph:
         """Writes the graph to `path`, and its weights, if it has any, to `path` + ".data"."""
         save_graph(self, Path(path))
 
-    def write(self, path: Path, data: DataFile) -> None:
-        write_model(self, path, data)
-
     @property
     def nodes(self) -> list[ir.Node]:
         """Those that an output or a collective needs, in order."""
@@ -173,10 +172,15 @@ class Graph:
         *,
         domain: str = "",
         unique: bool = False,
+        needs: Iterable[Feature] = (),
         **attributes: Any,
     ) -> list[Tensor]:
         """Adds a node, or finds its twin. An input, a type or an attribute that is None is left out."""
         self._check_own(op, *(tensor for tensor in inputs if tensor is not None))
+        for feature in needs:
+            if not self.target.has(feature):
+                self.refuse(op, f"it needs {feature.description}, which this runtime lacks")
+            self.features.add(feature)
         values = [None if tensor is None else tensor.value for tensor in inputs]
         while values and values[-1] is None:
             values.pop()

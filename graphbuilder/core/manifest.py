@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -12,20 +12,20 @@ from graphbuilder.core.records import Record
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import AttentionSpec, BlockSpec, DecoderSpec, Precision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 28
 
 ModelSpec = DecoderSpec | AttentionSpec | BlockSpec
 
 
-def _plain_name(name: str) -> str:
-    if name in ("", ".", "..") or any(mark in name for mark in "/\\:\0"):
+def _inside_the_folder(name: str) -> str:
+    if any(part in ("", ".", "..") for part in name.split("/")) or any(mark in name for mark in "\\:\0"):
         raise ValueError(f"the path {name!r} leaves the folder")
     return name
 
 
-FileName = Annotated[str, AfterValidator(_plain_name)]
+FileName = Annotated[str, AfterValidator(_inside_the_folder)]
 
 
 class FileEntry(Record):
@@ -74,6 +74,9 @@ class Manifest(Record):
     generator: Literal["graphbuilder"] = "graphbuilder"
     source: Origin
     options: Options
+    lowest_onnxruntime: Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]
+    # Whether a batch of several rows can add several tokens at once to a cache that is not empty.
+    batched_chunks: bool = True
     decoder: DecoderSpec | None = None
     attention: AttentionSpec | None = None
     block: BlockSpec | None = None
@@ -122,9 +125,15 @@ def read_manifest(folder: Path) -> Manifest:
             "upgrade graphbuilder"
         )
     try:
-        return Manifest(**fields)
+        return Manifest(**(_from_format_1(fields) if version == 1 else fields))
     except DamageError as error:
         raise DamageError(f"{path} is damaged: {error}") from None
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    options = fields.get("options")
+    portable = isinstance(options, dict) and options.get("target") == "portable"
+    return {**fields, "lowest_onnxruntime": "1.28" if portable else "1.32"}
 
 
 def check_size(folder: Path, name: str, entry: FileEntry) -> None:

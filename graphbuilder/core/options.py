@@ -1,17 +1,28 @@
 """The options of a build."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.records import Record
+from graphbuilder.core.runtimes import runtime_named
 from graphbuilder.core.sharding import AXES, Mesh, consecutive, split_evenly
 from graphbuilder.core.specs import Length, Precision
+from graphbuilder.core.target import TARGETS, Target
 
 MAX_RANKS = 1 << 12
 Quantization = Literal["int8", "int4"]
 RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+
+
+def _default_target(fields: dict[str, Any]) -> Any:
+    return "cpu" if fields.get("runtime") is None else runtime_named(fields["runtime"]).targets[0]
+
+
+def _default_cache(fields: dict[str, Any]) -> Literal["static", "growing"]:
+    return "static" if fields.get("runtime") is None else "growing"
 
 
 def _default_dtype(fields: dict[str, Any]) -> Precision:
@@ -23,10 +34,11 @@ class Options(Record):
 
     error_type = OptionError
 
-    target: Literal["cpu", "cuda", "portable"] = "cpu"
+    runtime: str | None = None
+    target: Literal["cpu", "cuda", "portable"] = Field(default_factory=_default_target)
     dtype: Precision = Field(default_factory=_default_dtype)
     quantize: Quantization | None = None
-    cache: Literal["static", "growing"] = "static"
+    cache: Literal["static", "growing"] = Field(default_factory=_default_cache)
     max_length: Length | None = None
     tp: RankCount = 1
     pp: RankCount = 1
@@ -37,6 +49,7 @@ class Options(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_runtime()
         if self.dtype == "bf16" and self.target == "cpu":
             raise ValueError("onnxruntime has no bf16 kernels for the CPU; use --target cuda or --dtype fp32")
         if self.patch > 1 and self.ulysses * self.ring > 1:
@@ -46,6 +59,33 @@ class Options(Record):
         if self.ranks > MAX_RANKS:
             raise ValueError(f"{self.ranks} ranks are past the limit of {MAX_RANKS}")
         return self
+
+    def _check_runtime(self) -> None:
+        if self.runtime is None:
+            return
+        runtime = runtime_named(self.runtime)
+        if self.ranks > 1:
+            raise ValueError(
+                f"{runtime.name} has no collectives, so it cannot run {self.ranks} ranks; "
+                "leave out --runtime, and run the build with graphbuilder"
+            )
+        for flag, value, allowed in (
+            ("target", self.target, runtime.targets),
+            ("dtype", self.dtype, runtime.dtypes),
+            ("cache", self.cache, ("growing",) if runtime.generates else ("growing", "static")),
+        ):
+            if value not in allowed:
+                raise ValueError(f"{runtime.name} takes only --{flag} {' or '.join(allowed)}, not {value}")
+
+    @property
+    def graph_target(self) -> Target:
+        """The target, with only the features that the runtime has."""
+        target = TARGETS[self.target]
+        return replace(target, features=runtime_named(self.runtime).features) if self.runtime else target
+
+    @property
+    def runtime_generates(self) -> bool:
+        return self.runtime is not None and runtime_named(self.runtime).generates
 
     @property
     def ranks(self) -> int:

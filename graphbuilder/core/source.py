@@ -9,6 +9,19 @@ from graphbuilder.core.records import Record
 from graphbuilder.core.specs import AttentionSpec, BlockSpec, DecoderSpec
 from graphbuilder.core.weights import Weights
 
+# The files of a tokenizer and its chat template, which a build keeps.
+TEXT_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
 
 class Origin(Record):
     """Where a source came from, in enough detail to open it again.

@@ -14,7 +14,7 @@ from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers import Attention, Context, Tokens
 from graphbuilder.layers.decoder import decoder
-from graphbuilder.ops.shapes import size_on_device
+from graphbuilder.ops.padding import real_tokens_first
 
 Forward = Callable[[Weights, Tensor, Tokens, Context | None], Tensor]
 
@@ -105,9 +105,8 @@ def _declare_step(options: Options, x: Tensor, *, causal: bool) -> tuple[Tensor,
 
     # The ecosystem pads on either side, and the kernels only on the right.
     mask = graph.input("attention_mask", "int64", ["batch", "total"])
-    positions = graph.input("position_ids", "int64", ["batch", "seq"])
-    new = ops.narrow(mask, 1, ops.size("total") - ops.size("seq"), "seq")
-    padding = ops.argmax(ops.cast(new, "float32"))
-    source = ops.minimum(ops.arange("seq") + padding, size_on_device("seq") - 1)
-    step = ops.Step.from_mask(mask, "seq", ops.maximum(ops.take(positions, source), 0))
-    return ops.take(x, source), Tokens("batch", "seq", step=step), ops.maximum(ops.arange("seq") - padding, 0)
+    order, places = real_tokens_first(ops.narrow(mask, 1, ops.size("total") - ops.size("seq"), "seq"))
+    positions = None
+    if not options.runtime_generates:
+        positions = ops.maximum(ops.take(graph.input("position_ids", "int64", ["batch", "seq"]), order), 0)
+    return ops.take(x, order), Tokens("batch", "seq", step=ops.Step.from_mask(mask, "seq", positions)), places

@@ -14,7 +14,7 @@ from graphbuilder.checkpoint.documents import read_document
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.tensors import read_weights
 from graphbuilder.core.errors import OptionError, SourceError
-from graphbuilder.core.source import Origin, Source
+from graphbuilder.core.source import TEXT_FILES, Origin, Source
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import chatglm, glm, gpt2, gpt_bigcode, llama, mistral, phi3, qwen2, qwen3
@@ -119,7 +119,7 @@ def _open_decoder(folder: Path, origin: Origin) -> Source:
     weights = Renamer(read_weights(folder), strip=FAMILIES[kind].PREFIX)
     with _within(folder / "config.json"):
         spec = FAMILIES[kind].describe(config, weights)
-    text_files = {name: folder / name for name in hub.TEXT_FILES if (folder / name).is_file()}
+    text_files = {name: folder / name for name in TEXT_FILES if (folder / name).is_file()}
     return Source(spec, Weights(weights.weights), origin, text_files, _stop_tokens(folder, config))
 
 

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import onnxruntime as ort
+
 from graphbuilder.core.errors import DeviceError, Error, InputError, OptionError, RankError
 from graphbuilder.core.folder import open_build
 from graphbuilder.core.manifest import Manifest, check_size
+from graphbuilder.core.target import Version
 from graphbuilder.runtime.communicator import DEFAULT_TIMEOUT, World
 from graphbuilder.runtime.devices import HOST, choose_device
 from graphbuilder.runtime.program import Program
@@ -81,6 +84,11 @@ class Engine:
         self.folder, self.manifest, self.world, self.check_finite = folder, manifest, world, check_finite
         self.threads = threads or (0 if world.host_ranks == 1 else max(1, usable_cores() // world.host_ranks))
         options = manifest.options
+        if Version.parse(ort.__version__) < Version.parse(manifest.lowest_onnxruntime):
+            raise DeviceError(
+                f"this build needs onnxruntime {manifest.lowest_onnxruntime}, not {ort.__version__}; "
+                "upgrade it, or build again with --runtime"
+            )
 
         def load(local: int) -> Program:
             communicator = world.communicators[local]

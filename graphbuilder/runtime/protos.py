@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx.helper import get_attribute_value
 
 from graphbuilder.core.errors import DamageError
@@ -15,7 +16,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise DamageError(f"cannot read {path}: {error.strerror}") from None
-    except Exception:  # protobuf's DecodeError, from a package that is onnx's dependency and not ours
+    except DecodeError:
         model = onnx.ModelProto()
     if not (model.graph.node and model.graph.output and model.opset_import):
         raise DamageError(f"{path} is truncated or is not an ONNX model")

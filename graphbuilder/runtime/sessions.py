@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.errors import DamageError, DeviceError
+from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError
 from graphbuilder.runtime.devices import CUDA_PROVIDER, HOST, Device
 
 # onnxruntime keeps these on the host by design when they work on shapes.
@@ -73,6 +73,8 @@ def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_
         session = ort.InferenceSession(
             model.SerializeToString(), options, providers, enable_fallback=0, disabled_optimizers=_NEEDS_CUDNN
         )
+    except (MemoryError, *PROGRAMMING_ERRORS):
+        raise
     except Exception as error:  # onnxruntime's errors share no base class
         blames_device = "NOT_IMPLEMENTED" in str(error) or "CUDA" in str(error)
         raise (DeviceError if blames_device else DamageError)(

@@ -80,6 +80,8 @@ class Stepper:
             # A short row's padding must not run past the rotary table.
             room = self._max_length + PADDING_SLACK - max(self.past)
             width = min(longest - start, self._chunk, room)
+            if len(lengths) > 1 and not self.engine.manifest.batched_chunks:
+                width = 1 if any(self.past) else min(longest, room)
             yield slice(start, start + width), [min(max(length - start, 0), width) for length in lengths]
             start += width
 
@@ -193,4 +195,6 @@ class Stepper:
             return {"past_lengths": past, "lengths": new, "total_length": total}
         past, new = np.array([self.past, lengths], np.int64)[..., None]
         mask = np.concatenate([np.arange(longest_past) < past, np.arange(seq) < new], axis=1, dtype=np.int64)
+        if "position_ids" not in self.engine.programs[0].inputs:
+            return {"attention_mask": mask}
         return {"attention_mask": mask, "position_ids": past + np.arange(seq)}

@@ -3,17 +3,22 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.source import TEXT_FILES
+from graphbuilder.runtime.tokenizer_files import (
+    AddedToken,
+    Document,
+    Files,
+    TokenizerSettings,
+    reading,
+    tokenizer_document,
+    unusable,
+)
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # Protobuf for normalizer_spec { add_dummy_prefix: false }. Appended to a model, it overrides that field.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 # ChatGLM's code, not its files, numbers these from the end of the SentencePiece vocabulary.
@@ -34,7 +39,7 @@ class _Vocabulary(Protocol):
 class Tokenizer:
     """A model's vocabulary with its chat template."""
 
-    def __init__(self, vocabulary: _Vocabulary, settings: "_Settings") -> None:
+    def __init__(self, vocabulary: _Vocabulary, settings: TokenizerSettings) -> None:
         self._vocabulary = vocabulary
         self._settings = settings
 
@@ -89,122 +94,40 @@ class Decoder:
         return rest
 
 
+def read_text_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+
+
 def load_tokenizer(folder: Path) -> Tokenizer:
-    with _reading("the tokenizer's settings"):
-        settings = _Settings(folder)
-    if (path := folder / "tokenizer.json").is_file():
-        with _reading(path.name):
-            return Tokenizer(_Pipeline.from_json(path, settings), settings)
-    if (path := folder / "tokenizer.model").is_file():
-        with _reading(f"{path.name} as a SentencePiece model"):
+    return tokenizer_from(read_text_files(folder))
+
+
+def tokenizer_from(files: Files) -> Tokenizer:
+    settings = TokenizerSettings(files)
+    if (document := tokenizer_document(files, settings)) is not None:
+        with reading("tokenizer.json" if "tokenizer.json" in files else "vocab.json with merges.txt"):
+            return Tokenizer(_Pipeline(document), settings)
+    if "tokenizer.model" in files:
+        with reading("tokenizer.model as a SentencePiece model"):
             kind = _ChatGLM if settings.tokenizer_class == "ChatGLMTokenizer" else _SentencePiece
-            return Tokenizer(kind(path, settings), settings)
-    if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
-        with _reading("vocab.json with merges.txt"):
-            return Tokenizer(_Pipeline.from_merges(folder, settings), settings)
-    raise _unusable("its checkpoint had no tokenizer.json, tokenizer.model, or vocab.json with merges.txt")
-
-
-class _Added(NamedTuple):
-    """A token that is matched whole, before the text is cut into pieces."""
-
-    content: str
-    special: bool = True
-    lstrip: bool = False
-    rstrip: bool = False
-    single_word: bool = False
-    normalized: bool = False
-
-
-class _Settings:
-    """What the small files beside the vocabulary say, ranked as transformers ranks them."""
-
-    def __init__(self, folder: Path) -> None:
-        config, older = _json(folder / "tokenizer_config.json"), _json(folder / "special_tokens_map.json")
-        self.config = config = older | config if "added_tokens_decoder" in config else config | older
-        self.tokenizer_class = str(config.get("tokenizer_class"))
-
-        def content(token: Any) -> str:
-            return str(token["content"] if isinstance(token, dict) else token)
-
-        self.named = {
-            key: content(token)
-            for key, token in config.items()
-            if key.endswith("_token") and isinstance(token, str | dict)
-        }
-        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-        extra = extra.values() if isinstance(extra, dict) else extra
-        self.special = {*self.named.values(), *map(content, extra)}
-
-        self.added = {
-            int(index): _Added(text, special=text in self.special)
-            for text, index in _json(folder / "added_tokens.json").items()
-        }
-        for index, entry in config.get("added_tokens_decoder", {}).items():
-            special = entry.get("special", False) or entry["content"] in self.special
-            fields = {key: entry[key] for key in _Added._fields if key in entry}
-            self.added[int(index)] = _Added(**fields)._replace(special=special)
-
-        if (path := folder / "chat_template.jinja").is_file():
-            template: Any = _text(path)
-        else:
-            template = _json(folder / "chat_template.json").get("chat_template", config.get("chat_template"))
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}
-        self.template: str | None = template.get("default") if isinstance(template, dict) else template
+            return Tokenizer(kind(files["tokenizer.model"], settings), settings)
+    raise unusable("its checkpoint had no tokenizer.json, tokenizer.model, or vocab.json with merges.txt")
 
 
 class _Pipeline:
     """A pipeline of the tokenizers library."""
 
-    def __init__(self, pipeline: Any, settings: _Settings) -> None:
-        from tokenizers import AddedToken
-
-        known = pipeline.get_added_tokens_decoder()
-        for index, token in sorted(settings.added.items()):
-            if index not in known:
-                pipeline.add_tokens([AddedToken(**token._asdict())])
-                if pipeline.token_to_id(token.content) != index:
-                    raise ValueError(f"the added token {token.content!r} cannot have the id {index}")
-        special = {pipeline.token_to_id(text): text for text in settings.special}
-        special.pop(None, None)
-        pipeline.add_special_tokens([text for index, text in special.items() if index not in known])
-        self._silent = {*special, *(i for i, t in pipeline.get_added_tokens_decoder().items() if t.special)}
-        pipeline.no_truncation()
-        pipeline.no_padding()
-        self._pipeline = pipeline
-
-    @classmethod
-    def from_json(cls, path: Path, settings: _Settings) -> "_Pipeline":
+    def __init__(self, document: Document) -> None:
         import tokenizers
 
-        return cls(tokenizers.Tokenizer.from_str(_text(path)), settings)
-
-    @classmethod
-    def from_merges(cls, folder: Path, settings: _Settings) -> "_Pipeline":
-        """Byte-level BPE, as GPT-2 and Qwen2 have."""
-        import tokenizers
-        from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
-
-        merges = re.findall(r"^(?!#version)([^ \n]+) ([^ \n]+)$", _text(folder / "merges.txt"), re.MULTILINE)
-        pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(_json(folder / "vocab.json"), merges))
-        pipeline.decoder = tokenizers.decoders.ByteLevel()
-        spaced = bool(settings.config.get("add_prefix_space"))
-        if settings.tokenizer_class.startswith("Qwen2"):
-            words = Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
-            pipeline.normalizer = tokenizers.normalizers.NFC()
-            pipeline.pre_tokenizer = Sequence([words, ByteLevel(add_prefix_space=spaced, use_regex=False)])
-        else:
-            pipeline.pre_tokenizer = ByteLevel(add_prefix_space=spaced)
-        if pipeline.token_to_id(end := "<|endoftext|>") is not None:
-            pipeline.add_special_tokens([end])
-        if settings.config.get("add_bos_token"):
-            bos = settings.named.get("bos_token", end)
-            pipeline.add_special_tokens([bos])
-            pipeline.post_processor = tokenizers.processors.TemplateProcessing(
-                [bos, "$A"], special_tokens=[(bos, pipeline.token_to_id(bos))]
-            )
-        return cls(pipeline, settings)
+        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(document))
+        # From version 1.0, only a compiled tokenizer encodes.
+        self._pipeline = loaded.compile() if hasattr(loaded, "compile") else loaded
+        for token in document["added_tokens"]:
+            # The library numbers added tokens itself, whatever ids the file states.
+            if self._pipeline.token_to_id(token["content"]) != token["id"]:
+                raise ValueError(f"the added token {token['content']!r} cannot have the id {token['id']}")
+        self._silent = {token["id"] for token in document["added_tokens"] if token["special"]}
 
     def encode(self, text: str, *, templated: bool) -> list[int]:
         return list(self._pipeline.encode(text, add_special_tokens=not templated).ids)
@@ -220,14 +143,16 @@ class _Pipeline:
 class _SentencePiece:
     """A SentencePiece model as Llama's family uses it."""
 
-    def __init__(self, path: Path, settings: _Settings) -> None:
+    def __init__(self, content: bytes, settings: TokenizerSettings) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        self._model = model = SentencePieceProcessor(model_proto=path.read_bytes())
-        self._unspaced = SentencePieceProcessor(model_proto=path.read_bytes() + _NO_DUMMY_PREFIX)
+        self._model = model = SentencePieceProcessor(model_proto=content)
+        self._unspaced = SentencePieceProcessor(model_proto=content + _NO_DUMMY_PREFIX)
         self._config = settings.config
         controls = [i for i in range(len(model)) if model.is_control(i) or model.is_unknown(i)]
-        self._added = {i: _Added(model.id_to_piece(i)) for i in controls} | settings.added
+        self._added = {
+            i: AddedToken(content=model.id_to_piece(i), special=True) for i in controls
+        } | settings.added
 
     def encode(self, text: str, *, templated: bool) -> list[int]:
         ids = []
@@ -259,7 +184,7 @@ class _ChatGLM(_SentencePiece):
     def encode(self, text: str, *, templated: bool) -> list[int]:
         ids = {name: len(self._model) + i for i, name in enumerate(_CHATGLM_MARKS + _CHATGLM_ROLES)}
         # Only a template's roles are looked for in the text: `sop` is also part of "philosophy".
-        roles = {ids[name]: _Added(name) for name in _CHATGLM_ROLES if templated}
+        roles = {ids[name]: AddedToken(content=name) for name in _CHATGLM_ROLES if templated}
         tokens = [ids["[gMASK]"], ids["sop"]]
         for part in _split(text.removeprefix("[gMASK]sop"), roles):
             tokens += [part] if isinstance(part, int) else self._model.encode(part)
@@ -269,7 +194,7 @@ class _ChatGLM(_SentencePiece):
         return super().piece(token) if token < len(self._model) else None
 
 
-def _split(text: str, added: dict[int, _Added]) -> Iterator[str | int]:
+def _split(text: str, added: dict[int, AddedToken]) -> Iterator[str | int]:
     """The ids of the added tokens in `text`, and the stretches before, between and after them."""
     present = [(i, token) for i, token in added.items() if token.content and token.content in text]
     patterns = [
@@ -281,26 +206,3 @@ def _split(text: str, added: dict[int, _Added]) -> Iterator[str | int]:
         yield from (text[done : match.start()], int(str(match.lastgroup)[1:]))
         done = match.end()
     yield text[done:]
-
-
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
-
-
-def _json(path: Path) -> dict[str, Any]:
-    with _reading(path.name):
-        return {**json.loads(_text(path))} if path.is_file() else {}
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise _unusable(f"cannot read {what} ({error!s:.200})") from None
-
-
-def _unusable(reason: str) -> InputError:
-    return InputError(f"this build has no usable tokenizer: {reason}. Token ids still work as its input")

@@ -73,7 +73,7 @@ def _examine(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -> _
         problems["files"] = str(error)
     try:
         model = read_model(folder / entry.graph)
-        if unlisted := data_files(model).keys() - {entry.data}:
+        if unlisted := data_files(model).keys() - {entry.data and Path(entry.data).name}:
             raise DamageError(f"{entry.graph} reads {min(unlisted)}, which is not its data file")
         types = value_types(model.graph)
         collectives = [Collective.parse(n, rank, types) for n in model.graph.node if n.domain == COLLECTIVES]

@@ -1,6 +1,7 @@
 """`gb.verify`: finds the source, runs the trials, and has them judged."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -87,11 +88,14 @@ def build_folder(path: Path) -> Path | None:
     """The build that `path` is, or is a graph of. None for any other file."""
     if not path.is_file():
         return path
-    try:
-        manifest = read_manifest(path.parent)
-    except FolderError:
-        return path.parent if path.name == MANIFEST else None
-    return path.parent if path.name in (MANIFEST, *(rank.graph for rank in manifest.ranks)) else None
+    if path.name == MANIFEST:
+        return path.parent
+    # A build for transformers.js keeps its graph in a subfolder.
+    for folder in path.absolute().parents[:2]:
+        with suppress(FolderError):
+            if path.absolute() in (folder / rank.graph for rank in read_manifest(folder).ranks):
+                return folder
+    return None
 
 
 def _source_of(manifest: Manifest, given: Location | None) -> Source | None:

@@ -2,15 +2,16 @@
 
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.lowerings.problem import Problem
-from graphbuilder.ops.shapes import concat, merge_heads, split_heads
+from graphbuilder.ops.shapes import concat, merge_heads, size_on_device, split_heads
 
 NAME = "group_query"
 WHY = "GroupQueryAttention does the rotary, the cache's write and attention in one kernel"
-_UNUSED_INPUTS = [None] * 7
+# Those between attention_bias and query_seqlens.
+_UNUSED_INPUTS = [None] * 5
 
 
 def declines(problem: Problem) -> str | None:
@@ -27,6 +28,8 @@ def declines(problem: Problem) -> str | None:
         return f"it has no {cache.dtype} kernel on this target"
     if problem.head_dim % 8:
         return f"the head size {problem.head_dim} does not divide by 8"
+    if mask.window is not None and not (target.has(Feature.GQA_WINDOW) or cache.step.grows_to):
+        return "its window is off by one before onnxruntime 1.24"
     return None
 
 
@@ -51,16 +54,33 @@ def emit(problem: Problem) -> list[Tensor]:
         (cast(concat(parts), cache.dtype), None, None) if packed else (cast(x, cache.dtype) for x in parts)
     )
     table, (back, _) = problem.rotary, problem.mask.reach
+    target, seq, needs = problem.graph.target, problem.q.shape[2], []
+    window = bias = query_lengths = None
+    if back is not None and target.has(Feature.GQA_WINDOW):
+        window = back + 1
+        needs.append(Feature.GQA_WINDOW)
+    elif back is not None:
+        assert step.grows_to is not None
+        hidden = problem.cached_mask().bias(seq, step.grows_to)
+        assert hidden is not None
+        bias = cast(hidden, cache.dtype)
+    if target.has(Feature.GQA_QUERY_LENGTHS):
+        ends, query_lengths = step.past + step.lengths, cast(step.lengths, INT32)
+        needs.append(Feature.GQA_QUERY_LENGTHS)
+    else:
+        # Padding passes for real tokens. None of those sees it, and the next step writes over it.
+        ends = step.past + size_on_device(seq)
     present = (cache.dtype, replaced(cache.keys.shape, 2, cache.capacity))
     output, keys, values = problem.graph.emit_many(
         "GroupQueryAttention",
         [
             *(q, k, v, cache.keys, cache.values),
-            cast(step.past + step.lengths - 1, INT32),
+            cast(ends - 1, INT32),
             step.total,
             *((table.cos, table.sin) if table else (None, None)),
+            *(None, bias),
             *_UNUSED_INPUTS,
-            cast(step.lengths, INT32),
+            query_lengths,
         ],
         [(cache.dtype, parts[0].shape), present, present],
         domain=MICROSOFT,
@@ -68,7 +88,8 @@ def emit(problem: Problem) -> list[Tensor]:
         kv_num_heads=problem.kv_heads,
         scale=problem.scale,
         softcap=problem.softcap and float(problem.softcap),
-        local_window_size=None if back is None else back + 1,
+        local_window_size=window,
+        needs=needs,
         do_rotary=int(table is not None),
         rotary_interleaved=int(table is not None and table.interleaved),
     )

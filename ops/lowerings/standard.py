@@ -2,11 +2,12 @@
 
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.target import Feature
 from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.lowerings.primitive import sees_a_key
 from graphbuilder.ops.lowerings.problem import Problem
-from graphbuilder.ops.shapes import expand, size_on_device, unsqueeze
+from graphbuilder.ops.shapes import expand, unsqueeze
 
 NAME = "standard"
 WHY = "ONNX's Attention op takes any mask"
@@ -14,6 +15,8 @@ _FLOAT32_CODE = 1
 
 
 def declines(problem: Problem) -> str | None:
+    if not problem.graph.target.has(Feature.ATTENTION):
+        return "the runtime has no reliable Attention op"
     if problem.softcap and problem.graph.target.gpu:
         return "softcap beside a mask is not known to be applied in the right order on a GPU"
     return None
@@ -28,16 +31,16 @@ def lower(problem: Problem) -> Tensor:
     causal = False
     if simple and mask.causal and mask.key_lengths is None and mask.query_offset is None:
         causal = True
-    elif simple and mask.causal and problem.cache and problem.whole_step:
-        # Given lengths, the op lines the last query up with each row's last key.
-        causal, lengths = True, problem.cache.step.past + size_on_device(queries)
     elif simple and not mask.causal and mask.key_lengths is not None:
         lengths = expand(mask.key_lengths, (batch,))
         seeing = unsqueeze(lengths > 0, 1, 2, 3)
     elif (bias := mask.bias(queries, k.shape[2])) is not None:
-        # After the cast, in which a very negative number may become -inf.
+        # A causal step on a cache comes here too. is_causal with nonpad_kv_seqlen could say the same, but
+        # onnxruntime changed how that pair aligns in 1.28, within one opset.
+        # `seeing` is found after the cast, in which a very negative number may become -inf.
         bias = cast(bias, q.dtype)
-        seeing = sees_a_key(cast(bias, FLOAT32))
+        # A cached query sees at least itself, unless a dense mask hides that.
+        seeing = None if problem.cache and mask.causal and simple else sees_a_key(cast(bias, FLOAT32))
         bias = expand(bias, replaced(bias.shape, 2, queries))
 
     output = plain.graph.emit(
@@ -45,6 +48,7 @@ def lower(problem: Problem) -> Tensor:
         [q, k, v, bias, None, None, lengths],
         q.dtype,
         replaced(q.shape, 3, v.shape[3]),
+        needs=[Feature.ATTENTION],
         is_causal=int(causal),
         scale=plain.scale,
         softcap=plain.softcap and float(plain.softcap),

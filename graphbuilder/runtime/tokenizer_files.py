@@ -1,0 +1,180 @@
+"""Reads a checkpoint's tokenizer files into plain data."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from graphbuilder.core.errors import PROGRAMMING_ERRORS, InputError
+
+Files = Mapping[str, bytes]
+Document = dict[str, Any]
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_END_OF_TEXT = "<|endoftext|>"
+
+
+class AddedToken(BaseModel):
+    """A token that is matched whole, before the text is cut into pieces."""
+
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _Config(BaseModel):
+    """The keys of tokenizer_config.json whose structure matters."""
+
+    added_tokens_decoder: dict[int, AddedToken] = {}
+    extra_special_tokens: list[str | AddedToken] | dict[str, str | AddedToken] | None = None
+    additional_special_tokens: list[str | AddedToken] | None = None
+    chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+
+
+class _ListedToken(AddedToken):
+    id: int
+
+
+class _Pipeline(BaseModel):
+    """The same, of tokenizer.json."""
+
+    model: dict[str, Any]
+    added_tokens: list[_ListedToken] = []
+
+
+class TokenizerSettings:
+    """What the small files beside the vocabulary say, ranked as transformers ranks them."""
+
+    def __init__(self, files: Files) -> None:
+        config, older = _json(files, "tokenizer_config.json"), _json(files, "special_tokens_map.json")
+        self.config = config = older | config if "added_tokens_decoder" in config else config | older
+        self.tokenizer_class = str(config.get("tokenizer_class"))
+        with reading("the tokenizer's settings"):
+            checked = _Config.model_validate(config | _json(files, "chat_template.json"))
+            listed = TypeAdapter(dict[str, int]).validate_python(_json(files, "added_tokens.json"))
+            # bos_token, eos_token and the like, by those names.
+            self.named = {
+                key: token if isinstance(token, str) else AddedToken.model_validate(token).content
+                for key, token in config.items()
+                if key.endswith("_token") and isinstance(token, str | dict)
+            }
+            template = (
+                _text(files["chat_template.jinja"])
+                if "chat_template.jinja" in files
+                else checked.chat_template
+            )
+        extra = checked.extra_special_tokens or checked.additional_special_tokens or []
+        extra = list(extra.values()) if isinstance(extra, dict) else extra
+        self.special = {*self.named.values(), *(t if isinstance(t, str) else t.content for t in extra)}
+        self.added = {index: AddedToken(content=text) for text, index in listed.items()}
+        self.added |= checked.added_tokens_decoder
+        for token in self.added.values():
+            token.special |= token.content in self.special
+        if isinstance(template, list):
+            template = {entry.name: entry.template for entry in template}
+        self.template = template.get("default") if isinstance(template, dict) else template
+
+
+def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | None:
+    """A tokenizer.json with the settings applied. None if the files hold another kind of tokenizer, or none.
+
+    It is edited as data because the tokenizers library's own editing calls changed in its version 1.0.
+    """
+    if "tokenizer.json" in files:
+        document = _json(files, "tokenizer.json")
+    elif "tokenizer.model" not in files and {"vocab.json", "merges.txt"} <= files.keys():
+        with reading("vocab.json with merges.txt"):
+            document = _byte_level_bpe(files, settings)
+    else:
+        return None
+    with reading("tokenizer.json"):
+        pipeline = _Pipeline.model_validate(document)
+    tokens = {token.id: token for token in pipeline.added_tokens}
+    vocabulary = pipeline.model.get("vocab", {})
+    if isinstance(vocabulary, list):
+        vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
+    known = {vocabulary[text]: AddedToken(content=text) for text in settings.special if text in vocabulary}
+    for index, token in (known | settings.added).items():
+        tokens.setdefault(index, _ListedToken(id=index, **dict(token)))
+    for token in tokens.values():
+        token.special |= token.content in settings.special
+    added = [tokens[index].model_dump() for index in sorted(tokens)]
+    return document | {"added_tokens": added, "truncation": None, "padding": None}
+
+
+def _byte_level_bpe(files: Files, settings: TokenizerSettings) -> Document:
+    """As GPT-2 and Qwen2 have."""
+    vocabulary = _json(files, "vocab.json")
+    merges = re.findall(r"^(?!#version)([^ \n]+) ([^ \n]+)$", _text(files["merges.txt"]), re.MULTILINE)
+    spaced = bool(settings.config.get("add_prefix_space"))
+    byte_level = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": True, "use_regex": True}
+    document: Document = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+    }
+    if settings.tokenizer_class.startswith("Qwen2"):
+        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+        document["normalizer"] = {"type": "NFC"}
+        document["pre_tokenizer"] = {
+            "type": "Sequence",
+            "pretokenizers": [words, byte_level | {"use_regex": False}],
+        }
+    if _END_OF_TEXT in vocabulary:
+        document["added_tokens"] = [
+            {"id": vocabulary[_END_OF_TEXT], "content": _END_OF_TEXT, "special": True}
+        ]
+    if settings.config.get("add_bos_token"):
+        bos = settings.named.get("bos_token", _END_OF_TEXT)
+        ids = vocabulary | {token.content: index for index, token in settings.added.items()}
+        single = [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        document["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {bos: {"id": bos, "ids": [ids[bos]], "tokens": [bos]}},
+        }
+    return document
+
+
+def _text(content: bytes) -> str:
+    return content.decode("utf-8-sig").replace("\r\n", "\n")
+
+
+def _json(files: Files, name: str) -> Document:
+    with reading(name):
+        document = json.loads(_text(files[name])) if name in files else {}
+        if not isinstance(document, dict):
+            raise ValueError("it must hold an object of keys")
+        return document
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Blames the files for what goes wrong inside, unless it is plainly a fault of the code."""
+    try:
+        yield
+    except (InputError, *PROGRAMMING_ERRORS):
+        raise
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise unusable(f"cannot read {what} ({' '.join(str(error).split()):.200})") from None
+
+
+def unusable(reason: str) -> InputError:
+    return InputError(f"this build has no usable tokenizer: {reason}. Token ids still work as its input")

@@ -1,0 +1,49 @@
+"""What `build` says last: which runtimes can open the result, and what to type."""
+
+import json
+import shlex
+from pathlib import Path
+
+from graphbuilder.core.manifest import Manifest
+from graphbuilder.export.genai import GENAI_CONFIG
+
+
+def opens_in(manifest: Manifest) -> list[str]:
+    """The runtimes, with the one that it was built for first."""
+    options, version = manifest.options, f"onnxruntime {manifest.lowest_onnxruntime} or later"
+    if options.ranks > 1:
+        return [f"graphbuilder, on {version}"]
+    named = {"transformers.js": ["transformers.js", "onnxruntime-web"], "openvino": ["OpenVINO"]}
+    others = ["onnxruntime-genai"] if GENAI_CONFIG in manifest.files else named.get(options.runtime or "", [])
+    return [*others, version, "graphbuilder"]
+
+
+def next_steps(folder: Path, manifest: Manifest) -> list[str]:
+    options, path = manifest.options, shlex.quote(str(folder))
+    device = " --device cuda" * (options.target == "cuda" or options.dtype == "bf16")
+    has_tokenizer = not {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(manifest.files)
+    inputs = '--prompt "Hello"' if has_tokenizer else "--input IN.npz --output OUT.npz"
+    lines = [
+        f"Opens in: {'; '.join(opens_in(manifest))}",
+        "Next:",
+        f"  graphbuilder verify {path}{device}",
+        f"  graphbuilder run {path}{device} {inputs}",
+    ]
+    if options.runtime:
+        return [*lines, f"  {_opening_code(folder, manifest)}"]
+    if options.ranks == 1:
+        lines.append("To export for another runtime or an older onnxruntime, build with --runtime.")
+    return lines
+
+
+def _opening_code(folder: Path, manifest: Manifest) -> str:
+    # A JSON string is a string in Python and in JavaScript too.
+    whole, graph = (json.dumps(str(path.absolute())) for path in (folder, folder / manifest.ranks[0].graph))
+    match manifest.options.runtime:
+        case "genai":
+            return f"in Python: onnxruntime_genai.Model({whole})"
+        case "transformers.js":
+            return f'in JavaScript: await pipeline("text-generation", {whole})'
+        case "openvino":
+            return f"in Python: openvino.compile_model({graph})"
+    return f"in Python: onnxruntime.InferenceSession({graph})"
