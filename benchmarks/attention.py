@@ -38,7 +38,7 @@ def through_feed(folder: Path, cached: int, device: str = "cpu") -> Timer:
 
     def measure() -> list[float]:
         # Back to the same length, so that every round does the same work.
-        state._stepper.past = [cached]
+        state._rows.batch.past = [cached]
         state.feed(x[:, :1])
         return [1e3 * seconds(lambda: state.feed(x[:, :1]), STEPS)]
 

@@ -11,8 +11,8 @@ import graphbuilder as gb
 from benchmarks.attention import HIDDEN, SHAPES, through_feed, through_torch
 from benchmarks.common import in_turns, print_table
 from graphbuilder.runtime import engine
-from graphbuilder.runtime.devices import choose_device
-from graphbuilder.runtime.sessions import Settings
+from graphbuilder.runtime.execution.devices import choose_device
+from graphbuilder.runtime.execution.sessions import Settings
 
 ROUNDS = 7
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import graphbuilder as gb
 from benchmarks.common import GRAPHBUILDER, SMOLLM, in_turns, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
-from graphbuilder.verification.plans import natural_text
-from graphbuilder.verification.trials import TRIAL_TOKENS
+from graphbuilder.core.source import read_text_files
+from graphbuilder.verification.samples import SHORT_TOKENS, natural_text
 
 # One pass over the tokens, where `verify` makes many.
 _PEER = """
@@ -23,7 +23,7 @@ with torch.no_grad():
 def main(work: Path) -> None:
     print_machine()
     checkpoint = download(SMOLLM)
-    tokens = natural_text(gb.build(checkpoint, work), sys.maxsize)[:TRIAL_TOKENS]
+    tokens = natural_text(read_text_files(gb.build(checkpoint, work)), sys.maxsize)[:SHORT_TOKENS]
     commands = {
         "ours": [*GRAPHBUILDER, "verify", work],
         "peer": [sys.executable, "-c", _PEER, checkpoint, *tokens],

@@ -1,57 +1,84 @@
-"""A graph compiler for attention: build, shard, run and verify ONNX models."""
+"""Exports language models to ONNX, and shards, runs and verifies them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from graphbuilder.core.errors import (
+    DamageError,
+    DeviceError,
+    Error,
+    FolderError,
+    GraphError,
+    InputError,
+    NumericError,
+    OptionError,
+    RankError,
+    SourceError,
+)
+
 if TYPE_CHECKING:
     from graphbuilder import layers, ops
-    from graphbuilder.core.errors import Error
-    from graphbuilder.core.graph import Graph
+    from graphbuilder.checkpoint.opening import read_checkpoint
     from graphbuilder.core.specs import AttentionSpec, MLPSpec, NormSpec, RotarySpec
-    from graphbuilder.core.tensor import Tensor
     from graphbuilder.export.build import build
-    from graphbuilder.export.graphs import Block
-    from graphbuilder.runtime.model import load
-    from graphbuilder.verification import check_graph, verify
+    from graphbuilder.models.custom import Block, LanguageModel
+    from graphbuilder.runtime.model import Model, load
+    from graphbuilder.runtime.state import State
+    from graphbuilder.tracing.graph import Graph, current_mesh
+    from graphbuilder.tracing.tensor import Tensor
+    from graphbuilder.verification import Report, check_graph, verify
 
 __version__ = "0.2.0"
 __all__ = [
     "AttentionSpec",
     "Block",
+    "DamageError",
+    "DeviceError",
     "Error",
+    "FolderError",
     "Graph",
+    "GraphError",
+    "InputError",
+    "LanguageModel",
     "MLPSpec",
+    "Model",
     "NormSpec",
+    "NumericError",
+    "OptionError",
+    "RankError",
+    "Report",
     "RotarySpec",
+    "SourceError",
+    "State",
     "Tensor",
     "build",
     "check_graph",
+    "current_mesh",
     "layers",
     "load",
     "ops",
+    "read_checkpoint",
     "verify",
 ]
 
 # Resolved on first use, so that `--help` is quick and importing `core` pulls in nothing above it.
 _HOMES = {
-    "AttentionSpec": "core.specs",
-    "Block": "export.graphs",
-    "Error": "core.errors",
-    "Graph": "core.graph",
-    "MLPSpec": "core.specs",
-    "NormSpec": "core.specs",
-    "RotarySpec": "core.specs",
-    "Tensor": "core.tensor",
-    "build": "export.build",
-    "check_graph": "verification",
-    "load": "runtime.model",
-    "verify": "verification",
+    "checkpoint.opening": ("read_checkpoint",),
+    "core.specs": ("AttentionSpec", "MLPSpec", "NormSpec", "RotarySpec"),
+    "export.build": ("build",),
+    "models.custom": ("Block", "LanguageModel"),
+    "runtime.model": ("Model", "load"),
+    "runtime.state": ("State",),
+    "tracing.graph": ("Graph", "current_mesh"),
+    "tracing.tensor": ("Tensor",),
+    "verification": ("Report", "check_graph", "verify"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

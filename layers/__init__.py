@@ -1,8 +1,10 @@
 """Layers, each written once. They take their share of the work from the current graph's mesh."""
 
+from graphbuilder.core.sharding import HeadPlan
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.attention import Attention, Context
 from graphbuilder.layers.dense import MLP, Linear, Norm
+from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
 
@@ -12,9 +14,11 @@ __all__ = [
     "Context",
     "Embedding",
     "Head",
+    "HeadPlan",
     "Linear",
     "Norm",
     "Tokens",
     "Weight",
     "Weights",
+    "pipeline",
 ]

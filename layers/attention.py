@@ -1,27 +1,28 @@
 """The one attention layer: multi-head, grouped or multi-query; self or cross; on any mesh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
-from graphbuilder.core.graph import current_graph
-from graphbuilder.core.quantization import values_mode
-from graphbuilder.core.sharding import Heads, deal_heads, scaled
+from graphbuilder.core.sharding import HeadPlan, Mesh, deal_heads, scaled
 from graphbuilder.core.specs import AttentionSpec, NormSpec
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers import strategies
 from graphbuilder.layers.dense import Linear, Norm, packed
 from graphbuilder.layers.ring import ring, ring_step
-from graphbuilder.layers.strategies import Core
-from graphbuilder.layers.tokens import Tokens
+from graphbuilder.layers.strategies import AttentionCall, Strategy
+from graphbuilder.layers.tokens import Tokens, model_tokens
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Context:
     """What cross attention attends to: `states` [batch, tokens, width], of which `lengths` [batch] are real.
 
-    With `cached`, K and V are kept between steps, and a later step passes states with no tokens.
+    With `cached`, its K and V are computed on the first step and kept for the later ones.
     """
 
     states: Tensor
@@ -32,39 +33,29 @@ class Context:
 class Attention:
     """Its weights are `{q,k,v,o}_proj.{weight,bias}` and `{q,k}_norm.weight`.
 
-    `index` numbers its cache; by default, caches are numbered as they are made.
+    `index` numbers its cache; by default, that is the layer's number, or the next one free.
     """
 
     def __init__(self, spec: AttentionSpec, weights: Weights, *, index: int | None = None) -> None:
-        graph = current_graph()
-        mesh = self._mesh = graph.mesh
+        graph = self._graph = current_graph()
         self._spec, self._path, self._index = spec, weights.path, index
-        # Cross attention has all of its context on every rank, so it needs no exchange.
-        sharers = 1 if spec.context_size else mesh.ulysses
-        everyones = deal_heads(spec.heads, spec.kv_heads, mesh.tp * sharers)
-        self._query_counts = [len(heads.query) for heads in everyones]
-        self._plan = everyones[mesh.index("tp") * sharers :][:sharers]
-        self._attended = self._plan[mesh.index("ulysses") % sharers]
-        first, last = self._plan[0], self._plan[-1]
-        self._projected = Heads(
-            range(first.query.start, last.query.stop), range(first.kv.start, last.kv.stop)
-        )
+        self._plan = HeadPlan.for_rank(spec, graph.mesh)
+        self._strategy = _strategy(spec, graph.mesh, self._plan)
+        graph.model.heads = graph.model.heads or self._plan.attended
 
         def projection(name: str, in_size: int, heads: int, share: range) -> Linear:
             rows, bias = scaled(share, spec.head_dim), name in spec.qkv_bias
             return Linear(weights.scope(f"{name}_proj"), in_size, heads * spec.head_dim, bias=bias, rows=rows)
 
-        memory = spec.context_size or spec.hidden_size
-        self._q = projection("q", spec.hidden_size, spec.heads, self._projected.query)
-        self._kv = [projection("k", memory, spec.kv_heads, self._projected.kv)]
-        with graph.quantizing(values_mode(graph.quantize)):
-            self._kv.append(projection("v", memory, spec.kv_heads, self._projected.kv))
+        heads, kv_input_size = self._plan.projected, spec.context_size or spec.hidden_size
+        self._q = projection("q", spec.hidden_size, spec.heads, heads.query)
+        self._kv = [projection(name, kv_input_size, spec.kv_heads, heads.kv) for name in "kv"]
         self._out = Linear(
             weights.scope("o_proj"),
             spec.heads * spec.head_dim,
             spec.hidden_size,
             bias=spec.out_bias,
-            columns=scaled(self._projected.query, spec.head_dim),
+            columns=scaled(heads.query, spec.head_dim),
         )
         norm = NormSpec(eps=spec.qk_norm_eps)
         self._norms = {n: Norm(norm, weights.scope(f"{n}_norm"), spec.head_dim) for n in "qk" if spec.qk_norm}
@@ -79,7 +70,9 @@ class Attention:
         head_mask: Tensor | None = None,
     ) -> Tensor:
         """x is [batch, seq, hidden], `mask` [batch, heads, seq, keys] and `head_mask` [heads]."""
-        return self._forward(x, tokens, context, mask, head_mask, probabilities=False)[0]
+        with self._graph.scope(self._path), self._graph.model.mixing_tokens():
+            call, q, k, v = self._prepare(x, tokens, context, mask)
+            return self._project_output(self._scale_heads(self._strategy(call, q, k, v), head_mask))
 
     def with_probabilities(
         self,
@@ -91,81 +84,74 @@ class Attention:
         head_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The output, and the probabilities [batch, heads, seq, keys]."""
-        output, probabilities = self._forward(x, tokens, context, mask, head_mask, probabilities=True)
-        return output, probabilities
+        spec, mesh = self._spec, self._graph.mesh
+        with self._graph.scope(self._path), self._graph.model.mixing_tokens():
+            call, q, k, v = self._prepare(x, tokens, context, mask)
+            if call.tokens.is_split:
+                raise OptionError("no rank holds the probabilities under --ulysses, --ring or --patch")
+            attended, probabilities = ops.attention_and_scores(q, k, v, call.mask, **call.options)
+            output = self._project_output(self._scale_heads(attended, head_mask))
+            sizes = [len(heads.query) for heads in deal_heads(spec.heads, spec.kv_heads, mesh.tp)]
+            return output, ops.all_gather(
+                self._scale_heads(probabilities, head_mask), mesh.group("tp"), 1, sizes=sizes
+            )
 
-    def _forward(
-        self,
-        x: Tensor,
-        tokens: Tokens | None,
-        context: Context | None,
-        mask: Tensor | None,
-        head_mask: Tensor | None,
-        *,
-        probabilities: bool,
-    ) -> list[Tensor]:
-        graph, spec, heads = x.graph, self._spec, self._projected
-        with graph.scope(self._path):
-            tokens = self._checked(x, tokens, context, mask, probabilities)
-            if mask is not None and mask.shape[1] != 1:
-                mask = ops.narrow(mask, 1, self._attended.query.start, len(self._attended.query))
-            q, k, v = self._project(x, context)
-            table = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None
-            core = Core(spec, tokens, table, self._cache(tokens) if spec.causal else None, mask)
-            seen = core.mask
-            if context:
-                k, v = self._remember(context, k, v)
-                rows = None if mask is None else tokens.split(mask, 2)
-                seen = ops.Mask(key_lengths=context.lengths, dense=rows)
+    def _prepare(
+        self, x: Tensor, given: Tokens | None, context: Context | None, dense: Tensor | None
+    ) -> tuple[AttentionCall, Tensor, Tensor, Tensor]:
+        """Everything before the attention itself: its description, and q, k and v."""
+        spec, heads = self._spec, self._plan.attended.query
+        tokens = self._tokens(x, given)
+        self._check(x, tokens, context, dense)
+        if dense is not None and dense.shape[1] != 1:
+            dense = ops.narrow(dense, 1, heads.start, len(heads))
+        q, k, v = self._project(x, context)
+        if context is not None:
+            mask = ops.Mask(
+                key_lengths=context.lengths, dense=None if dense is None else tokens.split(dense, 2)
+            )
+            k, v = self._cached_context_kv(context, k, v) if context.cached else (k, v)
+            return AttentionCall(spec, tokens, mask), q, k, v
+        mask = ops.Mask(causal=spec.causal, window=spec.window, dense=dense)
+        rotary = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None
+        if not spec.causal:
+            return AttentionCall(spec, tokens, replace(mask, key_lengths=tokens.lengths), rotary), q, k, v
+        cache = None if tokens.step is None else self._cache(ring_step(tokens.step, self._graph.mesh), "self")
+        return AttentionCall(spec, tokens, mask, rotary, cache), q, k, v
 
-            if probabilities:
-                results = list(ops.attention_and_scores(q, k, v, seen, **core.options))
-            else:
-                results = [
-                    ops.attention(q, k, v, seen, **core.options) if context else self._self(core, q, k, v)
-                ]
-            if head_mask is not None:
-                factors = ops.unsqueeze(ops.narrow(head_mask, 0, heads.query.start, len(heads.query)), 1, 2)
-                results = [result * factors for result in results]
-            attended = ops.merge_heads(results[0])
-            graph.probe(attended, "attended", heads.query.start * spec.head_dim)
-            output = self._out(attended)
-            graph.probe(output, "output")
-            group = self._mesh.group("tp")
-            return [output, *(ops.all_gather(p, group, 1, sizes=self._query_counts) for p in results[1:])]
+    def _tokens(self, x: Tensor, given: Tokens | None) -> Tokens:
+        if x.rank != 3 or x.shape[2] != self._spec.hidden_size:
+            self._graph.refuse("Attention", f"it takes [batch, seq, {self._spec.hidden_size}]", x)
+        usual = model_tokens()
+        if given is None and usual is not None and x.shape[:2] == (usual.batch, usual.local):
+            return usual
+        return given or Tokens(*x.shape[:2])
 
-    def _checked(
-        self,
-        x: Tensor,
-        tokens: Tokens | None,
-        context: Context | None,
-        mask: Tensor | None,
-        probabilities: bool,
-    ) -> Tokens:
-        graph, spec = x.graph, self._spec
-        if x.rank != 3 or x.shape[2] != spec.hidden_size:
-            graph.refuse("Attention", f"it takes [batch, seq, {spec.hidden_size}]", x)
+    def _check(self, x: Tensor, tokens: Tokens, context: Context | None, dense: Tensor | None) -> None:
+        spec, refuse = self._spec, partial(self._graph.refuse, "Attention")
         if (context is None) != (spec.context_size is None):
-            graph.refuse("Attention", "cross attention needs a context, and self attention takes none")
-        if mask is not None and (mask.rank != 4 or mask.shape[1] not in (1, spec.heads)):
-            graph.refuse("Attention", f"the mask must be [batch, 1 or {spec.heads}, seq, keys]", mask)
-        tokens = tokens or Tokens(*x.shape[:2])
+            refuse("cross attention needs a context, and self attention takes none")
+        if dense is not None and (dense.rank != 4 or dense.shape[1] not in (1, spec.heads)):
+            refuse(f"the mask must be [batch, 1 or {spec.heads}, seq, keys]", dense)
         if x.shape[:2] != (tokens.batch, tokens.local):
-            graph.refuse("Attention", "it takes this rank's tokens: pass tokens.split(x), and the tokens", x)
-        if probabilities and tokens.is_split:
-            raise OptionError("no rank holds the probabilities under --ulysses, --ring or --patch")
-        if mask is not None and self._mesh.ring > 1 and context is None:
+            refuse("it takes this rank's tokens: pass tokens.split(x), and the tokens", x)
+        if tokens is model_tokens() and context is None:
+            if spec.causal and tokens.step is None:
+                refuse("it is causal, but the model keeps no cache; give the Block and the spec one `causal`")
+            if not spec.causal and tokens.step is not None:
+                refuse("it is not causal, so it cannot follow a causal model from one step to the next")
+        if dense is not None and self._graph.mesh.ring > 1 and context is None:
             raise OptionError("--ring takes no dense mask; use --ulysses or --patch")
-        return tokens
 
     def _project(self, x: Tensor, context: Context | None) -> list[Tensor]:
-        head_dim, heads = self._spec.head_dim, self._projected
+        head_dim, heads = self._spec.head_dim, self._plan.projected
         projected = (
             [self._q(x), *packed(context.states, self._kv)] if context else packed(x, [self._q, *self._kv])
         )
+        names: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
         results = []
-        for name, y, share in zip("qkv", projected, (heads.query, heads.kv, heads.kv), strict=True):
-            x.graph.probe(y, name, share.start * head_dim)
+        for name, y, share in zip(names, projected, (heads.query, heads.kv, heads.kv), strict=True):
+            self._graph.probe(y, name, share.start * head_dim)
             if name in self._norms:
                 y = ops.reshape(
                     self._norms[name](ops.reshape(y, (*y.shape[:2], len(share), head_dim))), y.shape
@@ -173,39 +159,43 @@ class Attention:
             results.append(ops.split_heads(y, len(share)))
         return results
 
-    def _self(self, core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mesh = self._mesh
-        strategy = strategies.patch if mesh.patch > 1 else ring if mesh.ring > 1 else strategies.local
-        if mesh.ulysses == 1:
-            return strategy(core, q, k, v)
-        attended = strategy(core, *strategies.to_heads(core.tokens, self._plan, q, k, v))
-        return strategies.to_tokens(core.tokens, self._plan, attended)
-
-    def _cache(self, tokens: Tokens) -> ops.KVCache | None:
-        if (step := tokens.step) is None:
-            return None
-        if self._mesh.ring > 1:
-            step = ring_step(step, self._mesh.index("ring"), self._mesh.ring)
-        spec, kv = self._spec, self._attended.kv
-        return ops.KVCache(
-            step, len(kv), spec.head_dim, index=self._index, dtype=spec.cache_dtype, first_head=kv.start
+    def _scale_heads(self, x: Tensor, head_mask: Tensor | None) -> Tensor:
+        heads = self._plan.projected.query
+        return (
+            x
+            if head_mask is None
+            else x * ops.unsqueeze(ops.narrow(head_mask, 0, heads.start, len(heads)), 1, 2)
         )
 
-    def _remember(self, context: Context, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The context's K and V, written on the first step and only read on later ones."""
-        if not context.cached:
-            return k, v
-        if context.lengths is None:
-            k.graph.refuse("Attention", "a cached context needs its lengths")
-        spec, kv = self._spec, self._attended.kv
-        step = ops.Step(context.lengths * 0, context.lengths, ops.constant([0], "int32"))
-        cache = ops.KVCache(
+    def _project_output(self, attended: Tensor) -> Tensor:
+        merged = ops.merge_heads(attended)
+        self._graph.probe(merged, "attended", self._plan.projected.query.start * self._spec.head_dim)
+        output = self._out(merged)
+        self._graph.probe(output, "output")
+        return output
+
+    def _cache(self, step: ops.Step, kind: Literal["self", "cross"]) -> ops.KVCache:
+        spec, heads = self._spec, self._plan.attended.kv
+        return ops.KVCache(
             step,
-            len(kv),
+            len(heads),
             spec.head_dim,
             index=self._index,
             dtype=spec.cache_dtype,
-            first_head=kv.start,
-            kind="cross",
+            first_head=heads.start,
+            kind=kind,
         )
-        return cache.write(k, v)
+
+    def _cached_context_kv(self, context: Context, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The first step writes them. Later ones bring a context with no tokens, and only read."""
+        if context.lengths is None:
+            self._graph.refuse("Attention", "a cached context needs its lengths")
+        step = ops.Step(context.lengths * 0, context.lengths, ops.constant([0], "int32"))
+        return self._cache(step, "cross").write(k, v)
+
+
+def _strategy(spec: AttentionSpec, mesh: Mesh, plan: HeadPlan) -> Strategy:
+    if spec.context_size:
+        return strategies.local
+    inner = strategies.patch if mesh.patch > 1 else ring if mesh.ring > 1 else strategies.local
+    return inner if mesh.ulysses == 1 else partial(strategies.ulysses, inner, plan.ulysses_group)

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 
 from graphbuilder import ops
-from graphbuilder.core.graph import current_graph
 from graphbuilder.core.quantization import BLOCK
 from graphbuilder.core.specs import Activation, MLPSpec, NormSpec
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.ops.projections import is_quantized
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Tensor
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": ops.silu,
@@ -42,10 +42,10 @@ class Linear:
         self._path = weights.path
         self._weight = weights.take("weight", (out_size, in_size)).rows(rows)
         self._bias = weights.take("bias", (out_size,)).rows(rows) if bias else None
-        self._columns, self._mode = columns, current_graph().quantize
+        self._columns = columns
 
     def __call__(self, x: Tensor) -> Tensor:
-        with x.graph.scope(self._path), x.graph.quantizing(self._mode):
+        with x.graph.scope(self._path):
             y = ops.linear(x, self._weight, columns=self._columns)
             if self._columns is not None:
                 y = ops.all_reduce(y, x.graph.mesh.group("tp"))
@@ -54,13 +54,9 @@ class Linear:
 
 
 def packed(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
-    """Several projections of one input, in one matmul for each run of them that is stored in one way."""
-    results = []
-    for mode, run in groupby(linears, lambda linear: linear._mode):
-        weights = [linear._weight for linear in run]
-        with x.graph.quantizing(mode):
-            results.append(ops.linear(x, Weight.stack("+".join(weight.name for weight in weights), weights)))
-    y = ops.concat(results)
+    """Several projections of one input, as one matrix."""
+    weights = [linear._weight for linear in linears]
+    y = ops.linear(x, Weight.stack("+".join(weight.name for weight in weights), weights))
     if any(linear._bias for linear in linears):
         biases = [lin._bias or Weight.from_array("", np.zeros(lin._weight.shape[0])) for lin in linears]
         y = y + ops.parameter(Weight.stack("+".join(bias.name for bias in biases), biases), y.dtype)
@@ -84,12 +80,8 @@ class Norm:
 
     def of_sum(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
-        if residual is None:
-            return self(x), x
-        with x.graph.scope(self._path):
-            return ops.add_norm(
-                x, residual, *(ops.parameter(w, x.dtype) for w in self._weights), eps=self._eps
-            )
+        total = x if residual is None else x + residual
+        return self(total), total
 
 
 class MLP:
@@ -111,9 +103,11 @@ class MLP:
             else:
                 # Packed, quantized matmuls round their input once. In floats, packing only adds a copy.
                 gate, up = (
-                    packed(x, [self._gate, self._up]) if x.graph.quantize else (self._gate(x), self._up(x))
+                    packed(x, [self._gate, self._up])
+                    if is_quantized(self._up._weight)
+                    else (self._gate(x), self._up(x))
                 )
                 inner = self._activation(gate) * up
             y = self._down(inner)
-            x.graph.probe(y, "mlp")
+            current_graph().probe(y, "mlp")
             return y

@@ -3,10 +3,9 @@
 from functools import partial, reduce
 
 from graphbuilder import ops
-from graphbuilder.core.manifest import Lowering
-from graphbuilder.core.sharding import ring_count, ring_position
-from graphbuilder.core.tensor import Tensor
-from graphbuilder.layers.strategies import Core
+from graphbuilder.core.annotations import Lowering
+from graphbuilder.core.sharding import Mesh, ring_count, ring_position
+from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.ops.partial import (
     Keys,
     for_every_query,
@@ -16,36 +15,38 @@ from graphbuilder.ops.partial import (
     queries_if_past,
 )
 from graphbuilder.ops.shapes import size_on_device
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Tensor
 
 # In zigzag order, a rank's token number i comes before any other rank's token number i + 2.
 _CAUSAL_LEAD = 1
 
 
-def ring(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The step's K and V pass around the ring, each block travelling while the one before is attended to."""
-    graph, tokens, spec = q.graph, core.tokens, core.spec
+    graph, tokens, spec = current_graph(), call.tokens, call.spec
     mesh, kv_heads = graph.mesh, int(k.shape[1])
-    me, positions = mesh.index("ring"), tokens.block_positions(mesh.index("ring"))
+    me, positions = mesh.index("ring"), tokens.member_positions(mesh.index("ring"))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
-    graph.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why))
-    if core.rotary:
+    graph.model.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why))
+    if call.rotary:
         last = tokens.past + size_on_device(tokens.seq) - 1
-        q, k = (ops.rotary(x, ops.minimum(positions, last), core.rotary) for x in (q, k))
+        q, k = (ops.rotary(x, ops.minimum(positions, last), call.rotary) for x in (q, k))
     attend = partial(
         partial_attention,
-        reach=core.mask.reach,
+        reach=call.mask.reach,
         scale=spec.scale or spec.head_dim**-0.5,
         softcap=spec.softcap,
     )
 
     partials = []
     block = ops.concat([k, v], axis=1)
-    if core.cache:
-        block = ops.cast(block, core.cache.dtype)
-        partials.append(_attend_to_past(core, attend, q, *ops.split(block, [kv_heads] * 2, axis=1)))
+    if call.cache:
+        block = ops.cast(block, call.cache.dtype)
+        partials.append(_attend_to_past(call, attend, q, *ops.split(block, [kv_heads] * 2, axis=1)))
     for turn in range(mesh.ring):
         arrival = ops.start_shift(block, mesh.group("ring")) if turn < mesh.ring - 1 else None
-        held = tokens.block_positions((me - turn) % mesh.ring)
+        held = tokens.member_positions((me - turn) % mesh.ring)
         block_k, block_v = ops.split(block, [kv_heads] * 2, axis=1)
         keys = Keys(block_k, block_v, held, held < tokens.end)
         partials.append(attend(q, positions, keys, lead=_CAUSAL_LEAD if spec.causal else None))
@@ -55,28 +56,33 @@ def ring(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return ops.cast(parts_of(partials[0])[0], q.dtype)
 
 
-def _attend_to_past(core: Core, attend: "partial[Tensor]", q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_to_past(
+    call: AttentionCall, attend: "partial[Tensor]", q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
     """Writes the cache. Cached tokens stay where they are: the queries, which are fewer, go to them."""
-    cache, tokens, mesh = core.cache, core.tokens, q.graph.mesh
+    cache, tokens, mesh = call.cache, call.tokens, q.graph.mesh
     assert cache is not None and tokens.step is not None
     me, members, group = mesh.index("ring"), mesh.ring, mesh.group("ring")
     cached_k, cached_v = cache.write(k, v)
     positions = ops.unsqueeze(ring_position(ops.arange(cache.capacity), me, members), 0)
     keys = Keys(cached_k, cached_v, positions, positions < tokens.past)
 
-    asking = queries_if_past(tokens.step.total, tokens.seq, tokens.block)
+    asking = queries_if_past(tokens.step.total, tokens.seq, tokens.per_member)
     everyones = ops.all_gather(ops.narrow(q, 2, 0, asking), group, axis=2)
-    asked_at = ops.concat([ops.narrow(tokens.block_positions(m), 1, 0, asking) for m in range(members)], 1)
+    asked_at = ops.concat([ops.narrow(tokens.member_positions(m), 1, 0, asking) for m in range(members)], 1)
     answers = attend(everyones, asked_at, keys, lead=None)
 
     batch, heads, _, width = answers.shape
     by_member = ops.transpose(ops.reshape(answers, (batch, heads, members, asking, width)), (2, 0, 1, 3, 4))
     mine = ops.split(ops.all_to_all(by_member, group, [1] * members, [1] * members), [1] * members, axis=0)
     merged = reduce(merge_partials, [ops.reshape(answer, answer.shape[1:]) for answer in mine])
-    return for_every_query(merged, tokens.block)
+    return for_every_query(merged, tokens.per_member)
 
 
-def ring_step(step: ops.Step, member: int, members: int) -> ops.Step:
-    """The step as one member's part of the cache sees it."""
+def ring_step(step: ops.Step, mesh: Mesh) -> ops.Step:
+    """The step as this rank's part of the cache sees it."""
+    member, members = mesh.index("ring"), mesh.ring
+    if members == 1:
+        return step
     past = ring_count(step.past, member, members)
     return ops.Step(past, ring_count(step.past + step.lengths, member, members) - past, step.total)

@@ -1,5 +1,6 @@
-"""How attention's core, (q, k, v) to output, reaches the keys that other ranks hold."""
+"""How attention gets from (q, k, v) to its output when other ranks hold some of the keys."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,26 +8,19 @@ from graphbuilder import ops
 from graphbuilder.core.dims import product
 from graphbuilder.core.sharding import Heads
 from graphbuilder.core.specs import AttentionSpec
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.layers.tokens import Tokens
+from graphbuilder.tracing.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Core:
-    """What every strategy needs of a layer. `dense` is its mask input, cut to this rank's heads."""
+class AttentionCall:
+    """One call of an attention layer, as a strategy receives it. A dense mask is cut to this rank's heads."""
 
     spec: AttentionSpec
     tokens: Tokens
-    rotary: ops.RotaryTable | None
-    cache: ops.KVCache | None
-    dense: Tensor | None
-
-    @property
-    def mask(self) -> ops.Mask:
-        lengths = None if self.cache or self.spec.causal else self.tokens.lengths
-        return ops.Mask(
-            causal=self.spec.causal, window=self.spec.window, key_lengths=lengths, dense=self.dense
-        )
+    mask: ops.Mask
+    rotary: ops.RotaryTable | None = None
+    cache: ops.KVCache | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -38,25 +32,35 @@ class Core:
         }
 
 
-def local(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+Strategy = Callable[[AttentionCall, Tensor, Tensor, Tensor], Tensor]
+
+
+def local(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """All the step's tokens are here."""
-    return ops.attention(q, k, v, core.mask, **core.options)
+    return ops.attention(q, k, v, call.mask, **call.options)
 
 
-def patch(core: Core, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def patch(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Gathers every rank's K and V in one collective, and attends this rank's queries to them."""
-    tokens, kv_heads = core.tokens, int(k.shape[1])
-    if core.rotary:
-        q, k = (ops.rotary(x, tokens.positions(), core.rotary) for x in (q, k))
+    tokens, kv_heads = call.tokens, int(k.shape[1])
+    if call.rotary:
+        q, k = (ops.rotary(x, tokens.positions(), call.rotary) for x in (q, k))
     both = tokens.join(ops.concat([ops.merge_heads(k), ops.merge_heads(v)]))
-    k, v = (ops.split_heads(x, kv_heads) for x in ops.split(both, [kv_heads * core.spec.head_dim] * 2))
-    dense = None if core.dense is None else tokens.split(core.dense, 2)
-    mask = replace(core.mask, query_offset=tokens.first_in_block, dense=dense)
-    return ops.attention(q, k, v, mask, **{**core.options, "rotary": None})
+    k, v = (ops.split_heads(x, kv_heads) for x in ops.split(both, [kv_heads * call.spec.head_dim] * 2))
+    dense = None if call.mask.dense is None else tokens.split(call.mask.dense, 2)
+    mask = replace(call.mask, query_offset=tokens.first_in_member, dense=dense)
+    return ops.attention(q, k, v, mask, **{**call.options, "rotary": None})
 
 
-def to_heads(tokens: Tokens, plan: list[Heads], q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Ulysses' first exchange: from my tokens and all heads to the block's tokens and my heads."""
+def ulysses(
+    inner: Strategy, plan: Sequence[Heads], call: AttentionCall, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """Trades tokens for heads, attends by the `inner` strategy, and trades back."""
+    return _to_tokens(call.tokens, plan, inner(call, *_to_heads(call.tokens, plan, q, k, v)))
+
+
+def _to_heads(tokens: Tokens, plan: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Ulysses' first exchange: from my tokens and all heads to the group's tokens and my heads."""
     mesh = q.graph.mesh
     batch, _, length, head_dim = q.shape
 
@@ -79,19 +83,19 @@ def to_heads(tokens: Tokens, plan: list[Heads], q: Tensor, k: Tensor, v: Tensor)
     by_token = ops.transpose(
         ops.reshape(arrived, (len(plan), count, batch, length, head_dim)), (2, 0, 3, 1, 4)
     )
-    block = ops.reshape(by_token, (batch, tokens.block, -1))
+    whole = ops.reshape(by_token, (batch, tokens.per_member, -1))
     if mesh.ring == 1:
-        block = ops.narrow(block, 1, 0, tokens.seq)
+        whole = ops.narrow(whole, 1, 0, tokens.seq)
     heads = [len(mine.query), len(mine.kv), len(mine.kv)]
-    return list(map(ops.split_heads, ops.split(block, [n * int(head_dim) for n in heads]), heads))
+    return list(map(ops.split_heads, ops.split(whole, [n * int(head_dim) for n in heads]), heads))
 
 
-def to_tokens(tokens: Tokens, plan: list[Heads], attended: Tensor) -> Tensor:
+def _to_tokens(tokens: Tokens, plan: Sequence[Heads], attended: Tensor) -> Tensor:
     """Ulysses' second exchange, which undoes the first."""
     batch, heads, _, head_dim = attended.shape
     ranks, length = len(plan), tokens.local
-    block = ops.pad(ops.merge_heads(attended), 1, tokens.block)
-    by_rank = ops.transpose(ops.reshape(block, (batch, ranks, length, heads, head_dim)), (1, 3, 0, 2, 4))
+    whole = ops.pad(ops.merge_heads(attended), 1, tokens.per_member)
+    by_rank = ops.transpose(ops.reshape(whole, (batch, ranks, length, heads, head_dim)), (1, 3, 0, 2, 4))
     arrived = ops.all_to_all(
         ops.reshape(by_rank, (product([ranks, heads]), batch, length, head_dim)),
         attended.graph.mesh.group("ulysses"),

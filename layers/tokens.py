@@ -1,34 +1,62 @@
 """Which of a step's tokens this rank holds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from graphbuilder import ops
 from graphbuilder.core.dims import Dim, product
-from graphbuilder.core.graph import current_graph
 from graphbuilder.core.sharding import SEQUENCE_AXES, ring_count, ring_position, tokens_per_rank
-from graphbuilder.core.tensor import Tensor
+from graphbuilder.core.signature import LOCAL_TOKENS, WANTED_TOKENS
 from graphbuilder.ops.shapes import size_on_device
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Tensor
+
+_of_the_model: ContextVar["Tokens | None"] = ContextVar("tokens", default=None)
+
+
+def model_tokens() -> "Tokens | None":
+    """Those that the model being traced was given."""
+    return _of_the_model.get()
 
 
 class Tokens:
     """A step of `seq` tokens a row, dealt over the sequence-parallel ranks.
 
     `step` gives causal layers a cache. Without one, `lengths` [batch] may say how many tokens are real.
+    `logit_positions` [batch, wanted] are the tokens that a language model must give logits for.
     Every rank holds equally many tokens, so some hold padding.
     """
 
     def __init__(
-        self, batch: Dim, seq: Dim, *, step: ops.Step | None = None, lengths: Tensor | None = None
+        self,
+        batch: Dim,
+        seq: Dim,
+        *,
+        step: ops.Step | None = None,
+        lengths: Tensor | None = None,
+        logit_positions: Tensor | None = None,
     ) -> None:
-        graph = current_graph()
-        self.batch, self.seq, self.step = batch, seq, step
+        graph = self._graph = current_graph()
+        self.batch, self.seq, self.step, self.logit_positions = batch, seq, step, logit_positions
         self.lengths = step.lengths if step else lengths
         self._mesh = mesh = graph.mesh
         self.is_split = mesh.size(*SEQUENCE_AXES) > 1
         self.local: Dim = seq
         if self.is_split:
             count = tokens_per_rank(seq if isinstance(seq, int) else ops.size(seq), mesh)
-            self.local = count if isinstance(count, int) else graph.define("local", count)
+            self.local = count if isinstance(count, int) else graph.define(LOCAL_TOKENS, count)
         # The tokens of one member of the ring, which the ranks of a Ulysses or patch group share.
-        self.block = product([mesh.size("ulysses", "patch"), self.local])
+        self.per_member = product([mesh.size("ulysses", "patch"), self.local])
+
+    @contextmanager
+    def of_the_model(self) -> Iterator[None]:
+        """Layers that are called inside without any tokens use these."""
+        token = _of_the_model.set(self)
+        try:
+            yield
+        finally:
+            _of_the_model.reset(token)
 
     @property
     def past(self) -> Tensor:
@@ -45,44 +73,56 @@ class Tokens:
         )
 
     @property
-    def first_in_block(self) -> Tensor:
-        """[1]: where this rank's tokens start in its block."""
+    def first_in_member(self) -> Tensor:
+        """[1]: where this rank's tokens start among those of its member of the ring."""
         return size_on_device(self.local) * self._mesh.index("ulysses", "patch")
 
-    def block_positions(self, member: int) -> Tensor:
-        """[batch, block]: the positions of the tokens that a member of the ring holds in this step."""
-        return self._positions(member, ops.arange(self.block))
+    def member_positions(self, member: int) -> Tensor:
+        """[batch, per_member]: the positions of the tokens that a member of the ring holds in this step."""
+        with self._graph.model.mixing_tokens():
+            return self._positions(member, ops.arange(self.per_member))
 
     def positions(self) -> Tensor:
         """[batch, local]: the positions of this rank's tokens."""
-        whole = self.step.token_positions(self.seq) if self.step else self.past + ops.arange(self.seq)
-        return self.split(whole)
+        return self.split(
+            self.step.token_positions(self.seq) if self.step else self.past + ops.arange(self.seq)
+        )
 
     def split(self, x: Tensor, axis: int = 1) -> Tensor:
         """This rank's share of x [batch, ...], whose `axis` runs over the step's tokens."""
         if not self.is_split:
             return x
-        positions = self._positions(self._mesh.index("ring"), self.first_in_block + ops.arange(self.local))
-        indices = positions - self.past
-        with x.graph.scope(""):
-            x.graph.probe(indices, "tokens")
-        return ops.take(x, ops.minimum(indices, size_on_device(self.seq) - 1), axis)
+        with self._graph.model.mixing_tokens():
+            slots = self.first_in_member + ops.arange(self.local)
+            indices = self._positions(self._mesh.index("ring"), slots) - self.past
+            self._graph.probe(indices, "tokens")
+            return ops.take(x, ops.minimum(indices, size_on_device(self.seq) - 1), axis)
 
     def join(self, x: Tensor) -> Tensor:
         """The inverse of `split`, on every rank."""
         if not self.is_split:
             return x
-        gathered = ops.all_gather(x, self._mesh.group(*SEQUENCE_AXES), 1)
-        if self._mesh.ring == 1:
-            return ops.narrow(gathered, 1, 0, self.seq)
-        return ops.take(gathered, self._places(ops.arange(self.seq)))
+        with self._graph.model.mixing_tokens():
+            gathered = ops.all_gather(x, self._mesh.group(*SEQUENCE_AXES), 1)
+            if self._mesh.ring == 1:
+                return ops.narrow(gathered, 1, 0, self.seq)
+            return ops.take(gathered, self._places(ops.arange(self.seq)))
 
-    def select(self, x: Tensor, wanted: Tensor) -> Tensor:
-        """The step's tokens `wanted` [batch, n] on every rank, whichever holds them."""
+    def for_logits(self, x: Tensor) -> Tensor:
+        """The tokens of x [batch, local, width] whose logits are asked for, on every rank.
+
+        Calling it again on its result changes nothing, and nor does calling it in a model without logits.
+        """
+        if self.logit_positions is None or x.shape[1] == WANTED_TOKENS:
+            return x
+        with self._graph.model.mixing_tokens():
+            return self._select(x, self.logit_positions)
+
+    def _select(self, x: Tensor, indices: Tensor) -> Tensor:
         if not self.is_split:
-            return ops.take(x, wanted)
+            return ops.take(x, indices)
         local = size_on_device(self.local)
-        index = self._places(wanted) - local * self._mesh.index(*SEQUENCE_AXES)
+        index = self._places(indices) - local * self._mesh.index(*SEQUENCE_AXES)
         mine = (index >= 0) & (index < local)
         taken = ops.cast(ops.take(x, ops.where(mine, index, 0)), "float32")
         summed = ops.all_reduce(ops.where(ops.unsqueeze(mine, 2), taken, 0), self._mesh.group(*SEQUENCE_AXES))
@@ -102,4 +142,6 @@ class Tokens:
         position = self.past + indices
         phase = position - position // (2 * ring) * (2 * ring)
         member = ops.minimum(phase, 2 * ring - 1 - phase)
-        return member * size_on_device(self.block) + position // ring - ring_count(self.past, member, ring)
+        return (
+            member * size_on_device(self.per_member) + position // ring - ring_count(self.past, member, ring)
+        )

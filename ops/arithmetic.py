@@ -5,14 +5,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir import DataType
 
 from graphbuilder.core.dims import broadcast, replaced
-from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, as_dtype
-from graphbuilder.core.graph import current_graph
+from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, NUMBERS, as_dtype
 from graphbuilder.core.target import MICROSOFT
-from graphbuilder.core.tensor import Operand, Tensor, alike, elementwise
-from graphbuilder.ops.checks import axis_of, graph_of, require, require_type
+from graphbuilder.ops.checks import fixed, graph_of, mixed_axis, require, require_type
 from graphbuilder.ops.shapes import swap_last
-
-_NUMBERS = (*FLOATS, *INTEGERS)
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Operand, Tensor, alike, elementwise
 
 
 def constant(values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
@@ -35,19 +33,25 @@ def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     graph = require_type("where", condition, dtypes=(BOOL,))
     like = next((x for x in (chosen, otherwise) if isinstance(x, Tensor)), graph.constant(0, FLOAT32))
     a, b = alike("where", like, chosen), alike("where", like, otherwise)
-    require_type("where", a, b, dtypes=_NUMBERS)
+    require_type("where", a, b, dtypes=NUMBERS)
     shape = broadcast(condition.shape, a.shape, b.shape)
     if shape is None:
         graph.refuse("where", "the shapes do not broadcast", condition, a, b)
     return graph.emit("Where", [condition, a, b], a.dtype, shape)
 
 
+def equal(a: Tensor, b: Operand) -> Tensor:
+    """The same as `a == b`."""
+    graph_of("equal", a)
+    return elementwise("Equal", (*NUMBERS, BOOL), a, b, result=BOOL)
+
+
 def minimum(a: Tensor, b: Operand) -> Tensor:
-    return elementwise("Min", _NUMBERS, a, b)
+    return elementwise("Min", NUMBERS, a, b)
 
 
 def maximum(a: Tensor, b: Operand) -> Tensor:
-    return elementwise("Max", _NUMBERS, a, b)
+    return elementwise("Max", NUMBERS, a, b)
 
 
 def exp(x: Tensor) -> Tensor:
@@ -62,6 +66,18 @@ def sqrt(x: Tensor) -> Tensor:
     return _unary("Sqrt", x)
 
 
+def sin(x: Tensor) -> Tensor:
+    return _unary("Sin", x)
+
+
+def cos(x: Tensor) -> Tensor:
+    return _unary("Cos", x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return _unary("Sigmoid", x)
+
+
 def tanh(x: Tensor) -> Tensor:
     return _unary("Tanh", x)
 
@@ -74,7 +90,7 @@ def silu(x: Tensor) -> Tensor:
     graph = require_type("silu", x)
     if graph.target.fused:
         return graph.emit("QuickGelu", [x], x.dtype, x.shape, domain=MICROSOFT, alpha=1.0)
-    return x * _unary("Sigmoid", x)
+    return x * sigmoid(x)
 
 
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
@@ -94,7 +110,7 @@ def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def cumulative_sum(x: Tensor, axis: int = -1) -> Tensor:
-    graph, axis = require_type("cumulative_sum", x, dtypes=_NUMBERS), axis_of("cumulative_sum", x, axis)
+    graph, axis = require_type("cumulative_sum", x, dtypes=NUMBERS), mixed_axis("cumulative_sum", x, axis)
     return graph.emit("CumSum", [x, graph.constant(axis)], x.dtype, x.shape)
 
 
@@ -109,8 +125,17 @@ def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
 
 def argmax(x: Tensor, axis: int = -1) -> Tensor:
     """The first largest entry's index. The axis stays, with size 1."""
-    graph, axis = require_type("argmax", x), axis_of("argmax", x, axis)
+    graph, axis = require_type("argmax", x), mixed_axis("argmax", x, axis)
     return graph.emit("ArgMax", [cast(x, FLOAT32)], INT64, replaced(x.shape, axis, 1), axis=axis, keepdims=1)
+
+
+def top_k(x: Tensor, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest entries along an axis of fixed size, largest first, and their indices."""
+    graph, axis = require_type("top_k", x), mixed_axis("top_k", x, axis)
+    require("top_k", 1 <= k <= fixed("top_k", x, axis), f"the axis does not have {k} entries", x)
+    shape, inputs = replaced(x.shape, axis, k), [cast(x, FLOAT32), graph.constant([k])]
+    values, indices = graph.emit_many("TopK", inputs, [(FLOAT32, shape), (INT64, shape)], axis=axis)
+    return cast(values, x.dtype), indices
 
 
 def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale: float = 1.0) -> Tensor:
@@ -121,6 +146,7 @@ def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale
     require("matmul", min(a.rank, b.rank) >= 2, "it takes tensors with at least 2 axes", a, b)
     inner, columns = b.shape[-2:][:: -1 if transpose_b else 1]
     require("matmul", a.shape[-1] == inner, f"the inner sizes differ: {a.shape[-1]} and {inner}", a, b)
+    mixed_axis("matmul", a, -1)
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     if batch is None:
         graph.refuse("matmul", "the leading axes do not broadcast", a, b)
@@ -134,7 +160,7 @@ def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale
 
 def softmax(x: Tensor, axis: int = -1, *, stable: bool = True) -> Tensor:
     """Computed in float32. `stable=False` skips subtracting the maximum, and overflows from about 88."""
-    graph, axis = require_type("softmax", x), axis_of("softmax", x, axis)
+    graph, axis = require_type("softmax", x), mixed_axis("softmax", x, axis)
     wide = cast(x, FLOAT32)
     if stable:
         return cast(graph.emit("Softmax", [wide], FLOAT32, x.shape, axis=axis), x.dtype)
@@ -147,5 +173,5 @@ def _unary(op: str, x: Tensor, **attributes: str) -> Tensor:
 
 
 def _reduce(op: str, x: Tensor, axis: int) -> Tensor:
-    graph, axis = require_type(op, x, dtypes=_NUMBERS), axis_of(op, x, axis)
+    graph, axis = require_type(op, x, dtypes=NUMBERS), mixed_axis(op, x, axis)
     return graph.emit(op, [x, graph.constant([axis])], x.dtype, replaced(x.shape, axis, 1), keepdims=1)

@@ -1,13 +1,13 @@
 """Scaled dot-product attention: checks the operands, and hands them to the fastest lowering that fits."""
 
-from graphbuilder.core.manifest import Lowering
-from graphbuilder.core.tensor import Tensor
+from graphbuilder.core.annotations import Lowering
 from graphbuilder.ops.caches import KVCache
-from graphbuilder.ops.checks import fixed, require, require_type
+from graphbuilder.ops.checks import fixed, mixed_axis, require, require_type
 from graphbuilder.ops.lowerings import folded, group_query, multi_head, primitive, standard
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.rotation import RotaryTable, check_table
+from graphbuilder.tracing.tensor import Tensor
 
 # Fastest first. Each has NAME, WHY, `declines(problem)` and `lower(problem)`; the last declines nothing.
 _LOWERINGS = (folded, group_query, multi_head, standard, primitive)
@@ -35,11 +35,12 @@ def attention(
         if (reason := lowering.declines(problem)) is None:
             break
         declined[lowering.NAME] = reason
-    graph = q.graph
-    graph.lowerings.append(
+    graph = problem.graph
+    graph.model.lowerings.append(
         Lowering(layer=graph.path, chosen=lowering.NAME, why=lowering.WHY, declined=declined)
     )
-    result: Tensor = lowering.lower(problem)
+    with graph.model.mixing_tokens():
+        result: Tensor = lowering.lower(problem)
     return result
 
 
@@ -62,11 +63,12 @@ def attention_and_scores(
     problem = _problem(q, k, v, mask, scale, softcap, rotary, cache)
     require("attention", stage in primitive.STAGES, f"the stage {stage!r} is not in {primitive.STAGES}", q)
     declined = {lowering.NAME: "the scores are an output" for lowering in _LOWERINGS[:-1]}
-    graph = q.graph
-    graph.lowerings.append(
+    graph = problem.graph
+    graph.model.lowerings.append(
         Lowering(layer=graph.path, chosen=primitive.NAME, why=primitive.WHY, declined=declined)
     )
-    return primitive.lower_with_scores(problem, stage)
+    with graph.model.mixing_tokens():
+        return primitive.lower_with_scores(problem, stage)
 
 
 def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -101,7 +103,10 @@ def _problem(
         check_table("attention", q, rotary)
         fits = q.shape[2] == k.shape[2] and mask.query_offset is None
         require("attention", fits, "rotary needs q and k at the same positions; use ops.rotary on each", q, k)
-    if cache:
+    if cache is None:
+        mixed_axis("attention", k, 2)
+    else:
+        cache.check_whole_step(k)
         fits = all(x.shape[:2] + x.shape[3:] == cache.keys.shape[:2] + cache.keys.shape[3:] for x in (k, v))
         require("attention", fits, "k and v do not fit the cache", k, v, cache.keys)
         require("attention", mask.key_lengths is None, "a cache's step already gives the key lengths", q)

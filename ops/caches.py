@@ -7,13 +7,11 @@ from numpy.typing import DTypeLike
 
 from graphbuilder.core.dims import Dim, replaced
 from graphbuilder.core.dtypes import INT32, INT64, PRECISIONS, as_dtype
-from graphbuilder.core.graph import current_graph
-from graphbuilder.core.manifest import CacheEntry
+from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Role
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.target import Feature
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops import arithmetic
-from graphbuilder.ops.checks import axis_of, require, require_type
+from graphbuilder.ops.checks import axis_of, mixed_axis, require, require_type
 from graphbuilder.ops.shapes import (
     arange,
     concat,
@@ -24,6 +22,9 @@ from graphbuilder.ops.shapes import (
     split_heads,
     unsqueeze,
 )
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.origins import before_split_heads
+from graphbuilder.tracing.tensor import Tensor
 
 # Above any length, and still safe in OpenVINO, which computes int64 in 32 bits.
 _FAR = 1 << 30
@@ -52,8 +53,8 @@ class Step:
     def declare(cls, batch: Dim = "batch") -> "Step":
         """From new inputs of the graph: `past_lengths`, `lengths` and `total_length`."""
         graph = current_graph()
-        past, lengths = (graph.input(name, INT64, [batch]) for name in ("past_lengths", "lengths"))
-        return cls(past, lengths, graph.input("total_length", INT32, [1]))
+        past, lengths = (graph.input(name, INT64, [batch]) for name in (Role.PAST_LENGTHS, Role.LENGTHS))
+        return cls(past, lengths, graph.input(Role.TOTAL_LENGTH, INT32, [1]))
 
     @classmethod
     def from_mask(cls, attention_mask: Tensor, seq: Dim, positions: Tensor | None = None) -> "Step":
@@ -117,7 +118,7 @@ def without_padding(x: Tensor, lengths: Tensor) -> Tensor:
     Fused kernels leave padded rows unwritten, and a NaN among the values outlives any mask.
     """
     real = arange(x.shape[2]) < unsqueeze(lengths, 1)
-    if x.origin[:1] == ("split_heads",):
+    if before_split_heads(x) is not None:
         return split_heads(arithmetic.where(unsqueeze(real, 2), merge_heads(x), 0), cast(int, x.shape[1]))
     return arithmetic.where(unsqueeze(real, 1, 3), x, 0)
 
@@ -146,7 +147,7 @@ class KVCache:
         if self.dtype not in PRECISIONS.values():
             graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
         self._entry = CacheEntry(
-            index=len(graph.caches) if index is None else index,
+            index=graph.model.free_cache_index() if index is None else index,
             kind=kind,
             first_head=first_head,
             heads=heads,
@@ -156,7 +157,12 @@ class KVCache:
         capacity = "context_capacity" if kind == "cross" else "past" if step.grows_to else "capacity"
         shape = (step.past.shape[0], heads, capacity, head_dim)
         self.keys, self.values = (graph.input(name, self.dtype, shape) for name, _ in self._entry.names())
-        graph.caches.append(self._entry)
+        graph.model.caches.append(self._entry)
+
+    def check_whole_step(self, keys: Tensor) -> None:
+        """A cache that was given one rank's share of the tokens would silently lack the others."""
+        if keys.shape[2] == LOCAL_TOKENS:
+            mixed_axis("KVCache", keys, 2)
 
     @property
     def capacity(self) -> Dim:
@@ -191,6 +197,7 @@ class KVCache:
 
     def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Scatters the step's keys and values in, and returns the whole cache."""
+        self.check_whole_step(keys)
         lengths = self.step.lengths
         present = self.written(without_padding(keys, lengths), without_padding(values, lengths))
         self.commit(*present)

@@ -1,15 +1,17 @@
 """Checks that many ops share. Each raises on the line that called the op."""
 
+from typing import cast
+
 from graphbuilder.core.dtypes import FLOATS, DType
 from graphbuilder.core.errors import GraphError
-from graphbuilder.core.graph import Graph
-from graphbuilder.core.tensor import Tensor
+from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.tensor import Tensor
 
 
 def graph_of(op: str, x: Tensor) -> Graph:
     if not isinstance(x, Tensor):
         raise GraphError(f"{op}: expected a Tensor, not a {type(x).__name__}; see ops.constant")
-    return x.graph
+    return cast(Graph, x.graph)
 
 
 def require(op: str, holds: bool, problem: str, *operands: Tensor) -> None:
@@ -26,7 +28,7 @@ def require_type(
         require(op, x.dtype in dtypes, f"it takes {' or '.join(map(str, dtypes))}", *operands)
         require(op, x.dtype == operands[0].dtype, "the dtypes differ; use ops.cast", *operands)
         require(op, rank in (None, x.rank), f"it takes tensors with {rank} axes", *operands)
-    return operands[0].graph
+    return graph_of(op, operands[0])
 
 
 def axis_of(op: str, x: Tensor, axis: int) -> int:
@@ -34,6 +36,17 @@ def axis_of(op: str, x: Tensor, axis: int) -> int:
     graph_of(op, x)
     require(op, -x.rank <= axis < x.rank, f"there is no axis {axis}", x)
     return axis % x.rank
+
+
+def mixed_axis(op: str, x: Tensor, axis: int) -> int:
+    """`axis_of`, for an op that combines or moves the entries of that axis.
+
+    Over a model's tokens it would be silently wrong wherever a step or a rank holds only some of them.
+    """
+    axis = axis_of(op, x, axis)
+    if x.dtype in FLOATS and (reason := graph_of(op, x).model.why_tokens_are_missing(x.shape[axis])):
+        x.graph.refuse(op, f"it mixes tokens, but {reason}", x)
+    return axis
 
 
 def fixed(op: str, x: Tensor, axis: int) -> int:

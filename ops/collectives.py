@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 from graphbuilder.core.dims import Shape, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, UINT8, DType, as_dtype
 from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.checks import axis_of, graph_of, require, require_type
 from graphbuilder.ops.shapes import concat, narrow, pad, reshape, transpose
+from graphbuilder.tracing.tensor import Tensor
 
 Group = Sequence[int]
 

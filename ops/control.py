@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from graphbuilder.core.tensor import Tensor
+from graphbuilder.ops.checks import graph_of
+from graphbuilder.tracing.tensor import Tensor
 
 Branch = Callable[[], Sequence[Tensor]]
 
 
 def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     """The results have the types of `otherwise`'s."""
-    graph = condition.graph
+    graph = graph_of("branch", condition)
     (then_body, _), (else_body, types) = graph.subgraph(then), graph.subgraph(otherwise)
     return graph.emit_many(
         "If", [condition], types, unique=True, then_branch=then_body, else_branch=else_body
@@ -18,7 +19,7 @@ def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
 
 def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
     """`body` of each entry of the sequences' first axis in turn, stacked along that axis."""
-    graph = sequences[0].graph
+    graph = graph_of("scan", sequences[0])
     step, ((dtype, shape),) = graph.subgraph(
         lambda *xs: [body(*xs)], *((x.dtype, x.shape[1:]) for x in sequences)
     )

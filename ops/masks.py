@@ -7,10 +7,10 @@ from operator import and_
 
 from graphbuilder.core.dims import Dim, Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.checks import require, require_type
 from graphbuilder.ops.shapes import arange, pad, unsqueeze
+from graphbuilder.tracing.tensor import Tensor
 
 Reach = tuple[int | None, int | None]
 

@@ -1,9 +1,9 @@
 """The ecosystem pads rows on either side, and the attention kernels only on the right."""
 
 from graphbuilder.core.dtypes import INT64
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cumulative_sum, reduce_sum, where
 from graphbuilder.ops.shapes import arange, expand, unsqueeze
+from graphbuilder.tracing.tensor import Tensor
 
 
 def real_tokens_first(mask: Tensor) -> tuple[Tensor, Tensor]:

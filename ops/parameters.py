@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
+from graphbuilder.core.annotations import Placement, Slice
 from graphbuilder.core.dtypes import DType
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.graph import current_graph
 from graphbuilder.core.quantization import BLOCK, Scheme, pack, quantize
-from graphbuilder.core.storage import Stored
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.tracing.data_file import Stored
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Tensor
 
 
 def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
@@ -23,10 +24,13 @@ def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
     kind = graph.dtype if dtype is None else dtype
     name = weight.name if kind == graph.dtype else f"{weight.name}.{kind}"
 
-    def blocks() -> Iterator[NDArray[Any]]:
-        return (_narrowed(weight, block, kind) for block in weight.blocks())
+    def chunks() -> Iterator[NDArray[Any]]:
+        return (_narrowed(weight, chunk, kind) for chunk in weight.chunks())
 
-    return graph.store(Stored(name, DataType.from_numpy(kind), weight.shape, blocks, weight.identity))
+    placement = Placement(tensor=name, slices=_slices(weight))
+    return graph.store(
+        Stored(name, DataType.from_numpy(kind), weight.shape, chunks, weight.identity, placement)
+    )
 
 
 @dataclass(frozen=True)
@@ -46,26 +50,38 @@ def quantized(weight: Weight, scheme: Scheme, scale_dtype: DType) -> Quantized:
     zeros: list[NDArray[np.uint8]] = []
 
     # One pass makes all three. The codes are streamed, and the small two are kept until they are written.
-    def code_blocks() -> Iterator[NDArray[np.uint8]]:
+    def code_chunks() -> Iterator[NDArray[np.uint8]]:
         scales.clear()
         zeros.clear()
-        for block in weight.blocks():
-            rounded = quantize(_narrowed(weight, block, block.dtype), scheme)
+        for chunk in weight.chunks():
+            rounded = quantize(_narrowed(weight, chunk, chunk.dtype), scheme)
             scales.append(_narrowed(weight, rounded.scales, scale_dtype))
             zeros.append(rounded.zeros)
             yield pack(rounded.codes, scheme.bits)
 
-    def scale_blocks() -> Iterator[NDArray[Any]]:
+    def scale_chunks() -> Iterator[NDArray[Any]]:
         while scales:
             yield scales.pop(0)
 
-    def zero_blocks() -> Iterator[NDArray[np.uint8]]:
+    def zero_chunks() -> Iterator[NDArray[np.uint8]]:
         whole = np.concatenate(zeros)
         zeros.clear()
         yield pack(whole if graph.target.fused else whole.reshape(-1), scheme.bits)
 
+    names = {part: f"{weight.name}.{part}" for part in ("codes", "scales", "zeros")}
+    placement = Placement(
+        tensor=names["codes"],
+        slices=_slices(weight),
+        bits=scheme.bits,
+        block_size=BLOCK,
+        scales=names["scales"],
+        zeros=names["zeros"],
+    )
+
     def store(part: str, kind: DataType, shape: tuple[int, ...], source: Any) -> Tensor:
-        return graph.store(Stored(f"{weight.name}.{part}", kind, shape, source, weight.identity))
+        return graph.store(
+            Stored(names[part], kind, shape, source, weight.identity, placement if part == "codes" else None)
+        )
 
     code_shape: tuple[int, ...]
     if graph.target.fused:
@@ -76,16 +92,27 @@ def quantized(weight: Weight, scheme: Scheme, scale_dtype: DType) -> Quantized:
         kind = DataType.UINT4 if scheme.bits == 4 else DataType.UINT8
         code_shape, zero_shape = (rows, blocks * BLOCK), (rows, blocks)
     return Quantized(
-        store("codes", kind, code_shape, code_blocks),
-        store("scales", DataType.from_numpy(scale_dtype), (rows, blocks), scale_blocks),
-        store("zeros", kind, zero_shape, zero_blocks),
+        store("codes", kind, code_shape, code_chunks),
+        store("scales", DataType.from_numpy(scale_dtype), (rows, blocks), scale_chunks),
+        store("zeros", kind, zero_shape, zero_chunks),
     )
 
 
-def _narrowed(weight: Weight, block: Floats, dtype: DType) -> NDArray[Any]:
+def _slices(weight: Weight) -> list[Slice]:
+    return [
+        Slice(
+            weight=part.name,
+            rows=(part.rows.start, part.rows.stop),
+            columns=(part.columns.start, part.columns.stop),
+        )
+        for part in weight.segments
+    ]
+
+
+def _narrowed(weight: Weight, chunk: Floats, dtype: DType) -> NDArray[Any]:
     with np.errstate(over="ignore"):
-        result = block.astype(dtype, copy=False)
+        result = chunk.astype(dtype, copy=False)
     if not np.isfinite(result).all():
-        fault = f"is too large for {dtype}" if np.isfinite(block).all() else "holds NaN or infinity"
+        fault = f"is too large for {dtype}" if np.isfinite(chunk).all() else "holds NaN or infinity"
         raise SourceError(f"the weight '{weight.name}' {fault}")
     return result

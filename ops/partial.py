@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
 from graphbuilder.core.target import MICROSOFT
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, exp, log, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.attend import check_operands
-from graphbuilder.ops.checks import require, require_type
+from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.control import branch, scan
 from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul
 from graphbuilder.ops.masks import Reach
@@ -29,6 +28,7 @@ from graphbuilder.ops.shapes import (
     transpose,
     unsqueeze,
 )
+from graphbuilder.tracing.tensor import Tensor
 
 TILE = 128
 # Finite, so that a block in which a query sees nothing merges with no weight instead of as NaN.
@@ -117,7 +117,7 @@ def _in_tiles(
     softcap: float | None,
     lead: int | None,
 ) -> Tensor:
-    graph, (batch, heads, queries, head_dim) = q.graph, q.shape
+    graph, (batch, heads, queries, head_dim) = graph_of("partial_attention", q), q.shape
     # Tiles are equal, and no longer than the queries: a decode step is one short tile.
     turns = (size(queries) + (TILE - 1)) // TILE
     tiles = graph.define("tiles", turns)
@@ -136,8 +136,10 @@ def _in_tiles(
         # On a GPU, the turn would have to be copied to the host to cut by it.
         if lead is not None and not graph.target.gpu:
             # Slice stops at the end of an axis, so this bound may overshoot.
-            seen = graph.define("seen", (turn + 1) * size(tile) + lead)
-            k, v, bias, key = (narrow(x, axis, 0, seen) for x, axis in ((k, 2), (v, 2), (bias, 3), (key, 3)))
+            visible = graph.define("visible", (turn + 1) * size(tile) + lead)
+            k, v, bias, key = (
+                narrow(x, axis, 0, visible) for x, axis in ((k, 2), (v, 2), (bias, 3), (key, 3))
+            )
         query = unsqueeze(positions, 1, 3)
         back, ahead = reach
         if back is not None:
@@ -172,7 +174,7 @@ def parts_of(partial: Tensor) -> list[Tensor]:
 
 def queries_if_past(total: Tensor, seq: Dim, queries: Dim) -> Dim:
     """`queries` in a step with a past, and 1 in a first step, whose cache has nothing to attend to."""
-    graph = total.graph
+    graph = graph_of("queries_if_past", total)
     if graph.target.gpu:
         return queries
     return graph.define("asking", where(cast(total, INT64) > size(seq), size(queries), 1))

@@ -1,15 +1,15 @@
-"""The ops that hold a model's large matrices, in floats or quantized as the graph says."""
+"""The ops that hold a model's large matrices, in floats or quantized as each weight's storage says."""
 
 from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, DType
-from graphbuilder.core.graph import Graph
 from graphbuilder.core.quantization import BLOCK, SCHEMES, enclosing_blocks
 from graphbuilder.core.target import MICROSOFT
-from graphbuilder.core.tensor import Tensor
-from graphbuilder.core.weights import Weight
-from graphbuilder.ops.arithmetic import cast, matmul
-from graphbuilder.ops.checks import require, require_type
+from graphbuilder.core.weights import Storage, Weight
+from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum
+from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized
-from graphbuilder.ops.shapes import gather, narrow, pad, reshape, unsqueeze
+from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, unsqueeze
+from graphbuilder.tracing.graph import Graph, current_graph
+from graphbuilder.tracing.tensor import Tensor
 
 # MatMulNBits then rounds activations to 8 bits too, which is its only fast path on the CPU.
 _INT8_ARITHMETIC = 4
@@ -20,14 +20,19 @@ _HALVES = [(byte & 15, byte >> 4) for byte in range(256)]
 def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor:
     """`x @ weight.T` for a weight stored [out, in]. `x` may hold only the input channels `columns`."""
     graph = require_type("linear", x)
-    rows, width = weight.shape
-    columns = range(width) if columns is None else columns
+    require("linear", len(weight.shape) == 2, f"'{weight.name}' is not a matrix", x)
+    columns = range(weight.width) if columns is None else columns
     require("linear", x.shape[-1:] == (len(columns),), f"'{weight.name}' takes {len(columns)} channels", x)
-    if graph.quantize is None:
+    return concat([_linear(x, weight.rows(rows), columns, storage) for rows, storage in _runs(graph, weight)])
+
+
+def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tensor:
+    graph, (rows, width) = graph_of("linear", x), weight.shape
+    if storage == "float":
         return matmul(x, parameter(weight.columns(columns), x.dtype), transpose_b=True)
 
     # A share that cuts through a block keeps all of it and gets zeros for the rest, so sharding is exact.
-    scheme, held = SCHEMES[graph.quantize], enclosing_blocks(columns)
+    scheme, held = SCHEMES[storage], enclosing_blocks(columns)
     x = pad(x, -1, len(held), before=columns.start - held.start)
     matrix = quantized(weight.columns(range(held.start, min(held.stop, width))), scheme, _scale_dtype(graph))
     if not graph.target.fused:
@@ -50,9 +55,28 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
 def embedding(ids: Tensor, weight: Weight) -> Tensor:
     """The rows `ids` of a table. It shares its storage with a `linear` of the same weight."""
     graph = require_type("embedding", ids, dtypes=INTEGERS)
-    if graph.quantize is None:
+    (rows, storage), *later_runs = _runs(graph, weight)
+    vectors = _embedding(minimum(ids, rows.stop - 1) if later_runs else ids, weight.rows(rows), storage)
+    for rows, storage in later_runs:
+        found = _embedding(minimum(maximum(ids - rows.start, 0), len(rows) - 1), weight.rows(rows), storage)
+        chosen = cast(unsqueeze(ids >= rows.start, -1), vectors.dtype)
+        # Not Where, which CUDA lacks in bfloat16.
+        vectors = found * chosen + vectors * (1 - chosen)
+    return vectors
+
+
+def is_quantized(weight: Weight) -> bool:
+    return any(storage != "float" for _, storage in _runs(current_graph(), weight))
+
+
+def _runs(graph: Graph, weight: Weight) -> list[tuple[range, Storage]]:
+    return weight.runs(graph.quantize or "float")
+
+
+def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
+    if storage == "float":
         return gather(parameter(weight), ids)
-    scheme = SCHEMES[graph.quantize]
+    graph, scheme = graph_of("embedding", ids), SCHEMES[storage]
     table = quantized(weight, scheme, _scale_dtype(graph))
     if graph.target.fused:
 

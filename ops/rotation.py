@@ -8,11 +8,9 @@ import numpy as np
 
 from graphbuilder.core.dtypes import INT64
 from graphbuilder.core.frequencies import rotary_frequencies
-from graphbuilder.core.graph import current_graph
 from graphbuilder.core.sharding import PADDING_SLACK
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, RotarySpec
 from graphbuilder.core.target import MICROSOFT, Feature
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.core.weights import Floats, Weight
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.checks import fixed, require, require_type
@@ -29,6 +27,9 @@ from graphbuilder.ops.shapes import (
     split_heads,
     unsqueeze,
 )
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.origins import before_split_heads
+from graphbuilder.tracing.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,14 @@ class RotaryTable:
 def rotary_table(
     head_dim: int, spec: RotarySpec | None = None, max_length: int = DEFAULT_MAX_LENGTH
 ) -> RotaryTable:
-    """Angles are computed in float64 whatever the graph's dtype, and stored once for all layers."""
-    spec = spec or RotarySpec()
+    """Angles are computed in float64 whatever the graph's dtype, and stored once for all layers.
+
+    In a model, the table is at least as long as the model's own `max_length`, where the spec allows that.
+    """
+    spec, model = spec or RotarySpec(), current_graph().model
+    if model.signature and not spec.problem(head_dim, model.signature.max_length):
+        max_length = max(max_length, model.signature.max_length)
+    model.position_limit = min(model.position_limit or max_length, max_length)
     if problem := spec.problem(head_dim, max_length):
         current_graph().refuse("rotary_table", problem)
     frequencies, factor = rotary_frequencies(spec, head_dim)
@@ -78,12 +85,15 @@ def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None
             "rotary", fits, "a table for each token is [batch, seq, pairs], without positions", x, table.cos
         )
     else:
-        positions = expand(unsqueeze(arange(seq), 0), (batch, seq)) if positions is None else positions
+        if positions is None:
+            known = not graph.model.why_tokens_are_missing(seq)
+            require("rotary", known, "these tokens do not start at position 0; pass tokens.positions()", x)
+            positions = expand(unsqueeze(arange(seq), 0), (batch, seq))
         require_type("rotary", positions, dtypes=(INT64,))
         require("rotary", positions.shape == (batch, seq), "positions must be [batch, seq]", x, positions)
 
     # The op takes merged heads too, which saves both transposes around it.
-    merged = x.origin[:1] == ("split_heads",)
+    merged = before_split_heads(x) is not None
     source = merge_heads(x) if merged else x
     dtype = x.dtype if graph.target.gpu else np.dtype(np.float32)
     source, cos, sin = (cast(operand, dtype) for operand in (source, table.cos, table.sin))

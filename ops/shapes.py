@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from graphbuilder.core.dims import Dim, product, quotient, replaced, total
 from graphbuilder.core.dtypes import INT64, INTEGERS
-from graphbuilder.core.graph import current_graph
-from graphbuilder.core.tensor import Tensor
-from graphbuilder.ops.checks import axis_of, fixed, graph_of, require, require_type
+from graphbuilder.core.signature import LOCAL_TOKENS
+from graphbuilder.ops.checks import axis_of, fixed, graph_of, mixed_axis, require, require_type
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.origins import SplitHeads, SplitPart, before_split_heads, whole_of
+from graphbuilder.tracing.tensor import Tensor
 
 
 def size(dim: Dim) -> Tensor:
@@ -20,6 +22,8 @@ def arange(dim: Dim) -> Tensor:
     graph = current_graph()
     if isinstance(dim, int):
         return graph.constant(range(dim))
+    if dim == LOCAL_TOKENS and graph.model.why_tokens_are_missing(dim):
+        graph.refuse("arange", "this rank's tokens do not stand at 0, 1, ...; use tokens.positions()")
     return _range(graph.constant([0]), graph.size(dim), dim)
 
 
@@ -88,10 +92,8 @@ def split(x: Tensor, parts: Sequence[int], axis: int = -1) -> list[Tensor]:
     if len(parts) == 1:
         return [x]
     types = [(x.dtype, replaced(x.shape, axis, part)) for part in parts]
-    pieces = x.graph.emit_many("Split", [x, x.graph.constant(parts)], types, axis=axis)
-    return [
-        replace(piece, origin=("split", x.value, axis, i, tuple(parts), x)) for i, piece in enumerate(pieces)
-    ]
+    pieces = graph_of("split", x).emit_many("Split", [x, x.graph.constant(parts)], types, axis=axis)
+    return [replace(piece, origin=SplitPart(x, axis, tuple(parts), i)) for i, piece in enumerate(pieces)]
 
 
 def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
@@ -104,11 +106,8 @@ def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
         require("concat", fits and part.rank == first.rank, f"they may differ only on axis {axis}", *parts)
     if len(parts) == 1:
         return first
-    if first.origin[:1] == ("split",):
-        whole: Tensor = first.origin[-1]
-        cuts = tuple(part.shape[axis] for part in parts)
-        if all(p.origin[:5] == ("split", whole.value, axis, i, cuts) for i, p in enumerate(parts)):
-            return whole
+    if (whole := whole_of(parts, axis)) is not None:
+        return whole
     shape = replaced(first.shape, axis, total(part.shape[axis] for part in parts))
     return first.graph.emit("Concat", parts, first.dtype, shape, axis=axis)
 
@@ -119,8 +118,9 @@ def narrow(x: Tensor, axis: int, start: Dim | Tensor, length: Dim) -> Tensor:
     whole = x.shape[axis]
     if isinstance(start, int) and isinstance(length, int) and isinstance(whole, int):
         require("narrow", 0 <= start <= start + length <= whole, f"{start}+{length} is outside the axis", x)
-    if start == 0 and length == whole:
+    if isinstance(start, int) and start == 0 and length == whole:
         return x
+    mixed_axis("narrow", x, axis)
     first = start if isinstance(start, Tensor) else graph.size(start)
     if isinstance(start, int):
         last = graph.size(start + length) if isinstance(length, int) else graph.size(length) + start
@@ -148,7 +148,7 @@ def pad(x: Tensor, axis: int, length: Dim, *, before: int = 0, value: float = 0)
 
 def take(x: Tensor, indices: Tensor, axis: int = 1) -> Tensor:
     """From each row of x [batch, ...], its own entries `indices` [batch, n] of an axis."""
-    graph, axis = require_type("take", indices, dtypes=INTEGERS, rank=2), axis_of("take", x, axis)
+    graph, axis = require_type("take", indices, dtypes=INTEGERS, rank=2), mixed_axis("take", x, axis)
     require("take", axis > 0 and x.shape[0] == indices.shape[0], "they must share a batch axis", x, indices)
     shape = replaced(x.shape, axis, indices.shape[1])
     if x.rank > 2:
@@ -158,7 +158,7 @@ def take(x: Tensor, indices: Tensor, axis: int = 1) -> Tensor:
 
 def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """The entries `indices` of an axis, which the axes of `indices` replace, as in `numpy.take`."""
-    graph, axis = require_type("gather", indices, dtypes=INTEGERS), axis_of("gather", x, axis)
+    graph, axis = require_type("gather", indices, dtypes=INTEGERS), mixed_axis("gather", x, axis)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return graph.emit("Gather", [x, indices], x.dtype, shape, axis=axis)
 
@@ -169,15 +169,14 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     require("split_heads", x.rank == 3, "it takes [batch, seq, channels]", x)
     require("split_heads", heads > 0 and width % heads == 0, f"{width} does not divide into {heads} heads", x)
     parted = reshape(x, (*x.shape[:2], heads, width // heads))
-    return replace(transpose(parted, (0, 2, 1, 3)), origin=("split_heads", x))
+    return replace(transpose(parted, (0, 2, 1, 3)), origin=SplitHeads(x))
 
 
 def merge_heads(x: Tensor) -> Tensor:
     """The inverse of `split_heads`. Straight after it, neither emits a node."""
     graph_of("merge_heads", x)
     require("merge_heads", x.rank == 4, "it takes [batch, heads, seq, head_dim]", x)
-    if x.origin[:1] == ("split_heads",):
-        merged: Tensor = x.origin[1]
+    if (merged := before_split_heads(x)) is not None:
         return merged
     batch, heads, seq, head_dim = x.shape
     return reshape(transpose(x, (0, 2, 1, 3)), (batch, seq, product([heads, head_dim])))

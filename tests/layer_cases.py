@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 import graphbuilder as gb
 from graphbuilder.core.weights import Weights
 from graphbuilder.models.layer_weights import seeded
-from graphbuilder.verification import reference
+from graphbuilder.reference.interface import EXACT, Passage
+from graphbuilder.reference.models import AttentionReference
 from tests.tiny import relative_error
 
 HIDDEN = 20
@@ -69,9 +70,8 @@ def layer_error(model, spec, schedule, magnitude=1.0):
         memory = context[row, : context_lengths[row]] if spec.context_size else None
         mask = None if masks is None else masks[row, :, :total, : total if memory is None else len(memory)]
         weights = Weights(seeded(spec, 0))
-        expected.append(
-            reference.attention(spec, weights, x[row, :total], context=memory, mask=mask, head_mask=head_mask)
-        )
+        passage = Passage(x[row, :total], context=memory, mask=mask, head_mask=head_mask)
+        expected += AttentionReference(spec).run(weights, [passage], EXACT)
 
     state = model.start(
         **({"context": context, "context_lengths": context_lengths} if spec.context_size else {})
@@ -91,9 +91,12 @@ def layer_error(model, spec, schedule, magnitude=1.0):
         for row, (at, count) in enumerate(zip(done, counts, strict=True)):
             assert not y[row, count:].any()
             actual.append(y[row, :count])
-            wanted.append(expected[row].output[at : at + count])
+            wanted.append(expected[row].outputs[at : at + count])
             if probabilities is not None:
-                truth = expected[row].probabilities[:, at : at + count, :keys]
+                by_key = expected[row].inside[0, "probabilities"]
+                truth = by_key.reshape(len(by_key), -1, spec.heads).transpose(2, 0, 1)[
+                    :, at : at + count, :keys
+                ]
                 truth = np.pad(truth, ((0, 0), (0, seq - count), (0, keys - truth.shape[2])))
                 worst = max(worst, np.abs(probabilities[row] - truth).max())
         done += counts

@@ -4,9 +4,9 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.chat import render_chat
+from graphbuilder.runtime.text.chat import render_chat
 
-PROMPT = "Is <é> & {{ 1 + 1 }} safe?"
+MESSAGES = [{"role": "user", "content": "Is <é> & {{ 1 + 1 }} safe?"}]
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TEMPLATES = {
     "turns": "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m['content'] | trim }}{{ eos_token }}"
@@ -28,12 +28,12 @@ TEMPLATES = {
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_a_template_renders_as_in_transformers(template):
     (expected,), _ = render_jinja_template(
-        [[{"role": "user", "content": PROMPT}]],
+        [MESSAGES],
         chat_template=template,
         add_generation_prompt=True,
         **SPECIAL_TOKENS,
     )
-    assert render_chat(template, PROMPT, SPECIAL_TOKENS) == expected
+    assert render_chat(template, MESSAGES, SPECIAL_TOKENS) == expected
 
 
 @pytest.mark.parametrize(
@@ -53,4 +53,4 @@ def test_a_template_renders_as_in_transformers(template):
 )
 def test_a_failing_template_is_our_error(template, reason):
     with pytest.raises(InputError, match=f"the chat template failed: .*{reason}"):
-        render_chat(template, PROMPT, SPECIAL_TOKENS)
+        render_chat(template, MESSAGES, SPECIAL_TOKENS)

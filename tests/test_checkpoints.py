@@ -149,7 +149,7 @@ def test_keys_that_change_the_maths_are_honoured(source, name, changes):
 def test_a_tied_head_that_is_stored_twice_is_built_once(source):
     folder = source("llama-tied")
     change_weights(folder, lambda w: w | {"lm_head.weight": w["model.embed_tokens.weight"].copy()})
-    assert models.open_source(folder).spec.tied
+    assert spec_of(folder).tied
     assert_matches(folder)
 
 
@@ -249,9 +249,9 @@ def test_byte_order_marks_and_crlf_change_nothing(source, tmp_path, encoding):
         (folder, folder / "config.json"),
         (shutil.copy(SPEC, tmp_path), tmp_path / SPEC.name),
     ):
-        clean = models.open_source(given).spec
+        clean = spec_of(given)
         path.write_text(path.read_text().replace(", ", ",\n"), encoding=encoding, newline="\r\n")
-        assert models.open_source(given).spec == clean
+        assert spec_of(given) == clean
 
 
 @pytest.mark.parametrize(
@@ -277,5 +277,10 @@ def test_bad_specs(tmp_path, text, message):
 
 def test_a_spec_may_extend_a_preset(tmp_path):
     (tmp_path / "spec.json").write_text('{"preset": "chatglm2", "mask": true}')
-    spec = models.open_source(tmp_path / "spec.json").spec
+    spec = spec_of(tmp_path / "spec.json")
     assert (spec.kv_heads, spec.mask, spec.rotary.interleaved) == (2, "additive", True)
+
+
+def spec_of(source):
+    (spec,) = models.open_source(source).specs.values()
+    return spec

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_demo(tmp_path):
-    assert "OK: 13 passed" in succeeds("demo", cwd=tmp_path)
+    assert "OK: 15 passed" in succeeds("demo", cwd=tmp_path)
     assert not any(tmp_path.iterdir())
 
 
@@ -147,7 +147,13 @@ def test_the_page_is_self_contained_and_names_stay_text(checkpoint, tmp_path):
     assert "polyline" in verified.tags - inspected.tags and "layer 1, MLP" in verified.text
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+EXAMPLES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.download] * ("SmolLM2" in path.read_text()))
+    for path in sorted(ROOT.glob("examples/*.py"))
+]
+
+
+@pytest.mark.parametrize("script", EXAMPLES)
 def test_example(script, tmp_path):
     assert "relative error" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
 

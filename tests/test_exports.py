@@ -8,7 +8,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.checkpoint import hub
-from graphbuilder.runtime.tokenizer import load_tokenizer
+from graphbuilder.runtime.text.tokenizer import load_tokenizer
 from tests import tiny
 from tests.commands import succeeds
 from tests.test_families import feed_in_steps, label

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.core.folder import replacing
+from graphbuilder.folder.access import replacing
 from tests import tiny
 
 SPEC = gb.AttentionSpec(hidden_size=16, heads=2, max_length=64)

@@ -45,7 +45,7 @@ import sys, graphbuilder as gb
 from mpi4py import MPI
 model = gb.load(sys.argv[1], comm=MPI.COMM_WORLD, threads=1)
 if MPI.COMM_WORLD.Get_rank() == 1:
-    model._engine.programs[0].run = lambda *_, **__: 1 / 0
+    model._engine.programs[0].sessions[0].run_with_iobinding = lambda *_: 1 / 0
 model.start().feed([[1]])
 """
 
@@ -134,12 +134,8 @@ def test_a_rank_that_raises_ends_the_job(built):
 @pytest.fixture(scope="module")
 def talker(checkpoint, tmp_path_factory):
     """A build on two ranks that never stops generating."""
-    from tokenizers import Tokenizer, models
-
     source = shutil.copytree(checkpoint("llama")[0], tmp_path_factory.mktemp("talker") / "source")
-    Tokenizer(models.WordLevel({f"w{i}": i for i in range(tiny.VOCAB)}, "w0")).save(
-        str(source / "tokenizer.json")
-    )
+    tiny.write_word_tokenizer(source)
     return gb.build(source, source.with_name("build"), tp=2, max_length=200000)
 
 

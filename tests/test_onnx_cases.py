@@ -11,7 +11,7 @@ from onnx.backend.test.case import node as node_cases
 
 import graphbuilder as gb
 from graphbuilder import ops
-from graphbuilder.runtime.devices import HOST, Buffer
+from graphbuilder.runtime.execution.devices import HOST, Buffer
 
 STAGES = ["scaled", "capped", "masked", "probabilities"]
 

@@ -48,6 +48,26 @@ CASES = {
         lambda x: ops.where((x > 0) & ~(x >= 1) | (x < -1), x, 7),
         lambda x: np.where((x > 0) & (x < 1) | (x < -1), x, 7),
     ),
+    "equal": (
+        lambda x: ops.where(ops.relu(x) == 0, 1, ops.where(x != x, 2, x)),
+        lambda x: np.where(x > 0, x, 1),
+    ),
+    "integers": (
+        lambda x: ops.where(ops.equal(abs(ops.arange(12) - 7) % 3, 1), x, 0),
+        lambda x: x * (abs(np.arange(12) - 7) % 3 == 1),
+    ),
+    "powers": (lambda x: ops.sqrt(x**2 + 2**x), lambda x: np.sqrt(x**2 + 2**x)),
+    "waves": (
+        lambda x: ops.sin(x) * ops.cos(x) + ops.sigmoid(x),
+        lambda x: np.sin(2 * x) / 2 + 1 / (1 + np.exp(-x)),
+    ),
+    "mean": (lambda x: ops.reduce_mean(x, 1), lambda x: x.mean(1, keepdims=True)),
+    "top values": (lambda x: ops.top_k(x, 3)[0], lambda x: -np.sort(-x)[..., :3]),
+    "top indices": (lambda x: ops.top_k(x, 3)[1], lambda x: np.argsort(-x)[..., :3]),
+    "gather": (
+        lambda x: ops.gather(x, ops.constant([[3, 0], [3, 11]]), 2),
+        lambda x: x[..., [[3, 0], [3, 11]]],
+    ),
     "clamp": (lambda x: ops.minimum(ops.maximum(x, -0.5), 0.2), lambda x: x.clip(-0.5, 0.2)),
     "log of exp": (lambda x: ops.log(ops.exp(x) + 1), lambda x: np.log1p(np.exp(x))),
     "relu": (ops.relu, lambda x: np.maximum(x, 0)),
@@ -128,6 +148,7 @@ MISTAKES = {
     "turns pairs": lambda x: ops.rotary(ops.split_heads(x, 4)),
     "one start for each row": lambda x: ops.scatter(x, x, ops.constant([0, 0])),
     "no value until the graph runs": lambda x: bool(x > 0),
+    "does not have 13 entries": lambda x: ops.top_k(x, 13),
     "rank 0 is not once in": lambda x: ops.all_reduce(x, (1, 2)),
     "two different weights are named 'w'": lambda x: [
         ops.parameter(layers.Weight.from_array("w", values)) for values in (SCALE, SHIFT)
@@ -218,7 +239,7 @@ def test_equal_work_is_emitted_once_but_collectives_never_merge(tmp_path):
     ],
 )
 def test_the_manifest_says_which_lowering_and_why(tmp_path, fields, options, chosen, reason):
-    from graphbuilder.core.manifest import read_manifest
+    from graphbuilder.folder.reading import read_manifest
 
     gb.build(gb.AttentionSpec(hidden_size=128, heads=8, **fields), tmp_path, **options)
     (lowering,) = read_manifest(tmp_path).ranks[0].lowerings

@@ -7,7 +7,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graphbuilder as gb
-from graphbuilder.core.options import Options
 from graphbuilder.core.sharding import Mesh, deal_heads, ring_count, ring_position, tokens_per_rank
 from tests.layer_cases import layer_error, schedules, specs
 
@@ -89,7 +88,7 @@ def test_dealt_heads_cover_each_head_once_and_keep_their_kv_head(kv_heads, group
 
 @given(st.integers(1, 40), st.data())
 def test_stages_cover_each_layer_once(layers, data):
-    stages = Options(pp=data.draw(st.integers(1, layers))).stages(layers)
+    stages = Mesh(pp=data.draw(st.integers(1, layers))).stages(layers)
     assert [layer for stage in stages for layer in stage] == list(range(layers))
     assert max(map(len, stages)) - min(map(len, stages)) <= 1
 

@@ -7,8 +7,8 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder import layers, ops
-from graphbuilder.core.manifest import read_manifest
 from graphbuilder.core.quantization import SCHEMES, quantize
+from graphbuilder.folder.reading import read_manifest
 from tests import tiny
 from tests.tampering import Editor, editing
 from tests.test_families import feed_in_steps, label

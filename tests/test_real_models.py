@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperModel
 
 import graphbuilder as gb
 from graphbuilder.checkpoint.hub import download
-from graphbuilder.verification.plans import natural_text
+from graphbuilder.core.source import read_text_files
+from graphbuilder.verification.samples import natural_text
 from tests import tiny
 from tests.commands import succeeds
 from tests.tampering import Editor
@@ -53,7 +54,7 @@ def test_build_run_and_verify_from_the_command_line(folder):
     succeeds("build", SMOLLM, "-o", folder)
     answer = succeeds("run", folder, "--prompt", QUESTION, "--max-new-tokens", 32)
     assert answer == expected(SMOLLM)[2] + "\n" and "force" in answer
-    assert "OK: 12 passed\n" in succeeds("verify", folder)
+    assert "OK: 16 passed\n" in succeeds("verify", folder)
     with gb.load(folder) as model:
         prompts = ["Hi", f"\ufeff{QUESTION}"]
         assert model.generate(prompts, max_new_tokens=32) == [
@@ -127,7 +128,7 @@ def test_onnxruntime_genais_own_build_passes_until_its_rotary_table_is_damaged(f
 
 
 def test_the_fp16_cuda_graph_on_the_cpu_agrees_with_fp32(folder):
-    text = natural_text(snapshot(SMOLLM), sys.maxsize)
+    text = natural_text(read_text_files(snapshot(SMOLLM)), sys.maxsize)
     exact = tiny.logits(AutoModelForCausalLM.from_pretrained(snapshot(SMOLLM), dtype=torch.float32), text)
     with gb.load(gb.build(snapshot(SMOLLM), folder, target="cuda", max_length=512)) as model:
         logits = model.start().feed([text], all_positions=True)[0]

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import graphbuilder as gb
-from graphbuilder.runtime.devices import Buffer
+from graphbuilder.runtime.execution.devices import Buffer
 from tests import tiny
 from tests.test_families import label
 
@@ -49,8 +49,8 @@ def test_the_cache_fills_exactly_and_one_more_is_a_harmless_error(built, checkpo
 def test_generation_matches_transformers_while_the_cache_grows(
     built, checkpoint, family, options, monkeypatch
 ):
-    monkeypatch.setattr("graphbuilder.runtime.stepper.CHUNK", 4)
-    monkeypatch.setattr("graphbuilder.runtime.caches._SPARE_SLOTS", 3)
+    monkeypatch.setattr("graphbuilder.runtime.batch.CHUNK", 4)
+    monkeypatch.setattr("graphbuilder.runtime.batch._SPARE_SLOTS", 3)
     rows = tiny.rows(19, 3)
     with gb.load(built(family, **options), threads=1) as model:
         tokens = model.generate_tokens(rows, max_new_tokens=14)
@@ -73,7 +73,7 @@ def test_cache_memory_follows_use(built):
     with gb.load(built("llama", max_length=131072)) as model:
         state = model.start()
         state.feed(tiny.rows(10))
-        assert 10 <= state._stepper.caches[0].capacity < 100
+        assert 10 <= state._rows.batch.capacity < 100
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_contexts_are_cached_and_never_mixed(tmp_path):
         for _ in range(2):
             for state, expected in zip(states, fresh, strict=True):
                 np.testing.assert_allclose(state.feed(x), expected, atol=1e-6)
-        assert states[0]._context["context"].shape == (2, 0, 10)
+        assert states[0]._rows._context["context"].shape == (2, 0, 10)
     assert np.abs(fresh[0] - fresh[1]).max() > 0.1
 
 
@@ -218,7 +218,7 @@ def test_cuda_is_never_quietly_the_cpu(built, monkeypatch):
     with pytest.raises(gb.Error, match="make gpu"):
         gb.load(built("llama"), device="cuda")
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr("graphbuilder.runtime.devices._gpu_count", lambda: 0)
+    monkeypatch.setattr("graphbuilder.runtime.execution.devices._gpu_count", lambda: 0)
     with pytest.raises(gb.Error, match="no GPU was found"):
         gb.load(built("llama"), device="cuda")
     with pytest.raises(gb.Error, match="bf16 build needs --device cuda"):

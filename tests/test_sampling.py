@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphbuilder.core.errors import NumericError, OptionError
-from graphbuilder.runtime.sampling import Sampler
+from graphbuilder.runtime.text.sampling import Sampler
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7

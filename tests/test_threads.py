@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.threads import ThreadWorld
+from graphbuilder.runtime.ranks.threads import ThreadWorld
 
 
 def reduce(world, rank, size=2):
@@ -15,12 +15,13 @@ def reduce(world, rank, size=2):
     return result.tolist()
 
 
-def test_a_rank_that_raises_is_named_and_spoils_the_world():
+def test_a_rank_that_raises_is_named_and_leaves_no_message_behind():
     world = ThreadWorld(3, timeout=600)
     assert world.run(lambda rank: reduce(world, rank)) == [[3, 3]] * 3
     for _ in range(2):
         with pytest.raises(gb.Error, match="rank 1 failed: division by zero"):
             world.run(lambda rank: 1 / 0 if rank == 1 else reduce(world, rank))
+    assert world.run(lambda rank: reduce(world, rank, size=3)) == [[3, 3, 3]] * 3
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.tokenizer import load_tokenizer
+from graphbuilder.runtime.text.tokenizer import load_tokenizer
 
 CORPUS = ["What is gravity? It's the pull of one mass on another.", "the philosophy of people in 2024"] * 5
 TEXTS = [
@@ -230,7 +230,7 @@ def test_an_unusable_tokenizer_says_why_and_that_ids_work(tmp_path, files, reaso
 
 
 def test_importing_loads_no_tokenizer_library():
-    code = "import sys, graphbuilder.runtime.tokenizer; print(*sys.modules)"
+    code = "import sys, graphbuilder.runtime.text.tokenizer; print(*sys.modules)"
     root = Path(__file__).parent.parent
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root).split()
     assert {"tokenizers", "sentencepiece", "jinja2"}.isdisjoint(loaded)

@@ -83,6 +83,7 @@ def test_how_much_of_the_cache_a_rank_holds(tmp_path, scheme, share):
         state = model.start()
         state.feed(np.ones((1, tokens, HIDDEN)))
         held = [
-            sum(buffer.nbytes for buffer in set(caches.buffers.values())) for caches in state._stepper.caches
+            sum(buffer.nbytes for buffer in set(caches.buffers.values()))
+            for caches in state._rows.batch.caches
         ]
     assert all(1 <= count / (share * tokens * 2 * KV * BYTES) < 1.15 for count in held)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 
 import numpy as np
 import onnx
@@ -94,10 +95,11 @@ def test_presets_verify(tmp_path, preset):
     assert_all_passed(gb.verify(gb.build(preset, tmp_path, max_length=600)))
 
 
-def test_bf16_numerics_are_skipped_without_a_gpu_and_never_passed(built):
-    report = gb.verify(built("llama", target="cuda", dtype="bf16"))
-    assert [check.name for check in report.checks if check.status == "passed"] == ["files", "onnx", "target"]
-    assert report["prefill"].status == "skipped" and "GPU" in report["prefill"].detail
+@pytest.mark.parametrize("options", [{}, {"tp": 2, "ring": 2}, {"quantize": "int4"}], ids=label)
+def test_bf16_is_checked_on_a_cpu_through_a_widened_copy(built, options):
+    report = gb.verify(built("llama", target="cuda", dtype="bf16", **options))
+    assert_all_passed(report)
+    assert any("bf16 ran as a copy" in line for line in report.coverage)
 
 
 def test_a_block_gets_the_checks_that_need_no_reference(tmp_path):
@@ -114,7 +116,7 @@ def test_a_block_gets_the_checks_that_need_no_reference(tmp_path):
 
 
 def test_transformers_catches_what_our_config_reader_gets_wrong(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphbuilder.models.llama.read_rotary", lambda *_: gb.RotarySpec())
+    monkeypatch.setattr("graphbuilder.models.families.llama.read_rotary", lambda *_: gb.RotarySpec())
     report = gb.verify(gb.build(checkpoint("llama")[0], tmp_path), transformers=True)
     assert [check.name for check in report.checks if check.status == "failed"] == ["transformers"]
 
@@ -178,7 +180,7 @@ def test_a_newer_format_or_a_foreign_path_is_refused(copy, tmp_path):
         refuses(verb, copy, saying="upgrade graphbuilder")
         refuses(verb, tmp_path / "photo.onnx", saying="not an ONNX model")
     with pytest.raises(gb.Error, match="not a graphbuilder build"):
-        gb.verify(tmp_path)
+        gb.verify(tempfile.mkdtemp(dir=tmp_path))
 
 
 def test_json_is_the_report(built):

@@ -95,6 +95,15 @@ def write_checkpoint(name, folder):
     return model
 
 
+def write_word_tokenizer(folder, shift=0):
+    """Of the words w0, w1, and so on."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": (i + shift) % VOCAB for i in range(VOCAB)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def logits(model, row):
     import torch
 

@@ -16,16 +16,17 @@ import numpy as np
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
-from graphbuilder.core.graph import Graph
-from graphbuilder.core.specs import DecoderSpec
-from graphbuilder.runtime.caches import bytes_per_token
-from graphbuilder.runtime.devices import Buffer
-from graphbuilder.runtime.engine import Engine, join_world
-from graphbuilder.runtime.model import Model
-from graphbuilder.runtime.program import Program
-from graphbuilder.runtime.protos import read_model
-from graphbuilder.runtime.sessions import Settings
+from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.execution.devices import Buffer
+from graphbuilder.runtime.execution.program import Binding, Program
+from graphbuilder.runtime.execution.protos import read_model
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.generation import generate
+from graphbuilder.runtime.ranks.joining import join_world
+from graphbuilder.runtime.text.sampling import Sampler
+from graphbuilder.runtime.vector_rows import VectorRows
 from graphbuilder.tools.inspection import tensor_bytes
+from graphbuilder.tracing.graph import Graph
 
 _PROMPT_TOKENS, _CONTEXT_TOKENS, _PROFILED_STEPS = 512, 77, 8
 # Larger than any processor's cache.
@@ -46,10 +47,8 @@ def measure(
 ) -> dict[str, Any]:
     manifest, world = join_world(folder, comm, timeout)
     try:
-        spec = manifest.spec
-        steps = (
-            min(work.new_tokens, spec.max_length // 2) if isinstance(spec, DecoderSpec) or spec.causal else 0
-        )
+        spec = manifest.signature
+        steps = min(work.new_tokens, spec.max_length // 2) if spec.causal else 0
         prompt = work.prompt_tokens or min(_PROMPT_TOKENS, spec.max_length - steps)
         if steps and prompt + steps > spec.max_length:
             raise OptionError(f"{prompt} + {steps} tokens do not fit in the build's {spec.max_length}")
@@ -58,7 +57,7 @@ def measure(
         engine = Engine(folder, manifest, world, device=device, threads=threads)
         runs = [list(_timed_steps(engine, work)) for _ in range(work.repeats + 1)][1:]
         peak = max(world.exchange("comparing memory", _peak_memory()))
-        streamed = sum(world.exchange("counting bytes", _bytes_per_step(engine, work)))
+        streamed = sum(world.exchange("counting bytes", _bytes_per_step(folder, engine, work)))
         settings = [Settings(program.device, engine.threads) for program in engine.programs]
         engine.unload()
         bandwidth = _bandwidth(engine, settings) if steps else None
@@ -91,22 +90,22 @@ def measure(
 def _timed_steps(engine: Engine, work: Workload) -> Iterator[float]:
     """The seconds that the prompt takes, and then each decode step."""
     spec, random, shape = (
-        engine.manifest.spec,
+        engine.manifest.signature,
         np.random.default_rng(0),
         (work.batch, work.prompt_tokens or 1),
     )
     steps: Iterator[object]
-    if isinstance(spec, DecoderSpec):
+    if spec.vocab_size:
         ids = random.integers(0, spec.vocab_size, shape)
-        steps = Model(engine)._generate(ids, {"max_new_tokens": work.new_tokens + 1, "stop_tokens": ()})
+        steps = generate(engine, ids, Sampler(), work.new_tokens + 1, ())
     else:
-        x = random.standard_normal((*shape, spec.hidden_size), np.float32)
+        x = random.standard_normal((*shape, spec.width or 0), np.float32)
         context = (
             random.standard_normal((work.batch, _CONTEXT_TOKENS, spec.context_size))
             if spec.context_size
             else None
         )
-        steps = map(Model(engine).start(context=context).feed, [x, *[x[:, :1]] * work.new_tokens])
+        steps = map(VectorRows(engine, context, None).feed, [x, *[x[:, :1]] * work.new_tokens])
     start = time.perf_counter()
     for _ in steps:
         yield time.perf_counter() - start
@@ -119,15 +118,15 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _bytes_per_step(engine: Engine, work: Workload) -> int:
+def _bytes_per_step(folder: Path, engine: Engine, work: Workload) -> int:
     """What a decode step must read: every matrix, and the cache. Tables are only looked up."""
     total, tokens = 0, work.batch * ((work.prompt_tokens or 0) + work.new_tokens // 2)
     for program in engine.programs:
         entry = engine.manifest.ranks[program.rank]
-        graph = read_model(engine.folder / entry.graph).graph
+        graph = read_model(folder / entry.graph).graph
         read = {name for node in graph.node if node.op_type in _READ_WHOLE for name in node.input}
         total += sum(tensor_bytes(tensor) for tensor in graph.initializer if tensor.name in read)
-        total += tokens * sum(map(bytes_per_token, entry.caches)) // engine.manifest.options.ring
+        total += tokens * sum(cache.bytes_per_token for cache in entry.caches) // engine.manifest.options.ring
     return total
 
 
@@ -138,17 +137,20 @@ def _bandwidth(engine: Engine, settings: list[Settings]) -> float:
         graph.output("sums", ops.reduce_sum(graph.input("x", "float32", _BANDWIDTH_SHAPE)))
     with tempfile.TemporaryDirectory() as scratch:
         graph.save(path := Path(scratch, "read.onnx"))
-        programs = [Program(path, *each) for each in zip(settings, world.communicators, strict=True)]
+        programs = [
+            Program(read_model(path), path, *each) for each in zip(settings, world.communicators, strict=True)
+        ]
     x = np.ones(_BANDWIDTH_SHAPE, np.float32)
     shares = [x if i == 0 else x.copy() for i in range(len(programs))]
-    recordings = [
-        p.run({"x": Buffer.holding(p.device, a)}, keep=True) for p, a in zip(programs, shares, strict=True)
+    bindings = [
+        Binding(p, {"x": Buffer.holding(p.device, a)}, reusable=True)
+        for p, a in zip(programs, shares, strict=True)
     ]
     rates = []
     for _ in range(5):
         world.exchange("measuring bandwidth", None)
         start = time.perf_counter()
-        world.run(lambda local: programs[local].replay(recordings[local]))
+        world.run(lambda local: bindings[local].run())
         rate = len(programs) * x.nbytes / (time.perf_counter() - start)
         rates.append(sum(world.exchange("measuring bandwidth", rate)))
     return max(rates)

@@ -31,7 +31,7 @@ class Launcher(StrEnum):
 
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A build folder.")]
-FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build folder, or anyone's graph.")]
+FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build, or another tool's export.")]
 Device = Annotated[str, Option(metavar="cpu|cuda|cuda:N", help="Where to run.")]
 Threads = Annotated[int | None, Option(help="Threads for each rank. By default the ranks share the cores.")]
 How = Annotated[
@@ -162,7 +162,16 @@ def verify(
     source: Annotated[
         str | None, Option(help="The checkpoint to compare with, if not the recorded one.")
     ] = None,
-    transformers: Annotated[bool, Option("--transformers", help="Ask transformers too.")] = False,
+    transformers: Annotated[
+        bool, Option("--transformers", help="Also compare with the transformers library.")
+    ] = False,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Measure perplexity, KL and top-1 on all of this text.")
+    ] = None,
+    max_kl: Annotated[float | None, Option(metavar="X", help="Fail above this mean KL divergence.")] = None,
+    against: Annotated[
+        Path | None, Option(metavar="DIR|FILE.onnx", help="Also compare with this graph on the text.")
+    ] = None,
     device: Device = "cpu",
     threads: Threads = None,
     how: How = None,
@@ -171,14 +180,19 @@ def verify(
     as_json: Json = False,
     html: Html = None,
 ) -> None:
-    """Check a graph against an independent reference. Exits with 1 if it finds a fault."""
-    from graphbuilder.tools import display, page
+    """Check a graph against an independent reference. Exits with 1 if it cannot vouch for it."""
+    from graphbuilder.tools import display, files, page
 
+    if html:
+        files.check_output(html)
     comm = launcher.communicator(how, path, hosts)
     report = gb.verify(
         path,
         source=source,
         transformers=transformers,
+        text=text,
+        max_kl=max_kl,
+        against=against,
         device=device,
         threads=threads,
         comm=comm,
@@ -188,14 +202,16 @@ def verify(
         if html:
             page.write_page(html, path, report)
         print(report.to_json()) if as_json else display.show_report(report)
-    raise typer.Exit(0 if report.ok else FAULT)
+    raise launcher.Finished(0 if report.ok else FAULT)
 
 
 @app.command()
 def inspect(path: FolderOrFile, as_json: Json = False, html: Html = None) -> None:
     """Show a graph's inputs, ops, lowerings, and what each rank holds and sends."""
-    from graphbuilder.tools import display, inspection, page
+    from graphbuilder.tools import display, files, inspection, page
 
+    if html:
+        files.check_output(html)
     facts = inspection.inspect(path)
     if html:
         page.write_page(html, path, None)
@@ -231,7 +247,26 @@ def demo() -> None:
     """Build, run and verify a ChatGLM2 attention layer on two ranks, with no download."""
     from graphbuilder.tools.demo import run_demo
 
-    raise typer.Exit(0 if run_demo() else FAULT)
+    raise launcher.Finished(0 if run_demo() else FAULT)
+
+
+def _exit_status() -> int:
+    status = 0
+    try:
+        app(prog_name="graphbuilder")
+    except launcher.Finished as finished:
+        status = finished.status
+    except SystemExit as stop:
+        # Typer exits with 1 when stdout is closed or a prompt is aborted, and 1 means that verify found a
+        # fault.
+        status = REFUSAL if stop.code == FAULT else int(stop.code or 0)
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Or Python would try again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return REFUSAL
+    return status
 
 
 def main() -> None:
@@ -243,7 +278,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     try:
-        app(prog_name="graphbuilder")
+        sys.exit(_exit_status())
     except Exception as error:
         if os.environ.get("GRAPHBUILDER_DEBUG"):
             raise

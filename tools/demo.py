@@ -31,7 +31,7 @@ def run_demo() -> bool:
             for step in np.split(x, range(_PROMPT, _PROMPT + _STEPS), axis=1):
                 y = state.feed(step)
                 sent = tables.size(model.bytes_sent[0])
-                print(f"   y {list(y.shape)}, {state.lengths[0]} tokens cached, rank 0 has sent {sent}")
+                print(f"   y {list(np.shape(y))}, {state.lengths[0]} tokens cached, rank 0 has sent {sent}")
 
         print("\n3. Verify it against a float64 reference")
         print("   graphbuilder verify DIR\n")

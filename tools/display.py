@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from graphbuilder.core.manifest import read_manifest
+from graphbuilder.folder.reading import read_manifest
 from graphbuilder.tools import tables
 from graphbuilder.tools.next_steps import next_steps
 from graphbuilder.tools.tables import Table, size
+from graphbuilder.tools.terminal import printable
 
 # Not at run time, since `build` prints too and needs no onnxruntime.
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def show_table(table: Table) -> None:
     for column in table.columns:
         grid.add_column(column, overflow="fold")
     for row in table.rows:
-        grid.add_row(*(Text(_printable(cell), _COLOURS.get(cell, "")) for cell in row))
+        grid.add_row(*(Text(printable(cell), _COLOURS.get(cell, "")) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     with console.capture() as captured:
         console.print(Text(table.title, "bold"), grid)
@@ -42,22 +43,24 @@ def show_build(folder: Path) -> None:
             f"note: no --weights were given, so the weights are random numbers (seed {seed})", file=sys.stderr
         )
     total, ranks = sum(entry.size for entry in manifest.files.values()), len(manifest.ranks)
-    options, length = manifest.options, manifest.spec.max_length
+    options, length = manifest.options, manifest.signature.max_length
     precision = f"{options.dtype} with {options.quantize} weights" if options.quantize else options.dtype
     where = f"{ranks} rank{'s' * (ranks > 1)}, {options.target}"
     headline = f"Built {folder}: {where}, {precision}, up to {length} tokens, {size(total)}"
-    print(_printable("\n".join([headline, *next_steps(folder, manifest)])))
+    print(printable("\n".join([headline, *next_steps(folder, manifest)])))
 
 
 def show_report(report: "Report") -> None:
     show_table(tables.checks_table(report))
-    if report.divergence:
-        print(f"First divergence: {report.divergence}")
-    print(f"{'OK' if report.ok else 'FAILED'}: {report.summary}")
+    lines = [
+        f"Covered: {line}" if index == 0 else f"         {line}" for index, line in enumerate(report.coverage)
+    ]
+    lines += [f"First divergence: {report.divergence}"] if report.divergence else []
+    print(printable("\n".join([*lines, report.headline])))
 
 
 def show_inspection(facts: dict[str, Any]) -> None:
-    print(_printable(tables.headline(facts)) + "\n")
+    print(printable(tables.headline(facts)) + "\n")
     for table in tables.inspection_tables(facts):
         show_table(table)
 
@@ -83,7 +86,3 @@ def show_benchmark(figures: dict[str, Any]) -> None:
     ops = dict.fromkeys(op for shares in phases.values() for op, share in shares.items() if share >= 0.005)
     shares = [(op, *(f"{phase.get(op, 0):.1%}" for phase in phases.values())) for op in ops]
     show_table(Table("Time in kernels", ("op", *phases), shares))
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

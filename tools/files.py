@@ -4,6 +4,26 @@ import os
 from pathlib import Path
 
 from graphbuilder.core.errors import FolderError
+from graphbuilder.core.source import TEXT_FILES
+from graphbuilder.folder.reading import build_holding
+
+_MODEL_SUFFIXES = (
+    ".onnx",
+    ".data",
+    ".onnx_data",
+    ".safetensors",
+    ".bin",
+    "config.json",
+    ".index.json",
+    *TEXT_FILES,
+)
+
+
+def check_output(path: Path) -> None:
+    """Refuses to write a result over part of a build, a graph or a checkpoint, even through a link."""
+    for name in (path, path.resolve()):
+        if name.is_file() and (name.name.endswith(_MODEL_SUFFIXES) or build_holding(name)):
+            raise FolderError(f"{path} is part of a model, so it is not overwritten; choose another name")
 
 
 def write_whole(path: Path, content: bytes) -> None:

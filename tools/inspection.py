@@ -9,15 +9,15 @@ import onnx
 from onnx_ir import DataType
 
 from graphbuilder.core.dims import factors
-from graphbuilder.core.folder import open_build
-from graphbuilder.core.manifest import Manifest
-from graphbuilder.core.sharding import AXES, Mesh, deal_heads, tokens_per_rank
+from graphbuilder.core.sharding import AXES, Mesh, tokens_per_rank
+from graphbuilder.core.signature import LOCAL_TOKENS
 from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.runtime.caches import bytes_per_token
-from graphbuilder.runtime.collectives import Collective
-from graphbuilder.runtime.protos import all_nodes, dtype_of, read_model, shape_of, value_types
+from graphbuilder.folder.access import open_build
+from graphbuilder.folder.manifest import Manifest
+from graphbuilder.runtime.execution.collectives import Collective
+from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of, value_types
 from graphbuilder.tools.next_steps import opens_in
-from graphbuilder.verification.verifier import build_folder
+from graphbuilder.verification.verifier import locate_graph
 
 Facts = dict[str, Any]
 # Prefill traffic is worked out for a first step of this many tokens.
@@ -25,18 +25,14 @@ PREFILL_TOKENS = 512
 
 
 def inspect(path: Path) -> Facts:
-    if (folder := build_folder(path)) is None:
-        return {"path": str(path), "ranks": [{"rank": 0, **_graph_facts(read_model(path), path.name)}]}
-    manifest = open_build(folder)
+    if (found := locate_graph(path)).is_file():
+        return {"path": str(path), "ranks": [{"rank": 0, **_graph_facts(read_model(found), found.name)}]}
+    folder, manifest = found, open_build(found)
     return {
         "path": str(path),
         "format_version": manifest.format_version,
-        "model": manifest.decoder.family
-        if manifest.decoder
-        else "attention"
-        if manifest.attention
-        else "block",
-        "max_length": manifest.spec.max_length,
+        "model": manifest.model,
+        "max_length": manifest.signature.max_length,
         "lowest_onnxruntime": manifest.lowest_onnxruntime,
         "opens_in": opens_in(manifest),
         "source": manifest.source.model_dump(exclude_none=True),
@@ -76,25 +72,19 @@ def _rank_facts(folder: Path, manifest: Manifest, rank: int) -> Facts:
         "rank": rank,
         "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
         **_graph_facts(model, entry.graph),
-        "cache_bytes_per_token": sum(map(bytes_per_token, own)) // mesh.ring,
+        "cache_bytes_per_token": sum(cache.bytes_per_token for cache in own) // mesh.ring,
         "prefill_bytes_sent_per_token": _traffic(calls, mesh, PREFILL_TOKENS) // PREFILL_TOKENS,
-        "decode_bytes_sent_per_token": _traffic(calls, mesh, 1) if manifest.decoder or own else None,
+        "decode_bytes_sent_per_token": _traffic(calls, mesh, 1) if manifest.signature.causal else None,
         "lowerings": [lowering.model_dump() for lowering in entry.lowerings],
     }
-    if manifest.decoder:
-        facts["layers"] = list(manifest.options.stages(len(manifest.decoder.layers))[mesh.index("pp")])
-    if layer := manifest.decoder.layers[0] if manifest.decoder else manifest.attention:
-        sharers = 1 if layer.context_size else mesh.ulysses
-        plan = deal_heads(layer.heads, layer.kv_heads, mesh.tp * sharers)
-        heads = plan[mesh.index("tp") * sharers + mesh.index("ulysses") % sharers]
-        facts |= {"query_heads": list(heads.query), "kv_heads": list(heads.kv)}
-    return facts
+    spans = {"layers": entry.layers, "query_heads": entry.query_heads, "kv_heads": entry.kv_heads}
+    return facts | {name: list(range(*span)) for name, span in spans.items() if span}
 
 
 def _traffic(calls: list[Collective], mesh: Mesh, seq: int) -> int:
     """Bytes sent in a step of one row: a first step, or a decode step if `seq` is 1."""
     local = tokens_per_rank(seq, mesh)
-    sizes = {"seq": seq, "local": local, "asking": local * mesh.ulysses if seq == 1 else 1}
+    sizes = {"seq": seq, LOCAL_TOKENS: local, "asking": local * mesh.ulysses if seq == 1 else 1}
 
     def elements(dim: int | str) -> int:
         number, names = factors(dim)

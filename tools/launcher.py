@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from graphbuilder.core.errors import OptionError, RankError
+from graphbuilder.tools.terminal import printable
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
@@ -21,6 +22,16 @@ _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _LIFELINES = "GRAPHBUILDER_LIFELINES"
 _GRACE_SECONDS, _CLEANUP_SECONDS = 3, 10
 _INSTALL = 'MPI needs mpi4py and an MPI library; pip install "graphbuilder[mpi]" brings both'
+
+
+class Finished(BaseException):
+    """Ends a command with this status.
+
+    Typer's own way would be taken for the 1 that it gives a closed pipe.
+    """
+
+    def __init__(self, status: int) -> None:
+        self.status = status
 
 
 def communicator(launcher: str | None, folder: Path, hosts: str | None) -> Any:
@@ -36,14 +47,15 @@ def communicator(launcher: str | None, folder: Path, hosts: str | None) -> Any:
     if among_others or any(name in os.environ for name in _RANK_VARIABLES):
         return _join()
 
-    from graphbuilder.core.folder import open_build
+    from graphbuilder.folder.access import open_build
+    from graphbuilder.folder.reading import build_holding
 
-    sys.exit(_launch(len(open_build(folder.parent if folder.is_file() else folder).ranks), hosts))
+    raise Finished(_launch(len(open_build(build_holding(folder) or folder).ranks), hosts))
 
 
 def report_failure(message: str) -> None:
     """Says it once if every rank failed. A rank that failed alone names itself and ends the job."""
-    mpi = sys.modules.get("mpi4py.MPI")
+    mpi, message = sys.modules.get("mpi4py.MPI"), printable(message)
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         print(f"error: {message}", file=sys.stderr)
         return
@@ -51,7 +63,7 @@ def report_failure(message: str) -> None:
     everyone = world.Ibarrier()
     while not everyone.Test():
         if time.monotonic() > deadline:
-            from graphbuilder.runtime.mpi import end_job
+            from graphbuilder.runtime.ranks.mpi import end_job
 
             end_job(world, f"rank {world.Get_rank()}: {message}")
         time.sleep(0.01)

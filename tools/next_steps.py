@@ -4,8 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
-from graphbuilder.core.manifest import Manifest
 from graphbuilder.export.genai import GENAI_CONFIG
+from graphbuilder.folder.manifest import Manifest
 
 
 def opens_in(manifest: Manifest) -> list[str]:

@@ -12,11 +12,12 @@ import jinja2
 
 from graphbuilder.core.errors import DamageError
 from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.runtime.protos import attributes, read_model
+from graphbuilder.runtime.execution.protos import attributes, read_model
 from graphbuilder.tools import tables
 from graphbuilder.tools.files import write_whole
 from graphbuilder.tools.inspection import Facts, inspect
 from graphbuilder.verification.report import Report
+from graphbuilder.verification.verifier import locate_graph
 
 _MOST_RANKS = 8
 _ATTENTION = {"If", "Scan", "Attention", "GroupQueryAttention", "MultiHeadAttention", "Softmax"}
@@ -56,9 +57,8 @@ def write_page(page: Path, path: Path, report: Report | None) -> None:
         headline=facts and tables.headline(facts),
         report=report,
         plot=_plot(report) if report is not None and report.steps else None,
-        diagram=_diagram(path if path.is_dir() else path.parent, facts)
-        if facts and "options" in facts
-        else None,
+        kl_plot=_kl_plot(report) if report is not None and report.quality else None,
+        diagram=_diagram(locate_graph(path), facts) if facts and "options" in facts else None,
         tables=[
             *([] if report is None else [tables.checks_table(report)]),
             *(tables.inspection_tables(facts) if facts else []),
@@ -113,27 +113,46 @@ def _stages(path: Path, prefix: str, lowerings: list[dict[str, Any]]) -> list[St
 
 
 def _plot(report: Report) -> dict[str, Any]:
-    """Each step's worst error over the ranks, by layer, with both axes from 0 to 1."""
+    """Each step's worst error over the ranks, by layer."""
     worst: dict[str, dict[int, float]] = defaultdict(dict)
     for step in report.steps:
         if step.layer is not None:
-            power = math.log10(min(max(step.error, 10.0**_FLOOR), 10.0**_CEILING))
-            worst[step.step][step.layer] = max(power, worst[step.step].get(step.layer, _FLOOR))
-    tolerance = next((check.tolerance for check in report.checks if check.name == "layers"), None)
-    powers = [power for series in worst.values() for power in series.values()] + (
-        [math.log10(tolerance)] if tolerance else []
+            worst[step.step][step.layer] = max(step.error, worst[step.step].get(step.layer, 0))
+    return _log_plot("Relative error by layer", "layer", worst, report["layers"].tolerance)
+
+
+def _kl_plot(report: Report) -> dict[str, Any]:
+    names = {"source": "from the source", "against": "from the other"}
+    series = {names[key]: dict(figures["kl_by_position"]) for key, figures in report.quality.items()}
+    limit = next(check.tolerance for check in report.checks if check.name in ("text", "against"))
+    return _log_plot("KL divergence by position", "position in the window", series, limit)
+
+
+def _log_plot(
+    title: str, x_label: str, series: dict[str, dict[int, float]], limit: float | None
+) -> dict[str, Any]:
+    """With both axes from 0 to 1."""
+
+    def power(value: float) -> float:
+        return _CEILING if math.isnan(value) else math.log10(min(max(value, 10.0**_FLOOR), 10.0**_CEILING))
+
+    powers = [power(y) for points in series.values() for y in points.values()] + (
+        [power(limit)] if limit else []
     )
     low, high = math.floor(min(powers, default=_FLOOR)), math.floor(max(powers, default=_FLOOR)) + 1
-    layers = 1 + max((layer for series in worst.values() for layer in series), default=0)
+    count = 1 + max((x for points in series.values() for x in points), default=0)
 
-    def height(power: float) -> float:
-        return (power - low) / (high - low)
+    def height(exponent: float) -> float:
+        return (exponent - low) / (high - low)
 
     return {
+        "title": title,
+        "x_label": x_label,
         "series": {
-            name: [((i + 0.5) / layers, height(p)) for i, p in sorted(s.items())] for name, s in worst.items()
+            name: [((x + 0.5) / count, height(power(y))) for x, y in sorted(points.items())]
+            for name, points in series.items()
         },
-        "x_ticks": [((layer + 0.5) / layers, layer) for layer in range(0, layers, math.ceil(layers / 16))],
-        "y_ticks": [(height(power), f"1e{power}") for power in range(low, high + 1)],
-        "tolerance": height(math.log10(tolerance)) if tolerance else None,
+        "x_ticks": [((x + 0.5) / count, x) for x in range(0, count, math.ceil(count / 8))],
+        "y_ticks": [(height(exponent), f"1e{exponent}") for exponent in range(low, high + 1)],
+        "tolerance": height(power(limit)) if limit else None,
     }

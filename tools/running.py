@@ -1,6 +1,5 @@
 """The inputs and outputs of `graphbuilder run`: text, and .npz files."""
 
-import codecs
 import io
 import zipfile
 import zlib
@@ -10,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.inputs import array_of
 from graphbuilder.runtime.model import Generation, Model
-from graphbuilder.tools.files import write_whole
+from graphbuilder.tools.files import check_output, write_whole
+from graphbuilder.tools.terminal import print_generated, printable
 
 Arrays = dict[str, NDArray[Any]]
 _DECODER_KEYS = ("input_ids", "lengths")
@@ -22,19 +23,7 @@ _LAYER_KEYS = ("x", "lengths", "mask", "head_mask", "context", "context_lengths"
 
 def read_prompt(path: Path) -> str:
     """Without the line end that editors add."""
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return (
-            data.decode("utf-16" if wide else "utf-8-sig")
-            .replace("\r\n", "\n")
-            .replace("\r", "\n")
-            .rstrip("\n")
-        )
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
+    return read_text(path).rstrip("\n")
 
 
 def print_text(model: Model, prompts: list[str], chat: bool, options: Generation, *, speaks: bool) -> None:
@@ -45,12 +34,13 @@ def print_text(model: Model, prompts: list[str], chat: bool, options: Generation
         pieces = iter(["\n---\n".join(model.generate(prompts, chat=chat, **options))])
     for piece in pieces:
         if speaks:
-            print(piece, end="", flush=True)
+            print_generated(piece)
     if speaks:
         print()
 
 
 def read_arrays(path: Path, output: Path) -> Arrays:
+    check_output(output)
     try:
         if output.exists() and output.samefile(path):
             raise InputError(f"--output would overwrite the input {path}")
@@ -95,4 +85,4 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **arrays)
     write_whole(path, content.getvalue())
-    print(f"{path}: " + ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()))
+    print(printable(f"{path}: ") + ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()))

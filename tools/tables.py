@@ -64,8 +64,8 @@ def ranks_table(facts: dict[str, Any]) -> Table:
         "decode_bytes_sent_per_token": ("sent/new token", size),
     }
     ranks = facts["ranks"]
-    shown = [key for key in columns if ranks[0].get(key) is not None]
-    rows = [[columns[key][1](rank[key]) for key in shown] for rank in ranks]  # type: ignore[operator]
+    shown = [key for key in columns if any(rank.get(key) is not None for rank in ranks)]
+    rows = [[columns[key][1](rank.get(key, ())) for key in shown] for rank in ranks]  # type: ignore[operator]
     return Table("Ranks", [columns[key][0] for key in shown], rows)
 
 

@@ -1,12 +1,14 @@
 """A checkpoint's config.json, read by type."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import MAX_LAYERS, Activation
+from graphbuilder.core.specs import MAX_LAYERS, NOT_BOOLEAN, Activation
 
 T = TypeVar("T")
 _ACTIVATIONS: dict[str, Activation] = {
@@ -19,6 +21,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_adapter = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -35,28 +39,20 @@ class Config:
         return self.values.get(key) is not None
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self.number(key, default)
-        if value != int(value) or value < least:
-            self._bad(key, f"a whole number from {least} up")
-        return int(value)
+        return int(self._read(key, _whole_number(least), default))
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not -math.inf < value < 1e300:
-            self._bad(key, "a number")
-        return float(value)
+        return float(self._read(key, _Number, default))
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        if value not in (True, False):
-            self._bad(key, "true or false")
-        return bool(value)
+        return self.typed(key, bool, default)
 
     def typed(self, key: str, kind: type[T], default: T | None = None) -> T:
-        value = self._get(key, default)
-        if not isinstance(value, kind):
-            self._bad(key, f"a {kind.__name__}")
+        value: T = self._read(key, kind, default)
         return value
+
+    def choice(self, key: str, options: Mapping[str, T], default: str) -> T:
+        return options[self._read(key, Literal[tuple(options)], default)]
 
     def layers(self, key: str) -> range:
         if (count := self.integer(key)) > MAX_LAYERS:
@@ -64,9 +60,7 @@ class Config:
         return range(count)
 
     def activation(self, key: str, default: str) -> Activation:
-        if (name := self.typed(key, str, default)) not in _ACTIVATIONS:
-            self._bad(key, f"one of {', '.join(_ACTIVATIONS)}")
-        return _ACTIVATIONS[name]
+        return self.choice(key, _ACTIVATIONS, default)
 
     def refuse(self, *keys: str) -> None:
         """These keys change the arithmetic in ways that we do not follow."""
@@ -74,11 +68,17 @@ class Config:
             if self.values.get(key):
                 raise SourceError(f"{key} = {self.values[key]!r:.60} is not supported")
 
-    def _get(self, key: str, default: object) -> Any:
+    def _read(self, key: str, kind: Any, default: object) -> Any:
         value = self.values[key] if self.has(key) else default
         if value is None:
             raise SourceError(f"'{key}' is required")
-        return value
+        try:
+            return _adapter(kind).validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise SourceError(f"{key} = {value!r:.60}: {problem[0].lower()}{problem[1:]}") from None
 
-    def _bad(self, key: str, expected: str) -> NoReturn:
-        raise SourceError(f"{key} = {self.values.get(key)!r:.60} must be {expected}")
+
+@cache
+def _whole_number(least: int) -> Any:
+    return Annotated[int, Field(ge=least), NOT_BOOLEAN]

@@ -13,7 +13,8 @@ MAX_DOCUMENT_BYTES = 1 << 26
 
 def read_document(path: Path) -> dict[str, Any]:
     """A table of keys. Files named .toml are TOML, files named .json are JSON, and others may be either."""
-    text = _read_text(path)
+    # Only comments and names can hold other bytes than ASCII, so a legacy code page does no harm.
+    text = read_text(path, errors="replace")
     suffix = path.suffix.lower()
     is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
     try:
@@ -25,20 +26,21 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path, *, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes a newline."""
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise SourceError(
-                f"{path} is past the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for a config or spec"
-            )
+            raise SourceError(f"{path} is past the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for a text file")
         data = path.read_bytes()
     except FileNotFoundError:
         raise SourceError(f"{path} is missing") from None
     except OSError as error:
         raise SourceError(f"cannot read {path}: {error.strerror}") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments and names can hold other bytes than ASCII, so a legacy code page does no harm.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig", errors)
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -30,6 +30,11 @@ def download(model_id: str, revision: str | None = None) -> Path:
     return folder if _has(folder, _SAFE_WEIGHTS) else _snapshot(model_id, folder.name, _PICKLED_WEIGHTS)
 
 
+def download_settings(model_id: str, revision: str | None = None) -> Path:
+    """The configs and the tokenizer, without the weights."""
+    return _snapshot(model_id, revision, _SETTINGS)
+
+
 def _has(folder: Path, patterns: list[str]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 

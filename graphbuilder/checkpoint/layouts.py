@@ -63,7 +63,7 @@ class Renamer:
         if not configured or head is None:
             return configured
         if embedding and not (
-            embedding.shape == head.shape and all(map(np.array_equal, embedding.blocks(), head.blocks()))
+            embedding.shape == head.shape and all(map(np.array_equal, embedding.chunks(), head.chunks()))
         ):
             return False
         self.weights["embed_tokens.weight"] = self.weights.pop("lm_head.weight")

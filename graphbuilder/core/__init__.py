@@ -1,1 +1,1 @@
-"""The vocabulary that every other package shares: tensors, graphs, specs, meshes, manifests."""
+"""The plain data that every other package shares: specs, signatures, meshes, weights and options."""

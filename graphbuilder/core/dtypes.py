@@ -21,7 +21,8 @@ BOOL: DType = np.dtype(np.bool_)
 PRECISIONS = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 FLOATS = tuple(PRECISIONS.values())
 INTEGERS = (INT32, INT64)
-_ALL = (*FLOATS, *INTEGERS, UINT8, BOOL)
+NUMBERS = (*FLOATS, *INTEGERS)
+_ALL = (*NUMBERS, UINT8, BOOL)
 
 
 def as_dtype(name: DTypeLike) -> DType:

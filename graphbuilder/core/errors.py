@@ -1,5 +1,9 @@
 """Every error that graphbuilder raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 # What a bug raises, or a library whose interface has changed. Never to be reported as a fault of the input.
 PROGRAMMING_ERRORS = (AttributeError, ImportError, NameError, TypeError)
 
@@ -42,3 +46,18 @@ class DeviceError(Error):
 
 class RankError(Error):
     """A rank failed, stalled, or disagrees with the others."""
+
+
+def summary(error: BaseException) -> str:
+    """Another library's message, on one line of bounded length."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:150]} ... {text[-245:]}"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Put only the writing itself inside: any OSError there is blamed on `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise FolderError(f"cannot write to {path}: {error.strerror or error}") from None

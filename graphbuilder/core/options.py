@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.records import Record
 from graphbuilder.core.runtimes import runtime_named
-from graphbuilder.core.sharding import AXES, Mesh, consecutive, split_evenly
+from graphbuilder.core.sharding import AXES, Mesh
 from graphbuilder.core.specs import Length, Precision
 from graphbuilder.core.target import TARGETS, Target
 
@@ -92,16 +92,4 @@ class Options(Record):
         return self.mesh().size(*AXES)
 
     def mesh(self, rank: int = 0) -> Mesh:
-        return Mesh(self.pp, self.ring, self.ulysses, self.patch, self.tp, rank)
-
-    def stages(self, layers: int) -> list[range]:
-        """The layers of each stage."""
-        if self.stage_layers is None:
-            if self.pp > layers:
-                raise OptionError(f"--pp {self.pp} is more than the model's {layers} layers")
-            return split_evenly(layers, self.pp)
-        if sum(self.stage_layers) != layers:
-            raise OptionError(f"--pp lists {sum(self.stage_layers)} layers, but the model has {layers}")
-        if 0 in self.stage_layers[1:-1]:
-            raise OptionError("only the first and last stages of --pp may hold no layer")
-        return consecutive(self.stage_layers)
+        return Mesh(self.pp, self.ring, self.ulysses, self.patch, self.tp, rank, self.stage_layers)

@@ -14,8 +14,6 @@ Codes = NDArray[np.uint8]
 BLOCK = 64
 # Blocks that are searched together: few enough to stay in the processor's cache.
 _BATCH = 2048
-# So many layers that one of them is a small part of the whole.
-_DEEP = 12
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Scheme:
 
 
 def enclosing_blocks(columns: range) -> range:
-    """Blocks lie on the full matrix's grid, whatever the ranks."""
+    """Weights are quantized before they are sharded, so a rank keeps each block that it touches."""
     return range(columns.start // BLOCK * BLOCK, math.ceil(columns.stop / BLOCK) * BLOCK)
 
 
@@ -35,22 +33,6 @@ SCHEMES: dict[Quantization, Scheme] = {
     "int8": Scheme(8, (1.0,)),
     "int4": Scheme(4, (1.04, 1.0, 0.97, 0.94, 0.91, 0.87)),
 }
-
-
-def values_mode(mode: Quantization | None) -> Quantization | None:
-    """Attention's V projection keeps 8 bits: it is small, and for its size it matters the most."""
-    return mode and "int8"
-
-
-def mlp_mode(mode: Quantization | None, layer: int, layers: int) -> Quantization | None:
-    """A deep model's last MLP keeps 8 bits: its errors reach the logits undiluted."""
-    return "int8" if mode and layer == layers - 1 and layers >= _DEEP else mode
-
-
-def vocabulary_modes(mode: Quantization | None, size: int) -> list[tuple[range, Quantization | None]]:
-    """The first eighth of the tokens keep 8 bits. Tokenizers number the common ones first."""
-    common = size // 8 if mode == "int4" else 0
-    return [(range(common), "int8"), (range(common, size), mode)]
 
 
 @dataclass(frozen=True)

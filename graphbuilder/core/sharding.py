@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar
 
 from graphbuilder.core.errors import OptionError
+from graphbuilder.core.specs import AttentionSpec
 
 Axis = Literal["pp", "ring", "ulysses", "patch", "tp"]
 # Outermost first. Tensor parallelism talks the most, so its ranks are neighbours and share a host.
@@ -28,6 +29,8 @@ class Mesh:
     patch: int = 1
     tp: int = 1
     rank: int = 0
+    # How many layers each pipeline stage holds, if they are not dealt evenly.
+    stage_layers: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if min(map(self.size, AXES)) < 1 or not 0 <= self.rank < self.size(*AXES):
@@ -50,6 +53,18 @@ class Mesh:
                 first = self.rank // stride % size
                 ranks = [rank + (i - first) * stride for rank in ranks for i in range(size)]
         return tuple(ranks)
+
+    def stages(self, layers: int) -> list[range]:
+        """The layers of each pipeline stage."""
+        if self.stage_layers is None:
+            if self.pp > layers:
+                raise OptionError(f"--pp {self.pp} is more than the model's {layers} layers")
+            return split_evenly(layers, self.pp)
+        if sum(self.stage_layers) != layers:
+            raise OptionError(f"--pp lists {sum(self.stage_layers)} layers, but the model has {layers}")
+        if 0 in self.stage_layers[1:-1]:
+            raise OptionError("only the first and last stages of --pp may hold no layer")
+        return consecutive(self.stage_layers)
 
     def tp_share(self, count: int, what: str, *, multiple: int = 1) -> range:
         """This rank's part of `count` items, cut at multiples of `multiple` if there are enough."""
@@ -98,6 +113,26 @@ def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
     ]
 
 
+@dataclass(frozen=True)
+class HeadPlan:
+    """Which heads of a layer one rank projects, and which it attends with. They differ only under Ulysses."""
+
+    projected: Heads
+    attended: Heads
+    # What each rank of this one's Ulysses group attends with.
+    ulysses_group: tuple[Heads, ...]
+
+    @staticmethod
+    def for_rank(spec: AttentionSpec, mesh: Mesh) -> "HeadPlan":
+        # Cross attention has all of its context on every rank, so it trades no heads.
+        group_size = 1 if spec.context_size else mesh.ulysses
+        dealt = deal_heads(spec.heads, spec.kv_heads, mesh.tp * group_size)
+        group = dealt[mesh.index("tp") * group_size :][:group_size]
+        first, last = group[0], group[-1]
+        projected = Heads(range(first.query.start, last.query.stop), range(first.kv.start, last.kv.stop))
+        return HeadPlan(projected, group[mesh.index("ulysses") % group_size], tuple(group))
+
+
 # Positions zigzag over a ring one token at a time: 0 1 2 2 1 0 0 1 2 ... Every rank then has early and late
 # tokens alike, and a token's place does not depend on how the sequence was cut into steps.
 
@@ -116,7 +151,7 @@ def ring_position(slot: Index, member: int, ring: int) -> Index:
 
 def tokens_per_rank(seq: Index, mesh: Mesh) -> Index:
     """The padded length of each rank's share of a step of `seq` tokens."""
-    block = seq if mesh.ring == 1 else (seq + (2 * mesh.ring - 1)) // (2 * mesh.ring) * 2
+    of_member = seq if mesh.ring == 1 else (seq + (2 * mesh.ring - 1)) // (2 * mesh.ring) * 2
     sharers = mesh.size("ulysses", "patch")
-    share: Index = (block + (sharers - 1)) // sharers
+    share: Index = (of_member + (sharers - 1)) // sharers
     return share

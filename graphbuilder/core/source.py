@@ -1,13 +1,10 @@
-"""What a build is made from."""
+"""Where a build came from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from graphbuilder.core.errors import SourceError
 from graphbuilder.core.records import Record
-from graphbuilder.core.specs import AttentionSpec, BlockSpec, DecoderSpec
-from graphbuilder.core.weights import Weights
 
 # The files of a tokenizer and its chat template, which a build keeps.
 TEXT_FILES = (
@@ -39,16 +36,8 @@ class Origin(Record):
     seed: int | None = None
 
 
-@dataclass(frozen=True)
-class Source:
-    """A model's description and its weights under neutral names.
-
-    An attention layer's are `{q,k,v,o}_proj.{weight,bias}` and `{q,k}_norm.weight`; `DecoderSpec` lists a
-    decoder's. `text_files` are the tokenizer's and chat template's files, by the name to store them under.
-    """
-
-    spec: DecoderSpec | AttentionSpec | BlockSpec
-    weights: Weights
-    origin: Origin
-    text_files: Mapping[str, Path] = field(default_factory=dict)
-    stop_tokens: tuple[int, ...] = ()
+def read_text_files(folder: Path) -> dict[str, bytes]:
+    try:
+        return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+    except OSError as error:
+        raise SourceError(f"cannot read {error.filename}: {error.strerror}") from None

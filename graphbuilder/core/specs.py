@@ -22,11 +22,11 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-_NUMBER = BeforeValidator(_not_boolean)
-Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), _NUMBER]
-HeadCount = Annotated[int, Field(ge=1, le=MAX_HEADS), _NUMBER]
-Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), _NUMBER]
-Positive = Annotated[float, Field(gt=0), _NUMBER]
+NOT_BOOLEAN = BeforeValidator(_not_boolean)
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), NOT_BOOLEAN]
+HeadCount = Annotated[int, Field(ge=1, le=MAX_HEADS), NOT_BOOLEAN]
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), NOT_BOOLEAN]
+Positive = Annotated[float, Field(gt=0), NOT_BOOLEAN]
 Precision = Literal["fp32", "fp16", "bf16"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -213,15 +213,6 @@ class DecoderSpec(Record):
                 f"max_length {self.max_length} is past the model's {self.learned_positions} learned positions"
             )
         return self
-
-
-class BlockSpec(Record):
-    """The outside of a model that a user wrote with our layers."""
-
-    hidden_size: Width
-    context_size: Width | None = None
-    causal: bool = False
-    max_length: Length = DEFAULT_MAX_LENGTH
 
 
 def _check_matrix(rows: int, columns: int) -> None:

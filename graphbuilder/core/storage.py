@@ -1,96 +1,46 @@
-"""Streams tensors to a data file, a block at a time, so that memory does not grow with the model."""
+"""Decides how each weight is stored. The builder applies this once, before any layer runs."""
 
-import hashlib
-import math
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO, Self
+import re
+from dataclasses import replace
 
-import numpy as np
-import onnx_ir as ir
-from numpy.typing import NDArray
+from graphbuilder.core.options import Quantization
+from graphbuilder.core.weights import Segment, Storage, Weight, Weights
 
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.manifest import FileEntry
-
-# Large tensors start where any system can map them; small ones need only a cache line.
-_LARGE, _PAGE, _LINE = 1 << 20, 1 << 16, 64
+# With this many layers, one of them is a small part of the whole.
+_DEEP = 12
+_MLP_LAYER = re.compile(r"(?:^|\.)(\d+)\.mlp\.")
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor whose bytes, in order, come from `blocks` when the graph is saved."""
+def with_storage(weights: Weights, quantize: Quantization | None, vocab_size: int | None) -> Weights:
+    layers = 1 + max(
+        (int(match[1]) for name in weights.entries if (match := _MLP_LAYER.search(name))), default=0
+    )
 
-    name: str
-    dtype: ir.DataType
-    shape: tuple[int, ...]
-    blocks: Callable[[], Iterable[NDArray[Any]]]
-    identity: int | None = None
-
-    @property
-    def size(self) -> int:
-        return math.ceil(math.prod(self.shape) * self.dtype.itemsize)
-
-
-class DataFile:
-    """Several graphs may share one: a tensor is written once for each name."""
-
-    def __init__(self, path: Path, advance: Callable[[int], None] = lambda _: None) -> None:
-        self.path = path
-        self._advance = advance
-        self._offsets: dict[str, int] = {}
-        self._size = 0
-        self._digest = hashlib.sha256()
-        self._file: BinaryIO | None = None
-        # One block is hashed and written while the next is read.
-        self._workers = ThreadPoolExecutor(2)
-        self._pending: list[Future[Any]] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._workers.shutdown()
-        if self._file:
-            self._file.close()
-        self._settle()
-
-    @property
-    def entry(self) -> FileEntry | None:
-        """Valid once the file is closed. None if nothing was written."""
-        return FileEntry(size=self._size, sha256=self._digest.hexdigest()) if self._file else None
-
-    def place(self, tensor: Stored) -> ir.ExternalTensor:
-        if tensor.name not in self._offsets:
-            if gap := -self._size % (_PAGE if tensor.size >= _LARGE else _LINE):
-                self._append(bytes(gap))
-            start = self._offsets[tensor.name] = self._size
-            for block in tensor.blocks():
-                self._append(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
-                self._advance(block.nbytes)
-            if self._size - start != tensor.size:
-                raise SourceError(f"'{tensor.name}' gave {self._size - start} bytes, not {tensor.size}")
-        return ir.ExternalTensor(
-            self.path.name,
-            self._offsets[tensor.name],
-            tensor.size,
-            tensor.dtype,
-            shape=ir.Shape(tensor.shape),
-            name=tensor.name,
-            base_dir=self.path.parent,
+    def decided(name: str, weight: Weight) -> Weight:
+        runs = storage_of(name, weight.shape, quantize, vocab_size, layers) or [
+            (range(weight.height), "float")
+        ]
+        return replace(
+            weight,
+            segments=tuple(Segment(name, rows, range(weight.width), how) for rows, how in runs if rows),
         )
 
-    def _append(self, data: bytes | memoryview) -> None:
-        self._settle()
-        self._file = self._file or self.path.open("wb")
-        self._pending = [
-            self._workers.submit(self._file.write, data),
-            self._workers.submit(self._digest.update, data),
-        ]
-        self._size += len(data)
+    return Weights({name: decided(name, weight) for name, weight in weights.entries.items()})
 
-    def _settle(self) -> None:
-        for task in self._pending:
-            task.result()
+
+def storage_of(
+    name: str, shape: tuple[int, ...], quantize: Quantization | None, vocab_size: int | None, layers: int
+) -> list[tuple[range, Storage]]:
+    """How each run of a weight's rows is quantized. Empty for a weight that stays in floats.
+
+    Under int4, three parts keep 8 bits, because they matter most for their size.
+    """
+    if quantize is None or len(shape) != 2 or name == "embed_positions.weight":
+        return []
+    rows = shape[0]
+    if rows == vocab_size:
+        # Tokenizers number the common tokens first.
+        return [(range(rows // 8), "int8"), (range(rows // 8, rows), quantize)]
+    # The errors of a deep model's last MLP reach the logits undiluted.
+    in_last_mlp = layers >= _DEEP and (match := _MLP_LAYER.search(name)) and int(match[1]) == layers - 1
+    return [(range(rows), "int8" if in_last_mlp or name.endswith("v_proj.weight") else quantize)]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,23 +12,46 @@ from numpy.typing import ArrayLike, NDArray
 from graphbuilder.core.errors import SourceError
 
 Floats = NDArray[np.float32]
-BLOCK_ELEMENTS = 1 << 20
+Storage = Literal["float", "int8", "int4"]
+_CHUNK_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive rows of a Weight: where in the model's weight `name` they lie, and how they are stored.
+
+    A `storage` of None leaves that to the graph's `quantize`.
+    """
+
+    name: str
+    rows: range
+    columns: range
+    storage: Storage | None = None
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor that is read by rows: `read(start, stop)` gives that part of axis 0 as float32."""
+    """A tensor that is read by rows: `read(start, stop)` gives that part of axis 0 as float32.
+
+    A scalar is read as one row.
+    """
 
     name: str
     shape: tuple[int, ...]
     read: Callable[[int, int], Floats]
     # Tells apart two arrays that were given one name.
     identity: int | None = None
+    segments: tuple[Segment, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.segments:
+            object.__setattr__(self, "segments", (Segment(self.name, range(self.height), range(self.width)),))
 
     @staticmethod
     def from_array(name: str, array: ArrayLike) -> "Weight":
         array = np.asarray(array)
-        return Weight(name, array.shape, lambda start, stop: array[start:stop].astype(np.float32), id(array))
+        rows = np.atleast_1d(array)
+        return Weight(name, array.shape, lambda start, stop: rows[start:stop].astype(np.float32), id(array))
 
     @staticmethod
     def stack(name: str, parts: Sequence["Weight"]) -> "Weight":
@@ -35,31 +60,48 @@ class Weight:
         def read(start: int, stop: int) -> Floats:
             pieces, offset = [], 0
             for part in parts:
-                first, last = max(start - offset, 0), min(stop - offset, part.shape[0])
+                first, last = max(start - offset, 0), min(stop - offset, part.height)
                 if first < last:
                     pieces.append(part.read(first, last))
-                offset += part.shape[0]
+                offset += part.height
             return np.concatenate(pieces)
 
-        return Weight(name, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]), read)
+        shape = (sum(part.height for part in parts), *parts[0].shape[1:])
+        return Weight(name, shape, read, segments=tuple(s for part in parts for s in part.segments))
+
+    @property
+    def height(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
 
     def numpy(self) -> Floats:
-        return self.read(0, self.shape[0])
+        return self.read(0, self.height).reshape(self.shape)
 
-    def blocks(self) -> Iterator[Floats]:
+    def chunks(self) -> Iterator[Floats]:
         """All rows, a few megabytes at a time."""
-        rows = max(1, BLOCK_ELEMENTS // math.prod(self.shape[1:]))
-        for start in range(0, self.shape[0], rows):
-            yield self.read(start, min(start + rows, self.shape[0]))
+        return (self.read(rows.start, rows.stop) for rows in self.chunk_ranges())
+
+    def chunk_ranges(self) -> list[range]:
+        count = max(1, _CHUNK_ELEMENTS // max(self.width, 1))
+        return [range(start, min(start + count, self.height)) for start in range(0, self.height, count)]
 
     def rows(self, share: range) -> "Weight":
-        if len(share) == self.shape[0]:
+        if len(share) == self.height:
             return self
+        segments, offset = [], 0
+        for segment in self.segments:
+            if kept := segment.rows[max(share.start - offset, 0) : max(share.stop - offset, 0)]:
+                segments.append(replace(segment, rows=kept))
+            offset += len(segment.rows)
         return Weight(
             f"{self.name}[{share.start}:{share.stop}]",
             (len(share), *self.shape[1:]),
             lambda start, stop: self.read(share.start + start, share.start + stop),
             self.identity,
+            tuple(segments),
         )
 
     def columns(self, share: range) -> "Weight":
@@ -70,7 +112,17 @@ class Weight:
             (self.shape[0], len(share)),
             lambda start, stop: self.read(start, stop)[:, share.start : share.stop],
             self.identity,
+            tuple(replace(s, columns=s.columns[share.start : share.stop]) for s in self.segments),
         )
+
+    def runs(self, default: Storage) -> list[tuple[range, Storage]]:
+        """The longest runs of rows that are each stored in one way."""
+        runs, start = [], 0
+        for storage, segments in groupby(self.segments, lambda segment: segment.storage or default):
+            stop = start + sum(len(segment.rows) for segment in segments)
+            runs.append((range(start, stop), storage))
+            start = stop
+        return runs
 
 
 @dataclass(frozen=True)
@@ -80,6 +132,12 @@ class Weights:
     entries: Mapping[str, Weight]
     path: str = ""
     taken: set[str] = field(default_factory=set)
+
+    @staticmethod
+    def of(given: Mapping[str, "ArrayLike | Weight"]) -> "Weights":
+        return Weights(
+            {name: w if isinstance(w, Weight) else Weight.from_array(name, w) for name, w in given.items()}
+        )
 
     def scope(self, name: str) -> "Weights":
         """The weights under `name.`."""

@@ -2,34 +2,50 @@
 
 import json
 
-from graphbuilder.core.manifest import RankEntry
+from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.core.signature import Signature
+from graphbuilder.folder.manifest import RankEntry
+from graphbuilder.models import Definition
 
 GENAI_CONFIG = "genai_config.json"
 
 
-def genai_config(spec: DecoderSpec, options: Options, rank: RankEntry, stop_tokens: tuple[int, ...]) -> bytes:
-    layer = spec.layers[0]
-    # It requires a stop token and a padding token, and it masks every token that equals the second.
-    stops = list(stop_tokens) or [spec.vocab_size - 1]
-    model = {
+def cache_layout(rank: RankEntry) -> dict[str, int]:
+    """As the ecosystem's configs state it. They assume that layers 0, 1, ... each have the same cache."""
+    shapes = {(cache.heads, cache.head_dim) for cache in rank.caches}
+    if len(shapes) != 1 or [cache.index for cache in rank.caches] != [*range(len(rank.caches))]:
+        raise OptionError("this runtime needs a KV cache of one shape in every layer")
+    ((kv_heads, head_dim),) = shapes
+    heads = len(range(*rank.query_heads)) if rank.query_heads else kv_heads
+    return {
+        "hidden_size": heads * head_dim,
+        "num_hidden_layers": len(rank.caches),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_size": head_dim,
+    }
+
+
+def genai_config(model: Definition, signature: Signature, options: Options, rank: RankEntry) -> bytes:
+    assert signature.vocab_size is not None
+    # It requires a stop token and a padding token, and in a batch it masks every token that equals the
+    # second.
+    stops = list(model.stop_tokens) or [signature.vocab_size - 1]
+    providers: list[object] = [{"cuda": {}}] if options.target == "cuda" else []
+    description = {
         "type": "decoder",
-        "vocab_size": spec.vocab_size,
-        "context_length": spec.max_length,
+        "vocab_size": signature.vocab_size,
+        "context_length": signature.max_length,
         "eos_token_id": stops,
         "pad_token_id": stops[0],
         "decoder": {
             "filename": rank.graph,
-            "hidden_size": spec.hidden_size,
-            "num_hidden_layers": len(spec.layers),
-            "num_attention_heads": layer.heads,
-            "num_key_value_heads": layer.kv_heads,
-            "head_size": layer.head_dim,
-            "session_options": {"provider_options": [{"cuda": {}}] if options.target == "cuda" else []},
+            **cache_layout(rank),
+            "session_options": {"provider_options": providers},
         },
     }
     # Only GroupQueryAttention stops reading a full-length buffer where its tokens end.
     share = all(lowering.chosen == "group_query" for lowering in rank.lowerings)
-    search = {"max_length": spec.max_length, "past_present_share_buffer": share}
-    return json.dumps({"model": model, "search": search}, indent=1).encode() + b"\n"
+    search = {"max_length": signature.max_length, "past_present_share_buffer": share}
+    return json.dumps({"model": description, "search": search}, indent=1).encode() + b"\n"

@@ -1,112 +1,126 @@
-"""One rank's graph for each kind of model: the inputs and outputs around the layers."""
+"""Traces one rank's graph: the inputs and outputs that a signature calls for, around the forward function."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
-from numpy.typing import ArrayLike
+import onnx_ir as ir
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
-from graphbuilder.core.graph import Graph
 from graphbuilder.core.options import Options
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec, BlockSpec, DecoderSpec
-from graphbuilder.core.tensor import Tensor
+from graphbuilder.core.runtimes import ECOSYSTEM_AXES
+from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature
 from graphbuilder.core.weights import Weights
-from graphbuilder.layers import Attention, Context, Tokens
-from graphbuilder.layers.decoder import decoder
+from graphbuilder.layers import Context, Tokens
+from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.ops.padding import real_tokens_first
-
-Forward = Callable[[Weights, Tensor, Tokens, Context | None], Tensor]
-
-
-@dataclass(frozen=True)
-class Block:
-    """A model of your own, from [batch, seq, hidden_size] to the same shape, to pass to `build`.
-
-    `forward(weights, x, tokens, context)` is called once for each rank, with that rank's tokens.
-    A `causal` block keeps KV caches of up to `max_length` tokens between steps.
-    """
-
-    forward: Forward
-    hidden_size: int
-    weights: Mapping[str, ArrayLike]
-    context_size: int | None = None
-    causal: bool = False
-    max_length: int = DEFAULT_MAX_LENGTH
+from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.saving import operands
+from graphbuilder.tracing.tensor import Tensor
 
 
-def decoder_graph(graph: Graph, options: Options, spec: DecoderSpec, weights: Weights) -> None:
-    ids = graph.input("input_ids", "int64", ["batch", "seq"])
-    ids, tokens, wanted = _declare_step(options, ids, causal=True)
-    if wanted is None:
-        wanted = graph.input("logit_positions", "int64", ["batch", "wanted"])
-    logits = decoder(spec, weights, options.stages(len(spec.layers)), ids, tokens, wanted)
-    graph.output("logits", logits)
-    if options.target == "cuda" and options.cache == "static":
-        # So that greedy decoding copies one number from the device. It is -1 after a NaN or an infinity.
-        finite = ops.reduce_sum(logits - logits) <= 0
-        graph.output("next_token", ops.where(finite, ops.argmax(logits), -1))
+def trace_rank(definition: Definition, weights: Weights, options: Options, rank: int) -> Graph:
+    with Graph(
+        options.graph_target, dtype=options.dtype, quantize=options.quantize, mesh=options.mesh(rank)
+    ) as graph:
+        graph.model.signature = signature = definition.signature
+        with graph.model.mixing_tokens():
+            inputs, places = _declare_inputs(graph, signature, options)
+        with inputs.tokens.of_the_model():
+            outputs = definition.forward(weights, inputs)
+        if options.pp > 1 and graph.model.layers is None:
+            raise OptionError("--pp needs layers to deal out: a decoder's, or those given to layers.pipeline")
+        for role, tensor in outputs.items():
+            with graph.model.mixing_tokens():
+                _declare_output(graph, role, tensor, inputs, places, options)
+    return graph
 
 
-def attention_graph(graph: Graph, options: Options, spec: AttentionSpec, weights: Weights) -> None:
-    x, tokens, context, restore = _declare_layer(graph, options, spec)
-    mask = head_mask = None
-    if spec.mask:
-        keys = "keys" if spec.causal or spec.context_size else "seq"
-        dtype = "bool" if spec.mask == "boolean" else "float32"
-        mask = graph.input("mask", dtype, ["batch", spec.heads, "seq", keys])
-    if spec.head_mask:
-        head_mask = graph.input("head_mask", graph.dtype, [spec.heads])
-    layer = Attention(spec, weights)
-    if spec.probabilities:
-        y, probabilities = layer.with_probabilities(
-            x, tokens, context=context, mask=mask, head_mask=head_mask
-        )
-        graph.output("probabilities", probabilities)
+def axis_names(options: Options) -> dict[str, str]:
+    """What the saved graph calls its dimensions, where that differs from their traced names."""
+    names = ECOSYSTEM_AXES if options.runtime else {}
+    return names | {WANTED_TOKENS: names.get("seq", "seq")} if options.cache == "growing" else names
+
+
+def reads_context_every_step(graph: Graph) -> bool:
+    """Whether the context reaches a result by any other way than through cross attention's caches."""
+    caches = {
+        graph.outputs[name].value
+        for cache in graph.model.caches
+        if cache.kind == "cross"
+        for _, name in cache.names()
+    }
+    traced = graph.traced()
+    derived: set[ir.Value] = {graph.inputs[Role.CONTEXT].value}
+    for node in traced.nodes:
+        if not derived.isdisjoint(operands([node])):
+            if node.op_type == "Send":
+                return True
+            derived.update(set(node.outputs) - caches)
+    return not derived.isdisjoint(traced.outputs)
+
+
+def _declare_inputs(
+    graph: Graph, signature: Signature, options: Options
+) -> tuple[ModelInputs, Tensor | None]:
+    """Also where each token went, if the tokens had to be moved."""
+    if signature.width is None:
+        x = graph.input(Role.TOKEN_IDS, "int64", ["batch", "seq"])
     else:
-        y = layer(x, tokens, context=context, mask=mask, head_mask=head_mask)
-    graph.output("y", restore(y))
+        x = graph.input(Role.VECTORS, graph.dtype, ["batch", "seq", signature.width])
+    step = lengths = places = logit_positions = None
+    if not signature.causal:
+        lengths = graph.input(Role.LENGTHS, "int64", ["batch"])
+    elif options.cache == "static":
+        step = ops.Step.declare()
+    else:
+        step, order, places = _declare_growing_step(graph, options)
+        x = ops.take(x, order)
+    if signature.vocab_size and places is None:
+        logit_positions = graph.input(Role.LOGIT_POSITIONS, "int64", ["batch", WANTED_TOKENS])
+    elif signature.vocab_size and places is not None:
+        logit_positions = replace(places, shape=("batch", graph.define(WANTED_TOKENS, ops.size("seq"))))
+    tokens = Tokens("batch", "seq", step=step, lengths=lengths, logit_positions=logit_positions)
+
+    context = mask = head_mask = None
+    if signature.context_size:
+        states = graph.input(Role.CONTEXT, graph.dtype, ["batch", CONTEXT_TOKENS, signature.context_size])
+        context = Context(states, graph.input(Role.CONTEXT_LENGTHS, "int64", ["batch"]), cached=True)
+    if signature.mask and signature.heads:
+        keys = "keys" if signature.causal or signature.context_size else "seq"
+        dtype = "bool" if signature.mask == "boolean" else "float32"
+        mask = graph.input(Role.MASK, dtype, ["batch", signature.heads, "seq", keys])
+    if signature.head_mask and signature.heads:
+        head_mask = graph.input(Role.HEAD_MASK, graph.dtype, [signature.heads])
+    return ModelInputs(tokens.split(x), tokens, context, mask, head_mask), places
 
 
-def block_graph(graph: Graph, options: Options, spec: BlockSpec, weights: Weights, forward: Forward) -> None:
-    x, tokens, context, restore = _declare_layer(graph, options, spec)
-    y = forward(weights, x, tokens, context)
-    if not isinstance(y, Tensor) or y.shape != x.shape:
-        graph.refuse("Block", "forward must return a tensor of its input's shape", x, y)
-    graph.output("y", restore(y))
-
-
-def _declare_layer(
-    graph: Graph, options: Options, spec: AttentionSpec | BlockSpec
-) -> tuple[Tensor, Tokens, Context | None, Callable[[Tensor], Tensor]]:
-    """This rank's tokens, the context, and the function that gives a result the input's layout."""
-    if options.pp > 1:
-        raise OptionError("--pp needs a decoder's layers to deal out")
-    x = graph.input("x", graph.dtype, ["batch", "seq", spec.hidden_size])
-    x, tokens, order = _declare_step(options, x, causal=spec.causal)
-    context = None
-    if spec.context_size:
-        states = graph.input("context", graph.dtype, ["batch", "context_seq", spec.context_size])
-        context = Context(states, graph.input("context_lengths", "int64", ["batch"]), cached=True)
-
-    def restore(y: Tensor) -> Tensor:
-        return tokens.join(y) if order is None else ops.take(tokens.join(y), order)
-
-    return tokens.split(x), tokens, context, restore
-
-
-def _declare_step(options: Options, x: Tensor, *, causal: bool) -> tuple[Tensor, Tokens, Tensor | None]:
-    """`x` padded on the right, its tokens, and, if it may have moved, where each of its tokens went."""
-    graph = x.graph
-    if not causal:
-        return x, Tokens("batch", "seq", lengths=graph.input("lengths", "int64", ["batch"])), None
-    if options.cache == "static":
-        return x, Tokens("batch", "seq", step=ops.Step.declare()), None
-
-    # The ecosystem pads on either side, and the kernels only on the right.
-    mask = graph.input("attention_mask", "int64", ["batch", "total"])
+def _declare_growing_step(graph: Graph, options: Options) -> tuple[ops.Step, Tensor, Tensor]:
+    """The step, the order that moves its padding to the right, and the inverse of that order."""
+    mask = graph.input(Role.ATTENTION_MASK, "int64", ["batch", "total"])
     order, places = real_tokens_first(ops.narrow(mask, 1, ops.size("total") - ops.size("seq"), "seq"))
     positions = None
     if not options.runtime_generates:
-        positions = ops.maximum(ops.take(graph.input("position_ids", "int64", ["batch", "seq"]), order), 0)
-    return ops.take(x, order), Tokens("batch", "seq", step=ops.Step.from_mask(mask, "seq", positions)), places
+        positions = ops.maximum(ops.take(graph.input(Role.POSITION_IDS, "int64", ["batch", "seq"]), order), 0)
+    return ops.Step.from_mask(mask, "seq", positions), order, places
+
+
+def _declare_output(
+    graph: Graph, role: Role, y: Tensor, inputs: ModelInputs, places: Tensor | None, options: Options
+) -> None:
+    tokens, signature = inputs.tokens, graph.model.signature
+    assert signature is not None
+    if role == Role.OUTPUT_VECTORS:
+        if not isinstance(y, Tensor) or y.shape != inputs.x.shape:
+            graph.refuse("Block", "forward must return a tensor of its input's shape", inputs.x, y)
+        y = tokens.join(y) if places is None else ops.take(tokens.join(y), places)
+    elif role == Role.LOGITS:
+        shapes = [("batch", count, signature.vocab_size) for count in (tokens.local, WANTED_TOKENS)]
+        if not isinstance(y, Tensor) or y.shape not in shapes:
+            graph.refuse(
+                "LanguageModel", f"forward must return logits [batch, tokens, {signature.vocab_size}]", y
+            )
+        y = ops.cast(tokens.for_logits(y), "float32")
+    graph.output(role, y)
+    if role == Role.LOGITS and options.target == "cuda" and options.cache == "static":
+        # So that greedy decoding copies one number from the device. It is -1 after a NaN or an infinity.
+        graph.output(Role.NEXT_TOKEN, ops.where(ops.reduce_sum(y - y) <= 0, ops.argmax(y), -1))

@@ -1,12 +1,14 @@
 """The layout and the side files with which transformers.js opens a build."""
 
 import json
-from collections.abc import Mapping
 
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.specs import DecoderSpec
-from graphbuilder.runtime.tokenizer_files import TokenizerSettings, tokenizer_document
+from graphbuilder.core.signature import Signature
+from graphbuilder.export.genai import cache_layout
+from graphbuilder.folder.manifest import RankEntry
+from graphbuilder.models import Definition
+from graphbuilder.runtime.text.tokenizer_files import TokenizerSettings, tokenizer_document
 
 # Its name for each precision, and the suffix that it then expects on the graph's file.
 _DTYPES = {
@@ -26,20 +28,18 @@ def file_names(options: Options) -> tuple[str, str]:
 
 
 def side_files(
-    spec: DecoderSpec, options: Options, stop_tokens: tuple[int, ...], text_files: Mapping[str, bytes]
+    model: Definition, signature: Signature, options: Options, rank: RankEntry
 ) -> dict[str, bytes]:
-    stops = {"eos_token_id": list(stop_tokens)} if stop_tokens else {}
-    layer = spec.layers[0]
+    stops, text_files = (
+        {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {},
+        model.text_files,
+    )
     # The config only tells it how to drive the graph, and every family's graph is driven as Llama's is.
     config = {
         "model_type": "llama",
-        "vocab_size": spec.vocab_size,
-        "hidden_size": spec.hidden_size,
-        "num_hidden_layers": len(spec.layers),
-        "num_attention_heads": layer.heads,
-        "num_key_value_heads": layer.kv_heads,
-        "head_dim": layer.head_dim,
-        "max_position_embeddings": spec.max_length,
+        "vocab_size": signature.vocab_size,
+        "max_position_embeddings": signature.max_length,
+        **cache_layout(rank),
         **stops,
         "transformers.js_config": {
             "dtype": _DTYPES[options.dtype, options.quantize][0],

@@ -1,5 +1,7 @@
-"""Turns whatever a user names into a neutral description with its weights. One short file per family."""
+"""The one place that knows what kinds of model there are. Everything else sees a Definition."""
 
-from graphbuilder.models.sources import checkpoint_folder, open_source, reopen
+from graphbuilder.models.custom import with_reference
+from graphbuilder.models.definition import Definition
+from graphbuilder.models.sources import Source, checkpoint_folder, open_source, source_of_build
 
-__all__ = ["checkpoint_folder", "open_source", "reopen"]
+__all__ = ["Definition", "Source", "checkpoint_folder", "open_source", "source_of_build", "with_reference"]

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from graphbuilder.core.dtypes import BFLOAT16, DType
 from graphbuilder.core.errors import InputError
 
-Rows = Sequence[Sequence[int]] | NDArray[np.integer]
+TokenIds = Sequence[Sequence[int]] | NDArray[np.integer]
 
 
-def token_rows(rows: Rows, vocab_size: int) -> list[list[int]]:
+def token_rows(rows: TokenIds, vocab_size: int) -> list[list[int]]:
     try:
         lists = [[operator.index(token) for token in row] for row in rows]
     except TypeError:
@@ -26,13 +26,6 @@ def token_rows(rows: Rows, vocab_size: int) -> list[list[int]]:
                 f"token id {outside[0]} in row {index} is outside the vocabulary of {vocab_size}"
             )
     return lists
-
-
-def padded(lists: list[list[int]]) -> tuple[NDArray[np.int64], list[int]]:
-    """The rows padded on the right, and their lengths."""
-    lengths = [len(row) for row in lists]
-    longest = max(lengths)
-    return np.array([row + [0] * (longest - len(row)) for row in lists], np.int64), lengths
 
 
 def array_of(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray[Any]:

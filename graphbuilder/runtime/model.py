@@ -1,8 +1,9 @@
 """`gb.load` and the model that it returns."""
 
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, overload
@@ -10,14 +11,18 @@ from typing import Any, Self, TypedDict, Unpack, overload
 from numpy.typing import ArrayLike
 
 from graphbuilder.core.errors import InputError, OptionError
-from graphbuilder.core.specs import DecoderSpec
-from graphbuilder.runtime.communicator import DEFAULT_TIMEOUT
-from graphbuilder.runtime.engine import Engine, join_world
+from graphbuilder.core.source import read_text_files
+from graphbuilder.folder.access import unchanged
+from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.generation import generate
-from graphbuilder.runtime.inputs import Rows
-from graphbuilder.runtime.sampling import Sampler
-from graphbuilder.runtime.states import DecoderState, LayerState
-from graphbuilder.runtime.tokenizer import Tokenizer, load_tokenizer
+from graphbuilder.runtime.inputs import TokenIds
+from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
+from graphbuilder.runtime.ranks.joining import join_world
+from graphbuilder.runtime.state import State
+from graphbuilder.runtime.text.sampling import Sampler
+from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.runtime.token_rows import TokenRows
+from graphbuilder.runtime.vector_rows import VectorRows
 
 
 class Generation(TypedDict, total=False):
@@ -40,16 +45,22 @@ def load(
     timeout: float = DEFAULT_TIMEOUT,
     check_finite: bool = True,
 ) -> "Model":
-    """Opens a build folder.
+    """Opens a build folder. Whatever then happens to the folder, the model stays as it was loaded.
 
     `threads` is per rank. With `comm`, an mpi4py communicator, this process runs one rank; without it, all.
     A rank waits at most `timeout` seconds for another. `check_finite` makes NaN or infinity an error.
     """
-    manifest, world = join_world(Path(path), comm, timeout)
+    folder = Path(path)
+    manifest, world = join_world(folder, comm, timeout)
     try:
-        model = Model(
-            Engine(Path(path), manifest, world, device=device, threads=threads, check_finite=check_finite)
-        )
+        with unchanged(folder, manifest):
+            engine = Engine(
+                folder, manifest, world, device=device, threads=threads, check_finite=check_finite
+            )
+            text_files = {
+                name: content for name, content in read_text_files(folder).items() if name in manifest.files
+            }
+        model = Model(engine, text_files)
     except BaseException:
         world.close()
         raise
@@ -62,8 +73,8 @@ def load(
 class Model:
     """Use it from one thread at a time. Under MPI, every rank makes the same calls and gets the results."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, text_files: Mapping[str, bytes]) -> None:
+        self._engine, self._text_files = engine, text_files
 
     def __enter__(self) -> Self:
         return self
@@ -78,21 +89,20 @@ class Model:
     @property
     def is_decoder(self) -> bool:
         """It takes tokens and gives logits. Other builds take and give vectors."""
-        return self._engine.manifest.decoder is not None
+        return self._engine.manifest.signature.vocab_size is not None
 
     @property
     def bytes_sent(self) -> dict[int, int]:
         """By each rank of this process, since it was loaded."""
         return {program.rank: program.bytes_sent for program in self._engine.programs}
 
-    def start(self, *, context: ArrayLike | None = None, context_lengths: ArrayLike | None = None) -> Any:
-        """An empty cache, whose `feed` takes token ids for a decoder and floats for a layer."""
-        spec = self._engine.manifest.spec
-        if not isinstance(spec, DecoderSpec):
-            return LayerState(self._engine, spec, context, context_lengths)
+    def start(self, *, context: ArrayLike | None = None, context_lengths: ArrayLike | None = None) -> State:
+        """An empty cache, whose `feed` takes token ids for a language model and vectors for a layer."""
+        if not self.is_decoder:
+            return State(VectorRows(self._engine, context, context_lengths))
         if context is not None or context_lengths is not None:
             raise InputError("a decoder takes no context")
-        return DecoderState(self._engine, spec)
+        return State(TokenRows(self._engine))
 
     @overload
     def generate(self, prompt: str, *, chat: bool = True, **options: Unpack[Generation]) -> str: ...  # type: ignore[overload-overlap]
@@ -122,12 +132,12 @@ class Model:
 
         return filter(None, pieces())
 
-    def generate_tokens(self, input_ids: Rows, **options: Unpack[Generation]) -> list[list[int]]:
+    def generate_tokens(self, input_ids: TokenIds, **options: Unpack[Generation]) -> list[list[int]]:
         """The token ids that follow each row, without the stop token. It needs no tokenizer."""
         steps = list(self._generate(input_ids, options))
         return [[step[row] for step in steps if row in step] for row in range(len(input_ids))]
 
-    def _generate(self, rows: Rows, options: Generation) -> Iterator[dict[int, int]]:
+    def _generate(self, rows: TokenIds, options: Generation) -> Iterator[dict[int, int]]:
         if unknown := options.keys() - Generation.__annotations__.keys():
             raise OptionError(f"generation has no option '{min(unknown)}'")
         sampler = Sampler(
@@ -135,9 +145,14 @@ class Model:
         )
         stop = options.get("stop_tokens")
         stop = self._engine.manifest.stop_tokens if stop is None else stop
-        if isinstance(stop, str) or not isinstance(stop, Collection):
-            raise OptionError(f"stop_tokens must be a list of token ids, not {stop!r}")
-        return generate(self._engine, self._decoder, rows, sampler, options.get("max_new_tokens"), set(stop))
+        if (
+            not isinstance(stop, Collection)
+            or isinstance(stop, str | bytes)
+            or not all(isinstance(token, Integral) and not isinstance(token, bool) for token in stop)
+        ):
+            raise OptionError(f"stop_tokens must be a list of token ids, not {stop!r:.60}")
+        self._require_language_model()
+        return generate(self._engine, rows, sampler, options.get("max_new_tokens"), set(stop))
 
     def _encode(self, prompt: object, chat: bool) -> list[int]:
         if not isinstance(prompt, str):
@@ -146,13 +161,11 @@ class Model:
             )
         return self._tokenizer.encode(prompt, chat=chat)
 
-    @property
-    def _decoder(self) -> DecoderSpec:
-        if (spec := self._engine.manifest.decoder) is None:
+    def _require_language_model(self) -> None:
+        if not self.is_decoder:
             raise InputError("this build is a layer, not a language model: it takes tensors, not a prompt")
-        return spec
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        _ = self._decoder
-        return load_tokenizer(self._engine.folder)
+        self._require_language_model()
+        return tokenizer_from(self._text_files)

@@ -1,98 +1,180 @@
-"""Drives anyone's decoder that has the ecosystem's input names."""
+"""Anyone's decoder as a subject, if it has the ecosystem's input names."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from graphbuilder.checkpoint.documents import read_document
-from graphbuilder.core.dtypes import PRECISIONS
-from graphbuilder.core.errors import Error, InputError
-from graphbuilder.core.specs import DecoderSpec
-from graphbuilder.runtime.protos import all_nodes, dtype_of, read_model, shape_of
-from graphbuilder.runtime.sessions import Settings, open_session, summary
-from graphbuilder.verification.subjects import CannotRunError, Piece, Row, Seed, by_token
+from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from graphbuilder.core.errors import Error, InputError, summary
+from graphbuilder.core.signature import Signature
+from graphbuilder.core.source import read_text_files
+from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec
+from graphbuilder.core.weights import Weights
+from graphbuilder.models import Definition
+from graphbuilder.reference.interface import Array, Past, by_token
+from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of
+from graphbuilder.runtime.execution.sessions import Settings, open_session
+from graphbuilder.verification import rewrites
+from graphbuilder.verification.foreign_files import genai_model, side_folder, stated_stop_tokens
+from graphbuilder.verification.matching import match_by_content, stored_matrices
+from graphbuilder.verification.stored import Holding
+from graphbuilder.verification.subject import CannotRunError, Mode, Piece, Run, Traits
+from graphbuilder.verification.weight_errors import EMBEDDING
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)")
-_KNOWN = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
-_QUANTIZED_OPS = {
-    "MatMulNBits",
-    "DequantizeLinear",
-    "MatMulInteger",
-    "DynamicQuantizeMatMul",
-    "QLinearMatMul",
-}
+_LOGIT_COUNTS = ("num_logits_to_keep", "logits_to_keep")
+_KNOWN = (
+    "input_ids",
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "use_cache_branch",
+    *_LOGIT_COUNTS,
+)
+_WHOLE_BATCH_SCALES = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
+# Where neither the graph nor a source says how many tokens there are.
+_SAFE_VOCABULARY = 100
 
 
-class ForeignGraph:
-    """`spec`, if there is a source, fills in sizes that the graph leaves open."""
+class ForeignSubject:
+    """A `source` fills in sizes that the graph leaves open."""
 
-    def __init__(self, path: Path, spec: DecoderSpec | None) -> None:
-        self.path, self.model = path, read_model(path)
+    def __init__(self, path: Path, source: Definition | None, settings: Settings) -> None:
+        self.path, self.model, self._settings, self._source = path, read_model(path), settings, source
         graph = self.model.graph
         constants = {tensor.name for tensor in graph.initializer}
-        inputs = {value.name: value for value in graph.input if value.name not in constants}
-        outputs = {value.name: value for value in graph.output}
-        self.dtypes = {name: dtype_of(value) for name, value in inputs.items()}
-        self.pasts = {name: match for name in inputs if (match := _PAST.fullmatch(name))}
-        strange = [name for name in inputs if name not in (*_KNOWN, *self.pasts) or self.dtypes[name] is None]
-        if strange or "input_ids" not in inputs:
-            raise InputError(
-                f"cannot drive {path}: it does not understand the inputs {', '.join(strange or inputs)}. "
-                f"A decoder takes {', '.join(_KNOWN[:3])} and past_key_values.N.key|value"
-            )
+        self.inputs = {value.name: value for value in graph.input if value.name not in constants}
+        self.pasts = {name: match for name in self.inputs if (match := _PAST.fullmatch(name))}
         self.presents = {name: name.replace("past_key_values", "present") for name in self.pasts}
+        outputs = {value.name: value for value in graph.output}
+        strange = [
+            name
+            for name, value in self.inputs.items()
+            if name not in (*_KNOWN, *self.pasts) or not dtype_of(value)
+        ]
+        if strange or self.inputs.keys().isdisjoint(_KNOWN[:2]):
+            raise InputError(
+                f"cannot drive {path}: it does not understand the inputs "
+                f"{', '.join(strange or self.inputs)}. "
+                f"A decoder takes some of {', '.join(_KNOWN[:-1])} and past_key_values.N.key|value"
+            )
         if missing := [name for name in ("logits", *self.presents.values()) if name not in outputs]:
             raise InputError(f"cannot drive {path}: it has no output '{missing[0]}'")
 
-        self.heads = {name: self._heads(name, shape_of(inputs[name]), spec) for name in self.pasts}
-        width = (None, *shape_of(outputs["logits"]))[-1]
-        self.vocab_size = width if isinstance(width, int) else spec.vocab_size if spec else 100
-        self.quantized = any(node.op_type in _QUANTIZED_OPS for node in all_nodes(graph.node))
-        kinds = {*self.dtypes.values(), dtype_of(outputs["logits"])}
-        self.precision = next((name for name in ("bf16", "fp16") if PRECISIONS[name] in kinds), "fp32")
-        self.session: Any = None
+        layers = source.reference.cached_layers if source and source.reference else ()
+        self.cache_shapes = {name: self._cache_shape(name, layers) for name in self.pasts}
+        logits_shape = (None, None, *shape_of(outputs["logits"]))
+        known_vocabulary = source and source.signature.vocab_size
+        stated_length = genai_model(side_folder(path)).get("context_length")
+        length = source.signature.max_length if source else DEFAULT_MAX_LENGTH
+        self.signature = Signature(
+            vocab_size=logits_shape[-1]
+            if isinstance(logits_shape[-1], int)
+            else known_vocabulary or _SAFE_VOCABULARY,
+            causal=True,
+            max_length=min(length, stated_length) if isinstance(stated_length, int) else length,
+        )
+        dtypes = {*map(dtype_of, self.inputs.values()), dtype_of(outputs["logits"])}
+        dtypes |= {matrix.dtype for matrix in stored_matrices(self.model, path.parent) if matrix.dtype}
+        self.traits = Traits(
+            "bf16" if BFLOAT16 in dtypes else "fp16" if FLOAT16 in dtypes else "fp32",
+            self._commonest_bits(),
+            is_foreign=True,
+            has_cache=bool(self.pasts),
+            gives_every_position=logits_shape[-2] != 1 and len(logits_shape) != 4,
+            takes_any_batch=False,
+            scales_whole_batch=any(node.op_type in _WHOLE_BATCH_SCALES for node in all_nodes(graph.node)),
+            # onnxruntime's NumPy interface cannot feed bfloat16 to a GPU either.
+            is_widened=BFLOAT16 in dtypes,
+        )
+        self._sessions: dict[bool, Any] = {}
 
-    def open(self, settings: Settings) -> None:
-        self.session = open_session(self.model, self.path, settings)
+    def starts(self, mode: Mode) -> Sequence[Callable[[int], Run]]:
+        exact = mode != Mode.AS_SHIPPED and self.traits.bits is not None
+        if exact not in self._sessions:
+            self._sessions.clear()
+            model = read_model(self.path)
+            if exact:
+                rewrites.keep_activations_exact(model)
+            if self.traits.is_widened:
+                rewrites.widen(model)
+            self._sessions[exact] = open_session(model, self.path, self._settings)
+        return [partial(_ForeignRun, self, self._sessions[exact], left) for left in (False, True)]
 
-    def _heads(self, name: str, shape: tuple[int | str, ...], spec: DecoderSpec | None) -> tuple[int, int]:
-        if len(shape) == 4:
-            usual = (spec.layers[0].kv_heads, spec.layers[0].head_dim) if spec else self._stated_heads()
-            heads, size = (
-                dim if isinstance(dim, int) else known for dim, known in zip(shape[1::2], usual, strict=True)
-            )
-            if heads and size:
-                return heads, size
-        raise InputError(
-            f"cannot drive {self.path}: the heads of '{name}' {list(shape)} are unknown; try --source"
+    def graph_files(self) -> Mapping[int | None, Path]:
+        return {None: self.path}
+
+    def holdings(self, source: Weights) -> list[Holding]:
+        return match_by_content(self.model, self.path.parent, source)
+
+    def text_files(self) -> Mapping[str, bytes]:
+        return read_text_files(side_folder(self.path))
+
+    def stop_tokens(self) -> Mapping[str, Sequence[int]]:
+        return stated_stop_tokens(side_folder(self.path))
+
+    def dtype(self, name: str) -> Any:
+        dtype = dtype_of(self.inputs[name])
+        return FLOAT32 if dtype == BFLOAT16 else dtype
+
+    def embed(self, ids: Array) -> Array:
+        """For a graph that takes inputs_embeds. Without a source, any fixed vector stands for each token."""
+        if self._source and EMBEDDING in self._source.weights.entries:
+            table = self._source.weights.entries[EMBEDDING]
+            return np.array([[table.read(token, token + 1)[0] for token in row] for row in ids.tolist()])
+        if not isinstance(width := shape_of(self.inputs["inputs_embeds"])[-1], int):
+            raise CannotRunError("the width of inputs_embeds is unknown without --source")
+        return np.array(
+            [[np.random.default_rng(token).standard_normal(width) for token in row] for row in ids]
         )
 
-    def _stated_heads(self) -> tuple[int, int]:
-        """onnxruntime-genai leaves the head size out of the graph, and gives it in a file beside it."""
-        try:
-            decoder = read_document(self.path.with_name("genai_config.json"))["model"]["decoder"]
-            return int(decoder["num_key_value_heads"]), int(decoder["head_size"])
-        except (Error, LookupError, TypeError, ValueError):
-            return 0, 0
+    def _commonest_bits(self) -> int | None:
+        sizes: Counter[int] = Counter()
+        for matrix in {
+            matrix.name: matrix for matrix in stored_matrices(self.model, self.path.parent)
+        }.values():
+            if matrix.bits:
+                sizes[matrix.bits] += matrix.shape[0] * matrix.shape[1]
+        return sizes.most_common(1)[0][0] if sizes else None
+
+    def _cache_shape(self, name: str, layers: Sequence[AttentionSpec]) -> tuple[int, int]:
+        """The heads and their size. onnxruntime-genai leaves the second to a file beside the graph."""
+        shape, index = shape_of(self.inputs[name]), int(self.pasts[name][1])
+        if layers and index >= len(layers):
+            raise InputError(f"the source is not that of {self.path}: it has fewer layers")
+        stated = genai_model(side_folder(self.path)).get("decoder", {})
+        usual = (
+            (layers[index].kv_heads, layers[index].head_dim)
+            if layers
+            else (stated.get("num_key_value_heads"), stated.get("head_size"))
+        )
+        sizes = [
+            dim if isinstance(dim, int) else known for dim, known in zip(shape[1::2], usual, strict=False)
+        ]
+        if len(shape) != 4 or not all(isinstance(size, int) for size in sizes):
+            raise InputError(
+                f"cannot drive {self.path}: the heads of '{name}' {list(shape)} are unknown; try --source"
+            )
+        return sizes[0], sizes[1]
 
 
-class ForeignRun:
+class _ForeignRun:
     """Graphs differ in the side on which they expect padding, so `left` chooses."""
 
-    def __init__(self, graph: ForeignGraph, batch: int, *, left: bool = False) -> None:
-        self._graph, self._left = graph, left
-        self._mask = np.zeros((batch, 0), np.int64)
-        self._new = 0
-        self._pasts = {
-            name: np.zeros((batch, heads, 0, size), graph.dtypes[name])
-            for name, (heads, size) in graph.heads.items()
+    def __init__(self, graph: ForeignSubject, session: Any, left: bool, rows: int) -> None:
+        self._graph, self._session, self._left = graph, session, left
+        self._mask, self._fed = np.zeros((rows, 0), np.int64), 0
+        self._pasts: dict[str, Array] = {
+            name: np.zeros((rows, heads, 0, size)) for name, (heads, size) in graph.cache_shapes.items()
         }
 
-    def feed(self, rows: Sequence[Row]) -> list[NDArray[Any]]:
+    def feed(self, rows: Sequence[Array]) -> list[Array]:
         graph, seq = self._graph, max(map(len, rows))
         if self._mask.size and not self._pasts:
             raise CannotRunError("the graph has no KV cache")
@@ -100,34 +182,48 @@ class ForeignRun:
         for index, row in enumerate(rows):
             columns = slice(seq - len(row), seq) if self._left else slice(len(row))
             ids[index, columns], real[index, columns] = row, True
-        if not real.all() and "attention_mask" not in graph.dtypes:
+        if not real.all() and "attention_mask" not in graph.inputs:
             raise CannotRunError("the graph takes no attention_mask")
         mask = np.concatenate([self._mask, real], axis=1)
         known = {
             "input_ids": ids,
+            "inputs_embeds": graph.embed(ids) if "inputs_embeds" in graph.inputs else ids,
             "attention_mask": mask,
             "position_ids": np.maximum(mask.cumsum(axis=1)[:, -seq:] - 1, 0),
+            "token_type_ids": np.zeros_like(ids),
             "use_cache_branch": np.array([self._mask.size > 0]),
+            **{
+                name: np.full([1] * len(shape_of(graph.inputs[name])), seq)
+                for name in _LOGIT_COUNTS
+                if name in graph.inputs
+            },
             **self._pasts,
         }
-        feeds = {name: known[name].astype(dtype, copy=False) for name, dtype in graph.dtypes.items()}
+        feeds = {name: known[name].astype(graph.dtype(name), copy=False) for name in graph.inputs}
         try:
-            logits, *presents = graph.session.run(["logits", *graph.presents.values()], feeds)
+            logits, *presents = self._session.run(["logits", *graph.presents.values()], feeds)
         except Exception as error:  # onnxruntime's errors share no base class
             raise Error(f"onnxruntime failed: {summary(error)}") from None
-        if logits.shape[:2] != ids.shape:
-            raise CannotRunError("the graph does not give logits at every position")
-        self._mask, self._new, self._pasts = mask, seq, dict(zip(graph.presents, presents, strict=True))
-        return [row[keep] for row, keep in zip(logits, real, strict=True)]
+        self._mask, self._fed, self._pasts = mask, seq, dict(zip(graph.presents, presents, strict=True))
+        # A pruned head gives only the last column, which in a padded row is no token's.
+        logits = logits.reshape(len(rows), -1, logits.shape[-1])
+        return [row[keep[seq - len(row) :]] for row, keep in zip(logits, real, strict=True)]
 
-    def seed(self, length: int, past: Seed) -> None:
+    def seed(self, length: int, past: Past) -> None:
         self._mask = np.ones((1, length), np.int64)
         for name, match in self._graph.pasts.items():
-            self._pasts[name] = past(int(match[1]))[match[2] == "value"][None]
+            self._pasts[name] = past(int(match[1]))[match[2] == "value"][None].astype(
+                self._graph.dtype(name), copy=False
+            )
 
     def pieces(self) -> Iterator[Piece]:
-        end = self._mask.shape[1]
-        positions = np.arange(end - self._new, end)
+        positions = np.arange(self._mask.shape[1] - self._fed, self._mask.shape[1])
         for name, match in self._graph.pasts.items():
-            held = self._pasts[name][0, :, end - self._new : end]
-            yield Piece(None, int(match[1]), f"{match[2]}s", positions, 0, by_token(held))
+            yield Piece(
+                None,
+                int(match[1]),
+                f"{match[2]}s",
+                positions,
+                0,
+                by_token(self._pasts[name][0][:, positions]),
+            )

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import FLOATS, PRECISIONS
-from graphbuilder.core.errors import InputError
-from graphbuilder.core.graph import Graph
-from graphbuilder.runtime.communicator import DEFAULT_TIMEOUT
-from graphbuilder.runtime.devices import Buffer, choose_device
-from graphbuilder.runtime.program import Program
-from graphbuilder.runtime.protos import read_model
-from graphbuilder.runtime.sessions import Settings, summary
-from graphbuilder.runtime.threads import ThreadWorld
+from graphbuilder.core.errors import InputError, summary
+from graphbuilder.runtime.execution.devices import Buffer, choose_device
+from graphbuilder.runtime.execution.program import Binding, Program
+from graphbuilder.runtime.execution.protos import read_model
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
+from graphbuilder.runtime.ranks.threads import ThreadWorld
+from graphbuilder.tracing.graph import Graph
+from graphbuilder.verification.checks.structure import onnx_check
 from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
-from graphbuilder.verification.structure import onnx_problem
 
 
 def check_graph(
@@ -51,18 +51,16 @@ def check_graph(
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "graph.onnx")
         graph.save(path)
-        problem = onnx_problem(read_model(path), strict=True)
-        program = Program(
-            path, Settings(choose_device(device)), ThreadWorld(1, DEFAULT_TIMEOUT).communicators[0]
-        )
-        checks = [Check("onnx", "failed" if problem else "passed", problem or "the ONNX checker accepts it")]
+        model, alone = read_model(path), ThreadWorld(1, DEFAULT_TIMEOUT).communicators[0]
+        checks = [onnx_check(model, strict=True)]
+        program = Program(model, path, Settings(choose_device(device)), alone)
         try:
             buffers = {name: Buffer.holding(program.device, array) for name, array in arrays.items()}
-            results = program.run(buffers, keep=False).values
+            (binding := Binding(program, buffers, reusable=False)).run()
         except Exception as error:  # onnxruntime's errors share no base class
             return Report("graph", (*checks, Check("run", "failed", summary(error))))
     for name in graph.outputs:
-        actual, wanted = results[name].read(), np.asarray(expected[name])
+        actual, wanted = binding.values[name].read(), np.asarray(expected[name])
         detail = f"{list(actual.shape)} against the reference's {list(wanted.shape)}"
         checks.append(Check.measured(name, relative_error(actual, wanted), limit, detail))
     return Report("graph", tuple(checks))

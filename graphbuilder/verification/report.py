@@ -2,16 +2,15 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-# The largest error allowed, as a fraction of the largest expected value.
+# The largest error allowed, as a fraction of the largest expected value, where no reference can measure what
+# rounding does to the model.
 TOLERANCES = {"fp32": 2e-4, "fp16": 3e-2, "bf16": 2e-1}
-# Quantized kernels on the CPU round their inputs to 8 bits, which the reference does not.
-ROUNDED_ACTIVATIONS_TOLERANCE = 2e-1
 
 
 @dataclass(frozen=True)
@@ -37,26 +36,53 @@ class StepError:
     layer: int | None
     step: str
     error: float
+    tolerance: float = 0.0
+    # The source's name for the weight that is at fault, if one is.
+    weight: str | None = None
 
     def __str__(self) -> str:
         place = [f"{name} {n}" for name, n in (("rank", self.rank), ("layer", self.layer)) if n is not None]
-        return f"{', '.join([*place, self.step])}: off by {self.error:.2g}"
+        what = f"the weight {self.weight} is wrong" if self.weight else f"off by {self.error:.2g}"
+        return f"{', '.join([*place, self.step])}: {what}"
 
 
 @dataclass(frozen=True)
 class Report:
-    """`steps` has the error at every step inside the model, and `divergence` is where a fault begins."""
+    """`steps` has the error at every step inside the model, and `divergence` is where a fault begins.
+
+    `compared` says whether the outputs were held against a source, and is None if no source was known.
+    `coverage` says what the checks reached. `quality` has the figures on a text, by what they compare with.
+    """
 
     path: str
     checks: tuple[Check, ...]
     divergence: StepError | None = None
     steps: tuple[StepError, ...] = ()
     quantization: dict[str, float] | None = None
+    compared: bool | None = True
+    coverage: tuple[str, ...] = ()
+    quality: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Literal["ok", "failed", "unverified"]:
+        if any(check.status == "failed" for check in self.checks):
+            return "failed"
+        return "unverified" if self.compared is False else "ok"
 
     @property
     def ok(self) -> bool:
-        """No check failed. Some may have been skipped."""
-        return all(check.status != "failed" for check in self.checks)
+        """No check failed, and if a source was known, the graph was compared with it."""
+        return self.verdict == "ok"
+
+    @property
+    def headline(self) -> str:
+        caveats = {
+            None: ". There is no source, so only self-consistency was checked",
+            False: ". The graph is unverified: no comparison with its source could run",
+            True: "",
+        }
+        caveat = "" if self.verdict == "failed" else caveats[self.compared]
+        return f"{self.verdict.upper()}: {self.summary}{caveat}"
 
     def __bool__(self) -> bool:
         return self.ok
@@ -71,7 +97,9 @@ class Report:
 
     def to_json(self) -> str:
         """An infinite error, which JSON cannot hold, is null."""
-        return json.dumps({"ok": self.ok, **_finite(asdict(self))}, indent=2, allow_nan=False)
+        return json.dumps(
+            {"ok": self.ok, "verdict": self.verdict, **_finite(asdict(self))}, indent=2, allow_nan=False
+        )
 
 
 def _finite(value: Any) -> Any:

@@ -7,7 +7,6 @@ longer steps to GroupQueryAttention, so both share one graph and one copy of the
 from dataclasses import replace
 
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import matmul, softmax, where
 from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings import group_query
@@ -15,6 +14,7 @@ from graphbuilder.ops.lowerings.primitive import cap
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.rotation import rotary
 from graphbuilder.ops.shapes import arange, concat, merge_heads, reshape, size, split, split_heads, unsqueeze
+from graphbuilder.tracing.tensor import Tensor
 
 NAME = "folded"
 WHY = "decode reads each KV head once for its whole group; longer steps use GroupQueryAttention"

@@ -3,10 +3,11 @@
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from graphbuilder.core.target import MICROSOFT, Feature
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.lowerings.problem import Problem
-from graphbuilder.ops.shapes import concat, merge_heads, size_on_device, split_heads
+from graphbuilder.ops.shapes import merge_heads, size_on_device, split_heads
+from graphbuilder.tracing.origins import whole_of
+from graphbuilder.tracing.tensor import Tensor
 
 NAME = "group_query"
 WHY = "GroupQueryAttention does the rotary, the cache's write and attention in one kernel"
@@ -49,9 +50,9 @@ def emit(problem: Problem) -> list[Tensor]:
         problem = problem.rotated()
     parts = [merge_heads(x) for x in (problem.q, problem.k, problem.v)]
     # Where they are slices of one projection, joining them again costs nothing.
-    packed = all(part.origin[:1] == ("split",) for part in parts)
+    packed = whole_of(parts, 2)
     q, k, v = (
-        (cast(concat(parts), cache.dtype), None, None) if packed else (cast(x, cache.dtype) for x in parts)
+        (cast(x, cache.dtype) for x in parts) if packed is None else (cast(packed, cache.dtype), None, None)
     )
     table, (back, _) = problem.rotary, problem.mask.reach
     target, seq, needs = problem.graph.target, problem.q.shape[2], []

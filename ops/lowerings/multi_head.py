@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.target import MICROSOFT
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import reduce_max
 from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings import standard
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.shapes import merge_heads, reshape, size, split_heads
+from graphbuilder.tracing.origins import before_split_heads
+from graphbuilder.tracing.tensor import Tensor
 
 NAME = "multi_head"
 WHY = "MultiHeadAttention never holds the whole score matrix; steps with padding use the standard op"
@@ -33,7 +34,7 @@ def lower(problem: Problem) -> Tensor:
 
     def unpadded() -> list[Tensor]:
         q = merge_heads(problem.q)
-        fresh = all(x.origin[:1] == ("split_heads",) for x in (problem.k, problem.v))
+        fresh = all(before_split_heads(x) is not None for x in (problem.k, problem.v))
         k, v = (merge_heads(x) if fresh else x for x in (problem.k, problem.v))
         options = {"num_heads": problem.heads, "scale": problem.scale}
         return [q.graph.emit("MultiHeadAttention", [q, k, v], q.dtype, q.shape, domain=MICROSOFT, **options)]
@@ -51,7 +52,7 @@ def lower(problem: Problem) -> Tensor:
 
 def _split_here(x: Tensor) -> Tensor:
     """Transposes heads inside the current branch, so that the other branch does not pay for it."""
-    if x.origin[:1] != ("split_heads",):
+    if before_split_heads(x) is None:
         return x
     batch, heads, seq, head_dim = x.shape
     parted = reshape(merge_heads(x), (batch, seq, heads, head_dim))

@@ -5,10 +5,10 @@ from typing import Literal, get_args
 
 from graphbuilder.core.dims import product
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, matmul, reduce_max, softmax, tanh, where
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.shapes import reshape
+from graphbuilder.tracing.tensor import Tensor
 
 NAME = "primitive"
 WHY = "MatMul and Softmax take every case"

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from graphbuilder.core.dtypes import FLOAT16, FLOAT32
-from graphbuilder.core.graph import Graph
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.caches import KVCache
-from graphbuilder.ops.checks import fixed
+from graphbuilder.ops.checks import fixed, graph_of
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.rotation import RotaryTable, rotary
+from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Problem:
 
     @property
     def graph(self) -> Graph:
-        return self.q.graph
+        return graph_of("attention", self.q)
 
     @property
     def heads(self) -> int:

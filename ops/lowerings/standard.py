@@ -3,11 +3,11 @@
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.target import Feature
-from graphbuilder.core.tensor import Tensor
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.lowerings.primitive import sees_a_key
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.shapes import expand, unsqueeze
+from graphbuilder.tracing.tensor import Tensor
 
 NAME = "standard"
 WHY = "ONNX's Attention op takes any mask"

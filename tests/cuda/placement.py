@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.runtime.protos import all_nodes, read_model
-from graphbuilder.runtime.segments import cut
+from graphbuilder.runtime.execution.protos import all_nodes, read_model
+from graphbuilder.runtime.execution.segments import cut
 
 # What onnxruntime keeps on the host by design. Spelled out here, so that the runtime's own list is checked.
 ON_SHAPES = {"Add", "Cast", "Concat", "Div", "Equal", "Gather", "Mul"}

@@ -40,7 +40,7 @@ def graph_launches():
 def assert_placed_and_runs(folder):
     assert {path.name: found for path in folder.glob("*.onnx") if (found := misplaced(path))} == {}
     with gb.load(folder, device="cuda", check_finite=False) as model:
-        spec = model._engine.manifest.spec
+        spec = model._engine.manifest.signature
         if model.is_decoder:
             state = model.start()
             for rows in ([[1, 2, 3], [4]], [[5], [6]], [[7], [8]], [[9], []], [[1, 2], [3]]):
@@ -48,8 +48,8 @@ def assert_placed_and_runs(folder):
             return
         state = model.start(context=np.ones((2, 5, spec.context_size)) if spec.context_size else None)
         for seq in (5, 1, 1, 1):
-            result = state.feed(np.ones((2, seq, spec.hidden_size)), lengths=[seq, 1])
-            assert (result[0] if spec.probabilities else result).shape == (2, seq, spec.hidden_size)
+            result = state.feed(np.ones((2, seq, spec.width)), lengths=[seq, 1])
+            assert (result[0] if spec.probabilities else result).shape == (2, seq, spec.width)
 
 
 @pytest.mark.parametrize("options", [*PRECISIONS, {"cache": "growing"}, {"dtype": "fp32"}], ids=label)
@@ -90,13 +90,13 @@ def test_decode_is_captured_and_replayed_across_growths_of_the_cache(built, opti
         for _ in range(200):
             state.feed([[1]])
         assert graph_launches() - before >= 195
-        assert {buffer.device.kind for buffer in state._stepper.caches[0].buffers.values()} == {"cuda"}
+        assert {buffer.device.kind for buffer in state._rows.batch.caches[0].buffers.values()} == {"cuda"}
         with pytest.raises(gb.Error, match="cache is full"):
             state.feed([[1] * 54])
 
 
 def test_greedy_generation_fetches_only_the_token(built, monkeypatch):
-    from graphbuilder.runtime.devices import Buffer
+    from graphbuilder.runtime.execution.devices import Buffer
 
     fetched, read = [], Buffer.read
     monkeypatch.setattr(

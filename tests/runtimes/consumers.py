@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from graphbuilder.core.manifest import read_manifest
 from graphbuilder.core.target import Version
+from graphbuilder.folder.reading import read_manifest
 from tests import tiny
 
 HERE = Path(__file__).parent

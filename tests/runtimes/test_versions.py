@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.core.manifest import read_manifest
 from graphbuilder.core.target import Version
+from graphbuilder.folder.reading import read_manifest
 from tests import tiny
 from tests.runtimes.consumers import CURRENT, HERE, drive, environment, error_of
 
@@ -106,7 +106,7 @@ def test_tokenizers_1_gives_the_ids_that_older_versions_give(tmp_path):
     script = f"""
 import sys, tokenizers
 from pathlib import Path
-from graphbuilder.runtime.tokenizer import load_tokenizer
+from graphbuilder.runtime.text.tokenizer import load_tokenizer
 print(tokenizers.__version__[0])
 for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
     for ids in (tokenizer.encode(text, chat=chat) for text in {TEXTS} for chat in (True, False)):

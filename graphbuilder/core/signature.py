@@ -1,0 +1,99 @@
+"""What a model takes and gives, and the role of each input and output of its graphs.
+
+The builder declares a graph from a signature, and the runtime drives it by roles. Neither spells a tensor's
+name.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from graphbuilder.core.dtypes import PRECISIONS
+from graphbuilder.core.records import Record
+from graphbuilder.core.specs import MAX_VOCABULARY, AttentionSpec, HeadCount, Length, Precision, Width
+
+
+class Role(StrEnum):
+    """Each value is also the name that the builder gives the tensor. docs/format.md has their shapes."""
+
+    TOKEN_IDS = "input_ids"
+    VECTORS = "x"
+    CONTEXT = "context"
+    CONTEXT_LENGTHS = "context_lengths"
+    MASK = "mask"
+    HEAD_MASK = "head_mask"
+    # Where a step stands in a static cache.
+    PAST_LENGTHS = "past_lengths"
+    LENGTHS = "lengths"
+    TOTAL_LENGTH = "total_length"
+    LOGIT_POSITIONS = "logit_positions"
+    # The same, for a growing cache.
+    ATTENTION_MASK = "attention_mask"
+    POSITION_IDS = "position_ids"
+    # Outputs.
+    LOGITS = "logits"
+    NEXT_TOKEN = "next_token"
+    OUTPUT_VECTORS = "y"
+    PROBABILITIES = "probabilities"
+
+
+# Dimensions that mean the same in every graph.
+LOCAL_TOKENS = "local"  # a rank's share of a step's tokens, under sequence parallelism
+WANTED_TOKENS = "wanted"  # the tokens whose logits are asked for
+CONTEXT_TOKENS = "context_seq"
+
+
+class Signature(Record):
+    """A model takes token ids and gives logits if it has a `vocab_size`, and otherwise vectors of `width`."""
+
+    vocab_size: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] | None = None
+    width: Width | None = None
+    # It keeps a KV cache, so each step continues the one before.
+    causal: bool
+    max_length: Length
+    # Without a cache or a table of positions, nothing stops an input from passing `max_length`.
+    any_length: bool = False
+    context_size: Width | None = None
+    # Only cross attention's cache reads the context, so only the first step needs it.
+    context_is_cached: bool = False
+    # The heads that a mask, a head mask and the probabilities have.
+    heads: HeadCount | None = None
+    mask: Literal["additive", "boolean"] | None = None
+    head_mask: bool = False
+    probabilities: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.vocab_size is None) == (self.width is None):
+            raise ValueError("a model takes either token ids (vocab_size) or vectors (width)")
+        return self
+
+    @staticmethod
+    def of_attention(spec: AttentionSpec) -> "Signature":
+        shared = ("causal", "max_length", "context_size", "heads", "mask", "head_mask", "probabilities")
+        return Signature(
+            width=spec.hidden_size,
+            any_length=not (spec.causal or spec.rotary),
+            context_is_cached=spec.context_size is not None,
+            **{name: getattr(spec, name) for name in shared},
+        )
+
+
+class CacheEntry(Record):
+    """One layer's keys and values on one rank, each [batch, heads, capacity, head_dim]."""
+
+    index: int
+    kind: Literal["self", "cross"]
+    first_head: int
+    heads: int
+    head_dim: int
+    dtype: Precision
+
+    def names(self) -> list[tuple[str, str]]:
+        """The input and the output, of the keys and then of the values."""
+        return [(f"past_key_values.{self.index}.{p}", f"present.{self.index}.{p}") for p in ("key", "value")]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.heads * self.head_dim * PRECISIONS[self.dtype].itemsize

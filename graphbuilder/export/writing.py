@@ -1,0 +1,149 @@
+"""Writes traced graphs, their weights, their side files and the manifest."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from graphbuilder.core.errors import writing
+from graphbuilder.core.options import Options
+from graphbuilder.core.progress import progress
+from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.target import Feature, lowest_onnxruntime
+from graphbuilder.export import genai, transformers_js
+from graphbuilder.export.graphs import axis_names, reads_context_every_step
+from graphbuilder.folder.manifest import MANIFEST, FileEntry, Manifest, RankEntry, span
+from graphbuilder.models import Definition
+from graphbuilder.tracing.data_file import DataFile
+from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.saving import Traced, with_bodies
+
+
+def write_build(folder: Path, model: Definition, options: Options, graphs: Sequence[Graph]) -> None:
+    traced = [graph.traced() for graph in graphs]
+    ranks = _rank_entries(options, graphs, traced)
+    signature = _signature(model.signature, graphs)
+    # Before the weights, so that a tokenizer that does not suit the runtime is refused at once.
+    side_files = {**model.text_files, **_runtime_files(model, signature, options, ranks[0])}
+    with writing(folder):
+        (folder / ranks[0].graph).parent.mkdir(exist_ok=True)
+        for name, content in side_files.items():
+            (folder / name).write_bytes(content)
+    files = _write_graphs(folder, options, ranks, traced)
+    for name in sorted([*side_files, *(rank.graph for rank in ranks)]):
+        content = (folder / name).read_bytes()
+        files[name] = FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+    features = {feature for graph in traced for feature in graph.features}
+    has_group_query = any(node.op_type == "GroupQueryAttention" for node in with_bodies(traced[0].nodes))
+    manifest = Manifest(
+        model=model.name,
+        source=model.origin,
+        options=options,
+        lowest_onnxruntime=str(lowest_onnxruntime(features)),
+        batched_chunks=not has_group_query or Feature.GQA_QUERY_LENGTHS in features,
+        signature=signature,
+        inputs={role: role.value for role in Role if role in graphs[0].inputs},
+        outputs={role: role.value for role in Role if role in graphs[0].outputs},
+        storage=_storage(traced),
+        stop_tokens=model.stop_tokens,
+        ranks=ranks,
+        files=files,
+        **model.specs,
+    )
+    with writing(folder):
+        (folder / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+
+
+def _signature(declared: Signature, graphs: Sequence[Graph]) -> Signature:
+    """With what only tracing shows."""
+    signature = declared
+    if limits := [graph.model.position_limit for graph in graphs if graph.model.position_limit]:
+        longest = min(limits) if declared.any_length else min(*limits, declared.max_length)
+        signature = signature.replace(max_length=longest, any_length=False)
+    if declared.context_size:
+        signature = signature.replace(context_is_cached=not any(map(reads_context_every_step, graphs)))
+    return signature
+
+
+def _rank_entries(options: Options, graphs: Sequence[Graph], traced: Sequence[Traced]) -> list[RankEntry]:
+    entries = []
+    # Ranks that differ only in their tokens hold the same weights, and share the first one's data file.
+    data_names: dict[int, str] = {}
+    for rank, (graph, contents) in enumerate(zip(graphs, traced, strict=True)):
+        name, data = _file_names(options, rank)
+        data, heads = data_names.setdefault(graph.mesh.index("pp", "tp"), data), graph.model.heads
+        entry = RankEntry(
+            graph=name,
+            data=data if contents.stored else None,
+            weight_bytes=sum(stored.size for stored in contents.stored.values()),
+            layers=span(graph.model.layers),
+            query_heads=span(heads.query) if heads else None,
+            kv_heads=span(heads.kv) if heads else None,
+            caches=graph.model.caches,
+            lowerings=graph.model.lowerings,
+        )
+        entries.append(entry)
+    return entries
+
+
+def _file_names(options: Options, rank: int) -> tuple[str, str]:
+    """Of a rank's graph, and of its weights."""
+    if options.runtime == "transformers.js":
+        return transformers_js.file_names(options)
+    graph = "model.onnx" if options.ranks == 1 else f"rank{rank}.onnx"
+    return graph, f"{graph}.data"
+
+
+def _runtime_files(
+    model: Definition, signature: Signature, options: Options, rank: RankEntry
+) -> Mapping[str, bytes]:
+    if options.runtime == "transformers.js":
+        return transformers_js.side_files(model, signature, options, rank)
+    suits_genai = (options.cache, options.target, options.ranks, options.runtime) == (
+        "growing",
+        "cpu",
+        1,
+        None,
+    )
+    if options.runtime == "genai" or (suits_genai and signature.vocab_size and rank.caches):
+        return {genai.GENAI_CONFIG: genai.genai_config(model, signature, options, rank)}
+    return {}
+
+
+def _write_graphs(
+    folder: Path, options: Options, ranks: Sequence[RankEntry], traced: Sequence[Traced]
+) -> dict[str, FileEntry]:
+    """Returns the data files' entries."""
+    sharers: dict[str | None, list[int]] = defaultdict(list)
+    for index, rank in enumerate(ranks):
+        sharers[rank.data].append(index)
+    files = {}
+    with progress(
+        "Writing weights", sum(ranks[group[0]].weight_bytes for group in sharers.values())
+    ) as advance:
+        for name, group in sharers.items():
+            # A graph without weights never opens its data file.
+            with DataFile(folder / (name or "unused"), advance) as data:
+                for index in group:
+                    traced[index].write(folder / ranks[index].graph, data, axis_names(options))
+            if name:
+                files[name] = FileEntry(size=data.size, sha256=data.sha256)
+    return files
+
+
+def _storage(traced: Sequence[Traced]) -> dict[str, Counter[str]]:
+    runs = {
+        (part.weight, part.rows, f"int{placement.bits}")
+        for graph in traced
+        for stored in graph.stored.values()
+        if (placement := stored.placement) and placement.bits
+        for part in placement.slices
+    }
+    storage: dict[str, Counter[str]] = defaultdict(Counter)
+    ends: Counter[str] = Counter()
+    for weight, (start, stop), how in sorted(runs):
+        # Ranks that share a KV head hold the same rows.
+        storage[weight][how] += max(stop - max(start, ends[weight]), 0)
+        ends[weight] = max(ends[weight], stop)
+    return storage

@@ -1,0 +1,1 @@
+"""The build folder: its manifest, older formats, and safe reading and writing."""

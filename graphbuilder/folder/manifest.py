@@ -1,0 +1,87 @@
+"""`manifest.json`: what a build folder holds, and where it came from."""
+
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from graphbuilder.core.annotations import Lowering
+from graphbuilder.core.errors import DamageError
+from graphbuilder.core.options import Options
+from graphbuilder.core.records import Record
+from graphbuilder.core.signature import CacheEntry, Role, Signature
+from graphbuilder.core.source import Origin
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.weights import Storage
+
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+
+
+def _inside_the_folder(name: str) -> str:
+    if any(part in ("", ".", "..") for part in name.split("/")) or any(mark in name for mark in "\\:\0"):
+        raise ValueError(f"the path {name!r} leaves the folder")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_inside_the_folder)]
+# A range's start and stop.
+Span = tuple[int, int]
+
+
+def span(numbers: range | None) -> Span | None:
+    return None if numbers is None else (numbers.start, numbers.stop)
+
+
+class FileEntry(Record):
+    size: int
+    sha256: str
+
+
+class RankEntry(Record):
+    graph: FileName
+    data: FileName | None
+    weight_bytes: int
+    layers: Span | None = None
+    query_heads: Span | None = None
+    kv_heads: Span | None = None
+    caches: tuple[CacheEntry, ...]
+    lowerings: tuple[Lowering, ...]
+
+
+class Manifest(Record):
+    """`decoder` or `attention` has the spec of a built-in model. The runtime reads neither."""
+
+    error_type = DamageError
+
+    format_version: int = FORMAT_VERSION
+    generator: Literal["graphbuilder"] = "graphbuilder"
+    model: str
+    source: Origin
+    options: Options
+    lowest_onnxruntime: Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]
+    # Whether a batch of several rows can add several tokens at once to a cache that is not empty.
+    batched_chunks: bool = True
+    signature: Signature
+    # The name of the tensor that has each role, besides the caches.
+    inputs: dict[Role, str]
+    outputs: dict[Role, str]
+    decoder: DecoderSpec | None = None
+    attention: AttentionSpec | None = None
+    # For each quantized weight, how many of its rows are stored in each way, from the first.
+    storage: dict[str, dict[Storage, int]] = Field(default_factory=dict)
+    stop_tokens: tuple[int, ...] = ()
+    ranks: tuple[RankEntry, ...]
+    files: dict[FileName, FileEntry]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.ranks) != self.options.ranks:
+            raise ValueError(f"its options make {self.options.ranks} ranks, but it lists {len(self.ranks)}")
+        if unlisted := {name for r in self.ranks for name in (r.graph, r.data) if name} - set(self.files):
+            raise ValueError(f"it has no checksum for {min(unlisted)}")
+        return self
+
+    def to_json(self) -> str:
+        # Not pydantic's own writer, which refuses a path that is not UTF-8.
+        return json.dumps(self.model_dump(), indent=1) + "\n"

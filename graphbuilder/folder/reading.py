@@ -1,0 +1,57 @@
+"""Reads a build's manifest, in any released format."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from graphbuilder.core.errors import DamageError, Error, FolderError
+from graphbuilder.folder import format_1
+from graphbuilder.folder.manifest import FORMAT_VERSION, MANIFEST, FileEntry, Manifest
+
+MAX_MANIFEST_BYTES = 1 << 28
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not folder.is_dir():
+        raise FolderError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+    if not path.is_file():
+        raise FolderError(f"{folder} is not a graphbuilder build: it has no {MANIFEST}")
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise FolderError(f"{path} is past the limit of {MAX_MANIFEST_BYTES} bytes")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"{path} is truncated or is not JSON: {error}") from None
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise FolderError(f"{path} is not a graphbuilder manifest: it has no format version")
+    if version > FORMAT_VERSION:
+        raise FolderError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade graphbuilder"
+        )
+    try:
+        return Manifest(**(format_1.upgraded_manifest(fields) if version == 1 else fields))
+    except (Error, KeyError, TypeError, ValueError) as error:
+        raise DamageError(f"{path} is damaged: {error}") from None
+
+
+def build_holding(file: Path) -> Path | None:
+    """The build folder whose manifest lists this file, if there is one."""
+    file = file.absolute()
+    # A build for transformers.js keeps its graph in a subfolder.
+    for folder in file.parents[:2]:
+        with suppress(FolderError):
+            if file.relative_to(folder).as_posix() in (MANIFEST, *read_manifest(folder).files):
+                return folder
+    return file.parent if file.name == MANIFEST and file.exists() else None
+
+
+def check_size(folder: Path, name: str, entry: FileEntry) -> None:
+    path = folder / name
+    if not path.is_file():
+        raise DamageError(f"{path} is missing")
+    if (size := path.stat().st_size) != entry.size:
+        fault = "truncated" if size < entry.size else "altered"
+        raise DamageError(f"{path} is {fault}: it has {size} bytes, and the manifest says {entry.size}")

@@ -1,0 +1,86 @@
+"""The definitions of the built-in models: a checkpoint's decoder, and a lone attention layer."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.documents import read_document
+from graphbuilder.checkpoint.layouts import Renamer
+from graphbuilder.checkpoint.opening import refuse_quantized
+from graphbuilder.checkpoint.tensors import read_weights
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.source import Origin
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.layers import Attention
+from graphbuilder.layers.decoder import MakeAttention, decoder
+from graphbuilder.models.custom import LanguageModel
+from graphbuilder.models.definition import Definition, ModelInputs
+from graphbuilder.models.families import FAMILIES
+from graphbuilder.reference.models import AttentionReference, DecoderReference
+from graphbuilder.tracing.tensor import Tensor
+
+
+def define_checkpoint(
+    folder: Path, origin: Origin, max_length: int | None, attention: MakeAttention | None = None
+) -> Definition:
+    spec, weights = _describe(folder)
+    if max_length is not None:
+        spec = spec.replace(
+            max_length=max_length, layers=[layer.replace(max_length=max_length) for layer in spec.layers]
+        )
+    forward = partial(decoder, spec, attention or Attention)
+    model = LanguageModel(forward, spec.vocab_size, weights, max_length=spec.max_length, tokenizer=folder)
+    definition = replace(model.define(), name=spec.family, origin=origin)
+    # With another attention, the spec no longer says what the model computes.
+    return (
+        definition
+        if attention
+        else replace(definition, reference=DecoderReference(spec), specs={"decoder": spec})
+    )
+
+
+def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin: Origin) -> Definition:
+    def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
+        layer, x, tokens = Attention(spec, weights), inputs.x, inputs.tokens
+        context, mask, head_mask = inputs.context, inputs.mask, inputs.head_mask
+        if not spec.probabilities:
+            return {Role.OUTPUT_VECTORS: layer(x, tokens, context=context, mask=mask, head_mask=head_mask)}
+        y, probabilities = layer.with_probabilities(
+            x, tokens, context=context, mask=mask, head_mask=head_mask
+        )
+        return {Role.PROBABILITIES: probabilities, Role.OUTPUT_VECTORS: y}
+
+    signature, reference = Signature.of_attention(spec), AttentionReference(spec)
+    return Definition(
+        "attention", forward, Weights(weights), signature, origin, reference, {"attention": spec}
+    )
+
+
+def _describe(folder: Path) -> tuple[DecoderSpec, dict[str, Weight]]:
+    config = Config(read_document(folder / "config.json"))
+    with within(folder / "config.json"):
+        refuse_quantized(config)
+        if (kind := config.typed("model_type", str)) not in FAMILIES:
+            raise SourceError(f"the architecture '{kind}' is not one of {', '.join(FAMILIES)}")
+        config.refuse(
+            "add_cross_attention", "attn_logit_softcapping", "final_logit_softcapping", "per_layer_config"
+        )
+        if not config.flag("is_causal", True):
+            raise SourceError("is_causal = false is not supported")
+    weights = Renamer(read_weights(folder), strip=FAMILIES[kind].PREFIX)
+    with within(folder / "config.json"):
+        return FAMILIES[kind].describe(config, weights), weights.weights
+
+
+@contextmanager
+def within(path: Path) -> Iterator[None]:
+    """Names the file in errors about its content."""
+    try:
+        yield
+    except SourceError as error:
+        raise SourceError(str(error) if str(path) in str(error) else f"{path}: {error}") from None

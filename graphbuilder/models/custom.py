@@ -1,0 +1,104 @@
+"""Models that users write with the layers. The built-in ones are made from these too."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from os import PathLike
+
+from numpy.typing import ArrayLike
+
+from graphbuilder.checkpoint.opening import locate, read_stop_tokens
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.source import Origin, read_text_files
+from graphbuilder.core.specs import DEFAULT_MAX_LENGTH
+from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.layers import Context, Tokens
+from graphbuilder.models.definition import Definition, ModelInputs
+from graphbuilder.reference.models import FunctionReference
+from graphbuilder.tracing.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """A model of your own from token ids to logits, to pass to `build`.
+
+    `forward(weights, ids, tokens)` is traced once for each rank, with that rank's tokens. `tokenizer` is a
+    checkpoint's folder or Hugging Face id, whose tokenizer, chat template and stop tokens the build takes.
+    `reference(ids)` gives one sequence's logits [len(ids), vocab_size], for `verify(..., source=model)`.
+    """
+
+    forward: Callable[[Weights, Tensor, Tokens], Tensor]
+    vocab_size: int
+    weights: Mapping[str, ArrayLike | Weight]
+    _: KW_ONLY
+    max_length: int = DEFAULT_MAX_LENGTH
+    tokenizer: str | PathLike[str] | None = None
+    stop_tokens: Sequence[int] | None = None
+    reference: Callable[..., ArrayLike] | None = None
+
+    def define(self, max_length: int | None = None) -> Definition:
+        def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
+            return {Role.LOGITS: self.forward(weights, inputs.x, inputs.tokens)}
+
+        folder = None if self.tokenizer is None else locate(self.tokenizer, weights=False).path
+        stop_tokens = (
+            (read_stop_tokens(folder) if folder else ()) if self.stop_tokens is None else self.stop_tokens
+        )
+        if not all(isinstance(token, int) for token in stop_tokens):
+            raise SourceError(f"stop_tokens must be a list of token ids, not {stop_tokens!r:.60}")
+        return Definition(
+            "language model",
+            forward,
+            Weights.of(self.weights),
+            Signature(vocab_size=self.vocab_size, causal=True, max_length=max_length or self.max_length),
+            _origin(self.forward),
+            FunctionReference(self.reference) if self.reference else None,
+            text_files=read_text_files(folder) if folder else {},
+            stop_tokens=tuple(stop_tokens),
+        )
+
+
+@dataclass(frozen=True)
+class Block:
+    """A model of your own from [batch, seq, hidden_size] to the same shape, to pass to `build`.
+
+    `forward(weights, x, tokens, context)` is traced once for each rank, with that rank's tokens. A `causal`
+    one keeps KV caches of up to `max_length` tokens between steps. `reference(x)`, or `reference(x,
+    context)`, gives one sequence's result, for `verify(..., source=block)`.
+    """
+
+    forward: Callable[[Weights, Tensor, Tokens, Context | None], Tensor]
+    hidden_size: int
+    weights: Mapping[str, ArrayLike | Weight]
+    context_size: int | None = None
+    causal: bool = False
+    max_length: int = DEFAULT_MAX_LENGTH
+    reference: Callable[..., ArrayLike] | None = None
+
+    def define(self, max_length: int | None = None) -> Definition:
+        def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
+            return {Role.OUTPUT_VECTORS: self.forward(weights, inputs.x, inputs.tokens, inputs.context)}
+
+        signature = Signature(
+            width=self.hidden_size,
+            context_size=self.context_size,
+            causal=self.causal,
+            max_length=max_length or self.max_length,
+            any_length=not self.causal,
+        )
+        reference = FunctionReference(self.reference) if self.reference else None
+        return Definition(
+            "block", forward, Weights.of(self.weights), signature, _origin(self.forward), reference
+        )
+
+
+def with_reference(
+    source: Definition | None, signature: Signature, function: Callable[..., ArrayLike]
+) -> Definition:
+    """The source with a user's reference in place of its own. With no source, it is only that reference."""
+    blank = Definition("reference", lambda *_: {}, Weights({}), signature, _origin(function))
+    return replace(source or blank, reference=FunctionReference(function))
+
+
+def _origin(forward: object) -> Origin:
+    return Origin(kind="python", location=getattr(forward, "__name__", "forward"))

@@ -1,0 +1,46 @@
+"""A model, as the builder and the verifier see it.
+
+A forward function, weights, a signature and perhaps a reference.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from graphbuilder.core.records import Record
+from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.source import Origin
+from graphbuilder.core.weights import Weights
+from graphbuilder.layers import Context, Tokens
+from graphbuilder.reference.interface import Reference
+from graphbuilder.tracing.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """`x` is this rank's share of the token ids or vectors.
+
+    The signature says which of the others there are.
+    """
+
+    x: Tensor
+    tokens: Tokens
+    context: Context | None = None
+    mask: Tensor | None = None
+    head_mask: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Definition:
+    """`forward` is traced once for each rank, and gives the model's outputs by role."""
+
+    name: str
+    forward: Callable[[Weights, ModelInputs], Mapping[Role, Tensor]]
+    weights: Weights
+    signature: Signature
+    origin: Origin
+    reference: Reference | None = None
+    # What the manifest keeps of a built-in model, by key.
+    specs: Mapping[str, Record] = field(default_factory=dict)
+    # The tokenizer's and the chat template's files, by name.
+    text_files: Mapping[str, bytes] = field(default_factory=dict)
+    stop_tokens: tuple[int, ...] = ()

@@ -1,0 +1,1 @@
+"""What each built-in model should compute, in NumPy. It shares no arithmetic with the compiler."""

@@ -1,0 +1,74 @@
+"""The reference's layers that treat each token alone. Each matrix is read a few megabytes at a time."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.core.specs import Activation, MLPSpec, NormSpec
+from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.reference.interface import Arithmetic, Array
+
+
+def linear(weights: Weights, x: Array, size: int, arithmetic: Arithmetic, *, bias: bool = False) -> Array:
+    weight, y = weights.take("weight", (size, x.shape[1])), np.empty((len(x), size), arithmetic.dtype)
+    for rows in weight.chunk_ranges():
+        y[:, rows.start : rows.stop] = x @ arithmetic.round(weight.read(rows.start, rows.stop)).T
+    if bias:
+        y += arithmetic.round(weights.take("bias", (size,)).numpy())
+    return arithmetic.round(y)
+
+
+def norm(spec: NormSpec, weights: Weights, x: Array, arithmetic: Arithmetic) -> Array:
+    if spec.kind == "layer":
+        x = x - x.mean(axis=-1, keepdims=True)
+    y = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + spec.eps)
+    y *= arithmetic.round(weights.take("weight", x.shape[-1:]).numpy())
+    if spec.kind == "layer":
+        y += arithmetic.round(weights.take("bias", x.shape[-1:]).numpy())
+    return arithmetic.round(y)
+
+
+def mlp(spec: MLPSpec, weights: Weights, x: Array, arithmetic: Arithmetic) -> Array:
+    up = linear(weights.scope("up_proj"), x, spec.inner_size, arithmetic, bias=spec.bias)
+    if spec.gated:
+        gate = linear(weights.scope("gate_proj"), x, spec.inner_size, arithmetic, bias=spec.bias)
+        inner = arithmetic.round(activate(spec.activation, gate)) * up
+    else:
+        inner = activate(spec.activation, up)
+    return linear(
+        weights.scope("down_proj"), arithmetic.round(inner), spec.hidden_size, arithmetic, bias=spec.bias
+    )
+
+
+def activate(activation: Activation, x: Array) -> Array:
+    """Each is x * (1 + s(x)) / 2 for some s that rises from -1 to 1, a form that cannot overflow."""
+    match activation:
+        case "relu":
+            s = np.sign(x)
+        case "silu":
+            s = np.tanh(x / 2)
+        case "gelu":
+            s = np.vectorize(math.erf, otypes=[x.dtype])(x / math.sqrt(2))
+        case "gelu_tanh":
+            s = np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x**2))
+    y: Array = x * (1 + s) / 2
+    return y
+
+
+def look_up(table: Weight, indices: Sequence[int], what: str, arithmetic: Arithmetic) -> Array:
+    """Reads only the rows that are asked for."""
+    for index in indices:
+        if not 0 <= index < table.height:
+            raise InputError(f"{what} {index} is outside the model's 0 to {table.height - 1}")
+    rows = {index: table.read(int(index), int(index) + 1) for index in set(indices)}
+    return arithmetic.round(np.concatenate([rows[index] for index in indices]))
+
+
+def unstack(stacked: Array, lengths: Sequence[int]) -> list[Array]:
+    """Sequences are never padded.
+
+    Their tokens are stacked for the matmuls, and parted again for attention.
+    """
+    return np.split(stacked, np.cumsum(lengths)[:-1])

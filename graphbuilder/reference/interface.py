@@ -1,0 +1,82 @@
+"""What `verify` asks of a model's reference, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.dtypes import FLOAT32, DType
+from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.core.weights import Weights
+
+Array = NDArray[Any]
+# Given a layer's number, its cached keys (after rotary) and values, each [kv_heads, tokens, head_dim].
+Past = Callable[[int], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a reference computes. Running it twice, exactly and not, shows what rounding can explain."""
+
+    dtype: DType = field(default_factory=lambda: np.dtype(np.float64))
+    # Weights and intermediate results are rounded to this.
+    precision: DType | None = None
+    # Other tools compute rotary angles in float32, which is coarse at far positions.
+    angle_dtype: DType = field(default_factory=lambda: np.dtype(np.float64))
+
+    def round(self, x: Array) -> Array:
+        if self.precision is not None and self.precision != self.dtype:
+            with np.errstate(over="ignore"):
+                x = x.astype(self.precision)
+        return x.astype(self.dtype, copy=False)
+
+
+EXACT, FAST = Arithmetic(), Arithmetic(FLOAT32)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One sequence: token ids [n] or vectors [n, width], which follow `start` tokens that are in `past`."""
+
+    tokens: Array
+    start: int = 0
+    past: Past | None = None
+    context: Array | None = None
+    # It broadcasts to [heads, n, keys], and is boolean (true is visible) or additive.
+    mask: Array | None = None
+    head_mask: Array | None = None
+
+
+@dataclass
+class Expected:
+    """`inside` maps a layer and a step to [n, channels], for the tokens from position `start`."""
+
+    outputs: Array
+    start: int = 0
+    inside: dict[tuple[int | None, str], Array] = field(default_factory=dict)
+
+
+class Reference(Protocol):
+    @property
+    def cached_layers(self) -> Sequence[AttentionSpec]:
+        """The layers whose caches a passage's `past` can fill."""
+
+    @property
+    def is_opaque(self) -> bool:
+        """It ignores the weights and the arithmetic that it is given, and shows nothing of its inside."""
+
+    def run(
+        self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
+    ) -> list[Expected]: ...
+
+
+def by_token(heads: Array) -> Array:
+    """[heads, tokens, head_dim] to [tokens, heads * head_dim]"""
+    return heads.swapaxes(0, 1).reshape(heads.shape[1], heads.shape[0] * heads.shape[2])
+
+
+def by_head(tokens: Array, head_dim: int) -> Array:
+    """The inverse of `by_token`."""
+    return tokens.reshape(len(tokens), tokens.shape[1] // head_dim, head_dim).swapaxes(0, 1)

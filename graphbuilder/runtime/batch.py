@@ -1,0 +1,180 @@
+"""Rows in progress.
+
+How long each is, their caches on every rank of this process, and the steps that extend them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import add
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import InputError, NumericError
+from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, ring_count, tokens_per_rank
+from graphbuilder.core.signature import Role
+from graphbuilder.runtime.caches import Caches
+from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.execution.devices import HOST
+from graphbuilder.runtime.ranks.joining import together
+from graphbuilder.runtime.step import BoundStep, Inputs
+
+# The tokens of one step, for each rank that shares them.
+CHUNK = 512
+_SPARE_SLOTS = 64
+
+
+class Batch:
+    """Only `lengths` says what the caches hold, so putting it back undoes a feed.
+
+    Every length is checked here on the host, since CUDA kernels do not check them.
+    """
+
+    def __init__(self, engine: Engine, rows: int, context_length: int = 0) -> None:
+        self.engine, self.lengths, self.capacity = engine, [0] * rows, 0
+        self.caches = [Caches(engine.manifest, program, rows, context_length) for program in engine.programs]
+        self.last_step: BoundStep | None = None
+        self._signature, self._mesh = engine.manifest.signature, engine.manifest.options.mesh()
+        self._context_length, self._chunk = context_length, CHUNK * self._mesh.size(*SEQUENCE_AXES)
+        # The shapes for which `last_step` can run again.
+        self._reusable_for: object = None
+        self._unused_slots_are_finite = True
+
+    @staticmethod
+    def of_rows(sources: Sequence[tuple["Batch", int]]) -> "Batch":
+        """A new batch with a copy of each of these rows. That is how rows fork, join and leave."""
+        first = sources[0][0]
+        batch = Batch(first.engine, len(sources), max(source._context_length for source, _ in sources))
+        batch.lengths = [source.lengths[row] for source, row in sources]
+        batch.reserve(max(batch.lengths), 1)
+        for local, caches in enumerate(batch.caches):
+            caches.copy_rows([(source.caches[local], row) for source, row in sources])
+        batch._unused_slots_are_finite = all(source._unused_slots_are_finite for source, _ in sources)
+        return batch
+
+    def rewind(self, lengths: Sequence[int]) -> None:
+        self.lengths = list(lengths)
+        self._unused_slots_are_finite &= self.engine.check_finite
+
+    def check_room(self, counts: Sequence[int]) -> None:
+        """Refuses rows that cannot take so many more tokens."""
+        signature, ends = self._signature, list(map(add, self.lengths, counts))
+        if max(ends) > signature.max_length and not signature.any_length:
+            problem = "the cache is full" if signature.causal else "the input is too long"
+            raise InputError(
+                f"{problem}: row {ends.index(max(ends))} would have {max(ends)} tokens, "
+                f"and this build holds {signature.max_length} (see --max-length)"
+            )
+        if signature.causal and 0 in ends:
+            raise InputError(f"row {ends.index(0)} is empty; a row may be empty only once it has tokens")
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If anything inside fails, the rows are as they were."""
+        lengths = self.lengths
+        try:
+            yield
+        except BaseException:
+            self.lengths, self._reusable_for, self._unused_slots_are_finite = lengths, None, False
+            raise
+
+    def chunks(self, counts: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
+        """The first column and the width of each step, and how many of its columns each row fills."""
+        start, longest = 0, max(counts)
+        if longest == 1 or not self._signature.causal:
+            yield 0, longest, counts
+            return
+        self.reserve(max(map(add, self.lengths, counts)) - longest, longest)
+        while start < longest:
+            # A short row's padding must not run past the rotary table.
+            width = min(longest - start, self._signature.max_length + PADDING_SLACK - max(self.lengths))
+            if len(counts) == 1 or self.engine.manifest.batched_chunks:
+                width = min(width, self._chunk)
+            elif any(self.lengths):
+                width = 1
+            yield start, width, [min(max(count - start, 0), width) for count in counts]
+            start += width
+
+    def step(self, given: Inputs, counts: Sequence[int], width: int, shapes: object = None) -> BoundStep:
+        """Runs `width` columns, of which each row fills `counts`.
+
+        `shapes` stands for any other sizes in `given`.
+        """
+        longest, programs = max(self.lengths), self.engine.programs
+        if not self._unused_slots_are_finite:
+            for caches in self.caches:
+                caches.clear_after(self.lengths)
+            self._unused_slots_are_finite = True
+        self.reserve(longest, width)
+        inputs = {
+            **given,
+            Role.LENGTHS: counts,
+            Role.PAST_LENGTHS: self.lengths,
+            Role.TOTAL_LENGTH: [longest + width],
+        }
+        # Steps of one token come in long runs, so they keep their buffers.
+        reusable_for = ("decode", shapes) if width == 1 and longest else None
+        if Role.ATTENTION_MASK in self.engine.manifest.inputs:
+            inputs |= self._growing_inputs(counts, width)
+            reusable_for = None
+        elif reusable_for and programs[0].captures:
+            # A captured graph keeps the value that it was captured with, so that must cover every step.
+            inputs[Role.TOTAL_LENGTH] = [self.capacity]
+
+        if self.last_step is None or reusable_for is None or reusable_for != self._reusable_for:
+            self.last_step = None
+            self.last_step = BoundStep(self.engine, self.caches, inputs, reusable=reusable_for is not None)
+            self._reusable_for = reusable_for
+        self.last_step.run(inputs)
+        if self._signature.causal:
+            self.lengths = list(map(add, self.lengths, counts))
+        return self.last_step
+
+    def reserve(self, past: int, width: int) -> None:
+        """Makes room for `width` tokens, padding included, after `past`. Every rank has the same capacity."""
+        mesh, needed = self._mesh, past + width
+        if mesh.ring > 1:
+            needed = self._ring_slots(past) + tokens_per_rank(width, mesh) * mesh.ulysses
+        if needed <= self.capacity or not self._signature.causal:
+            return
+        # A long row stays whole even if the ones that are fed now are short.
+        needed = max(needed, self._ring_slots(max(self.lengths)))
+        # On the CPU some kernels read the spare slots too. On a GPU it is growing that is slow.
+        spare = needed // 16 if self.engine.programs[0].device == HOST else needed
+        capacity = max(needed, min(needed + spare + _SPARE_SLOTS, self._signature.max_length + PADDING_SLACK))
+        # Until every cache has the new size, none counts as having any: a failure makes the next step try
+        # again.
+        self.capacity, self.last_step = 0, None
+
+        def resize() -> None:
+            for caches in self.caches:
+                caches.resize(capacity)
+
+        together(self.engine.world, "growing the cache", resize)
+        self.capacity = capacity
+
+    def check_finite(self, values: NDArray[Any]) -> None:
+        if (
+            self.engine.check_finite
+            and values.size
+            and not -math.inf < values.min() <= values.max() < math.inf
+        ):
+            raise self.not_finite()
+
+    def not_finite(self) -> NumericError:
+        half = self.engine.manifest.options.dtype == "fp16"
+        hint = (
+            "its activations may overflow fp16, so try --dtype bf16 or fp32" if half else "run `verify` on it"
+        )
+        return NumericError(f"the model produced NaN or infinity; {hint}")
+
+    def _ring_slots(self, length: int) -> int:
+        """The most of so many tokens that any one rank holds."""
+        return max(ring_count(length, member, self._mesh.ring) for member in {0, self._mesh.ring - 1})
+
+    def _growing_inputs(self, counts: Sequence[int], width: int) -> Inputs:
+        past, new = np.array([self.lengths, counts], np.int64)[..., None]
+        mask = np.concatenate([np.arange(past.max()) < past, np.arange(width) < new], axis=1)
+        return {Role.ATTENTION_MASK: mask, Role.POSITION_IDS: past + np.arange(width)}

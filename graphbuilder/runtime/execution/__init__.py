@@ -1,0 +1,1 @@
+"""Executes one rank's graph: devices, onnxruntime sessions, and the collectives between them."""

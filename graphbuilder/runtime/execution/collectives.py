@@ -1,0 +1,130 @@
+"""Carries out the collective nodes of a rank's graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from graphbuilder.core.dtypes import DType
+from graphbuilder.core.errors import DamageError
+from graphbuilder.runtime.execution.devices import HOST, Buffer
+from graphbuilder.runtime.execution.protos import attributes, dtype_of, shape_of
+from graphbuilder.runtime.ranks.communicator import Communicator, Transfer
+
+Call = Callable[[], object]
+_OPS = ("AllReduce", "AllGather", "AllToAll", "Send", "Recv", "ShiftStart", "ShiftWait")
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One node, as rank `rank` sees it. `shape` and `dtype` are those of what it sends, or else receives."""
+
+    op: str
+    label: str
+    rank: int
+    input: str
+    output: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+    group: tuple[int, ...]
+    send_sizes: tuple[int, ...]
+    receive_sizes: tuple[int, ...]
+
+    @staticmethod
+    def parse(node: onnx.NodeProto, rank: int, types: dict[str, onnx.ValueInfoProto]) -> "Collective":
+        options, output = attributes(node), [*node.output, ""][0]
+        moved = output if node.op_type in ("Recv", "ShiftWait") else [*node.input, ""][0]
+        group = (rank, options["peer"]) if "peer" in options else tuple(options.get("group", [rank]))
+        if node.op_type not in _OPS or len(node.input) != 1 or moved not in types or rank not in group:
+            raise DamageError(f"the node '{node.name}' is not a collective of rank {rank}")
+        scope = node.name.rpartition("/")[0]
+        return Collective(
+            node.op_type,
+            f"{node.op_type} in {scope}" if scope else node.op_type,
+            rank,
+            node.input[0],
+            output,
+            dtype_of(types[moved]),
+            shape_of(types[moved]),
+            group,
+            tuple(options.get("send_sizes", ())),
+            tuple(options.get("receive_sizes", ())),
+        )
+
+    def neighbour(self, step: int) -> int:
+        return self.group[(self.group.index(self.rank) + step) % len(self.group)]
+
+    def bytes_sent(self, operand_bytes: int) -> int:
+        """An all-reduce is counted as a reduce-scatter and an all-gather, the least that it can send."""
+        others = len(self.group) - 1
+        match self.op:
+            case "AllReduce":
+                return 2 * others * operand_bytes // len(self.group)
+            case "AllToAll":
+                kept = self.send_sizes[self.group.index(self.rank)]
+                return operand_bytes - operand_bytes * kept // sum(self.send_sizes)
+            case "AllGather":
+                return others * operand_bytes
+        return operand_bytes if self.op in ("Send", "ShiftStart") else 0
+
+
+def prepare(node: Collective, values: dict[str, Any], communicator: Communicator) -> Call:
+    """Puts the node's result, not yet filled, into `values`. The call fills it, as often as it is made."""
+    if node.op == "ShiftWait":
+        started: tuple[Buffer, Call] = values[node.input]
+        values[node.output], wait = started
+        return wait
+    x: Buffer = values[node.input]
+    y = Buffer.zeros(x.device, node.dtype, _result_shape(node, x.shape))
+    staged = x.device != HOST and not communicator.takes_device_buffers
+    source, target = (Buffer.zeros(HOST, b.dtype, b.shape) for b in (x, y)) if staged else (x, y)
+    element = np.float32 if node.op == "AllReduce" else np.uint8
+    send, receive, label, group = source.flat(element), target.flat(element), node.label, node.group
+    row = x.nbytes // max(sum(node.send_sizes), 1)
+    send_sizes, receive_sizes = (
+        [row * size for size in sizes] for sizes in (node.send_sizes, node.receive_sizes)
+    )
+    under_way: list[Transfer] = []
+
+    def start() -> None:
+        if staged and node.op != "Recv":
+            source.write(x.read())
+        match node.op:
+            case "AllReduce":
+                communicator.all_reduce(label, group, send, receive)
+            case "AllGather":
+                communicator.all_gather(label, group, send, receive)
+            case "AllToAll":
+                communicator.all_to_all(label, group, send, send_sizes, receive, receive_sizes)
+        if node.op in ("Recv", "ShiftStart"):
+            under_way.append(communicator.start_receive(label, node.neighbour(-1), receive))
+        if node.op in ("Send", "ShiftStart"):
+            under_way.append(communicator.start_send(label, node.neighbour(1), send))
+
+    def finish() -> None:
+        while under_way:
+            under_way.pop().wait()
+        if staged:
+            y.write(target.read())
+
+    def whole() -> None:
+        start()
+        finish()
+
+    values[node.output] = (y, finish) if node.op == "ShiftStart" else y
+    return start if node.op == "ShiftStart" else whole
+
+
+def _result_shape(node: Collective, shape: tuple[int, ...]) -> tuple[int, ...]:
+    match node.op:
+        case "AllGather":
+            return (len(node.group), *shape)
+        case "AllToAll":
+            return (sum(node.receive_sizes), *shape[1:])
+        case "Recv":
+            return (*shape, int(node.shape[-1]))
+        case "Send":
+            return (0,)
+    return shape

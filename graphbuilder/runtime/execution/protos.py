@@ -1,0 +1,81 @@
+"""Reads ONNX files without their weights, and refuses one whose weights lie outside its folder."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.helper import get_attribute_value
+
+from graphbuilder.core.errors import DamageError
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise DamageError(f"cannot read {path}: {error.strerror}") from None
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.node and model.graph.output and model.opset_import):
+        raise DamageError(f"{path} is truncated or is not an ONNX model")
+    for name, needed in data_files(model).items():
+        data = path.parent / name
+        if Path(name).is_absolute() or not data.resolve().is_relative_to(path.resolve().parent):
+            raise DamageError(f"{path} has a data path that leaves its folder: {name}")
+        if not data.is_file():
+            raise DamageError(f"{data} is missing")
+        if data.stat().st_size < needed:
+            raise DamageError(f"{data} is truncated: it has {data.stat().st_size} bytes of {needed}")
+    return model
+
+
+def data_files(model: onnx.ModelProto) -> dict[str, int]:
+    """The least size of each file that the model's tensors lie in."""
+    tensors = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer]
+    tensors += [attribute.t for node in all_nodes(model.graph.node) for attribute in node.attribute]
+    sizes: dict[str, int] = {}
+    for tensor in tensors:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        if "location" in place:
+            end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
+            name = place["location"].replace("\0", "")
+            sizes[name] = max(end, sizes.get(name, 0))
+    return sizes
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The bodies of its branches and loops, innermost first, and then the graph itself."""
+    return [*(inner for node in graph.node for body in bodies(node) for inner in all_graphs(body)), graph]
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those inside branches and loops."""
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body.node)
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def value_types(graph: onnx.GraphProto) -> dict[str, onnx.ValueInfoProto]:
+    return {value.name: value for value in (*graph.input, *graph.value_info, *graph.output)}
+
+
+def shape_of(value: onnx.ValueInfoProto) -> tuple[int | str, ...]:
+    dims = value.type.tensor_type.shape.dim
+    return tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in dims)
+
+
+def dtype_of(value: onnx.ValueInfoProto) -> Any:
+    """None for anything but a tensor."""
+    kind = value.type.tensor_type.elem_type
+    return onnx.helper.tensor_dtype_to_np_dtype(kind) if kind in onnx.helper.get_all_tensor_dtypes() else None

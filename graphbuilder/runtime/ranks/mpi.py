@@ -1,0 +1,145 @@
+"""One rank in each process, over MPI.
+
+Calls block, since those are MPI's fastest. A watchdog thread ends the job when one outlasts the deadline.
+"""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import OptionError, summary
+from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
+
+T = TypeVar("T")
+_EXIT_STATUS, _ABORT_SECONDS = 2, 3
+# Variables by which each MPI is told to take device pointers. Ours overrules them.
+_CUDA_SWITCHES = (
+    "GRAPHBUILDER_CUDA_AWARE_MPI",
+    "MPICH_GPU_SUPPORT_ENABLED",
+    "MV2_USE_CUDA",
+    "OMPI_MCA_opal_cuda_support",
+)
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    wait: Callable[[], None]
+
+
+class MPIWorld:
+    """The world, and its one communicator in this process."""
+
+    def __init__(self, comm: Any, timeout: float) -> None:
+        from mpi4py import MPI
+
+        if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+            raise OptionError("comm must be an mpi4py communicator, such as MPI.COMM_WORLD")
+        self.rank: int = comm.Get_rank()
+        self.size: int = comm.Get_size()
+        self.communicators, self.processes = [self], self.size
+        switches = [os.environ[name] for name in _CUDA_SWITCHES if name in os.environ]
+        self.takes_device_buffers = bool(switches) and switches[0].lower() in ("1", "true")
+        self._everyone, self._timeout = tuple(range(self.size)), timeout
+        self._waiting: tuple[str, Sequence[int], float] | None = None
+        self._groups: dict[Group, Any] = {}
+        self._closed = threading.Event()
+        self._comm: Any = comm
+        threading.Thread(target=self._watch, name="MPI deadline", daemon=True).start()
+        # A copy of our own, so that our messages never meet the caller's.
+        self._comm = self._call("start-up", self._everyone, comm.Dup)
+        host = self._call("start-up", self._everyone, self._comm.Split_type, MPI.COMM_TYPE_SHARED)
+        self.host_rank: int = host.Get_rank()
+        self.host_ranks: int = host.Get_size()
+        host.Free()
+
+    def exchange(self, label: str, value: T) -> list[T]:
+        return list(self._call(label, self._everyone, self._comm.allgather, value))
+
+    def run(self, work: Callable[[int], T]) -> list[T]:
+        try:
+            return [work(0)]
+        except BaseException as error:
+            end_job(self._comm, f"rank {self.rank} failed: {summary(error)}")
+
+    def from_first_rank(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        shared = np.array(values, np.int64)
+        self._call("the broadcast of the next token", self._everyone, self._comm.Bcast, shared)
+        return shared
+
+    def close(self) -> None:
+        from mpi4py import MPI
+
+        if not self._closed.is_set() and not MPI.Is_finalized():
+            for comm in (*self._groups.values(), self._comm):
+                self._call("shutdown", self._everyone, comm.Free)
+        self._closed.set()
+
+    def all_reduce(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
+        self._call(label, group, self._group(label, group).Allreduce, send, receive)
+
+    def all_gather(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
+        self._call(label, group, self._group(label, group).Allgather, send, receive)
+
+    def all_to_all(
+        self,
+        label: str,
+        group: Group,
+        send: Buffer,
+        send_sizes: Sequence[int],
+        receive: Buffer,
+        receive_sizes: Sequence[int],
+    ) -> None:
+        outgoing, incoming = (
+            [buffer, (list(sizes), list(accumulate(sizes[:-1], initial=0)))]
+            for buffer, sizes in ((send, send_sizes), (receive, receive_sizes))
+        )
+        self._call(label, group, self._group(label, group).Alltoallv, outgoing, incoming)
+
+    def start_send(self, label: str, peer: int, buffer: Buffer) -> _Transfer:
+        request = self._call(label, [peer], self._comm.Isend, buffer, peer)
+        return _Transfer(partial(self._call, label, [peer], request.Wait))
+
+    def start_receive(self, label: str, peer: int, buffer: Buffer) -> _Transfer:
+        request = self._call(label, [peer], self._comm.Irecv, buffer, peer)
+        return _Transfer(partial(self._call, label, [peer], request.Wait))
+
+    def _group(self, label: str, group: Group) -> Any:
+        """Made on first use, which involves only its members."""
+        if group not in self._groups:
+            members = self._comm.Get_group().Incl(group)
+            self._groups[group] = self._call(label, group, self._comm.Create_group, members)
+        return self._groups[group]
+
+    def _call(self, label: str, peers: Sequence[int], function: Callable[..., Any], *arguments: Any) -> Any:
+        self._waiting = (label, peers, time.monotonic())
+        try:
+            return function(*arguments)
+        except RuntimeError as error:  # MPI.Exception
+            end_job(self._comm, f"rank {self.rank} failed in {label}: {summary(error)}")
+        finally:
+            self._waiting = None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(self._timeout / 4, 1)):
+            if (waiting := self._waiting) and time.monotonic() - waiting[2] > self._timeout:
+                end_job(self._comm, stall_message(self.rank, waiting[0], waiting[1], self._timeout))
+
+
+def end_job(comm: Any, message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    # Abort can wait for ever on a dead link, holding the GIL. This timer needs no GIL to end the process.
+    faulthandler.dump_traceback_later(_ABORT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True)
+    # Lets the launcher pass the message on first.
+    time.sleep(0.2)
+    comm.Abort(_EXIT_STATUS)
+    os._exit(_EXIT_STATUS)

@@ -1,0 +1,231 @@
+"""All ranks inside one process, a thread each."""
+
+import atexit
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import RankError, summary
+from graphbuilder.core.sharding import consecutive
+from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
+
+T = TypeVar("T")
+# The sender, the receiver, and the group of a collective, or None for a message between the two alone.
+Channel = tuple[int, int, Group | None]
+
+
+@dataclass
+class _Round:
+    """One call of `run`.
+
+    Its messages end with it, so a round that fails leaves nothing for the next to find.
+    """
+
+    mail: dict[tuple[Channel, int], NDArray[Any]] = field(default_factory=dict)
+    sent: Counter[Channel] = field(default_factory=Counter)
+    expected: Counter[Channel] = field(default_factory=Counter)
+    running: set[int] = field(default_factory=set)
+    failure: str | None = None
+    stalled: bool = False
+
+
+class ThreadWorld:
+    processes, host_rank = 1, 0
+
+    def __init__(self, size: int, timeout: float) -> None:
+        self.communicators = [_Endpoint(self, rank) for rank in range(size)]
+        self.size = self.host_ranks = size
+        self._timeout, self._process = timeout, os.getpid()
+        self._changed = threading.Condition()
+        self._round = _Round()
+        self._progress = time.monotonic()
+        self._closed = False
+        self._jobs: list[SimpleQueue[Callable[[], None] | None]] = [SimpleQueue() for _ in range(size)]
+        if size > 1:
+            # Daemons, so that a stalled rank cannot keep the process alive.
+            for rank, jobs in enumerate(self._jobs):
+                threading.Thread(target=_serve, args=(jobs,), name=f"rank {rank}", daemon=True).start()
+            atexit.register(self.close)
+
+    def exchange(self, label: str, value: T) -> list[T]:
+        return [value]
+
+    def from_first_rank(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        return values
+
+    def run(self, work: Callable[[int], T]) -> list[T]:
+        ranks = range(len(self.communicators))
+        if len(ranks) == 1:
+            return [work(0)]
+        if os.getpid() != self._process:
+            raise RankError("the ranks' threads do not survive a fork; load the model in the child process")
+        if self._closed or self._round.running:
+            raise RankError(
+                "the model is closed" if self._closed else "a rank is still stalled; load the model again"
+            )
+        results: dict[int, T] = {}
+        this_round = self._round = _Round()
+
+        def attempt(rank: int) -> None:
+            try:
+                with self._changed:
+                    # After an interruption, the caller may have left before this rank began.
+                    if this_round.failure:
+                        return
+                    this_round.running.add(rank)
+                results[rank] = work(rank)
+            except BaseException as error:
+                self._fail(this_round, f"rank {rank} failed: {summary(error)}")
+            finally:
+                with self._changed:
+                    this_round.running.discard(rank)
+                    self._announce()
+
+        def late() -> str | None:
+            # While no rank has finished, slowness is only work.
+            missing = [str(rank) for rank in ranks if rank not in results]
+            return f"rank {', '.join(missing)} made no progress for {self._timeout:g} s" if results else None
+
+        try:
+            with self._changed:
+                self._announce()
+                for rank in ranks:
+                    self._jobs[rank].put(partial(attempt, rank))
+                self._wait(lambda: len(results) == len(ranks) and not this_round.running, late)
+        except BaseException:
+            self._end_round()
+            raise
+        return [results[rank] for rank in ranks]
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if not self._closed and os.getpid() == self._process:
+            self._closed = True
+            self._end_round()
+            for jobs in self._jobs:
+                jobs.put(None)
+
+    def post(self, channel: Channel, data: NDArray[Any]) -> None:
+        with self._changed:
+            self._round.sent[channel] += 1
+            self._round.mail[channel, self._round.sent[channel]] = data
+            self._announce()
+
+    def expect(self, label: str, channel: Channel, size: int) -> Callable[[], NDArray[Any]]:
+        """Claims the channel's next message now, whenever the function that waits for it is called."""
+        with self._changed:
+            self._round.expected[channel] += 1
+            return partial(self._collect, label, channel, self._round.expected[channel], size)
+
+    def _collect(self, label: str, channel: Channel, number: int, size: int) -> NDArray[Any]:
+        (source, target, _), mail = channel, self._round.mail
+        with self._changed:
+            self._wait(
+                lambda: (channel, number) in mail,
+                lambda: stall_message(target, label, [source], self._timeout),
+            )
+            data = mail.pop((channel, number))
+        if data.size != size:
+            raise RankError(f"in {label}, rank {source} sent {data.size} items and {size} were expected")
+        return data
+
+    def _wait(self, done: Callable[[], bool], complaint: Callable[[], str | None]) -> None:
+        while not done():
+            if self._round.failure:
+                raise RankError(self._round.failure)
+            left = self._progress + self._timeout - time.monotonic()
+            if left <= 0 and (message := complaint()):
+                self._round.stalled = True
+                self._fail(self._round, message)
+            else:
+                self._changed.wait(min(left if left > 0 else self._timeout, threading.TIMEOUT_MAX))
+
+    def _end_round(self) -> None:
+        """Waits for the ranks to leave onnxruntime.
+
+        They write to the caches there, and would abort an exit.
+        """
+        self._fail(self._round, "the step was interrupted")
+        with self._changed:
+            patience = 0 if self._round.stalled else min(self._timeout, threading.TIMEOUT_MAX)
+            self._changed.wait_for(lambda: not self._round.running, patience)
+
+    def _announce(self) -> None:
+        self._progress = time.monotonic()
+        self._changed.notify_all()
+
+    def _fail(self, failed: _Round, message: str) -> None:
+        with self._changed:
+            failed.failure = failed.failure or message
+            self._changed.notify_all()
+
+
+def _serve(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := jobs.get():
+        job()
+        # It holds the step's buffers.
+        del job
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    wait: Callable[[], None]
+
+
+class _Endpoint:
+    """Every collective is built from messages, which are copied when they are sent and so never block."""
+
+    takes_device_buffers = False
+
+    def __init__(self, world: ThreadWorld, rank: int) -> None:
+        self._world, self.rank = world, rank
+
+    def all_reduce(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
+        # One order of addition on every rank, so that all get the same bits.
+        first, *others = self._trade(label, group, [send.copy()] * len(group), [send.size] * len(group))
+        receive[...] = first
+        with np.errstate(all="ignore"):
+            for part in others:
+                receive += part
+
+    def all_gather(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
+        np.concatenate(
+            self._trade(label, group, [send.copy()] * len(group), [send.size] * len(group)), out=receive
+        )
+
+    def all_to_all(
+        self,
+        label: str,
+        group: Group,
+        send: Buffer,
+        send_sizes: Sequence[int],
+        receive: Buffer,
+        receive_sizes: Sequence[int],
+    ) -> None:
+        parts = [send[part.start : part.stop].copy() for part in consecutive(tuple(send_sizes))]
+        np.concatenate(self._trade(label, group, parts, receive_sizes), out=receive)
+
+    def start_send(self, label: str, peer: int, buffer: Buffer) -> _Transfer:
+        self._world.post((self.rank, peer, None), buffer.copy())
+        return _Transfer(lambda: None)
+
+    def start_receive(self, label: str, peer: int, buffer: Buffer) -> _Transfer:
+        arrival = self._world.expect(label, (peer, self.rank, None), buffer.size)
+        return _Transfer(lambda: np.copyto(buffer, arrival()))
+
+    def _trade(self, label: str, group: Group, parts: Sequence[Buffer], sizes: Sequence[int]) -> list[Buffer]:
+        for peer, part in zip(group, parts, strict=True):
+            self._world.post((self.rank, peer, group), part)
+        return [
+            self._world.expect(label, (peer, self.rank, group), size)()
+            for peer, size in zip(group, sizes, strict=True)
+        ]

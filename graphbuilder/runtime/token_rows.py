@@ -1,0 +1,122 @@
+"""Feeds token ids to a language model. Generation and `State.feed` both come here."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.signature import Role
+from graphbuilder.core.weights import Floats
+from graphbuilder.runtime import inputs
+from graphbuilder.runtime.batch import Batch
+from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.rows import Rows
+from graphbuilder.runtime.step import BoundStep
+
+
+class TokenRows(Rows):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.vocab_size = engine.manifest.signature.vocab_size or 0
+        # Each row's tokens, and the logits after its last one, unless a rewind has made those out of date.
+        self.tokens: list[list[int]] = []
+        self._last_logits: list[Floats | None] = []
+
+    def feed(self, input_ids: inputs.TokenIds, *, all_positions: bool = False) -> Floats:
+        rows = inputs.token_rows(input_ids, self.vocab_size)
+        return self.all_logits(rows) if all_positions else self.last_logits(rows).copy()
+
+    def last_logits(self, rows: Sequence[list[int]]) -> Floats:
+        """[batch, vocab], which the caller must not change."""
+        batch = self._batch_for(rows)
+        logits = np.empty((len(rows), self.vocab_size), np.float32)
+        with batch.all_or_nothing():
+            fed = rows if all(rows) else self._with_idle_rows(batch, rows, logits)
+            for _, counts, step in self._steps(batch, fed, every_position=False):
+                given = step.output(Role.LOGITS)
+                for row, count in enumerate(counts):
+                    if count:
+                        # A graph with a growing cache gives every position, whatever is asked.
+                        logits[row] = given[row, min(count, given.shape[1]) - 1]
+            batch.check_finite(logits)
+            self._record(rows, list(logits))
+        return logits
+
+    def all_logits(self, rows: Sequence[list[int]]) -> Floats:
+        """[batch, longest row, vocab], with zeros past each row's end."""
+        batch = self._batch_for(rows)
+        logits = np.zeros((len(rows), max(map(len, rows)), self.vocab_size), np.float32)
+        with batch.all_or_nothing():
+            for start, counts, step in self._steps(batch, rows, every_position=True):
+                given = step.output(Role.LOGITS)
+                for row, count in enumerate(counts):
+                    logits[row, start : start + count] = given[row, :count]
+            batch.check_finite(logits)
+            ends = zip(logits, rows, self._last_logits, strict=True)
+            self._record(rows, [every[len(row) - 1].copy() if row else last for every, row, last in ends])
+        return logits
+
+    def likeliest_tokens(self, rows: Sequence[list[int]]) -> NDArray[np.int64]:
+        """From a graph that picks them itself, so that the logits stay on the GPU. An empty row gets 0."""
+        batch, tokens = self._batch_for(rows), np.zeros(len(rows), np.int64)
+        with batch.all_or_nothing():
+            for _, counts, step in self._steps(batch, rows, every_position=False):
+                np.copyto(tokens, step.output(Role.NEXT_TOKEN)[:, 0, 0], where=np.array(counts) > 0)
+            if self.engine.check_finite and tokens.min() < 0:
+                raise batch.not_finite()
+            self._record(rows, [None] * len(rows))
+        return np.maximum(tokens, 0)
+
+    def rewind(self, lengths: Sequence[int]) -> None:
+        kept = list(zip(self.tokens, self._last_logits, lengths, strict=True))
+        self._last_logits = [logits if length == len(tokens) else None for tokens, logits, length in kept]
+        self.tokens = [tokens[:length] for tokens, _, length in kept]
+        super().rewind(lengths)
+
+    def of_rows(self, sources: Sequence[tuple[Self, int]]) -> Self:
+        result = super().of_rows(sources)
+        result.tokens = [list(source.tokens[row]) for source, row in sources]
+        result._last_logits = [source._last_logits[row] for source, row in sources]
+        return result
+
+    def _start_again(self, batch: Batch) -> None:
+        self.batch, self.tokens = batch, [[] for _ in batch.lengths]
+        self._last_logits = [None] * len(batch.lengths)
+
+    def _batch_for(self, rows: Sequence[list[int]]) -> Batch:
+        batch = self.batch_of(len(rows))
+        batch.check_room(list(map(len, rows)))
+        return batch
+
+    def _with_idle_rows(self, batch: Batch, rows: Sequence[list[int]], logits: Floats) -> list[list[int]]:
+        """An empty row repeats its logits. If a rewind has dropped those, its last token is fed again."""
+        fed, lengths = list(rows), list(batch.lengths)
+        for index, (row, last) in enumerate(zip(rows, self._last_logits, strict=True)):
+            if not row and last is not None:
+                logits[index] = last
+            elif not row:
+                fed[index], lengths[index] = self.tokens[index][-1:], lengths[index] - 1
+        batch.lengths = lengths
+        return fed
+
+    def _steps(
+        self, batch: Batch, rows: Sequence[list[int]], *, every_position: bool
+    ) -> Iterator[tuple[int, Sequence[int], BoundStep]]:
+        """Runs each chunk, and gives its first column and how many tokens each row had in it."""
+        for start, width, counts in batch.chunks(list(map(len, rows))):
+            ids = [
+                row[start : start + count] + [0] * (width - count)
+                for row, count in zip(rows, counts, strict=True)
+            ]
+            last = [[max(count - 1, 0)] for count in counts]
+            given = {
+                Role.TOKEN_IDS: ids,
+                Role.LOGIT_POSITIONS: np.minimum(np.arange(width), last) if every_position else last,
+            }
+            yield start, counts, batch.step(given, counts, width)
+
+    def _record(self, rows: Sequence[list[int]], last_logits: list[Floats | None]) -> None:
+        for tokens, row in zip(self.tokens, rows, strict=True):
+            tokens += row
+        self._last_logits = last_logits

@@ -1,0 +1,1 @@
+"""The graph under construction: its tensors, its nodes, and how it is saved."""

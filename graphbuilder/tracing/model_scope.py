@@ -1,0 +1,56 @@
+"""What a graph knows, and learns, about the model that is being traced into it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from graphbuilder.core.annotations import Lowering
+from graphbuilder.core.dims import Dim, factors
+from graphbuilder.core.sharding import Heads
+from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Signature
+
+
+@dataclass
+class ModelScope:
+    """A graph made from bare ops has no `signature`."""
+
+    signature: Signature | None = None
+    # The number of the layer that is being traced, and all that this rank holds. `layers.pipeline` sets them.
+    layer: int = 0
+    layers: range | None = None
+    # Those of the first attention layer.
+    heads: Heads | None = None
+    caches: list[CacheEntry] = field(default_factory=list)
+    lowerings: list[Lowering] = field(default_factory=list)
+    # The shortest of its tables of positions.
+    position_limit: int | None = None
+    _trusted: bool = False
+
+    def why_tokens_are_missing(self, dim: Dim) -> str | None:
+        """An op that mixes the entries of such an axis would see only some of a sequence's tokens."""
+        names = factors(dim)[1]
+        if self._trusted or self.signature is None:
+            return None
+        if LOCAL_TOKENS in names:
+            return (
+                "this rank holds only its share of the tokens; use layers.Attention, or tokens.join(x) first"
+            )
+        if self.signature.causal and "seq" in names:
+            return "earlier steps' tokens are only in a cache; use layers.Attention or an ops.KVCache"
+        return None
+
+    @contextmanager
+    def mixing_tokens(self) -> Iterator[None]:
+        """For code that knows how the tokens are dealt over ranks and steps."""
+        outer, self._trusted = self._trusted, True
+        try:
+            yield
+        finally:
+            self._trusted = outer
+
+    def free_cache_index(self) -> int:
+        """The current layer's number, so that it does not depend on the pipeline, or the next one free."""
+        taken, index = {cache.index for cache in self.caches}, self.layer
+        while index in taken:
+            index += 1
+        return index

@@ -1,0 +1,106 @@
+"""Turns a finished graph into an ONNX file."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from graphbuilder.core.annotations import METADATA_KEY, Annotations, Probe
+from graphbuilder.core.errors import GraphError, writing
+from graphbuilder.core.target import COLLECTIVES, Feature, file_format, lowest_onnxruntime
+from graphbuilder.tracing.data_file import DataFile, Stored
+
+
+@dataclass(frozen=True)
+class Traced:
+    """All that a file needs of a graph, without what no output uses."""
+
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+    nodes: list[ir.Node]
+    stored: dict[ir.Value, Stored]
+    probes: list[Probe]
+    features: frozenset[Feature]
+
+    def save(self, path: Path) -> None:
+        """Both files are written aside first, so that a failure leaves older ones whole."""
+        with writing(path):
+            scratch = tempfile.TemporaryDirectory(dir=path.parent)
+        with scratch as aside:
+            with DataFile(Path(aside, f"{path.name}.data")) as data:
+                self.write(Path(aside, path.name), data)
+            with writing(path):
+                for written in sorted(Path(aside).iterdir(), reverse=True):
+                    written.replace(path.with_name(written.name))
+
+    def write(self, path: Path, data: DataFile, axis_names: Mapping[str, str] | None = None) -> None:
+        """`axis_names` renames the dimensions that are known only when the graph runs."""
+        if not self.nodes:
+            raise GraphError("the graph has no output: call graph.output(name, tensor) first")
+        for value, stored in self.stored.items():
+            value.const_value = data.place(stored)
+        model = self._to_proto()
+        if axis_names:
+            _rename_axes(model.graph, axis_names)
+        placements = [stored.placement for stored in self.stored.values() if stored.placement]
+        notes = Annotations(probes=self.probes, placements=placements)
+        model.metadata_props.add(key=METADATA_KEY, value=notes.model_dump_json(exclude_defaults=True))
+        with writing(path):
+            path.write_bytes(model.SerializeToString())
+
+    def _to_proto(self) -> onnx.ModelProto:
+        ir_version, opset = file_format(lowest_onnxruntime(self.features))
+        domains = sorted({node.domain for node in with_bodies(self.nodes)} - {""})
+        whole = ir.Graph(
+            self.inputs,
+            self.outputs,
+            nodes=self.nodes,
+            initializers=[
+                value for value in dict.fromkeys(operands(self.nodes)) if value.const_value is not None
+            ],
+            opset_imports={"": opset, **dict.fromkeys(domains, 1)},
+            name="graphbuilder",
+        )
+        try:
+            return ir.to_proto(ir.Model(whole, ir_version=ir_version, producer_name="graphbuilder"))
+        finally:
+            # A node or a value belongs to one IR graph at a time, and ours may be saved again.
+            whole.remove(self.nodes)
+            for values in (whole.inputs, whole.outputs, whole.initializers):
+                values.clear()
+
+
+def live_nodes(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[ir.Node]:
+    """Those that an output needs, in order. A collective always lives: another rank waits for it."""
+    needed, live = set(outputs), []
+    for node in reversed(nodes):
+        if node.domain == COLLECTIVES or needed.intersection(node.outputs):
+            live.append(node)
+            needed.update(operands([node]))
+    return live[::-1]
+
+
+def with_bodies(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """With the nodes inside branches and loops."""
+    for node in nodes:
+        yield node
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                yield from with_bodies(attribute.as_graph())
+
+
+def operands(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
+    return (value for node in with_bodies(nodes) for value in node.inputs if value is not None)
+
+
+def _rename_axes(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in names:
+                dim.dim_param = names[dim.dim_param]
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _rename_axes(attribute.g, names)

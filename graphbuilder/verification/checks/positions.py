@@ -1,0 +1,170 @@
+"""The whole context: the rotary tables and the windows as they are stored, and steps on seeded caches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from graphbuilder.core.specs import AttentionSpec, RotarySpec
+from graphbuilder.reference.interface import Array
+from graphbuilder.reference.rotary import turns
+from graphbuilder.runtime.execution.protos import all_nodes, attributes, read_model
+from graphbuilder.verification.checks.unit import Finding, check
+from graphbuilder.verification.examination import Examination
+from graphbuilder.verification.expectation import excess, first_fault
+from graphbuilder.verification.report import StepError
+from graphbuilder.verification.seeds import NEW_TOKENS, seeds_for
+from graphbuilder.verification.stored import Initializers, StoredMatrix
+from graphbuilder.verification.subject import CannotRunError, Mode, Piece, feed_in_steps
+
+# A table is known by its first rows, and compared so many at a time.
+_TELLING_ROWS, _ROWS_AT_ONCE = 8, 1 << 14
+_PAST_KEY_INPUT, _BIAS_INPUT = 3, 10
+# Where no cache can be seeded, a real prompt of this length stands in.
+_LONG_PROMPT = 600
+
+
+@check("positions", applies=lambda exam: exam.facts.cached_layers)
+def tables_and_windows(exam: Examination) -> Finding:
+    finding, tables = exam.on_first_process(lambda: _compare_stored(exam))
+    if tables:
+        exam.coverage.append(f"rotary tables: all {exam.signature.max_length:,} positions")
+    return finding
+
+
+def _compare_stored(exam: Examination) -> tuple[Finding, int]:
+    layers, length = exam.facts.cached_layers, exam.signature.max_length
+    # Each kind of rotary, with the first layer that has it.
+    kinds = {
+        (layer.rotary, layer.head_dim): index
+        for index, layer in reversed(list(enumerate(layers)))
+        if layer.rotary
+    }
+    worst, tables = 0.0, 0
+    for rank, path in exam.subject.graph_files().items():
+        model = read_model(path)
+        if wrong := next(_wrong_windows(model.graph, layers, length), None):
+            return Finding(math.inf, 1, wrong[1], StepError(rank, wrong[0], "attention", math.inf)), 0
+        tensors = Initializers(model.graph, path.parent)
+        for table in filter(
+            None, (tensors.floats(name) for name, t in tensors.protos.items() if len(t.dims) == 2)
+        ):
+            for (rotary, head_dim), layer in kinds.items():
+                if (errors := _table_errors(table, rotary, head_dim, length, exam.traits.is_foreign)) is None:
+                    continue
+                if errors.max() > 1:
+                    detail = f"the rotary table '{table.name}' is wrong from position {np.argmax(errors > 1)}"
+                    return Finding(
+                        errors.max(), 1, detail, StepError(rank, layer, "rotary", errors.max(), 1, table.name)
+                    ), 0
+                worst, tables = max(worst, float(errors.max())), tables + 1
+    return Finding(worst, 1, f"the kernels' windows, and every row of {tables} rotary tables"), tables
+
+
+def _wrong_windows(
+    graph: onnx.GraphProto, layers: Sequence[AttentionSpec], length: int
+) -> Iterator[tuple[int, str]]:
+    by_input = {f"past_key_values.{index}.key": index for index in range(len(layers))}
+    for node in all_nodes(graph.node):
+        inputs = [*node.input, *[""] * (_BIAS_INPUT + 1)]
+        if (
+            node.op_type == "GroupQueryAttention"
+            and inputs[_PAST_KEY_INPUT] in by_input
+            and not inputs[_BIAS_INPUT]
+        ):
+            index, stated = by_input[inputs[_PAST_KEY_INPUT]], attributes(node).get("local_window_size", -1)
+            actual, expected = (
+                min(window or length, length) for window in (max(stated, 0), layers[index].window)
+            )
+            if actual != expected:
+                yield index, f"layer {index} sees the last {actual} tokens, and should see {expected}"
+
+
+def _table_errors(
+    table: StoredMatrix, rotary: RotarySpec, head_dim: int, length: int, is_foreign: bool
+) -> Array | None:
+    """Each row's error, as a multiple of what rounding explains. None if it is not a table of this rotary."""
+    (height, width), pairs = table.shape, rotary.size(head_dim) // 2
+
+    def errors(part: str, start: int, stop: int) -> Array:
+        positions = np.arange(start, stop)
+        expected = turns(rotary, head_dim, positions)
+        # Other tools compute their angles in float32.
+        allowed = table.resolution[0] + is_foreign * 4 * np.finfo(np.float32).eps * (1 + positions)
+        difference = table.read(start, stop) - np.tile(getattr(expected, part), width // pairs)
+        result: Array = np.nan_to_num(np.abs(difference).max(axis=1), nan=np.inf) / (
+            allowed * np.abs(expected[0, 0])
+        )
+        return result
+
+    if width not in (pairs, 2 * pairs) or height < _TELLING_ROWS:
+        return None
+    if (part := next((p for p in ("real", "imag") if errors(p, 0, _TELLING_ROWS).max() <= 1), None)) is None:
+        return None
+    rows = min(height, length)
+    return np.concatenate(
+        [errors(part, start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE)]
+    )
+
+
+@check("far positions", applies=lambda exam: exam.signature.causal)
+def far_positions(exam: Examination) -> Finding:
+    near = exam.expectation
+    if not (exam.facts.cached_layers and exam.traits.has_cache) or exam.cache_has_own_layout:
+        return _long_prompt(exam)
+    if not (seeds := seeds_for(exam.facts.cached_layers, near.expected, exam.signature.max_length)):
+        raise CannotRunError("the context is too short to have any")
+    row, findings = exam.sample.short[-NEW_TOKENS:], []
+    expectations = exam.expect([exam.layer_inputs.passage(row, seed.length, seed) for seed in seeds])
+    lengths = ", ".join(f"{seed.length:,}" for seed in reversed(seeds))
+    for seed, expectation in zip(seeds, expectations, strict=True):
+        run, pieces = exam.subject.starts(Mode.INSIDE)[0](1), list[Piece]()
+        run.seed(seed.length, seed)
+        trace = exam.counted(feed_in_steps(run, row, [NEW_TOKENS - 1, NEW_TOKENS], pieces))
+        steps = exam.step_errors(expectation, pieces)
+        exam.farthest = exam.farthest or (seed.length, steps)
+        detail, worst = f"{NEW_TOKENS} tokens on seeded caches of {lengths}", max(steps, key=excess)
+        findings.append(
+            Finding(
+                trace.error_from(expectation.expected.outputs),
+                expectation.tolerance,
+                detail,
+                first_fault(steps),
+            )
+        )
+        findings.append(replace(findings[-1], error=worst.error, tolerance=worst.tolerance))
+    exam.coverage.append(
+        f"positions run: 0 to {len(exam.sample.short) - 1}, and {NEW_TOKENS} each from {lengths}"
+    )
+    return max(findings, key=lambda finding: finding.error / finding.tolerance)
+
+
+def _long_prompt(exam: Examination) -> Finding:
+    long, length = exam.sample.long, min(_LONG_PROMPT, exam.signature.max_length)
+    row = long[np.arange(length) % len(long)]
+    (expectation,) = exam.expect([exam.layer_inputs.passage(row)])
+    trace = exam.feed(row, [length - 1, length] if exam.traits.has_cache else [length], Mode.INSIDE)
+    exam.coverage.append(f"positions run: 0 to {length - 1}; no cache could be seeded to reach further")
+    return Finding(
+        trace.error_from(expectation.expected.outputs), expectation.tolerance, f"a prompt of {length} tokens"
+    )
+
+
+@check("last slot", applies=lambda exam: exam.signature.causal and not exam.facts.is_opaque)
+def last_slot(exam: Examination) -> Finding:
+    if exam.farthest is None:
+        raise CannotRunError("no cache was seeded")
+    (length, steps), limit = exam.farthest, exam.signature.max_length
+    if length + NEW_TOKENS < limit:
+        raise CannotRunError(
+            f"seeding all {limit:,} slots would take too much memory; {length:,} were seeded"
+        )
+    worst = max(steps, key=excess)
+    return Finding(
+        worst.error,
+        worst.tolerance,
+        f"what every layer computes and caches up to slot {limit - 1}",
+        first_fault(steps),
+    )

@@ -1,0 +1,109 @@
+"""Changes that `verify` makes to its own copy of a graph, in memory."""
+
+import onnx
+from onnx import TensorProto, helper
+
+from graphbuilder.runtime.execution.protos import all_graphs, all_nodes, value_types
+
+_FLOAT_ARITHMETIC = 1
+# For each op that multiplies by 8-bit weights: which inputs are the activations' scale and zero, and the
+# weights'.
+_INTEGER_MATMULS = {
+    "MatMulInteger": (None, 2, None, 3),
+    "MatMulIntegerToFloat": (2, 4, 3, 5),
+    "DynamicQuantizeMatMul": (None, None, 2, 3),
+}
+_BIAS_INPUTS = {"MatMulIntegerToFloat": 6, "DynamicQuantizeMatMul": 4}
+
+
+def expose(model: onnx.ModelProto, names: list[str]) -> None:
+    """Makes these values outputs too."""
+    types, outputs = value_types(model.graph), {value.name for value in model.graph.output}
+    model.graph.output.extend(
+        [types[name] for name in dict.fromkeys(names) if name in types and name not in outputs]
+    )
+
+
+def keep_activations_exact(model: onnx.ModelProto) -> None:
+    """Quantized matmuls then compute in floats, on the same weights."""
+    for graph in all_graphs(model.graph):
+        nodes, unrounded = [], set()
+        for node in graph.node:
+            if node.op_type == "MatMulNBits":
+                for attribute in (a for a in node.attribute if a.name == "accuracy_level"):
+                    attribute.i = _FLOAT_ARITHMETIC
+            if node.op_type == "DynamicQuantizeLinear":
+                unrounded.update(node.output)
+                nodes += [helper.make_node("Identity", node.input, node.output[:1])]
+                nodes += [
+                    helper.make_node("Constant", [], [name], value_float=value)
+                    for name, value in zip(node.output[1:], (1.0, 0.0), strict=True)
+                ]
+            elif node.op_type == "DynamicQuantizeMatMul" or (
+                node.op_type in _INTEGER_MATMULS and node.input[0] in unrounded
+            ):
+                unrounded.update(node.output)
+                nodes += _in_floats(node)
+            else:
+                nodes.append(node)
+        if unrounded:
+            kept = [value for value in graph.value_info if value.name not in unrounded]
+            _replace(graph, "node", nodes)
+            _replace(graph, "value_info", kept)
+
+
+def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    inputs, nodes = [*node.input, *[""] * 7], list[onnx.NodeProto]()
+
+    def add(op: str, *operands: str, **attributes: int) -> str:
+        name = f"{node.output[0]}/exact{len(nodes)}"
+        nodes.append(helper.make_node(op, operands, [name], **attributes))  # type: ignore[arg-type]
+        return name
+
+    *_, scale, zero = ("" if index is None else inputs[index] for index in _INTEGER_MATMULS[node.op_type])
+    weight = add("Cast", inputs[1], to=TensorProto.FLOAT)
+    weight = add("Sub", weight, add("Cast", zero, to=TensorProto.FLOAT)) if zero else weight
+    product = add("MatMul", inputs[0], add("Mul", weight, scale) if scale else weight)
+    if bias := inputs[_BIAS_INPUTS.get(node.op_type, -1)]:
+        add("Add", product, bias)
+    nodes[-1].output[0] = node.output[0]
+    return nodes
+
+
+def widen(model: onnx.ModelProto) -> None:
+    """A CPU has no bfloat16 kernels, so the same weights are computed on in float32."""
+    for node in all_nodes(model.graph.node):
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name, attribute.i) == ("Cast", "to", TensorProto.BFLOAT16):
+                attribute.i = TensorProto.FLOAT
+            elif attribute.t.data_type == TensorProto.BFLOAT16:
+                attribute.t.CopyFrom(
+                    onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(attribute.t).astype("f4"))
+                )
+    for graph in all_graphs(model.graph):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        casts = {
+            t.name: helper.make_node("Cast", [f"{t.name}/bf16"], [t.name], to=TensorProto.FLOAT)
+            for t in graph.initializer
+            if t.data_type == TensorProto.BFLOAT16
+        }
+        for tensor in graph.initializer:
+            if tensor.name in casts:
+                graph.value_info.append(
+                    helper.make_tensor_value_info(tensor.name, TensorProto.FLOAT, tensor.dims)
+                )
+                tensor.name += "/bf16"
+        _replace(graph, "node", [*casts.values(), *graph.node])
+        _replace(graph, "value_info", list({value.name: value for value in graph.value_info}.values()))
+
+
+def _replace(
+    graph: onnx.GraphProto, field: str, items: list[onnx.NodeProto] | list[onnx.ValueInfoProto]
+) -> None:
+    # Appended first, since the items may be the very ones that are about to go.
+    held = getattr(graph, field)
+    old = len(held)
+    held.extend(items)
+    del held[:old]

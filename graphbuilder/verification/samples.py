@@ -1,0 +1,89 @@
+"""The inputs that the checks feed: a sample of English or random numbers, and a layer's masks and context."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+
+import numpy as np
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.core.signature import Signature
+from graphbuilder.reference.interface import Array, Passage, Past
+from graphbuilder.runtime.text.tokenizer import tokenizer_from
+
+# Most checks take the first number of tokens. A steady KL divergence needs the second.
+SHORT_TOKENS, LONG_TOKENS = 40, 256
+CONTEXT_LENGTH, CONTEXT_PADDING = 11, 3
+_MASK_PERIOD = 61
+
+
+def sample_text() -> str:
+    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+
+
+def natural_text(text_files: Mapping[str, bytes], vocab_size: int) -> list[int] | None:
+    """The sample as token ids, if there is a tokenizer that suits the model."""
+    try:
+        ids = tokenizer_from(text_files).encode(sample_text(), chat=False)
+    except InputError:
+        return None
+    # A tokenizer that knows no English would give one token over and over, which hides most faults.
+    return (
+        ids
+        if len(ids) >= LONG_TOKENS and max(ids) < vocab_size and len(set(ids[:SHORT_TOKENS])) > 8
+        else None
+    )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`long` starts with `short`, and `other` is a different row of that length."""
+
+    long: Array
+    short: Array
+    other: Array
+    is_english: bool
+
+    @staticmethod
+    def for_model(signature: Signature, text_files: Mapping[str, bytes]) -> "Sample":
+        random, text = np.random.default_rng(0), None
+        if signature.vocab_size is None:
+            stream: Array = random.standard_normal((2 * LONG_TOKENS, signature.width or 0), np.float32)
+        else:
+            text = natural_text(text_files, signature.vocab_size)
+            stream = np.array(text) if text else random.integers(0, signature.vocab_size, 2 * LONG_TOKENS)
+        short = min(SHORT_TOKENS, signature.max_length)
+        return Sample(
+            stream[: min(LONG_TOKENS, signature.max_length)],
+            stream[:short],
+            stream[-short:],
+            text is not None,
+        )
+
+
+class LayerInputs:
+    """A layer's other inputs. They depend only on position, so they hold however rows are cut or batched."""
+
+    def __init__(self, signature: Signature) -> None:
+        random, heads, size = np.random.default_rng(1), signature.heads or 1, signature.context_size
+        self.context = random.standard_normal((CONTEXT_LENGTH, size), np.float32) if size else None
+        scores = random.standard_normal((heads, _MASK_PERIOD, _MASK_PERIOD), np.float32)
+        # Query 2 sees no key at all.
+        scores[:, 2] = -np.inf
+        patterns: dict[str | None, Array] = {
+            "boolean": scores > -0.7,
+            "additive": np.where(scores > -0.7, scores, -np.inf),
+        }
+        self._pattern = patterns.get(signature.mask)
+        self.head_mask = random.uniform(0.2, 1.2, heads).astype(np.float32) if signature.head_mask else None
+
+    def mask(self, start: int, queries: int, keys: int) -> Array | None:
+        if self._pattern is None:
+            return None
+        return self._pattern[
+            :, np.arange(start, start + queries)[:, None] % _MASK_PERIOD, np.arange(keys) % _MASK_PERIOD
+        ]
+
+    def passage(self, row: Array, start: int = 0, past: Past | None = None) -> Passage:
+        keys = start + len(row) if self.context is None else CONTEXT_LENGTH
+        return Passage(row, start, past, self.context, self.mask(start, len(row), keys), self.head_mask)

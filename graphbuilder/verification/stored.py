@@ -1,0 +1,183 @@
+"""Reads the numbers that a graph really stores, decoding quantized ones.
+
+It shares nothing with the quantizer.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from graphbuilder.core.dtypes import FLOATS, DType
+from graphbuilder.core.errors import DamageError
+from graphbuilder.core.weights import Floats
+from graphbuilder.reference.interface import Array
+
+_FOUR_BITS = (onnx.TensorProto.UINT4, onnx.TensorProto.INT4)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    """It has either a float `dtype`, or `bits` and a scale for each `block_size` numbers of a row.
+
+    A `block_size` of None stands for scales that several rows share.
+    """
+
+    name: str
+    shape: tuple[int, int]
+    read: Callable[[int, int], Floats]
+    dtype: DType | None = None
+    bits: int | None = None
+    block_size: int | None = None
+
+    @property
+    def resolution(self) -> tuple[float, float]:
+        """Of its floats: the gap between neighbours as a fraction of their size, and the gap at zero."""
+        limits = ml_dtypes.finfo(self.dtype)  # type: ignore[no-untyped-call]
+        return float(limits.eps), float(limits.smallest_subnormal)
+
+
+@dataclass(frozen=True)
+class Holding:
+    """`matrix`, from its `first_row` on, holds these rows and columns of the source's `weight`."""
+
+    weight: str
+    rows: range
+    columns: range
+    matrix: StoredMatrix
+    first_row: int
+    rank: int | None = None
+    # A tied weight may be stored twice: as a table to look tokens up in, and as a matrix to multiply by.
+    is_table: bool = True
+    is_factor: bool = True
+
+    def read(self, start: int, stop: int) -> Floats:
+        """Rows of the source's weight, which must be among those held."""
+        offset = self.first_row - self.rows.start
+        return self.matrix.read(start + offset, stop + offset)[:, : len(self.columns)]
+
+
+class Initializers:
+    def __init__(self, graph: onnx.GraphProto, folder: Path) -> None:
+        self.protos = {tensor.name: tensor for tensor in graph.initializer}
+        self._folder = folder
+        self._unpacked = lru_cache(maxsize=4)(self._unpack)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.protos
+
+    def dtype(self, name: str) -> DType:
+        return onnx.helper.tensor_dtype_to_np_dtype(self.protos[name].data_type)
+
+    def array(self, name: str) -> Array:
+        """Mapped from the file where it can be, so that only what is used is read."""
+        if name not in self.protos:
+            raise DamageError(f"the graph has no tensor '{name}'")
+        tensor = self.protos[name]
+        if tensor.data_type in _FOUR_BITS:
+            return self._unpacked(name)
+        if not tensor.external_data:
+            return onnx.numpy_helper.to_array(tensor)
+        return self._mapped(tensor, self.dtype(name), math.prod(tensor.dims)).reshape(tuple(tensor.dims))
+
+    def floats(self, name: str, *, transposed: bool = False) -> StoredMatrix | None:
+        """A vector is one column. None unless the tensor holds floats."""
+        if self.dtype(name) not in FLOATS:
+            return None
+        height, *rest = list(self.protos[name].dims) or [1]
+        shape = (height, math.prod(rest))
+
+        def read(start: int, stop: int) -> Floats:
+            whole = self.array(name).reshape(shape)
+            return np.array((whole.T if transposed else whole)[start:stop], np.float32)
+
+        return StoredMatrix(name, shape[::-1] if transposed else shape, read, self.dtype(name))
+
+    def blockwise(
+        self, codes: str, scales: str, zeros: str | None, *, rows: int, bits: int, block_size: int
+    ) -> StoredMatrix:
+        """As MatMulNBits stores it.
+
+        Bytes that hold one code or two, and zeros that default to the middle code.
+        """
+        blocks = math.prod(self.protos[scales].dims) // rows
+
+        def integers(name: str, start: int, stop: int, count: int) -> Array:
+            part = self.array(name).reshape(rows, -1)[start:stop]
+            return (_halves(part) if bits == 4 and self.dtype(name) == np.uint8 else part)[:, :count]
+
+        def read(start: int, stop: int) -> Floats:
+            values = integers(codes, start, stop, blocks * block_size).astype(np.float32)
+            values = np.pad(values, ((0, 0), (0, blocks * block_size - values.shape[1]))).reshape(
+                -1, blocks, block_size
+            )
+            if zeros:
+                values -= integers(zeros, start, stop, blocks)[..., None]
+            elif self.dtype(codes) == np.uint8:
+                values -= 2 ** (bits - 1)
+            values *= self.array(scales).reshape(rows, blocks, 1)[start:stop].astype(np.float32)
+            return values.reshape(stop - start, -1)
+
+        return StoredMatrix(codes, (rows, blocks * block_size), read, None, bits, block_size)
+
+    def affine(
+        self, codes: str, scales: str, zeros: str | None, *, axis: int, block_size: int, transposed: bool
+    ) -> StoredMatrix:
+        """As DequantizeLinear takes it.
+
+        With one scale, one for each entry of `axis`, or one for each block on it.
+        """
+        height, width = self.protos[codes].dims[:: -1 if transposed else 1]
+        along_rows = axis % 2 == int(transposed)
+
+        def spread(name: str, start: int, stop: int) -> Array:
+            values = self.array(name)
+            if values.size == 1:
+                return values.astype(np.float32).reshape(1, 1)
+            if values.ndim == 1:
+                return (values[start:stop, None] if along_rows else values[None]).astype(np.float32)
+            values = values.T if transposed else values
+            if along_rows:
+                return values[np.arange(start, stop) // block_size].astype(np.float32)
+            return values[start:stop].astype(np.float32).repeat(block_size, axis=1)[:, :width]
+
+        def read(start: int, stop: int) -> Floats:
+            whole = self.array(codes)
+            values = (whole.T if transposed else whole)[start:stop].astype(np.float32)
+            result: Floats = (values - (spread(zeros, start, stop) if zeros else 0)) * spread(
+                scales, start, stop
+            )
+            return result
+
+        many = math.prod(self.protos[scales].dims) > 1
+        within_row = (block_size or None) if not along_rows else width if many and not block_size else None
+        bits = 4 if self.protos[codes].data_type in _FOUR_BITS else 8
+        return StoredMatrix(codes, (height, width), read, None, bits, within_row)
+
+    def _unpack(self, name: str) -> Array:
+        tensor = self.protos[name]
+        if not tensor.external_data:
+            return onnx.numpy_helper.to_array(tensor).astype(np.int8)
+        count = math.prod(tensor.dims)
+        codes = _halves(self._mapped(tensor, np.dtype(np.uint8), (count + 1) // 2))[:count].astype(np.int8)
+        signed = tensor.data_type == onnx.TensorProto.INT4
+        return ((codes ^ 8) - 8 if signed else codes).reshape(tuple(tensor.dims))
+
+    def _mapped(self, tensor: onnx.TensorProto, dtype: DType, count: int) -> Array:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        try:
+            return np.asarray(
+                np.memmap(self._folder / place["location"], dtype, "r", int(place.get("offset", 0)), count)
+            )
+        except (OSError, ValueError):
+            raise DamageError(f"the tensor '{tensor.name}' does not lie inside its data file") from None
+
+
+def _halves(packed: Array) -> Array:
+    """Two codes from each byte, the low half first."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)

@@ -1,0 +1,59 @@
+"""Deals a model's layers out to the stages of a pipeline."""
+
+from collections.abc import Callable
+
+from graphbuilder import ops
+from graphbuilder.layers.tokens import Tokens
+from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.tensor import Tensor
+
+
+def pipeline(
+    inputs: Tensor,
+    tokens: Tokens,
+    layer: Callable[[int, Tensor], Tensor],
+    *,
+    layers: int,
+    hidden_size: int,
+    embed: Callable[[Tensor], Tensor] = lambda x: x,
+    head: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Tensor:
+    """`embed`, then `layer(index, x)` for each layer, then `head`: the model's result, on every stage.
+
+    A rank calls only the functions of its own stage, and so stores only their weights. Between them pass
+    tensors [batch, tokens, hidden_size]. In a language model, `head` gets only the tokens that need logits.
+    """
+    graph = current_graph()
+    model, ranks, stage = graph.model, graph.mesh.group("pp"), graph.mesh.index("pp")
+    if model.signature is None or model.layers is not None:
+        graph.refuse("pipeline", "call it once, in the forward function of a model")
+    own_layers = model.layers = graph.mesh.stages(layers)[stage]
+    # A receive learns how many tokens to expect from a tensor [batch, tokens].
+    every_token = inputs if inputs.rank == 2 else tokens.positions()
+    final_tokens = every_token if tokens.logit_positions is None else tokens.logit_positions
+
+    if stage == 0:
+        x = embed(inputs)
+    else:
+        x = ops.receive(
+            ranks[stage - 1], every_token if own_layers else final_tokens, hidden_size, graph.dtype
+        )
+    for index in own_layers:
+        model.layer = index
+        x = layer(index, x)
+        if index == layers - 1:
+            x = tokens.for_logits(x)
+
+    if stage < len(ranks) - 1:
+        if (x.shape[2:], x.dtype) != ((hidden_size,), graph.dtype):
+            graph.refuse("pipeline", f"a stage must give {graph.dtype}[batch, tokens, {hidden_size}]", x)
+        ops.send(x, ranks[stage + 1])
+        width = model.signature.vocab_size or model.signature.width
+        assert width is not None
+        return ops.receive(
+            ranks[-1], final_tokens, width, "float32" if model.signature.vocab_size else graph.dtype
+        )
+    result = ops.cast(head(x), "float32" if model.signature.vocab_size else graph.dtype)
+    for earlier in ranks[:-1]:
+        ops.send(result, earlier)
+    return result
