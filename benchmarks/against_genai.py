@@ -16,6 +16,7 @@ import graphbuilder as gb
 from benchmarks import peers
 from benchmarks.common import GRAPHBUILDER, SMOLLM, in_turns, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
+from tests.peers import genai_command
 
 PROMPTS, STEPS, ROUNDS = (128, 512, 2048), 64, 15
 # Prose from Python's language reference. The quantizer was tuned on verification/sample.txt, never on this.
@@ -31,7 +32,7 @@ def building(checkpoint: Path, work: Path) -> None:
     results = in_turns(
         {
             "ours": partial(fresh, [*GRAPHBUILDER, "build", checkpoint, "-o", mine], mine),
-            "genai": partial(fresh, peers.genai_build_command(checkpoint, theirs, "fp32"), theirs),
+            "genai": partial(fresh, genai_command(checkpoint, theirs, "fp32"), theirs),
         },
         rounds=3,
     )
@@ -96,7 +97,7 @@ def main(work: Path) -> None:
     print_machine()
     checkpoint = download(SMOLLM)
     building(checkpoint, work)
-    run_process(peers.genai_build_command(checkpoint, work / "genai-int4", "int4"))
+    run_process(genai_command(checkpoint, work / "genai-int4", "int4"))
     for mode in ("int4", "int8"):
         gb.build(checkpoint, work / f"ours-{mode}", quantize=mode, force=True)
     speed(work)

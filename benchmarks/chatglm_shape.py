@@ -15,6 +15,7 @@ from benchmarks import peers
 from benchmarks.checkpoints import write_random_llama
 from benchmarks.common import SMOLLM, in_turns, print_machine, print_table, run_process, seconds
 from graphbuilder.checkpoint.hub import download
+from tests.peers import genai_command
 
 LAYERS, VOCABULARY, CACHED, STEPS, ROUNDS = 2, 2048, 8192, 8, 15
 
@@ -34,7 +35,7 @@ def main(work: Path) -> None:
     # Its builder insists on a tokenizer.
     for path in download(SMOLLM).glob("tokenizer*.json"):
         shutil.copyfile(path, checkpoint / path.name)
-    run_process(peers.genai_build_command(checkpoint, work / "genai", "int4"))
+    run_process(genai_command(checkpoint, work / "genai", "int4"))
     starts = {
         "ours": peers.ours(gb.build(checkpoint, work / "ours", quantize="int4")),
         "genai": peers.genai(work / "genai"),

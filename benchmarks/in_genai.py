@@ -10,6 +10,7 @@ import graphbuilder as gb
 from benchmarks import peers
 from benchmarks.common import SMOLLM, in_turns, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
+from tests.peers import genai_command
 
 PROMPT, STEPS, ROUNDS = 256, 64, 15
 
@@ -21,7 +22,7 @@ def main(work: Path) -> None:
     for precision, mode in (("fp32", None), ("int4", "int4")):
         ours, theirs = work / f"ours-{precision}", work / f"genai-{precision}"
         gb.build(checkpoint, ours, runtime="genai", quantize=mode)
-        run_process(peers.genai_build_command(checkpoint, theirs, precision))
+        run_process(genai_command(checkpoint, theirs, precision))
         timers = {
             folder.name: partial(peers.rates, peers.genai(folder), prompt, STEPS) for folder in (ours, theirs)
         }

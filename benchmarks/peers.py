@@ -1,7 +1,6 @@
 """onnxruntime-genai and graphbuilder behind the same two calls."""
 
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,29 +13,6 @@ from benchmarks.common import THREADS, seconds
 
 # Feeds a prompt and picks a token, and returns the function that makes each later token.
 Start = Callable[[NDArray[np.int64], int], Callable[[], object]]
-
-
-def genai_build_command(checkpoint: Path, folder: Path, precision: str) -> list[object]:
-    options = [
-        "-i",
-        checkpoint,
-        "-o",
-        folder,
-        "-p",
-        precision,
-        "-e",
-        "cpu",
-        "-c",
-        folder.with_name("genai-cache"),
-    ]
-    return [
-        sys.executable,
-        "-m",
-        "onnxruntime_genai.models.builder",
-        *options,
-        "--extra_options",
-        "hf_token=false",
-    ]
 
 
 def genai(folder: Path) -> Start:

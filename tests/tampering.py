@@ -36,12 +36,23 @@ class Editor:
 
     def weight(self, name):
         """The stored numbers themselves: writing to the array writes to the data file."""
-        tensor = self.tensor(name)
+        return self._mapped(self.tensor(name))
+
+    def _mapped(self, tensor):
         place = {entry.key: entry.value for entry in tensor.external_data}
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         return np.memmap(
             self.path.with_name(place["location"]), dtype, "r+", int(place["offset"]), tuple(tensor.dims)
         )
+
+    def change(self, name, function):
+        """Calls `function` on a tensor's numbers, which it edits in place, wherever they are stored."""
+        tensor = next((t for t in self.graph.initializer if t.name == name), None) or self.tensor(name)
+        if tensor.external_data:
+            function(self._mapped(tensor))
+        else:
+            function(values := onnx.numpy_helper.to_array(tensor).copy())
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
 
     def constant(self, values):
         name = f"planted_{len(self.graph.initializer)}"

@@ -2,7 +2,6 @@
 
 import functools
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -14,7 +13,7 @@ import graphbuilder as gb
 from graphbuilder.checkpoint.hub import download
 from graphbuilder.core.source import read_text_files
 from graphbuilder.verification.samples import natural_text
-from tests import tiny
+from tests import peers, tiny
 from tests.commands import succeeds
 from tests.tampering import Editor
 from tests.test_families import label
@@ -105,20 +104,7 @@ def test_onnxruntime_genai_generates_from_our_growing_build(folder):
 
 
 def test_onnxruntime_genais_own_build_passes_until_its_rotary_table_is_damaged(folder):
-    options = [
-        "-i",
-        snapshot(SMOLLM),
-        "-o",
-        folder,
-        "-p",
-        "fp32",
-        "-e",
-        "cpu",
-        "-c",
-        folder.with_name("cache"),
-    ]
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-    subprocess.run([*builder, *options, "--extra_options", "hf_token=false"], check=True, capture_output=True)
+    peers.genai_build(snapshot(SMOLLM), folder, "fp32")
     report = gb.verify(folder / "model.onnx", source=snapshot(SMOLLM))
     assert {check.status for check in report.checks} == {"passed"}
     Editor(folder / "model.onnx").weight("sin_cache")[4096:] = 0

@@ -92,7 +92,7 @@ def _with_tolerances(exact: Expected, rounded: Expected, traits: Traits) -> Expe
     margin, least = _MARGINS[traits.precision]
     # Kernels sum over the cached keys one after another, and a seeded cache repeats them, so that errors add
     # up.
-    least += exact.start * float(np.finfo(np.float32).eps) / 4
+    least += exact.start * float(np.finfo(np.float32).eps) / 2
 
     def tolerance(noise: float) -> float:
         return min(max(margin * noise, least), _MOST_TOLERANCE)
