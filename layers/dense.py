@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from graphbuilder import ops
-from graphbuilder.core.quantization import BLOCK
+from graphbuilder.core.quantization import GRID
 from graphbuilder.core.specs import Activation, MLPSpec, NormSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.ops.projections import is_quantized
@@ -89,7 +89,7 @@ class MLP:
 
     def __init__(self, spec: MLPSpec, weights: Weights) -> None:
         hidden, inner = spec.hidden_size, spec.inner_size
-        share = current_graph().mesh.tp_share(inner, "MLP channels", multiple=BLOCK)
+        share = current_graph().mesh.tp_share(inner, "MLP channels", multiple=GRID)
         widen = partial(Linear, in_size=hidden, out_size=inner, bias=spec.bias, rows=share)
         self._path, self._activation = weights.path, _ACTIVATIONS[spec.activation]
         self._gate = widen(weights.scope("gate_proj")) if spec.gated else None

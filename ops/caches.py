@@ -6,12 +6,13 @@ from typing import Literal, cast
 from numpy.typing import DTypeLike
 
 from graphbuilder.core.dims import Dim, replaced
-from graphbuilder.core.dtypes import INT32, INT64, PRECISIONS, as_dtype
+from graphbuilder.core.dtypes import FLOAT32, FLOATS, INT8, INT32, INT64, PRECISIONS, as_dtype
 from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Role
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.target import Feature
 from graphbuilder.ops import arithmetic
 from graphbuilder.ops.checks import axis_of, mixed_axis, require, require_type
+from graphbuilder.ops.parameters import named_constant
 from graphbuilder.ops.shapes import (
     arange,
     concat,
@@ -83,7 +84,10 @@ def scatter(
 
     It is in place when the result is bound to the cache's own buffer.
     """
-    graph, axis = require_type("scatter", cache, update), axis_of("scatter", cache, axis)
+    graph, axis = (
+        require_type("scatter", cache, update, dtypes=(*FLOATS, INT8)),
+        axis_of("scatter", cache, axis),
+    )
     require_type("scatter", start, dtypes=(INT64,))
     fits = axis > 0 and replaced(update.shape, axis, cache.shape[axis]) == cache.shape
     require("scatter", fits, f"they may differ only on axis {axis}, which cannot be the batch", cache, update)
@@ -146,17 +150,28 @@ class KVCache:
         self.dtype = graph.dtype if dtype is None else as_dtype(dtype)
         if self.dtype not in PRECISIONS.values():
             graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
+        index = graph.model.free_cache_index() if index is None else index
+        scales = graph.model.cache_scales.get(index) if kind == "self" else None
+        precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         self._entry = CacheEntry(
-            index=graph.model.free_cache_index() if index is None else index,
+            index=index,
             kind=kind,
             first_head=first_head,
             heads=heads,
             head_dim=head_dim,
-            dtype=next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype),
+            dtype=precision if scales is None else "int8",
         )
         capacity = "context_capacity" if kind == "cross" else "past" if step.grows_to else "capacity"
         shape = (step.past.shape[0], heads, capacity, head_dim)
-        self.keys, self.values = (graph.input(name, self.dtype, shape) for name, _ in self._entry.names())
+        self.keys, self.values = (
+            graph.input(name, self.dtype if scales is None else INT8, shape)
+            for name, _ in self._entry.names()
+        )
+        # Those of the keys and of the values, if the cache holds 8-bit codes.
+        self.scales: list[Tensor] = []
+        if scales is not None:
+            own = scales[:, None, first_head : first_head + heads, None]
+            self.scales = [named_constant(*each) for each in zip(self._entry.scale_names(), own, strict=True)]
         graph.model.caches.append(self._entry)
 
     def check_whole_step(self, keys: Tensor) -> None:
@@ -175,11 +190,30 @@ class KVCache:
         return self._graph.define("present", size(held) + missing * ((missing + _FAR) // _FAR))
 
     def written(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The cache with the step's keys and values in it."""
+        """The cache as it is stored, with the step's keys and values in it."""
+        keys, values = self.encoded(keys, values)
         return self._written(self.keys, keys), self._written(self.values, values)
 
+    def encoded(self, *parts: Tensor) -> list[Tensor]:
+        """Keys and values [batch, heads, tokens, head_dim] as the cache stores them."""
+        if not self.scales:
+            return [arithmetic.cast(part, self.dtype) for part in parts]
+        one, zero = self._graph.constant(1, FLOAT32), self._graph.constant(0, INT8)
+        scaled = [
+            arithmetic.cast(part, FLOAT32) / scale for part, scale in zip(parts, self.scales, strict=True)
+        ]
+        return [self._graph.emit("QuantizeLinear", [part, one, zero], INT8, part.shape) for part in scaled]
+
+    def decoded(self, *parts: Tensor) -> list[Tensor]:
+        """The inverse of `encoded`."""
+        if not self.scales:
+            return list(parts)
+        return [
+            arithmetic.cast(arithmetic.cast(part, FLOAT32) * scale, self.dtype)
+            for part, scale in zip(parts, self.scales, strict=True)
+        ]
+
     def _written(self, held: Tensor, new: Tensor) -> Tensor:
-        new = arithmetic.cast(new, self.dtype)
         if self.step.grows_to is None:
             return scatter(held, new, self.step.past)
         # Not Pad, in which OpenVINO crashes on an empty past; nor TensorScatter, which warns that it copies.
@@ -201,4 +235,5 @@ class KVCache:
         lengths = self.step.lengths
         present = self.written(without_padding(keys, lengths), without_padding(values, lengths))
         self.commit(*present)
-        return present
+        keys, values = self.decoded(*present)
+        return keys, values

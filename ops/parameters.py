@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 from onnx_ir import DataType
 
 from graphbuilder.core.annotations import Placement, Slice
-from graphbuilder.core.dtypes import DType
+from graphbuilder.core.cores import on_all_cores
+from graphbuilder.core.dtypes import FLOAT32, DType
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.quantization import BLOCK, Scheme, pack, quantize
-from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.core.quantization import GRID, Rounded, Scheme, hadamard, pack, quantize
+from graphbuilder.core.sharding import consecutive
+from graphbuilder.core.weights import Floats, Segment, Weight
 from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -33,68 +36,115 @@ def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
     )
 
 
+def named_constant(name: str, values: Floats) -> Tensor:
+    """Numbers that were worked out at build time, under a name by which `verify` can find them."""
+    return current_graph().store(Stored(name, DataType.FLOAT, values.shape, lambda: [values]))
+
+
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix [rows, blocks * block] as codes, with a scale and a zero for each block."""
+    """A matrix as codes and scales, with what undoes the steps that prepared it.
+
+    `Placement` has the formula.
+    """
 
     codes: Tensor
     scales: Tensor
-    zeros: Tensor
+    column_scales: Tensor | None
+    mean_row: Tensor | None
+    rotation: Tensor | None
 
 
-def quantized(weight: Weight, scheme: Scheme, scale_dtype: DType) -> Quantized:
-    """In MatMulNBits' layout where the target has it, and otherwise in DequantizeLinear's."""
-    graph = current_graph()
-    rows, blocks = weight.shape[0], -(-weight.shape[1] // BLOCK)
+def quantized(weight: Weight, held: range, scheme: Scheme, scale_dtype: DType) -> Quantized:
+    """The columns `held` of a matrix, in the layout of the kernel that this target has for the scheme."""
+    graph, rows, rounding = current_graph(), weight.height, weight.segments[0].rounding
+    share = weight.columns(range(held.start, min(held.stop, weight.width)))
+    column_scales, mean_row = (
+        None if w is None else parameter(w, scale_dtype) for w in (rounding.column_scales, rounding.mean_row)
+    )
+    rotation = (
+        None
+        if scheme.block_size
+        else parameter(Weight("hadamard", (GRID, GRID), lambda a, b: hadamard()[a:b]), FLOAT32)
+    )
     scales: list[NDArray[Any]] = []
-    zeros: list[NDArray[np.uint8]] = []
+    # MatMulNBits takes bytes. DequantizeLinear takes signed codes, which differ from those in their top bit.
+    is_signed = not graph.target.fused
 
-    # One pass makes all three. The codes are streamed, and the small two are kept until they are written.
+    # One pass makes both. The codes are streamed, and the scales, which are few, wait until they are written.
     def code_chunks() -> Iterator[NDArray[np.uint8]]:
         scales.clear()
-        zeros.clear()
-        for chunk in weight.chunks():
-            rounded = quantize(_narrowed(weight, chunk, chunk.dtype), scheme)
-            scales.append(_narrowed(weight, rounded.scales, scale_dtype))
-            zeros.append(rounded.zeros)
-            yield pack(rounded.codes, scheme.bits)
+        for rounded in _rounded_chunks(weight, scheme):
+            kept = rounded.columns(held, scheme)
+            scales.append(_narrowed(weight, kept.scales, scale_dtype))
+            yield pack(kept.codes ^ np.uint8(scheme.middle) if is_signed else kept.codes, scheme.bits)
+
+    def transposed_codes() -> Iterator[NDArray[np.uint8]]:
+        yield np.concatenate([chunk.T for chunk in code_chunks()], axis=1)
 
     def scale_chunks() -> Iterator[NDArray[Any]]:
         while scales:
             yield scales.pop(0)
 
-    def zero_chunks() -> Iterator[NDArray[np.uint8]]:
-        whole = np.concatenate(zeros)
-        zeros.clear()
-        yield pack(whole if graph.target.fused else whole.reshape(-1), scheme.bits)
-
-    names = {part: f"{weight.name}.{part}" for part in ("codes", "scales", "zeros")}
+    code_shape: tuple[int, ...]
+    scale_shape: tuple[int, ...]
+    if (size := scheme.block_size) is None:
+        code_shape, scale_shape = (len(held), rows), (rows,)
+    else:
+        scale_shape = (rows, len(held) // size)
+        code_shape = (rows, len(held)) if is_signed else (*scale_shape, size * scheme.bits // 8)
+    kind = DataType.UINT8 if not is_signed else DataType.INT4 if scheme.bits == 4 else DataType.INT8
+    helpers = {"column_scales": column_scales, "mean_row": mean_row, "rotation": rotation}
     placement = Placement(
-        tensor=names["codes"],
-        slices=_slices(weight),
+        tensor=f"{share.name}.codes",
+        scales=f"{share.name}.scales",
+        slices=_slices(share),
         bits=scheme.bits,
-        block_size=BLOCK,
-        scales=names["scales"],
-        zeros=names["zeros"],
+        block_size=size,
+        **{key: tensor.value.name for key, tensor in helpers.items() if tensor is not None},
+    )
+    chunks = code_chunks if size else transposed_codes
+    return Quantized(
+        graph.store(Stored(placement.tensor, kind, code_shape, chunks, weight.identity, placement)),
+        graph.store(
+            Stored(
+                f"{share.name}.scales",
+                DataType.from_numpy(scale_dtype),
+                scale_shape,
+                scale_chunks,
+                weight.identity,
+            )
+        ),
+        **helpers,
     )
 
-    def store(part: str, kind: DataType, shape: tuple[int, ...], source: Any) -> Tensor:
-        return graph.store(
-            Stored(names[part], kind, shape, source, weight.identity, placement if part == "codes" else None)
-        )
 
-    code_shape: tuple[int, ...]
-    if graph.target.fused:
-        kind = DataType.UINT8
-        code_shape = (rows, blocks, BLOCK * scheme.bits // 8)
-        zero_shape = (rows, -(-blocks * scheme.bits // 8))
-    else:
-        kind = DataType.UINT4 if scheme.bits == 4 else DataType.UINT8
-        code_shape, zero_shape = (rows, blocks * BLOCK), (rows, blocks)
-    return Quantized(
-        store("codes", kind, code_shape, code_chunks),
-        store("scales", DataType.from_numpy(scale_dtype), (rows, blocks), scale_chunks),
-        store("zeros", kind, zero_shape, zero_chunks),
+def prepared_rows(weight: Weight, rows: range) -> Floats:
+    """The numbers that are rounded: these rows, after the steps that the weight's Rounding asks for."""
+    values, rounding = (
+        _narrowed(weight, weight.read(rows.start, rows.stop), FLOAT32),
+        weight.segments[0].rounding,
+    )
+    if rounding.mean_row:
+        values = values - rounding.mean_row.numpy()
+    return values / rounding.column_scales.numpy() if rounding.column_scales else values
+
+
+def _rounded_chunks(weight: Weight, scheme: Scheme) -> Iterator[Rounded]:
+    def rounded(segment: Segment, part: Weight, rows: range) -> Rounded:
+        rounding = segment.rounding
+        # A weight that a user has cut by columns no longer lines up with what is known of them.
+        if rounding.prepared and scheme.bits == 4 and segment.columns.start == 0:
+            return Rounded(*rounding.prepared(segment.rows[rows.start : rows.stop]))
+        importance = (
+            rounding.importance and rounding.importance.numpy()[segment.columns.start : segment.columns.stop]
+        )
+        return quantize(prepared_rows(part, rows), scheme, importance)  # type: ignore[arg-type]
+
+    parts = map(weight.rows, consecutive([len(segment.rows) for segment in weight.segments]))
+    pairs = zip(weight.segments, parts, strict=True)
+    return on_all_cores(
+        partial(rounded, segment, part, rows) for segment, part in pairs for rows in part.chunk_ranges()
     )
 
 

@@ -1,20 +1,20 @@
 """The ops that hold a model's large matrices, in floats or quantized as each weight's storage says."""
 
-from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, DType
-from graphbuilder.core.quantization import BLOCK, SCHEMES, enclosing_blocks
+from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
+from graphbuilder.core.quantization import GRID, SCHEMES, Scheme
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.core.weights import Storage, Weight
-from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum
+from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized
-from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, unsqueeze
+from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, transpose, unsqueeze
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 # MatMulNBits then rounds activations to 8 bits too, which is its only fast path on the CPU.
 _INT8_ARITHMETIC = 4
-# The two 4-bit codes in each possible byte.
-_HALVES = [(byte & 15, byte >> 4) for byte in range(256)]
+# The two 4-bit codes in each possible byte, counted from the middle.
+_HALVES = [((byte & 15) - 8, (byte >> 4) - 8) for byte in range(256)]
 
 
 def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor:
@@ -23,33 +23,22 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
     require("linear", len(weight.shape) == 2, f"'{weight.name}' is not a matrix", x)
     columns = range(weight.width) if columns is None else columns
     require("linear", x.shape[-1:] == (len(columns),), f"'{weight.name}' takes {len(columns)} channels", x)
-    return concat([_linear(x, weight.rows(rows), columns, storage) for rows, storage in _runs(graph, weight)])
-
-
-def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tensor:
-    graph, (rows, width) = graph_of("linear", x), weight.shape
-    if storage == "float":
-        return matmul(x, parameter(weight.columns(columns), x.dtype), transpose_b=True)
-
-    # A share that cuts through a block keeps all of it and gets zeros for the rest, so sharding is exact.
-    scheme, held = SCHEMES[storage], enclosing_blocks(columns)
-    x = pad(x, -1, len(held), before=columns.start - held.start)
-    matrix = quantized(weight.columns(range(held.start, min(held.stop, width))), scheme, _scale_dtype(graph))
-    if not graph.target.fused:
-        return matmul(x, cast(_dequantized(matrix), x.dtype), transpose_b=True)
-    y = graph.emit(
-        "MatMulNBits",
-        [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales, matrix.zeros],
-        matrix.scales.dtype,
-        (*x.shape[:-1], rows),
-        domain=MICROSOFT,
-        K=len(held),
-        N=rows,
-        bits=scheme.bits,
-        block_size=BLOCK,
-        accuracy_level=None if graph.target.gpu else _INT8_ARITHMETIC,
+    if len(columns) == weight.width:
+        graph.model.matrix_inputs |= {segment.name: x for segment in weight.segments}
+    runs, rounding = _runs(graph, weight), weight.segments[0].rounding
+    if (
+        all(storage == "float" for _, storage in runs)
+        or rounding.column_scales is None
+        or rounding.mean_row is None
+    ):
+        return concat([_linear(x, weight.rows(rows), columns, storage) for rows, storage in runs])
+    wide = cast(x, _scale_dtype(graph))
+    scales, mean = (
+        narrow(parameter(w, wide.dtype), 0, columns.start, len(columns))
+        for w in (rounding.column_scales, rounding.mean_row)
     )
-    return cast(y, x.dtype)
+    centred = concat([_linear(wide * scales, weight.rows(rows), columns, storage) for rows, storage in runs])
+    return cast(centred + matmul(wide, unsqueeze(mean, 1)), x.dtype)
 
 
 def embedding(ids: Tensor, weight: Weight) -> Tensor:
@@ -62,7 +51,12 @@ def embedding(ids: Tensor, weight: Weight) -> Tensor:
         chosen = cast(unsqueeze(ids >= rows.start, -1), vectors.dtype)
         # Not Where, which CUDA lacks in bfloat16.
         vectors = found * chosen + vectors * (1 - chosen)
-    return vectors
+    rounding = weight.segments[0].rounding
+    if storage != "float" and rounding.column_scales and rounding.mean_row:
+        vectors = vectors * parameter(rounding.column_scales, vectors.dtype) + parameter(
+            rounding.mean_row, vectors.dtype
+        )
+    return cast(vectors, graph.dtype)
 
 
 def is_quantized(weight: Weight) -> bool:
@@ -73,31 +67,80 @@ def _runs(graph: Graph, weight: Weight) -> list[tuple[range, Storage]]:
     return weight.runs(graph.quantize or "float")
 
 
+def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tensor:
+    graph = graph_of("linear", x)
+    if storage == "float":
+        return matmul(x, parameter(weight.columns(columns), x.dtype), transpose_b=True)
+    # A share that cuts through a block keeps all of it and gets zeros for the rest, so sharding is exact.
+    scheme = SCHEMES[storage]
+    held = scheme.enclosing(columns)
+    x = pad(x, -1, len(held), before=columns.start - held.start)
+    matrix = quantized(weight, held, scheme, _scale_dtype(graph))
+    if matrix.rotation is not None:
+        return cast(_on_integer_kernel(cast(x, FLOAT32), matrix.rotation, matrix), x.dtype)
+    if not graph.target.fused:
+        return matmul(x, cast(_dequantized(matrix, scheme), x.dtype), transpose_b=True)
+    y = graph.emit(
+        "MatMulNBits",
+        [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales],
+        matrix.scales.dtype,
+        (*x.shape[:-1], weight.height),
+        domain=MICROSOFT,
+        K=len(held),
+        N=weight.height,
+        bits=scheme.bits,
+        block_size=scheme.block_size,
+        accuracy_level=None if graph.target.gpu else _INT8_ARITHMETIC,
+    )
+    return cast(y, x.dtype)
+
+
+def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor:
+    """The rotation tames outliers, and each token has its own scale, so no row depends on another.
+
+    Both sides are unsigned: with signed weights, the sums saturate on processors without VNNI.
+    """
+    graph = x.graph
+    rotated = reshape(matmul(reshape(x, (-1, GRID)), rotation), x.shape)
+    peak = maximum(reduce_max(abs(rotated)), 1e-30)
+    step, middle = graph.constant(1 / 127, FLOAT32), graph.constant(128, UINT8)
+    codes = graph.emit("QuantizeLinear", [rotated / peak, step, middle], UINT8, x.shape)
+    inputs, shape = (
+        [codes, matrix.codes, step, matrix.scales, middle, middle],
+        (*x.shape[:-1], matrix.codes.shape[1]),
+    )
+    return graph.emit("MatMulIntegerToFloat", inputs, FLOAT32, shape, domain=MICROSOFT) * peak
+
+
 def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
     if storage == "float":
         return gather(parameter(weight), ids)
     graph, scheme = graph_of("embedding", ids), SCHEMES[storage]
-    table = quantized(weight, scheme, _scale_dtype(graph))
-    if graph.target.fused:
-
-        def unpacked(packed: Tensor) -> Tensor:
-            rows = gather(packed, ids)
-            if scheme.bits == 8:
-                return cast(rows, table.scales.dtype)
-            return gather(graph.constant(_HALVES, table.scales.dtype), cast(rows, INT32))
-
-        codes = reshape(unpacked(table.codes), (*ids.shape, -1, BLOCK))
-        zeros = narrow(reshape(unpacked(table.zeros), (*ids.shape, -1, 1)), -2, 0, codes.shape[-2])
-        values = reshape((codes - zeros) * unsqueeze(gather(table.scales, ids), -1), (*ids.shape, -1))
+    table = quantized(weight, scheme.enclosing(range(weight.width)), scheme, _scale_dtype(graph))
+    dtype = table.scales.dtype
+    if table.rotation is not None:
+        # The codes are transposed, so the rows that are asked for come out along the last axes.
+        codes = transpose(gather(table.codes, ids, 1), [*range(1, ids.rank + 1), 0])
+        rotated = (cast(codes, dtype) - scheme.middle) * unsqueeze(gather(table.scales, ids), -1)
+        values = reshape(matmul(reshape(rotated, (-1, GRID)), table.rotation), rotated.shape)
+    elif graph.target.fused:
+        packed = gather(table.codes, ids)
+        codes = (
+            cast(packed, dtype) - scheme.middle
+            if scheme.bits == 8
+            else gather(graph.constant(_HALVES, dtype), cast(packed, INT32))
+        )
+        blocks = reshape(codes, (*ids.shape, table.scales.shape[1], -1))
+        values = reshape(blocks * unsqueeze(gather(table.scales, ids), -1), (*ids.shape, -1))
     else:
-        values = gather(_dequantized(table), ids)
-    return cast(narrow(values, -1, 0, weight.shape[1]), graph.dtype)
+        values = gather(_dequantized(table, scheme), ids)
+    return narrow(values, -1, 0, weight.width)
 
 
-def _dequantized(matrix: Quantized) -> Tensor:
-    codes, inputs = matrix.codes, [matrix.codes, matrix.scales, matrix.zeros]
+def _dequantized(matrix: Quantized, scheme: Scheme) -> Tensor:
+    codes, scales = matrix.codes, matrix.scales
     return codes.graph.emit(
-        "DequantizeLinear", inputs, matrix.scales.dtype, codes.shape, axis=1, block_size=BLOCK
+        "DequantizeLinear", [codes, scales], scales.dtype, codes.shape, axis=1, block_size=scheme.block_size
     )
 
 

@@ -2,14 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphbuilder.core.dtypes import INT64
+from graphbuilder.core.dtypes import FLOAT32, INT64, DType
 from graphbuilder.core.frequencies import rotary_frequencies
 from graphbuilder.core.sharding import PADDING_SLACK
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, RotarySpec
+from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, ROTARY_STRIDE, RotarySpec
 from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.core.weights import Floats, Weight
 from graphbuilder.ops.arithmetic import cast
@@ -31,18 +32,24 @@ from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import before_split_heads
 from graphbuilder.tracing.tensor import Tensor
 
+# The most that one table holds: 8 MB. A longer context gets two short tables, which the fused kernel cannot
+# take.
+_MOST_ANGLES = 1 << 21
+
 
 @dataclass(frozen=True)
 class RotaryTable:
     """Cosines and sines [positions, pairs]. The pairs are the first channels of each head.
 
     Pair `j` is the channels (2j, 2j + 1) if `interleaved`, and (j, j + pairs) if not. Tables of shape
-    [batch, seq, pairs] hold each token's own angles.
+    [batch, seq, pairs] hold each token's own angles. With `coarse` tables, for every 1,024th position, these
+    two hold only the first 1,024.
     """
 
     cos: Tensor
     sin: Tensor
     interleaved: bool = False
+    coarse: tuple[Tensor, Tensor] | None = None
 
 
 def rotary_table(
@@ -59,17 +66,38 @@ def rotary_table(
     if problem := spec.problem(head_dim, max_length):
         current_graph().refuse("rotary_table", problem)
     frequencies, factor = rotary_frequencies(spec, head_dim)
-    shape = (max_length + PADDING_SLACK, len(frequencies))
-    identity = hashlib.sha256(np.array([*frequencies, factor, max_length]).tobytes()).hexdigest()[:8]
+    pairs, length = len(frequencies), max_length + PADDING_SLACK
+    model.rotary_pairs[model.layer] = [
+        (2 * j, 2 * j + 1) if spec.interleaved else (j, j + pairs) for j in range(pairs)
+    ]
 
-    def table(function: np.ufunc) -> Tensor:
-        def read(start: int, stop: int) -> Floats:
-            values: Floats = (function(np.outer(np.arange(start, stop), frequencies)) * factor).astype("f4")
-            return values
+    def tables(rows: int, stride: int, gain: float, dtype: DType | None) -> tuple[Tensor, Tensor]:
+        identity = hashlib.sha256(np.array([*frequencies, gain, rows, stride]).tobytes()).hexdigest()[:8]
 
-        return parameter(Weight(f"rotary.{identity}.{function.__name__}", shape, read))
+        def read(function: np.ufunc, start: int, stop: int) -> Floats:
+            return np.asarray(
+                function(np.outer(np.arange(start, stop) * stride, frequencies)) * gain, np.float32
+            )
 
-    return RotaryTable(table(np.cos), table(np.sin), spec.interleaved)
+        cos, sin = (
+            Weight(f"rotary.{identity}.{f.__name__}", (rows, pairs), partial(read, f))
+            for f in (np.cos, np.sin)
+        )
+        return parameter(cos, dtype), parameter(sin, dtype)
+
+    if length * pairs <= _MOST_ANGLES:
+        return RotaryTable(*tables(length, 1, factor, None), spec.interleaved)
+    coarse = tables(length // ROTARY_STRIDE + 1, ROTARY_STRIDE, 1.0, FLOAT32)
+    return RotaryTable(*tables(ROTARY_STRIDE, 1, factor, FLOAT32), spec.interleaved, coarse)
+
+
+def _for_tokens(table: RotaryTable, positions: Tensor) -> RotaryTable:
+    """Each token's own angles, as the sum of a coarse and a fine one."""
+    assert table.coarse is not None
+    strides = positions // ROTARY_STRIDE
+    cos, sin = (gather(part, positions - strides * ROTARY_STRIDE) for part in (table.cos, table.sin))
+    far_cos, far_sin = (gather(part, strides) for part in table.coarse)
+    return RotaryTable(cos * far_cos - sin * far_sin, sin * far_cos + cos * far_sin, table.interleaved)
 
 
 def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None = None) -> Tensor:
@@ -91,6 +119,9 @@ def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None
             positions = expand(unsqueeze(arange(seq), 0), (batch, seq))
         require_type("rotary", positions, dtypes=(INT64,))
         require("rotary", positions.shape == (batch, seq), "positions must be [batch, seq]", x, positions)
+
+    if table.coarse and positions is not None:
+        table, positions = _for_tokens(table, positions), None
 
     # The op takes merged heads too, which saves both transposes around it.
     merged = before_split_heads(x) is not None

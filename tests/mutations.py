@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 import graphbuilder as gb
-from graphbuilder.verification.samples import sample_text
+from graphbuilder.core.sample import sample_text
 from tests import tiny
 from tests.tampering import editing, refresh_checksums
 

@@ -29,7 +29,7 @@ def test_sines_negated_in_the_middle(source, tmp_path):
     with editing(gb.build(source, tmp_path / "out", max_length=8192) / "model.onnx") as edit:
         edit.weight(".sin")[64:8000] *= -1
     report = gb.verify(tmp_path / "out")
-    assert "from position 64" in report["positions"].detail and report["far positions"].status == "failed"
+    assert "from row 64" in report["positions"].detail and report["far positions"].status == "failed"
     assert (report.divergence.layer, report.divergence.step) == (0, "rotary")
 
 

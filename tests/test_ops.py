@@ -231,6 +231,7 @@ def test_equal_work_is_emitted_once_but_collectives_never_merge(tmp_path):
     [
         ({"kv_heads": 1}, {}, "folded", None),
         ({"kv_heads": 2}, {}, "group_query", "fewer than 6"),
+        ({"kv_heads": 2, "head_dim": 128}, {}, "folded", None),
         ({"head_dim": 12}, {}, "standard", "head size 12 does not divide by 8"),
         ({"mask": True}, {}, "standard", "dense mask"),
         ({}, {"target": "portable"}, "standard", "only standard ops"),

@@ -69,6 +69,18 @@ def test_steady_decode_allocates_and_binds_nothing(built, checkpoint, monkeypatc
     assert tiny.relative_error(logits, tiny.logits(checkpoint("gpt_bigcode")[1], row)[6:]) < 1e-4
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"ring": 2}, {"runtime": "onnxruntime-1.22"}, {"target": "cuda"}], ids=label
+)
+def test_a_long_context_has_small_rotary_tables(built, options, monkeypatch):
+    monkeypatch.setattr("graphbuilder.verification.seeds.MAX_SEEDED_TOKENS", 20000)
+    folder = built("llama3", max_length=1 << 20, **options)
+    assert max(path.stat().st_size for path in folder.glob("*.data")) < 1e6
+    report = gb.verify(folder, threads=1)
+    assert report.ok and f"{4 * options.get('ring', 1)} rotary tables" in report["positions"].detail
+    assert report["far positions"].status == "passed"
+
+
 def test_cache_memory_follows_use(built):
     with gb.load(built("llama", max_length=131072)) as model:
         state = model.start()

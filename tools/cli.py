@@ -85,6 +85,13 @@ def build(
             help="Default static; with --runtime, growing, which has the usual inputs.",
         ),
     ] = None,
+    cache_dtype: Annotated[str | None, Option(metavar="int8", help="Store the KV cache in 8 bits.")] = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Improve int4 weights on text that the model writes itself.")
+    ] = False,
+    calibration_text: Annotated[
+        Path | None, Option(metavar="FILE", help="Calibrate on this text instead.")
+    ] = None,
     max_length: Annotated[int | None, Option(help="Tokens a row can hold. Default: the model's own.")] = None,
     tp: Annotated[int, Option(help="Ranks that split heads, MLP and vocabulary.")] = 1,
     pp: Annotated[str, Option(metavar="N|A,B,...", help="Pipeline stages, or the layers of each.")] = "1",
@@ -99,6 +106,7 @@ def build(
     from graphbuilder.tools.display import show_build
 
     precision: dict[str, Any] = {"runtime": runtime, "target": target, "dtype": dtype, "quantize": quantize}
+    precision |= {"cache_dtype": cache_dtype, "calibrate": calibrate, "calibration_text": calibration_text}
     mesh: dict[str, Any] = {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": ring, "patch": patch}
     rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
     show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
@@ -123,6 +131,9 @@ def run(
     top_p: Annotated[float | None, Option(help="Sample among tokens that make up this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop_token: Annotated[list[int] | None, Option(metavar="ID", help="Replaces the model's own.")] = None,
+    lookup: Annotated[
+        bool, Option("--lookup", help="Guess ahead from earlier text. It is faster where the answer quotes.")
+    ] = False,
     device: Device = "cpu",
     threads: Threads = None,
     how: How = None,
@@ -145,6 +156,7 @@ def run(
         top_p=top_p,
         seed=seed,
         stop_tokens=stop_token,
+        lookup=lookup,
     )
     arrays = running.read_arrays(source, output) if source and output else {}
     with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:

@@ -54,6 +54,8 @@ class Placement(Record):
     """The initializer `tensor` holds these slices, one below another.
 
     If it holds codes, then value = (code - zero) * scale, with one scale for each `block_size` along a row.
+    The weight is then value * column_scales + mean_row, where the graph has those. With a `rotation`, the
+    codes are transposed, a row has one scale, and each block of the weight was multiplied by that matrix.
     """
 
     tensor: str
@@ -62,6 +64,9 @@ class Placement(Record):
     block_size: int | None = None
     scales: str | None = None
     zeros: str | None = None
+    column_scales: str | None = None
+    mean_row: str | None = None
+    rotation: str | None = None
 
 
 class Annotations(Record):

@@ -15,6 +15,7 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 BOOL: DType = np.dtype(np.bool_)
 
@@ -22,7 +23,7 @@ PRECISIONS = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 FLOATS = tuple(PRECISIONS.values())
 INTEGERS = (INT32, INT64)
 NUMBERS = (*FLOATS, *INTEGERS)
-_ALL = (*NUMBERS, UINT8, BOOL)
+_ALL = (*NUMBERS, INT8, UINT8, BOOL)
 
 
 def as_dtype(name: DTypeLike) -> DType:

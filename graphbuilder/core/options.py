@@ -39,6 +39,8 @@ class Options(Record):
     dtype: Precision = Field(default_factory=_default_dtype)
     quantize: Quantization | None = None
     cache: Literal["static", "growing"] = Field(default_factory=_default_cache)
+    cache_dtype: Literal["int8"] | None = None
+    calibrate: bool = False
     max_length: Length | None = None
     tp: RankCount = 1
     pp: RankCount = 1
@@ -56,6 +58,10 @@ class Options(Record):
             raise ValueError("--patch cannot be combined with --ulysses or --ring")
         if self.ring > 1 and self.cache == "growing":
             raise ValueError("--ring splits the cache by token, so it needs --cache static")
+        if self.calibrate and self.quantize != "int4":
+            raise ValueError("--calibrate improves int4 weights, so it needs --quantize int4")
+        if self.cache_dtype and (self.target == "cuda" or self.cache == "growing" or self.runtime):
+            raise ValueError("--cache-dtype int8 needs a static cache on the CPU, and no --runtime")
         if self.ranks > MAX_RANKS:
             raise ValueError(f"{self.ranks} ranks are past the limit of {MAX_RANKS}")
         return self

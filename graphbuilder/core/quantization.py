@@ -1,87 +1,120 @@
-"""Rounds weights to 4 or 8 bits, in blocks along each row."""
+"""Rounds weights to 4 or 8 bits: weight = (code - middle) * scale, where the middle code is 8 or 128."""
 
-import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.options import Quantization
-from graphbuilder.core.weights import Floats
+from graphbuilder.core.weights import Floats, Storage
 
 Codes = NDArray[np.uint8]
-# The CPU's kernels pay for each block, so that blocks of 64 are a fifth faster than blocks of 32.
-BLOCK = 64
+# The width of the Hadamard rotation, and a multiple of every block size. Ranks cut rows at multiples of it.
+GRID = 64
 # Blocks that are searched together: few enough to stay in the processor's cache.
-_BATCH = 2048
+_BATCH = 4096
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """weight = (code - zero) * scale. `ranges` are the fractions of a block's range that are tried."""
+    """Each `block_size` numbers of a row share a scale. With None, the row is rotated, and has one scale.
+
+    `reaches` are the codes, counted from the middle, that are tried for a block's largest number.
+    """
 
     bits: int
-    ranges: tuple[float, ...]
+    block_size: int | None
+    reaches: tuple[float, ...]
+
+    @property
+    def middle(self) -> int:
+        return 1 << (self.bits - 1)
+
+    def enclosing(self, columns: range) -> range:
+        """Weights are quantized before they are sharded, so a rank keeps each block that it touches."""
+        size = self.block_size or GRID
+        return range(columns.start // size * size, -(-columns.stop // size) * size)
 
 
-def enclosing_blocks(columns: range) -> range:
-    """Weights are quantized before they are sharded, so a rank keeps each block that it touches."""
-    return range(columns.start // BLOCK * BLOCK, math.ceil(columns.stop / BLOCK) * BLOCK)
-
-
-SCHEMES: dict[Quantization, Scheme] = {
-    "int8": Scheme(8, (1.0,)),
-    "int4": Scheme(4, (1.04, 1.0, 0.97, 0.94, 0.91, 0.87)),
+# No zero points: they cost the CPU's decode kernel a fifth of its speed. A scale may be negative instead,
+# which gives the one extra code to the side that needs it.
+SCHEMES: dict[Storage, Scheme] = {
+    "int4": Scheme(4, 32, (-8.0, -8.9, -8.45, -7.6, -7.2, 7.0)),
+    "int8": Scheme(8, 64, (127.0,)),
+    "int8-rotated": Scheme(8, None, (127.0,)),
 }
 
 
 @dataclass(frozen=True)
 class Rounded:
-    codes: Codes  # [rows, blocks, block]
+    codes: Codes  # [rows, columns], filled up to whole blocks
     scales: Floats  # [rows, blocks]
-    zeros: Codes  # [rows, blocks]
 
-    def values(self) -> Floats:
-        centred = self.codes.astype(np.float32) - self.zeros[..., None]
-        return (centred * self.scales[..., None]).reshape(len(self.codes), -1)
-
-
-def quantize(rows: Floats, scheme: Scheme) -> Rounded:
-    """Each block's result depends on that block alone. A last, partial block is filled with zeros."""
-    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(-1, BLOCK)
-    # With blocks as columns, every reduction runs along contiguous memory.
-    parts = [_search(blocks[i : i + _BATCH].T.copy(), scheme) for i in range(0, len(blocks), _BATCH)]
-    codes, scales, zeros = (np.concatenate(column) for column in zip(*parts, strict=True))
-    shape = (len(rows), -1)
-    return Rounded(codes.reshape(*shape, BLOCK), scales.reshape(shape), zeros.reshape(shape))
+    def columns(self, held: range, scheme: Scheme) -> "Rounded":
+        blocks = slice(held.start // size, held.stop // size) if (size := scheme.block_size) else slice(1)
+        return Rounded(self.codes[:, held.start : held.stop], self.scales[:, blocks])
 
 
-def _search(x: Floats, scheme: Scheme) -> tuple[Codes, Floats, Codes]:
-    """Tries each range, fits the scale to its codes by least squares, and keeps the closest."""
-    top = 2**scheme.bits - 1
-    low, high = np.minimum(x.min(axis=0), 0), np.maximum(x.max(axis=0), 0)
-    width = np.maximum(high - low, np.float32(1e-30))
-    best, steps, scales, zeros = (
-        np.full_like(low, -1),
-        np.zeros_like(x),
-        np.zeros_like(low),
-        np.zeros_like(low),
-    )
-    for fraction in scheme.ranges:
-        step = width * np.float32(fraction / top)
-        zero = np.clip(np.rint(top / 2 - (high + low) / 2 / step), 0, top)
-        tried = np.minimum(np.maximum(np.rint(x / step), -zero), top - zero)
-        overlap = (tried * x).sum(axis=0)
-        scale = overlap / np.maximum((tried * tried).sum(axis=0), 1)
+@cache
+def hadamard() -> Floats:
+    """It spreads an outlier over GRID channels. It is symmetric, and its own inverse."""
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < GRID:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix / np.float32(GRID**0.5)
+
+
+def quantize(rows: Floats, scheme: Scheme, importance: Floats | None = None) -> Rounded:
+    """`importance` says how much an error in each column matters.
+
+    Each row's result depends on that row alone.
+    """
+    filling = len(scheme.enclosing(range(rows.shape[1]))) - rows.shape[1]
+    rows = np.pad(rows, ((0, 0), (0, filling)))
+    if (size := scheme.block_size) is None:
+        rotated = (rows.reshape(-1, GRID) @ hadamard()).reshape(rows.shape)
+        scales = np.maximum(np.abs(rotated).max(axis=1, keepdims=True), np.float32(1e-30)) / np.float32(127)
+        return Rounded((np.rint(rotated / scales) + scheme.middle).astype(np.uint8), scales)
+    # With blocks along the last axis, every reduction runs over contiguous memory.
+    weights = np.ones(rows.shape[1], np.float32) if importance is None else np.pad(importance, (0, filling))
+    weights = weights.reshape(-1, size).T[:, None]
+    codes, scales = np.empty(rows.shape, np.uint8), np.empty((len(rows), rows.shape[1] // size), np.float32)
+    count = max(1, _BATCH // scales.shape[1])
+    for part in (slice(first, first + count) for first in range(0, len(rows), count)):
+        blocks = rows[part].reshape(-1, scales.shape[1], size).transpose(2, 0, 1).copy()
+        scales[part] = best_scales(blocks, scheme, weights)
+        codes[part] = (
+            (steps(blocks, scales[part], scheme) + scheme.middle)
+            .transpose(1, 2, 0)
+            .reshape(-1, rows.shape[1])
+        )
+    return Rounded(codes, scales)
+
+
+def best_scales(blocks: Floats, scheme: Scheme, weights: Floats) -> Floats:
+    """Each block lies along axis 0. Tries each reach, fits the scale to its codes, and keeps the closest."""
+    low, high = blocks.min(axis=0), blocks.max(axis=0)
+    peak = np.where(high > -low, high, low)
+    if len(scheme.reaches) == 1:
+        return np.asarray(peak / np.float32(scheme.reaches[0]))
+    weighted, best, scales = blocks * weights, np.full_like(peak, -1), np.zeros_like(peak)
+    for reach in scheme.reaches:
+        tried = steps(blocks, peak / np.float32(reach), scheme)
+        overlap = np.einsum("k...,k...->...", tried, weighted)
+        scale = overlap / np.maximum(
+            np.einsum("k...,k...->...", np.square(tried, out=tried), weights), np.float32(1e-30)
+        )
         better = overlap * scale > best
-        for kept, found in ((best, overlap * scale), (steps, tried), (scales, scale), (zeros, zero)):
-            np.copyto(kept, found, where=better)
-    return (steps + zeros).astype(np.uint8).T, scales, zeros.astype(np.uint8)
+        best, scales = np.where(better, overlap * scale, best), np.where(better, scale, scales)
+    return np.asarray(scales)
+
+
+def steps(values: Floats, scales: Floats, scheme: Scheme) -> Floats:
+    """The nearest codes, counted from the middle."""
+    nearest: Floats = values * np.reciprocal(np.where(np.abs(scales) > 1e-36, scales, np.float32(np.inf)))
+    return np.rint(nearest, out=nearest).clip(-scheme.middle, scheme.middle - 1, out=nearest)
 
 
 def pack(codes: Codes, bits: int) -> Codes:
     """Two 4-bit codes a byte along the last axis, the first in the low half."""
-    if bits == 8:
-        return codes
-    even = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
-    return (even[..., ::2] | (even[..., 1::2] << 4)).astype(np.uint8, copy=False)
+    return codes if bits == 8 else (codes[..., ::2] | (codes[..., 1::2] << 4)).astype(np.uint8, copy=False)

@@ -88,12 +88,18 @@ class CacheEntry(Record):
     first_head: int
     heads: int
     head_dim: int
-    dtype: Precision
+    dtype: Precision | Literal["int8"]
 
     def names(self) -> list[tuple[str, str]]:
         """The input and the output, of the keys and then of the values."""
         return [(f"past_key_values.{self.index}.{p}", f"present.{self.index}.{p}") for p in ("key", "value")]
 
+    def scale_names(self) -> list[str]:
+        """The initializers [1, heads, 1, head_dim] that scale an int8 cache's keys and values."""
+        return [f"cache_scales.{self.index}.{part}.heads_from_{self.first_head}" for part in ("key", "value")]
+
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * self.head_dim * PRECISIONS[self.dtype].itemsize
+        return (
+            2 * self.heads * self.head_dim * (1 if self.dtype == "int8" else PRECISIONS[self.dtype].itemsize)
+        )

@@ -14,6 +14,8 @@ MAX_LENGTH = 1 << 24
 MAX_VOCABULARY = 1 << 22
 MAX_MATRIX_ELEMENTS = 1 << 33
 DEFAULT_MAX_LENGTH = 8192
+# A long context's rotary tables hold every position up to this, and from there only its multiples.
+ROTARY_STRIDE = 1024
 
 
 def _not_boolean(value: Any) -> Any:

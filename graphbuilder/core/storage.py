@@ -1,46 +1,95 @@
 """Decides how each weight is stored. The builder applies this once, before any layer runs."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
-from graphbuilder.core.options import Quantization
-from graphbuilder.core.weights import Segment, Storage, Weight, Weights
+import numpy as np
+
+from graphbuilder.core.options import Options
+from graphbuilder.core.weights import Floats, Rounding, Segment, Storage, Weight, Weights
 
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
 _MLP_LAYER = re.compile(r"(?:^|\.)(\d+)\.mlp\.")
+# The norm whose result a matrix multiplies, by their names.
+_NORMS = {
+    r"self_attn\.[qkv]_proj\.weight$": "input_layernorm.weight",
+    r"mlp\.(gate|up)_proj\.weight$": "post_attention_layernorm.weight",
+    r"(embed_tokens|lm_head)\.weight$": "norm.weight",
+}
 
 
-def with_storage(weights: Weights, quantize: Quantization | None, vocab_size: int | None) -> Weights:
+def with_storage(weights: Weights, options: Options, vocab_size: int | None) -> Weights:
     layers = 1 + max(
         (int(match[1]) for name in weights.entries if (match := _MLP_LAYER.search(name))), default=0
     )
 
     def decided(name: str, weight: Weight) -> Weight:
-        runs = storage_of(name, weight.shape, quantize, vocab_size, layers) or [
-            (range(weight.height), "float")
-        ]
+        runs = storage_of(name, weight, weights, options, vocab_size, layers)
+        rounding = (
+            _rounding(name, weight, weights, is_vocabulary=weight.height == vocab_size)
+            if runs
+            else Rounding()
+        )
+        runs = runs or [(range(weight.height), "float")]
         return replace(
             weight,
-            segments=tuple(Segment(name, rows, range(weight.width), how) for rows, how in runs if rows),
+            segments=tuple(
+                Segment(name, rows, range(weight.width), how, rounding) for rows, how in runs if rows
+            ),
         )
 
     return Weights({name: decided(name, weight) for name, weight in weights.entries.items()})
 
 
 def storage_of(
-    name: str, shape: tuple[int, ...], quantize: Quantization | None, vocab_size: int | None, layers: int
+    name: str, weight: Weight, weights: Weights, options: Options, vocab_size: int | None, layers: int
 ) -> list[tuple[range, Storage]]:
     """How each run of a weight's rows is quantized. Empty for a weight that stays in floats.
 
     Under int4, three parts keep 8 bits, because they matter most for their size.
     """
-    if quantize is None or len(shape) != 2 or name == "embed_positions.weight":
+    quantize, rows = options.quantize, weight.height
+    if quantize is None or len(weight.shape) != 2 or name == "embed_positions.weight":
         return []
-    rows = shape[0]
     if rows == vocab_size:
         # Tokenizers number the common tokens first.
         return [(range(rows // 8), "int8"), (range(rows // 8, rows), quantize)]
+    if quantize == "int8":
+        return [(range(rows), "int8-rotated" if options.target == "cpu" else "int8")]
     # The errors of a deep model's last MLP reach the logits undiluted.
     in_last_mlp = layers >= _DEEP and (match := _MLP_LAYER.search(name)) and int(match[1]) == layers - 1
     return [(range(rows), "int8" if in_last_mlp or name.endswith("v_proj.weight") else quantize)]
+
+
+def _rounding(name: str, weight: Weight, weights: Weights, *, is_vocabulary: bool) -> Rounding:
+    """The gain of the norm before a matrix is the best guess at its inputs' sizes, short of running it."""
+    norms = [re.sub(pattern, norm, name) for pattern, norm in _NORMS.items() if re.search(pattern, name)]
+    gain = weights.entries.get(norms[0]) if norms else None
+    is_only_a_table = name.endswith("embed_tokens.weight") and any(
+        key.endswith("lm_head.weight") for key in weights.entries
+    )
+    if gain is None or gain.shape != (weight.width,) or is_only_a_table:
+        return Rounding()
+
+    @cache
+    def sizes() -> Floats:
+        magnitudes = np.abs(gain.numpy()) + np.float32(1e-6)
+        return np.asarray(np.maximum(magnitudes / np.median(magnitudes), 0.1), np.float32)
+
+    @cache
+    def mean_row() -> Floats:
+        return np.asarray(sum(chunk.sum(axis=0) for chunk in weight.chunks()) / weight.height, np.float32)
+
+    def vector(part: str, values: Callable[[], Floats]) -> Weight:
+        return Weight(f"{name}.{part}", gain.shape, lambda start, stop: values()[start:stop])
+
+    if not is_vocabulary:
+        return Rounding(vector("importance", lambda: sizes() ** 2))
+    # A few huge channels can feed a head, and its rows have much in common. It runs once a step, so the nodes
+    # that undo this cost little.
+    return Rounding(
+        None, vector("column_scales", lambda: np.reciprocal(sizes())), vector("mean_row", mean_row)
+    )

@@ -12,8 +12,22 @@ from numpy.typing import ArrayLike, NDArray
 from graphbuilder.core.errors import SourceError
 
 Floats = NDArray[np.float32]
-Storage = Literal["float", "int8", "int4"]
+Storage = Literal["float", "int8", "int8-rotated", "int4"]
 _CHUNK_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """What is known of a matrix that helps to quantize it.
+
+    `importance` weighs the errors of each column. With `column_scales` and `mean_row`, what is quantized is
+    (matrix - mean_row) / column_scales. `prepared` gives codes and scales for rows that are already rounded.
+    """
+
+    importance: "Weight | None" = None
+    column_scales: "Weight | None" = None
+    mean_row: "Weight | None" = None
+    prepared: Callable[[range], tuple[NDArray[np.uint8], Floats]] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class Segment:
     rows: range
     columns: range
     storage: Storage | None = None
+    rounding: Rounding = field(default_factory=Rounding)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """`gb.build`: opens a source, traces every rank's graph, and writes them to a folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.storage import with_storage
+from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.models import Source, open_source
+from graphbuilder.models import Definition, Source, open_source
+from graphbuilder.tracing.graph import Graph
 
 
 def build(
@@ -23,6 +27,9 @@ def build(
     dtype: str | None = None,
     quantize: str | None = None,
     cache: str | None = None,
+    cache_dtype: str | None = None,
+    calibrate: bool = False,
+    calibration_text: str | PathLike[str] | None = None,
     max_length: int | None = None,
     tp: int = 1,
     pp: int | str | Sequence[int] = 1,
@@ -43,6 +50,8 @@ def build(
     options = Options(
         runtime=runtime,
         quantize=quantize,
+        cache_dtype=cache_dtype,
+        calibrate=calibrate or calibration_text is not None,
         max_length=max_length,
         tp=tp,
         ulysses=ulysses,
@@ -51,6 +60,7 @@ def build(
         **{name: value for name, value in chosen.items() if value is not None},
         **_pipeline(pp),
     )
+    text = None if calibration_text is None else read_text(Path(calibration_text))
     with replacing(Path(output).absolute(), force=force) as staging:
         model = open_source(
             source, weights=weights, prefix=prefix, max_length=options.max_length, attention=attention
@@ -59,11 +69,40 @@ def build(
             raise OptionError(
                 f"{runtime} runs only language models; for a layer, use --runtime onnxruntime-X.Y"
             )
-        stored = with_storage(model.weights, options.quantize, model.signature.vocab_size)
-        graphs = [trace_rank(model, stored, options, rank) for rank in range(options.ranks)]
-        stored.check_all_taken()
-        write_build(staging, model, options, graphs)
+        _compile(model, options, staging, text)
     return Path(output)
+
+
+def _compile(model: Definition, options: Options, folder: Path, text: str | None = None) -> Path:
+    stored = with_storage(model.weights, options, model.signature.vocab_size)
+
+    def trace(weights: Weights, cache_scales: Mapping[int, Floats] | None = None) -> list[Graph]:
+        return [trace_rank(model, weights, options, rank, cache_scales) for rank in range(options.ranks)]
+
+    # Traced first, so that a model which cannot be built is refused before it is calibrated.
+    graphs = trace(stored)
+    stored.check_all_taken()
+    if not (options.calibrate or options.cache_dtype):
+        write_build(folder, model, options, graphs)
+        return folder
+    # Imported here, since a plain build needs no onnxruntime.
+    from graphbuilder.export import calibration
+
+    with TemporaryDirectory(dir=folder) as name:
+        scratch = Path(name)
+        if options.calibrate:
+            (scratch / "plain").mkdir()
+            rows = calibration.calibration_rows(
+                model, text, lambda: _compile(model, Options(quantize="int4"), scratch / "plain")
+            )
+            stored = calibration.calibrated(model, stored, rows, scratch)
+        write_build(
+            folder,
+            model,
+            options,
+            trace(stored, calibration.cache_scales(model, scratch) if options.cache_dtype else None),
+        )
+    return folder
 
 
 def _pipeline(pp: int | str | Sequence[int]) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Traces one rank's graph: the inputs and outputs that a signature calls for, around the forward function."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import ECOSYSTEM_AXES
 from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature
-from graphbuilder.core.weights import Weights
+from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.ops.padding import real_tokens_first
@@ -18,11 +19,18 @@ from graphbuilder.tracing.saving import operands
 from graphbuilder.tracing.tensor import Tensor
 
 
-def trace_rank(definition: Definition, weights: Weights, options: Options, rank: int) -> Graph:
+def trace_rank(
+    definition: Definition,
+    weights: Weights,
+    options: Options,
+    rank: int,
+    cache_scales: Mapping[int, Floats] | None = None,
+) -> Graph:
     with Graph(
         options.graph_target, dtype=options.dtype, quantize=options.quantize, mesh=options.mesh(rank)
     ) as graph:
         graph.model.signature = signature = definition.signature
+        graph.model.cache_scales = cache_scales or {}
         with graph.model.mixing_tokens():
             inputs, places = _declare_inputs(graph, signature, options)
         with inputs.tokens.of_the_model():

@@ -134,7 +134,7 @@ def _write_graphs(
 
 def _storage(traced: Sequence[Traced]) -> dict[str, Counter[str]]:
     runs = {
-        (part.weight, part.rows, f"int{placement.bits}")
+        (part.weight, part.rows, f"int{placement.bits}" + "-rotated" * bool(placement.rotation))
         for graph in traced
         for stored in graph.stored.values()
         if (placement := stored.placement) and placement.bits

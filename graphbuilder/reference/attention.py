@@ -47,10 +47,17 @@ def attention(
     results = []
     for q, k, v, passage in zip(qs, ks, vs, passages, strict=True):
         keys, values = heads_at("k", k, passage.start), by_head(v, spec.head_dim)
-        steps = {"q": q, "k": k, "v": v, "keys": by_token(keys), "values": v}
         if passage.past:
             past_keys, past_values = map(arithmetic.round, passage.past(layer))
             keys, values = np.concatenate([past_keys, keys], 1), np.concatenate([past_values, values], 1)
+        keys, values = arithmetic.as_cached(keys), arithmetic.as_cached(values)
+        steps = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "keys": by_token(keys[:, -len(k) :]).copy(),
+            "values": by_token(values[:, -len(k) :]).copy(),
+        }
         probabilities = arithmetic.round(
             _softmax(_scores(spec, heads_at("q", q, passage.start), keys, passage))
         )

@@ -25,6 +25,19 @@ class Arithmetic:
     precision: DType | None = None
     # Other tools compute rotary angles in float32, which is coarse at far positions.
     angle_dtype: DType = field(default_factory=lambda: np.dtype(np.float64))
+    # Keys and values are rounded to 8 bits, with a scale for each channel.
+    int8_cache: bool = False
+
+    def as_cached(self, x: Array) -> Array:
+        """x is [heads, tokens, head_dim].
+
+        A build's scales must allow for a whole context, so they are coarser.
+        """
+        if not self.int8_cache:
+            return x
+        step = 2 * np.abs(x).max(axis=1, keepdims=True) / 127 + 1e-30
+        rounded: Array = np.rint(x / step) * step
+        return rounded
 
     def round(self, x: Array) -> Array:
         if self.precision is not None and self.precision != self.dtype:

@@ -1,12 +1,12 @@
 """A build, loaded: the ranks that run in this process, and the world that joins them to the others."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 import onnxruntime as ort
 
+from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.dtypes import BFLOAT16
 from graphbuilder.core.errors import DeviceError, InputError, OptionError
 from graphbuilder.core.target import Version
@@ -76,7 +76,3 @@ class Engine:
 
     def unload(self) -> None:
         self._programs = []
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

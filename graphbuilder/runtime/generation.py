@@ -6,8 +6,10 @@ import numpy as np
 
 from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.signature import Role
+from graphbuilder.core.weights import Floats
 from graphbuilder.runtime import inputs
 from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.text.lookup import Guesser
 from graphbuilder.runtime.text.sampling import Sampler
 from graphbuilder.runtime.token_rows import TokenRows
 
@@ -15,7 +17,13 @@ DEFAULT_NEW_TOKENS = 256
 
 
 def generate(
-    engine: Engine, prompts: inputs.TokenIds, sampler: Sampler, limit: int | None, stop: Collection[int]
+    engine: Engine,
+    prompts: inputs.TokenIds,
+    sampler: Sampler,
+    limit: int | None,
+    stop: Collection[int],
+    *,
+    lookup: bool = False,
 ) -> Iterator[dict[int, int]]:
     """Each step's new token, by row. A row ends at a stop token, which is not given."""
     state, max_length = TokenRows(engine), engine.manifest.signature.max_length
@@ -32,24 +40,63 @@ def generate(
             f"the cache would be full: it holds {max_length} tokens and the prompt has {longest}, "
             f"so at most {room} new ones fit (see --max-new-tokens and --max-length)"
         )
-    return _decode(state, rows, sampler, limit, stop)
+    if lookup and len(rows) > 1:
+        raise OptionError("--lookup takes one prompt at a time")
+    return (
+        _decode_with_guesses(state, rows[0], sampler, limit, stop)
+        if lookup
+        else _decode(state, rows, sampler, limit, stop)
+    )
 
 
 def _decode(
     state: TokenRows, rows: list[list[int]], sampler: Sampler, limit: int, stop: Collection[int]
 ) -> Iterator[dict[int, int]]:
-    engine, active_rows = state.engine, list(range(len(rows)))
-    graph_picks = sampler.greedy and Role.NEXT_TOKEN in engine.manifest.outputs
+    active_rows = list(range(len(rows)))
     for _ in range(limit):
-        if graph_picks:
-            picked = state.likeliest_tokens(rows)
-        else:
-            logits = state.last_logits(rows)
-            picked = sampler.pick(logits if engine.check_finite else np.nan_to_num(logits))
-        chosen = engine.world.from_first_rank(picked).tolist()
+        chosen = _next_tokens(state, rows, sampler)
         active_rows = [row for row in active_rows if chosen[row] not in stop]
         if not active_rows:
             return
         tokens = {row: chosen[row] for row in active_rows}
         rows = [[tokens[row]] if row in tokens else [] for row in range(len(rows))]
         yield tokens
+
+
+def _decode_with_guesses(
+    state: TokenRows, prompt: list[int], sampler: Sampler, limit: int, stop: Collection[int]
+) -> Iterator[dict[int, int]]:
+    """Guesses are fed along with the last token, and kept only while the model picks the same ones.
+
+    Every token is picked from the model's own logits, so sampling keeps its distribution.
+    """
+    guesser, unfed = Guesser(prompt), prompt
+    while limit > 0:
+        guesses = guesser.guess(limit - 1) if state.lengths else []
+        if guesses:
+            picked: list[int] = []
+            for logits, guess in zip(state.all_logits([unfed + guesses])[0], [*guesses, None], strict=True):
+                picked += _pick(state.engine, sampler, logits[None])
+                if picked[-1] != guess:
+                    break
+            state.rewind([state.lengths[0] - len(guesses) + len(picked) - 1])
+            guesser.learn(len(guesses), len(picked) - 1)
+        else:
+            picked = _next_tokens(state, [unfed], sampler)
+        for token in picked:
+            if token in stop:
+                return
+            guesser.add(token)
+            yield {0: token}
+        limit, unfed = limit - len(picked), picked[-1:]
+
+
+def _next_tokens(state: TokenRows, rows: list[list[int]], sampler: Sampler) -> list[int]:
+    if sampler.greedy and Role.NEXT_TOKEN in state.engine.manifest.outputs:
+        return list(state.engine.world.from_first_rank(state.likeliest_tokens(rows)).tolist())
+    return _pick(state.engine, sampler, state.last_logits(rows))
+
+
+def _pick(engine: Engine, sampler: Sampler, logits: Floats) -> list[int]:
+    picked = sampler.pick(logits if engine.check_finite else np.nan_to_num(logits))
+    return list(engine.world.from_first_rank(picked).tolist())

@@ -34,6 +34,7 @@ class Generation(TypedDict, total=False):
     top_p: float | None
     seed: int | None
     stop_tokens: Collection[int] | None
+    lookup: bool
 
 
 def load(
@@ -152,7 +153,14 @@ class Model:
         ):
             raise OptionError(f"stop_tokens must be a list of token ids, not {stop!r:.60}")
         self._require_language_model()
-        return generate(self._engine, rows, sampler, options.get("max_new_tokens"), set(stop))
+        return generate(
+            self._engine,
+            rows,
+            sampler,
+            options.get("max_new_tokens"),
+            set(stop),
+            lookup=options.get("lookup", False),
+        )
 
     def _encode(self, prompt: object, chat: bool) -> list[int]:
         if not isinstance(prompt, str):

@@ -1,6 +1,6 @@
 """What a graph knows, and learns, about the model that is being traced into it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -8,6 +8,8 @@ from graphbuilder.core.annotations import Lowering
 from graphbuilder.core.dims import Dim, factors
 from graphbuilder.core.sharding import Heads
 from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Signature
+from graphbuilder.core.weights import Floats
+from graphbuilder.tracing.tensor import Tensor
 
 
 @dataclass
@@ -22,6 +24,13 @@ class ModelScope:
     heads: Heads | None = None
     caches: list[CacheEntry] = field(default_factory=list)
     lowerings: list[Lowering] = field(default_factory=list)
+    # For an int8 cache: by its index, the scales [2, kv_heads, head_dim] of the whole layer's keys and
+    # values.
+    cache_scales: Mapping[int, Floats] = field(default_factory=dict)
+    # By layer, the channels that rotary turns into each other.
+    rotary_pairs: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    # What each matrix multiplies, by the weight's name, for calibration.
+    matrix_inputs: dict[str, Tensor] = field(default_factory=dict)
     # The shortest of its tables of positions.
     position_limit: int | None = None
     _trusted: bool = False

@@ -46,6 +46,7 @@ class BuildSubject:
             next(precision for precision in _COARSEST_FIRST if precision in dtypes),
             int(options.quantize[3:]) if options.quantize else None,
             has_cache=self.signature.causal,
+            has_int8_cache="int8" in dtypes,
             is_widened="bf16" in dtypes and device == "cpu",
         )
         self._load = partial(
@@ -53,6 +54,7 @@ class BuildSubject:
         )
         self._loaded: dict[Mode, Engine] = {}
         self._probes: dict[int, Sequence[Probe]] = {}
+        self._cache_scales: dict[str, Array] = {}
 
     def starts(self, mode: Mode) -> Sequence[Callable[[int], Run]]:
         mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not self.traits.bits else mode
@@ -61,7 +63,11 @@ class BuildSubject:
                 engine.unload()
             self._loaded.clear()
             self._loaded[mode] = self._load(rewrite=partial(self._rewrite, mode))
-        return [partial(_BuildRun, self._loaded[mode], self._probes if mode == Mode.INSIDE else {})]
+        return [
+            partial(
+                _BuildRun, self._loaded[mode], self._probes if mode == Mode.INSIDE else {}, self._cache_scales
+            )
+        ]
 
     def graph_files(self) -> Mapping[int | None, Path]:
         paths = {rank: self.folder / entry.graph for rank, entry in enumerate(self.manifest.ranks)}
@@ -116,6 +122,9 @@ class BuildSubject:
             raise DamageError("the graph has lost the notes that say where its weights are") from None
 
     def _rewrite(self, mode: Mode, rank: int, model: onnx.ModelProto) -> None:
+        tensors = Initializers(model.graph, self.folder)
+        for cache in (cache for cache in self.manifest.ranks[rank].caches if cache.dtype == "int8"):
+            self._cache_scales |= {name: np.array(tensors.array(name)[0]) for name in cache.scale_names()}
         if mode == Mode.INSIDE:
             self._probes[rank] = self._annotations(model, {}).probes
             rewrites.expose(model, [probe.value for probe in self._probes[rank]])
@@ -126,23 +135,30 @@ class BuildSubject:
 
 
 def _matrix(tensors: Initializers, placement: Placement) -> StoredMatrix | None:
-    if not (
-        placement.bits and placement.block_size and placement.scales in tensors.protos and placement.scales
-    ):
+    if not (placement.bits and placement.scales and placement.scales in tensors):
         return tensors.floats(placement.tensor)
-    rows = tensors.protos[placement.tensor].dims[0]
-    return tensors.blockwise(
-        placement.tensor,
-        placement.scales,
-        placement.zeros,
-        rows=rows,
-        bits=placement.bits,
-        block_size=placement.block_size,
+    if placement.rotation:
+        return tensors.rotated(placement.tensor, placement.scales, placement.rotation)
+    rows, size = tensors.protos[placement.tensor].dims[0], placement.block_size or 1
+    matrix = tensors.blockwise(
+        placement.tensor, placement.scales, placement.zeros, rows=rows, bits=placement.bits, block_size=size
+    )
+    return (
+        tensors.centred(matrix, placement.column_scales, placement.mean_row)
+        if placement.column_scales and placement.mean_row
+        else matrix
     )
 
 
 class _BuildRun:
-    def __init__(self, engine: Engine, probes: Mapping[int, Sequence[Probe]], rows: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        probes: Mapping[int, Sequence[Probe]],
+        cache_scales: Mapping[str, Array],
+        rows: int,
+    ) -> None:
+        self._cache_scales = cache_scales
         self._engine, self._probes, self._inputs = engine, probes, LayerInputs(engine.manifest.signature)
         self._rows: TokenRows | VectorRows
         if engine.manifest.signature.vocab_size:
@@ -181,8 +197,12 @@ class _BuildRun:
         for caches in self._batch.caches:
             slots, positions = caches.slots(0, length)
             for entry in caches.entries:
-                for (name, _), whole in zip(entry.names(), past(entry.index), strict=True):
+                for (name, _), scales, whole in zip(
+                    entry.names(), entry.scale_names(), past(entry.index), strict=True
+                ):
                     own = whole[entry.first_head :][: entry.heads]
+                    if entry.dtype == "int8":
+                        own = np.rint(own / self._cache_scales[scales]).clip(-128, 127)
                     with caches.editing(name) as held:
                         held[0, :, : len(slots)] = own if len(slots) == length else own[:, positions]
 
@@ -227,8 +247,11 @@ class _BuildRun:
                 slots, positions = (
                     caches.slots(self._fed.start, self._fed.stop) if entry.kind == "self" else whole_context
                 )
-                for step, (name, _) in zip(("keys", "values"), entry.names(), strict=True):
-                    held = by_token(caches.buffers[name].read()[0][:, slots])
+                for step, (name, _), scales in zip(
+                    ("keys", "values"), entry.names(), entry.scale_names(), strict=True
+                ):
+                    held = caches.buffers[name].read()[0][:, slots]
+                    held = by_token(held * self._cache_scales[scales] if entry.dtype == "int8" else held)
                     yield Piece(
                         caches.mesh.rank,
                         entry.index,

@@ -16,7 +16,7 @@ from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Arithmetic, Array, Passage
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.verification.expectation import Expectation, expect, in_order
-from graphbuilder.verification.report import TOLERANCES, StepError
+from graphbuilder.verification.report import StepError
 from graphbuilder.verification.samples import LayerInputs, Sample
 from graphbuilder.verification.subject import CannotRunError, Mode, Piece, Subject, Trace, feed_in_steps
 from graphbuilder.verification.weight_errors import Judged, as_stored, judge
@@ -110,9 +110,9 @@ class Examination:
     def self_tolerance(self) -> float:
         """For comparing the graph with itself, on rows whose rounding no reference has measured."""
         try:
-            return max(TOLERANCES[self.traits.precision], self.expectation.tolerance)
+            return max(self.traits.usual_tolerance, self.expectation.tolerance)
         except CannotRunError:
-            return TOLERANCES[self.traits.precision]
+            return self.traits.usual_tolerance
 
     def expect(self, passages: Sequence[Passage]) -> list[Expectation]:
         """From the reference, with the weights that the graph stores."""

@@ -8,7 +8,7 @@ import numpy as np
 from graphbuilder.core.dtypes import FLOAT32, PRECISIONS
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.interface import EXACT, Arithmetic, Array, Expected, Passage, Reference
-from graphbuilder.verification.report import TOLERANCES, StepError, relative_error
+from graphbuilder.verification.report import StepError, relative_error
 from graphbuilder.verification.subject import Piece, Traits
 
 # What a user calls each step, in the order of blame. Wrong values in the cache mean a wrong write, and wrong
@@ -63,10 +63,14 @@ def expect(
     """Runs the reference in float64, and again with the graph's own rounding, to measure what that does."""
     exact = reference.run(weights, passages, EXACT)
     if reference.is_opaque:
-        return [Expectation(expected, TOLERANCES[traits.precision], {}) for expected in exact]
+        return [Expectation(expected, traits.usual_tolerance, {}) for expected in exact]
     angles = FLOAT32 if traits.is_foreign else EXACT.angle_dtype
     with np.errstate(all="ignore"):
-        rounded = reference.run(weights, passages, Arithmetic(FLOAT32, PRECISIONS[traits.precision], angles))
+        rounded = reference.run(
+            weights,
+            passages,
+            Arithmetic(FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache),
+        )
     return [_with_tolerances(*pair, traits) for pair in zip(exact, rounded, strict=True)]
 
 
@@ -89,7 +93,7 @@ def first_fault(steps: Sequence[StepError]) -> StepError | None:
 
 
 def _with_tolerances(exact: Expected, rounded: Expected, traits: Traits) -> Expectation:
-    margin, least = _MARGINS[traits.precision]
+    margin, least = _MARGINS["fp16" if traits.has_int8_cache else traits.precision]
     # Kernels sum over the cached keys one after another, and a seeded cache repeats them, so that errors add
     # up.
     least += exact.start * float(np.finfo(np.float32).eps) / 2

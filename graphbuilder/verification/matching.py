@@ -66,7 +66,9 @@ def match_by_content(model: onnx.ModelProto, folder: Path, source: Weights) -> l
                 # Q, K and V, or a gate and its projection, are often stacked in one matrix.
                 for first in {0, stored_height - height, max(stored_height - 2 * height, 0)}:
                     stored = _fingerprint(matrix.read, first, height, width)
-                    score, name = max((abs(float(stored @ theirs)), name) for name, theirs in fingerprints.items())
+                    score, name = max(
+                        (abs(float(stored @ theirs)), name) for name, theirs in fingerprints.items()
+                    )
                     candidates.append((score, name, matrix, range(first, first + height), width))
 
     holdings: list[Holding] = []

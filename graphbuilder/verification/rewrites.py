@@ -28,6 +28,8 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
     """Quantized matmuls then compute in floats, on the same weights."""
     for graph in all_graphs(model.graph):
         nodes, unrounded = [], set()
+        # Activations that QuantizeLinear rounds for an integer matmul, by the name of their codes.
+        originals = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
         for node in graph.node:
             if node.op_type == "MatMulNBits":
                 for attribute in (a for a in node.attribute if a.name == "accuracy_level"):
@@ -43,6 +45,10 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
                 node.op_type in _INTEGER_MATMULS and node.input[0] in unrounded
             ):
                 unrounded.update(node.output)
+                nodes += _in_floats(node)
+            elif node.op_type == "MatMulIntegerToFloat" and node.input[0] in originals:
+                node.input[0] = originals[node.input[0]]
+                unrounded.add("")
                 nodes += _in_floats(node)
             else:
                 nodes.append(node)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.resources import files
 
 import numpy as np
 
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.sample import sample_text
 from graphbuilder.core.signature import Signature
 from graphbuilder.reference.interface import Array, Passage, Past
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
@@ -15,10 +15,6 @@ from graphbuilder.runtime.text.tokenizer import tokenizer_from
 SHORT_TOKENS, LONG_TOKENS = 40, 256
 CONTEXT_LENGTH, CONTEXT_PADDING = 11, 3
 _MASK_PERIOD = 61
-
-
-def sample_text() -> str:
-    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
 
 
 def natural_text(text_files: Mapping[str, bytes], vocab_size: int) -> list[int] | None:

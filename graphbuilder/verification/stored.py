@@ -5,8 +5,8 @@ It shares nothing with the quantizer.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import ml_dtypes
@@ -18,6 +18,7 @@ from graphbuilder.core.errors import DamageError
 from graphbuilder.core.weights import Floats
 from graphbuilder.reference.interface import Array
 
+_WHOLE_ROW = 1 << 30
 _FOUR_BITS = (onnx.TensorProto.UINT4, onnx.TensorProto.INT4)
 
 
@@ -34,6 +35,10 @@ class StoredMatrix:
     dtype: DType | None = None
     bits: int | None = None
     block_size: int | None = None
+    # Where the weight was changed before it was rounded: that change, for whole rows of the source, and its
+    # inverse, for the columns that are held.
+    prepare: Callable[[Floats], Floats] = lambda rows: rows
+    restore: Callable[[Floats], Floats] = lambda rows: rows
 
     @property
     def resolution(self) -> tuple[float, float]:
@@ -56,10 +61,14 @@ class Holding:
     is_table: bool = True
     is_factor: bool = True
 
-    def read(self, start: int, stop: int) -> Floats:
-        """Rows of the source's weight, which must be among those held."""
+    def stored(self, start: int, stop: int) -> Floats:
+        """The numbers that stand for these rows of the source's weight, which must be among those held."""
         offset = self.first_row - self.rows.start
-        return self.matrix.read(start + offset, stop + offset)[:, : len(self.columns)]
+        return self.matrix.read(start + offset, stop + offset)
+
+    def read(self, start: int, stop: int) -> Floats:
+        """The same, in the source's own terms."""
+        return self.matrix.restore(self.stored(start, stop))[:, : len(self.columns)]
 
 
 class Initializers:
@@ -158,6 +167,44 @@ class Initializers:
         within_row = (block_size or None) if not along_rows else width if many and not block_size else None
         bits = 4 if self.protos[codes].data_type in _FOUR_BITS else 8
         return StoredMatrix(codes, (height, width), read, None, bits, within_row)
+
+    def rotated(self, codes: str, scales: str, rotation: str) -> StoredMatrix:
+        """Transposed bytes with one scale a row, of a weight whose blocks were multiplied by `rotation`."""
+        turn = np.array(self.array(rotation), np.float32)
+        if not np.allclose(turn @ turn.T, np.eye(len(turn)), atol=1e-5):
+            raise DamageError(f"'{rotation}' is not a rotation")
+        (width, height), size = self.protos[codes].dims, len(turn)
+
+        def read(start: int, stop: int) -> Floats:
+            values: Floats = (self.array(codes)[:, start:stop].T.astype(np.float32, "C") - 128) * self.array(
+                scales
+            )[start:stop, None]
+            return values
+
+        def times(rows: Floats, matrix: Floats) -> Floats:
+            return (np.pad(rows, ((0, 0), (0, -rows.shape[1] % size))).reshape(-1, size) @ matrix).reshape(
+                len(rows), -1
+            )
+
+        return StoredMatrix(
+            codes,
+            (height, width),
+            read,
+            None,
+            8,
+            _WHOLE_ROW,
+            partial(times, matrix=turn),
+            partial(times, matrix=turn.T),
+        )
+
+    def centred(self, matrix: StoredMatrix, column_scales: str, mean_row: str) -> StoredMatrix:
+        """Of a weight that is matrix * column_scales + mean_row."""
+        scales, mean = (np.array(self.array(name), np.float32) for name in (column_scales, mean_row))
+        return replace(
+            matrix,
+            prepare=lambda rows: (rows - mean) / scales,
+            restore=lambda rows: rows[:, : len(mean)] * scales + mean,
+        )
 
     def _unpack(self, name: str) -> Array:
         tensor = self.protos[name]

@@ -16,7 +16,7 @@ from graphbuilder.core.signature import Signature
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.interface import Array, Past
-from graphbuilder.verification.report import relative_error
+from graphbuilder.verification.report import TOLERANCES, relative_error
 from graphbuilder.verification.stored import Holding
 
 
@@ -72,6 +72,12 @@ class Traits:
     scales_whole_batch: bool = False
     # It is bf16, and runs here as a float32 copy.
     is_widened: bool = False
+    has_int8_cache: bool = False
+
+    @property
+    def usual_tolerance(self) -> float:
+        """Where no reference can measure the rounding. An int8 cache has as many digits as bf16."""
+        return TOLERANCES["bf16" if self.has_int8_cache else self.precision]
 
 
 class Subject(Protocol):

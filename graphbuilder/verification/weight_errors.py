@@ -45,12 +45,26 @@ def _judge(held: Holding, weight: Weight, peak: float) -> Judged:
     worst, power, overlap, noise = Judged(held, 0, held.rows.start), 0.0, 0.0, 0.0
     for chunk in weight.rows(held.rows).chunk_ranges():
         start, stop = held.rows.start + chunk.start, held.rows.start + chunk.stop
-        true = weight.read(start, stop).reshape(len(chunk), -1)[:, held.columns.start : held.columns.stop]
-        stored = held.read(start, stop)
+        whole, stored = (
+            held.matrix.prepare(weight.read(start, stop).reshape(len(chunk), -1)),
+            held.stored(start, stop),
+        )
+        # A rotation spreads a last, partial block over its filling too.
+        stop_column = (
+            held.columns.stop if whole.shape[1] == weight.width else held.columns.start + stored.shape[1]
+        )
+        true = whole[:, held.columns.start : stop_column]
+        stored = stored[:, : true.shape[1]]
+        # A scale for a whole row depends on the columns that other ranks hold.
+        peaks = (
+            np.abs(whole).max(axis=1, keepdims=True)
+            if (held.matrix.block_size or 0) >= whole.shape[1]
+            else np.float32(peak)
+        )
         if np.array_equal(stored, true):
             continue
         with np.errstate(all="ignore"):
-            excess = np.nan_to_num(_excess(stored - true, true, held.matrix, peak), nan=np.inf).max(axis=1)
+            excess = np.nan_to_num(_excess(stored - true, true, held.matrix, peaks), nan=np.inf).max(axis=1)
             power, overlap = power + float(np.vdot(true, true)), overlap + float(np.vdot(true, stored))
             noise += float(np.vdot(stored - true, stored - true))
         if excess.max() > worst.excess:
@@ -64,7 +78,7 @@ def _judge(held: Holding, weight: Weight, peak: float) -> Judged:
     return worst
 
 
-def _excess(error: Floats, true: Floats, matrix: StoredMatrix, peak: float) -> Floats:
+def _excess(error: Floats, true: Floats, matrix: StoredMatrix, peak: Floats | np.float32) -> Floats:
     """For each number, or each block of a quantized matrix."""
     if matrix.bits is None:
         relative, absolute = matrix.resolution

@@ -18,9 +18,11 @@ from graphbuilder.tracing.tensor import Tensor
 
 NAME = "folded"
 WHY = "decode reads each KV head once for its whole group; longer steps use GroupQueryAttention"
-# The cost rule. Folding saves (group - 1) reads of the cache, but those mostly hit the processor's own
-# cache, and it costs a branch, ten small nodes and a slower kind of matmul. Up to 4 heads that is a draw.
+# The cost rule. Folding saves (group - 1) reads of the cache, and costs a branch, ten small nodes and a
+# slower kind of matmul. Smaller groups gain only where the heads are so many that a whole model's cache lies
+# in memory.
 MIN_GROUP = 6
+MIN_GROUP_IF_WIDE, WIDE = 4, 1024
 
 
 def declines(problem: Problem) -> str | None:
@@ -35,8 +37,11 @@ def declines(problem: Problem) -> str | None:
         return "it reads the whole cache, and other runtimes allocate a growing cache at full length"
     if problem.mask.window is not None:
         return "it reads the whole cache, and a window needs only its end"
-    if problem.heads // problem.kv_heads < MIN_GROUP:
-        return f"groups of fewer than {MIN_GROUP} query heads gain less than the branch costs"
+    if problem.cache.scales:
+        return "GroupQueryAttention reads an int8 cache without decoding all of it first"
+    least = MIN_GROUP_IF_WIDE if problem.heads * problem.head_dim >= WIDE else MIN_GROUP
+    if problem.heads // problem.kv_heads < least:
+        return f"groups of fewer than {least} query heads gain less than the branch costs"
     return None
 
 

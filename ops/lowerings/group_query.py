@@ -1,18 +1,25 @@
 """onnxruntime's GroupQueryAttention: rotary, the cache's write and causal attention in one kernel."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.ops.arithmetic import cast
+from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings.problem import Problem
-from graphbuilder.ops.shapes import merge_heads, size_on_device, split_heads
+from graphbuilder.ops.shapes import merge_heads, size, size_on_device, split_heads
 from graphbuilder.tracing.origins import whole_of
 from graphbuilder.tracing.tensor import Tensor
 
 NAME = "group_query"
 WHY = "GroupQueryAttention does the rotary, the cache's write and attention in one kernel"
-# Those between attention_bias and query_seqlens.
-_UNUSED_INPUTS = [None] * 5
+_INT8_CACHE: dict[str, Any] = {
+    "k_quant_type": "PER_CHANNEL",
+    "v_quant_type": "PER_CHANNEL",
+    "kv_cache_bit_width": 8,
+}
 
 
 def declines(problem: Problem) -> str | None:
@@ -35,14 +42,26 @@ def declines(problem: Problem) -> str | None:
 
 
 def lower(problem: Problem) -> Tensor:
-    assert problem.cache is not None
-    output, *present = emit(problem)
-    problem.cache.commit(*present)
+    cache = problem.cache
+    assert cache is not None
+
+    def in_floats() -> list[Tensor]:
+        output, *present = emit(problem, cache.decoded(cache.keys, cache.values))
+        return [output, *cache.encoded(*present)]
+
+    # The kernel for an int8 cache is the faster one for a single token, and several times slower for a
+    # prompt.
+    output, *present = (
+        branch(size(problem.q.shape[2]) <= 1, lambda: emit(problem), in_floats)
+        if cache.scales
+        else emit(problem)
+    )
+    cache.commit(*present)
     return split_heads(output, problem.heads)
 
 
-def emit(problem: Problem) -> list[Tensor]:
-    """The output with its heads merged, and the cache's keys and values."""
+def emit(problem: Problem, past: Sequence[Tensor] = ()) -> list[Tensor]:
+    """The output with its heads merged, and the new keys and values. `past` stands in for the cache's own."""
     cache, dtype = problem.cache, problem.q.dtype
     assert cache is not None
     step = cache.step
@@ -71,16 +90,21 @@ def emit(problem: Problem) -> list[Tensor]:
     else:
         # Padding passes for real tokens. None of those sees it, and the next step writes over it.
         ends = step.past + size_on_device(seq)
-    present = (cache.dtype, replaced(cache.keys.shape, 2, cache.capacity))
+    scales: Sequence[Tensor | None] = cache.scales if cache.scales and not past else [None, None]
+    past = past or (cache.keys, cache.values)
+    quantized = {} if scales[0] is None else _INT8_CACHE
+    present = (past[0].dtype, replaced(cache.keys.shape, 2, cache.capacity))
     output, keys, values = problem.graph.emit_many(
         "GroupQueryAttention",
         [
-            *(q, k, v, cache.keys, cache.values),
+            *(q, k, v, *past),
             cast(ends - 1, INT32),
             step.total,
             *((table.cos, table.sin) if table else (None, None)),
-            *(None, bias),
-            *_UNUSED_INPUTS,
+            # position_ids, attention_bias and head_sink; the cache's scales; and the weights of a Q/K norm.
+            *(None, bias, None),
+            *scales,
+            *(None, None),
             query_lengths,
         ],
         [(cache.dtype, parts[0].shape), present, present],
@@ -91,6 +115,7 @@ def emit(problem: Problem) -> list[Tensor]:
         softcap=problem.softcap and float(problem.softcap),
         local_window_size=window,
         needs=needs,
+        **quantized,
         do_rotary=int(table is not None),
         rotary_interleaved=int(table is not None and table.interleaved),
     )
@@ -104,6 +129,7 @@ def _fuses_rotary(problem: Problem) -> bool:
         and cache is not None
         and cache.step.positions is None
         and table.cos.rank == 2
+        and table.coarse is None
         and table.cos.dtype == cache.dtype
         and problem.head_dim % 16 == 0
         and int(table.cos.shape[1]) % 8 == 0

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import onnx
 
-from graphbuilder.core.specs import AttentionSpec, RotarySpec
+from graphbuilder.core.specs import ROTARY_STRIDE, AttentionSpec, RotarySpec
 from graphbuilder.reference.interface import Array
 from graphbuilder.reference.rotary import turns
 from graphbuilder.runtime.execution.protos import all_nodes, attributes, read_model
@@ -55,7 +56,7 @@ def _compare_stored(exam: Examination) -> tuple[Finding, int]:
                 if (errors := _table_errors(table, rotary, head_dim, length, exam.traits.is_foreign)) is None:
                     continue
                 if errors.max() > 1:
-                    detail = f"the rotary table '{table.name}' is wrong from position {np.argmax(errors > 1)}"
+                    detail = f"the rotary table '{table.name}' is wrong from row {np.argmax(errors > 1)}"
                     return Finding(
                         errors.max(), 1, detail, StepError(rank, layer, "rotary", errors.max(), 1, table.name)
                     ), 0
@@ -88,9 +89,11 @@ def _table_errors(
     """Each row's error, as a multiple of what rounding explains. None if it is not a table of this rotary."""
     (height, width), pairs = table.shape, rotary.size(head_dim) // 2
 
-    def errors(part: str, start: int, stop: int) -> Array:
-        positions = np.arange(start, stop)
+    def errors(part: str, stride: int, start: int, stop: int) -> Array:
+        positions = np.arange(start, stop) * stride
         expected = turns(rotary, head_dim, positions)
+        # A coarse table leaves the gain to the fine one.
+        expected = expected if stride == 1 else expected / np.abs(expected)
         # Other tools compute their angles in float32.
         allowed = table.resolution[0] + is_foreign * 4 * np.finfo(np.float32).eps * (1 + positions)
         difference = table.read(start, stop) - np.tile(getattr(expected, part), width // pairs)
@@ -101,12 +104,14 @@ def _table_errors(
 
     if width not in (pairs, 2 * pairs) or height < _TELLING_ROWS:
         return None
-    if (part := next((p for p in ("real", "imag") if errors(p, 0, _TELLING_ROWS).max() <= 1), None)) is None:
+    kinds = product(("real", "imag"), (1,) if is_foreign else (1, ROTARY_STRIDE))
+    if (kind := next((kind for kind in kinds if errors(*kind, 0, _TELLING_ROWS).max() <= 1), None)) is None:
         return None
-    rows = min(height, length)
-    return np.concatenate(
-        [errors(part, start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE)]
-    )
+    rows = min(height, -(-length // kind[1]))
+    parts = [
+        errors(*kind, start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE)
+    ]
+    return np.concatenate(parts)
 
 
 @check("far positions", applies=lambda exam: exam.signature.causal)

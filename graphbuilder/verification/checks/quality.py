@@ -75,7 +75,9 @@ def _limit(exam: Examination, traits: Traits) -> float:
     if exam.request.max_kl is not None:
         return exam.request.max_kl
     # Outliers crush the other activations that share their scale, which costs as much as 4-bit weights do.
-    return _KL_LIMITS[4 if traits.scales_whole_batch else traits.bits or traits.precision]
+    return _KL_LIMITS[
+        4 if traits.scales_whole_batch else traits.bits or (8 if traits.has_int8_cache else traits.precision)
+    ]
 
 
 def _ids(exam: Examination) -> Array:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.sample import sample_text
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
 from graphbuilder.verification.checks.unit import Finding, check
 from graphbuilder.verification.examination import Examination
-from graphbuilder.verification.samples import sample_text
 from graphbuilder.verification.subject import CannotRunError
 
 _ODD_TEXT = " Café  naïve\n\n\t12345 IT'S 重力 🌍 <b> "

@@ -1,0 +1,125 @@
+"""What a build learns from running the model: better int4 codes, and the scales of an int8 cache."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.error_feedback import Feedback
+from graphbuilder.core.errors import InputError, OptionError, writing
+from graphbuilder.core.progress import progress
+from graphbuilder.core.quantization import SCHEMES
+from graphbuilder.core.sample import sample_text
+from graphbuilder.core.weights import Floats, Weight, Weights
+from graphbuilder.export.observing import observe
+from graphbuilder.models import Definition
+from graphbuilder.ops.parameters import prepared_rows
+from graphbuilder.runtime.model import load
+from graphbuilder.runtime.text.tokenizer import tokenizer_from
+
+# The model reads so many rows of so many tokens, and writes this many of them at once.
+ROWS, ROW_TOKENS, _ROWS_AT_ONCE = 32, 256, 8
+_CACHE_TOKENS = 512
+# Room for keys and values that are larger than any that the sample brought.
+_HEADROOM = 1.3
+_ELEMENTS_AT_ONCE = 1 << 24
+Rows = list[NDArray[Any]]
+
+
+def calibration_rows(model: Definition, text: str | None, build_plain: Callable[[], Path]) -> Rows:
+    """Spread evenly over the text. Without one, a plain build of the model writes its own."""
+    signature, length = model.signature, min(ROW_TOKENS, model.signature.max_length)
+    if signature.vocab_size is None:
+        raise OptionError("--calibrate is for language models")
+    if text is not None:
+        ids = np.array(tokenizer_from(model.text_files).encode(text, chat=False))
+        if len(ids) < length or ids.max() >= signature.vocab_size:
+            raise InputError(f"the calibration text needs at least {length} tokens of the model's vocabulary")
+        starts = np.linspace(0, len(ids) - length, min(ROWS, -(-len(ids) // length))).astype(int)
+        return [ids[start : start + length] for start in starts]
+    # Tokenizers number the common tokens first, and those start the most ordinary texts.
+    firsts = np.random.default_rng(0).integers(0, max(signature.vocab_size // 8, 1), (ROWS, 1))
+    rows = []
+    with load(build_plain()) as plain, progress("Writing a calibration text", ROWS) as advance:
+        for seed, batch in enumerate(np.split(firsts, ROWS // _ROWS_AT_ONCE)):
+            written = plain.generate_tokens(
+                batch, max_new_tokens=length - 1, temperature=1.0, top_p=0.95, seed=seed, stop_tokens=()
+            )
+            rows += list(np.concatenate([batch, np.array(written, np.int64)], axis=1))
+            advance(len(batch))
+    return rows
+
+
+def calibrated(model: Definition, stored: Weights, rows: Rows, scratch: Path) -> Weights:
+    """`stored`, with its int4 matrices already rounded. Their codes wait in `scratch`."""
+    entries, numbers = dict(stored.entries), count()
+    for observed in observe(model, rows, scratch, moments=True):
+        while observed.moments:
+            names, moments = observed.moments.popitem()
+            if not (matrices := [name for name in names if name in entries and _has_int4(entries[name])]):
+                continue
+            if scales := entries[matrices[0]].segments[0].rounding.column_scales:
+                moments *= np.outer(scales.numpy(), scales.numpy())
+            feedback = Feedback(moments, SCHEMES["int4"])
+            for name in matrices:
+                entries[name] = _rounded(entries[name], feedback, scratch / str(next(numbers)))
+            del feedback, moments
+    return Weights(entries)
+
+
+def cache_scales(model: Definition, scratch: Path) -> dict[int, Floats]:
+    """By cache, a scale for each channel [2, kv_heads, head_dim], from the keys and values of a sample."""
+    signature, random = model.signature, np.random.default_rng(0)
+    if not signature.causal:
+        raise OptionError("--cache-dtype needs a causal model, which has a KV cache")
+    length = min(_CACHE_TOKENS, signature.max_length)
+    rows: Rows
+    if signature.vocab_size is None:
+        rows = list(random.standard_normal((2, length, signature.width or 0)))
+    else:
+        rows = list(random.integers(0, signature.vocab_size, (2, length)))
+        with suppress(InputError):
+            english = np.array(tokenizer_from(model.text_files).encode(sample_text(), chat=False)[:length])
+            rows = [english, rows[0][: length // 4]] if english.max() < signature.vocab_size else rows
+    scales = {}
+    for observed in observe(model, rows, scratch, moments=False):
+        for index, seen in observed.caches.items():
+            held = np.concatenate(seen, axis=2)
+            # At later positions, rotary may turn the whole of a pair of key channels into either one.
+            for first, second in observed.rotary_pairs.get(index, ()):
+                held[0, ..., first] = held[0, ..., second] = np.hypot(
+                    held[0, ..., first], held[0, ..., second]
+                )
+            scales[index] = np.abs(held).max(axis=2) * np.float32(_HEADROOM / 127) + np.float32(1e-8)
+    return scales
+
+
+def _has_int4(weight: Weight) -> bool:
+    return any(segment.storage == "int4" for segment in weight.segments)
+
+
+def _rounded(weight: Weight, feedback: Feedback, stem: Path) -> Weight:
+    step = max(1, _ELEMENTS_AT_ONCE // weight.width)
+    parts = [
+        feedback.round(prepared_rows(weight, range(first, min(first + step, weight.height))))
+        for first in range(0, weight.height, step)
+    ]
+    paths = stem.with_suffix(".codes.npy"), stem.with_suffix(".scales.npy")
+    with writing(stem.parent):
+        np.save(paths[0], np.concatenate([part.codes for part in parts]))
+        np.save(paths[1], np.concatenate([part.scales for part in parts]))
+    rounding = replace(weight.segments[0].rounding, prepared=partial(_read_rounded, *paths))
+    return replace(weight, segments=tuple(replace(segment, rounding=rounding) for segment in weight.segments))
+
+
+def _read_rounded(codes: Path, scales: Path, rows: range) -> tuple[NDArray[np.uint8], Floats]:
+    first, second = (
+        np.array(np.load(path, mmap_mode="r")[rows.start : rows.stop]) for path in (codes, scales)
+    )
+    return first, second
