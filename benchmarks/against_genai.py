@@ -1,7 +1,11 @@
-"""SmolLM2-135M beside onnxruntime-genai: building, speed, and the quality and size of quantized weights."""
+"""Speed and quality beside onnxruntime-genai, with its builder's defaults.
 
-import shutil
-import sys
+    python -m benchmarks.against_genai [135M] [1.7B] [gpt2] [--only speed,quality,cache] [--work FOLDER]
+
+Builds in FOLDER are kept, and used again.
+"""
+
+import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,96 +18,131 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graphbuilder as gb
 from benchmarks import peers
-from benchmarks.common import GRAPHBUILDER, SMOLLM, in_turns, print_machine, print_table, run_process
+from benchmarks.common import GRAPHBUILDER, SMOLLM, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
 from tests.peers import genai_command
 
-PROMPTS, STEPS, ROUNDS = (128, 512, 2048), 64, 15
-# Prose from Python's language reference. The quantizer was tuned on verification/sample.txt, never on this.
-TOPICS, ROWS, TOKENS = ("objects", "naming", "exceptions", "debugger"), 4, 512
+MODELS = {"135M": SMOLLM, "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "gpt2": "openai-community/gpt2"}
+BUILDS = {
+    "fp32": [],
+    "int4": ["--quantize", "int4"],
+    "int4 calibrated": ["--quantize", "int4", "--calibrate"],
+    "int8": ["--quantize", "int8"],
+    "int4, int8 cache": ["--quantize", "int4", "--cache-dtype", "int8"],
+}
+# Each race is a prompt's length, genai's precision, our builds, and the rounds of prefill.
+RACES = {
+    "135M": [(256, "fp32", ["fp32"], 7), (256, "int4", ["int4", "int8"], 9), (2048, "int4", ["int4"], 5)],
+    "1.7B": [(256, "int4", ["int4", "int8"], 3), (2048, "int4", ["int4"], 1)],
+}
+CACHE_RACE = (4096, "int4", ["int4, int8 cache"], 1)
+STEPS, DECODE_ROUNDS = 12, 15
+# Prose from Python's language reference. The quantizer was tuned on other text.
+TOPICS, ROWS, TOKENS = ("objects", "naming", "exceptions", "debugger"), 2, 512
 
 
-def building(checkpoint: Path, work: Path) -> None:
-    def fresh(command: list[object], folder: Path) -> tuple[float, float]:
-        shutil.rmtree(folder, ignore_errors=True)
-        return run_process(command)
+class Builds:
+    def __init__(self, model: str, work: Path) -> None:
+        self.model, self.checkpoint, self._work = model, download(MODELS[model]), work
 
-    mine, theirs = work / "ours-fp32", work / "genai-fp32"
-    results = in_turns(
-        {
-            "ours": partial(fresh, [*GRAPHBUILDER, "build", checkpoint, "-o", mine], mine),
-            "genai": partial(fresh, genai_command(checkpoint, theirs, "fp32"), theirs),
-        },
-        rounds=3,
-    )
-    (our_time, our_peak), (their_time, their_peak) = results.values()
-    rows = [
-        ("seconds", our_time, their_time, f"{their_time.over(our_time)} as fast"),
-        ("peak MB", our_peak, their_peak, our_peak.over(their_peak)),
+    def get(self, name: str) -> Path:
+        folder = self._work / f"{self.model} {name}"
+        if not (folder / "model.onnx").exists():
+            ours = [*GRAPHBUILDER, "build", self.checkpoint, "-o", folder, *BUILDS.get(name, [])]
+            seconds, peak = run_process(
+                ours if name in BUILDS else genai_command(self.checkpoint, folder, name[6:])
+            )
+            print(f"Built {folder.name} in {seconds:.1f} s and {peak:.0f} MB", flush=True)
+        return folder
+
+
+def race(
+    builds: Builds, length: int, precision: str, names: list[str], rounds: int
+) -> list[tuple[object, ...]]:
+    starts = {
+        "genai": peers.genai(builds.get(f"genai {precision}")),
+        **{name: peers.ours(builds.get(name)) for name in names},
+    }
+    prompt = np.random.default_rng(0).integers(100, 40000, length)
+    prefill, decode = peers.race(starts, prompt, rounds, STEPS, DECODE_ROUNDS)
+    return [
+        (
+            builds.model,
+            name,
+            length,
+            *(
+                cell
+                for rates in (prefill, decode)
+                for cell in (rates[name], rates["genai"], rates[name].over(rates["genai"]))
+            ),
+        )
+        for name in names
     ]
-    print_table("Building in fp32", ("", "graphbuilder", "genai", "ratio"), rows)
 
 
-def speed(work: Path) -> None:
-    rows = []
-    for precision in ("fp32", "int4"):
-        starts = {
-            "ours": peers.ours(work / f"ours-{precision}"),
-            "genai": peers.genai(work / f"genai-{precision}"),
-        }
-        for length in PROMPTS:
-            prompt = np.random.default_rng(0).integers(100, 40000, length)
-            mine, theirs = in_turns(
-                {n: partial(peers.rates, s, prompt, STEPS) for n, s in starts.items()}, ROUNDS
-            ).values()
-            cells = [cell for a, b in zip(mine, theirs, strict=True) for cell in (a, b, a.over(b))]
-            rows.append((precision, length, *cells))
-    columns = ("weights", "prompt", "prefill", "genai", "ratio", "decode", "genai", "ratio")
-    print_table("Tokens a second", columns, rows)
-
-
-def quality(checkpoint: Path, work: Path) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+def quality(builds: Builds, names: list[str]) -> list[tuple[object, ...]]:
     text = " ".join(word for topic in TOPICS for word in topics[topic].split())
-    ids = np.array(tokenizer(text)["input_ids"][: ROWS * TOKENS]).reshape(ROWS, TOKENS)
+    ids = AutoTokenizer.from_pretrained(builds.checkpoint)(text)["input_ids"]
+    ids = np.array(ids[: 2 * ROWS * TOKENS]).reshape(-1, TOKENS)[::2]
     with torch.no_grad():
-        exact = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)(
-            torch.tensor(ids)
-        ).logits
-    logits = {"genai-int4": np.concatenate([_genai_logits(work / "genai-int4", row) for row in ids])}
-    for name in ("ours-int4", "ours-int8"):
-        with gb.load(work / name) as model:
-            logits[name] = model.start().feed(ids, all_positions=True)
+        oracle = AutoModelForCausalLM.from_pretrained(builds.checkpoint, dtype=torch.float32)
+        truth = oracle(torch.tensor(ids)).logits.log_softmax(-1)
+    del oracle
     rows = []
-    for name, values in logits.items():
-        rounded, truth = torch.tensor(values).log_softmax(-1), exact.log_softmax(-1)
+    for name in names:
+        folder = builds.get(name)
+        rounded = torch.tensor((_our_logits if name in BUILDS else _genai_logits)(folder, ids)).log_softmax(
+            -1
+        )
         divergence = float((truth.exp() * (truth - rounded)).sum(-1).mean())
         agreement = float((rounded.argmax(-1) == truth.argmax(-1)).float().mean())
-        size = sum(path.stat().st_size for path in (work / name).glob("model.onnx*"))
-        rows.append((name, f"{divergence:.4f}", f"{agreement:.1%}", f"{size / 1e6:.1f}"))
-    print_table(
-        f"Against transformers in fp32, on {ids.size} tokens", ("", "KL divergence", "top-1", "MB"), rows
+        size = sum(path.stat().st_size for path in folder.glob("model.onnx*"))
+        rows.append((builds.model, name, f"{divergence:.4f}", f"{agreement:.1%}", f"{size / 1e6:.1f}"))
+    return rows
+
+
+def _our_logits(folder: Path, ids: np.ndarray) -> np.ndarray:
+    """In short steps, so that nearly all keys and values are read from the cache, as in decoding."""
+    with gb.load(folder) as model:
+        state = model.start()
+        return np.concatenate(
+            [state.feed(part, all_positions=True) for part in np.split(ids, TOKENS // 16, 1)], 1
+        )
+
+
+def _genai_logits(folder: Path, ids: np.ndarray) -> np.ndarray:
+    session = ort.InferenceSession(folder / "model.onnx")
+    feeds = {
+        past.name: np.zeros((len(ids), past.shape[1], 0, 64), np.float32) for past in session.get_inputs()[2:]
+    }
+    return np.asarray(
+        session.run(["logits"], feeds | {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0]
     )
 
 
-def _genai_logits(folder: Path, row: np.ndarray) -> np.ndarray:
-    session = ort.InferenceSession(folder / "model.onnx")
-    feeds = {value.name: np.zeros((1, 3, 0, 64), np.float32) for value in session.get_inputs()}
-    feeds |= {"input_ids": row[None], "attention_mask": np.ones_like(row)[None]}
-    return np.asarray(session.run(["logits"], feeds)[0])
-
-
-def main(work: Path) -> None:
+def main(models: list[str], parts: list[str], work: Path) -> None:
     print_machine()
-    checkpoint = download(SMOLLM)
-    building(checkpoint, work)
-    run_process(genai_command(checkpoint, work / "genai-int4", "int4"))
-    for mode in ("int4", "int8"):
-        gb.build(checkpoint, work / f"ours-{mode}", quantize=mode, force=True)
-    speed(work)
-    quality(checkpoint, work)
+    columns = ("model", "build", "prompt", "prefill", "genai", "ratio", "decode", "genai", "ratio")
+    for builds in map(partial(Builds, work=work), models):
+        races = RACES.get(builds.model, []) * ("speed" in parts) + [CACHE_RACE] * (
+            "cache" in parts and builds.model in RACES
+        )
+        for each in races:
+            print_table("Tokens a second", columns, race(builds, *each))
+        if "quality" in parts:
+            names = ["genai int4", *list(BUILDS)[1:]] if builds.model in RACES else ["int4", "int8"]
+            print_table(
+                "Against transformers in fp32",
+                ("model", "build", "KL divergence", "top-1", "MB"),
+                quality(builds, names),
+            )
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--only", default="speed,cache,quality")
+    parser.add_argument("--work", type=Path)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1] if sys.argv[1:] else scratch))
+        main(arguments.models, arguments.only.split(","), arguments.work or Path(scratch))

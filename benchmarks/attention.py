@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import graphbuilder as gb
 from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
+from graphbuilder.folder.reading import read_manifest
 from graphbuilder.ops.lowerings import folded
 
 # Query heads, KV heads, head size, and the numbers of tokens cached.
@@ -38,7 +39,7 @@ def through_feed(folder: Path, cached: int, device: str = "cpu") -> Timer:
 
     def measure() -> list[float]:
         # Back to the same length, so that every round does the same work.
-        state._rows.batch.past = [cached]
+        state.rewind(cached)
         state.feed(x[:, :1])
         return [1e3 * seconds(lambda: state.feed(x[:, :1]), STEPS)]
 
@@ -68,7 +69,7 @@ def main(work: Path) -> None:
             hidden_size=HIDDEN, heads=heads, kv_heads=kv_heads, head_dim=head_dim, max_length=16384, rotary={}
         )
         ours, plain = gb.build(spec, work / "ours", force=True), build_plain(spec, work / "plain", force=True)
-        chosen = "folded" if heads // kv_heads >= folded.MIN_GROUP else "plain"
+        chosen = read_manifest(ours).ranks[0].lowerings[0].chosen
         for cached in lengths:
             timers = {
                 "ours": through_feed(ours, cached),

@@ -80,4 +80,7 @@ def print_machine() -> None:
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "unknown")
-    print(f"{name}, {len(os.sched_getaffinity(0))} cores, onnxruntime {onnxruntime.__version__}")
+    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    vector = [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8") if flag in flags]
+    cores = len(os.sched_getaffinity(0))
+    print(f"{name} ({', '.join(vector)}), {cores} cores, onnxruntime {onnxruntime.__version__}")

@@ -1,18 +1,17 @@
 """Our `--runtime genai` export beside its own builder's, both run by onnxruntime-genai."""
 
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import graphbuilder as gb
 from benchmarks import peers
-from benchmarks.common import SMOLLM, in_turns, print_machine, print_table, run_process
+from benchmarks.common import SMOLLM, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
 from tests.peers import genai_command
 
-PROMPT, STEPS, ROUNDS = 256, 64, 15
+PROMPT, STEPS, ROUNDS = 256, 12, 9
 
 
 def main(work: Path) -> None:
@@ -23,10 +22,8 @@ def main(work: Path) -> None:
         ours, theirs = work / f"ours-{precision}", work / f"genai-{precision}"
         gb.build(checkpoint, ours, runtime="genai", quantize=mode)
         run_process(genai_command(checkpoint, theirs, precision))
-        timers = {
-            folder.name: partial(peers.rates, peers.genai(folder), prompt, STEPS) for folder in (ours, theirs)
-        }
-        figures = zip(*in_turns(timers, ROUNDS).values(), strict=True)
+        starts = {folder.name: peers.genai(folder) for folder in (ours, theirs)}
+        figures = [rates.values() for rates in peers.race(starts, prompt, ROUNDS, STEPS, 3 * ROUNDS)]
         rows.append((precision, *(cell for a, b in figures for cell in (a, b, a.over(b)))))
     columns = ("weights", "prefill", "its builder", "ratio", "decode", "its builder", "ratio")
     print_table(f"Tokens a second in onnxruntime-genai, after a prompt of {PROMPT}", columns, rows)

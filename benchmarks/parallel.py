@@ -33,6 +33,13 @@ def mpiexec(*arguments: object) -> str:
     return subprocess.check_output(list(map(str, command)), text=True, stdin=subprocess.DEVNULL)
 
 
+def decode(model: gb.Model) -> float:
+    state = model.start()
+    state.feed([range(PROMPT)])
+    state.feed([[1]])
+    return 1 / seconds(lambda: state.feed([[1]]).argmax(), STEPS)
+
+
 def speed(work: Path) -> None:
     from mpi4py import MPI
 
@@ -58,12 +65,6 @@ def speed(work: Path) -> None:
             (name, two, one, f"{threads} thread{'s' * (threads > 1)}", two.over(one))
             for name, (two,) in results.items()
         ]
-
-    def decode(model: object) -> float:
-        state = model.start()
-        state.feed([range(PROMPT)])
-        state.feed([[1]])
-        return 1 / seconds(lambda: state.feed([[1]]).argmax(), STEPS)
 
     x = np.random.default_rng(0).standard_normal((1, TOKENS, HIDDEN), np.float32)
     decoder_rows = race(decode, "smollm", 2, ["tp"])
@@ -104,6 +105,16 @@ def main(work: Path) -> None:
     gb.build("opensora", work / "opensora")
     for scheme in ("ulysses", "patch", "ring"):
         gb.build("opensora", work / scheme, **{scheme: 2})
+    contenders = {
+        name: partial(lambda model: [decode(model)], gb.load(work / name, threads=threads))
+        for name, threads in (("tp", 1), ("smollm", 2))
+    }
+    (two,), (one,) = in_turns(contenders, ROUNDS).values()
+    print_table(
+        "SmolLM2-135M decode, as threads",
+        ("2 ranks of 1 thread", "1 rank of 2", "ratio"),
+        [(two, one, two.over(one))],
+    )
     print(mpiexec(work), end="")
     short, long = (float(mpiexec(work / "ring", tokens)) for tokens in MEMORY_TOKENS)
     columns = (*(f"{tokens} tokens" for tokens in MEMORY_TOKENS), "growth")

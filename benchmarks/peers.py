@@ -1,7 +1,8 @@
 """onnxruntime-genai and graphbuilder behind the same two calls."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnxruntime_genai as og
 from numpy.typing import NDArray
 
 import graphbuilder as gb
-from benchmarks.common import THREADS, seconds
+from benchmarks.common import THREADS, Figure, in_turns, seconds
 
 # Feeds a prompt and picks a token, and returns the function that makes each later token.
 Start = Callable[[NDArray[np.int64], int], Callable[[], object]]
@@ -44,8 +45,22 @@ def ours(folder: Path) -> Start:
     return start
 
 
-def rates(start: Start, prompt: NDArray[np.int64], steps: int) -> tuple[float, float]:
-    """Tokens a second in prefill, which includes making the cache, and in decode."""
-    started = []
-    prefill = seconds(lambda: started.append(start(prompt, steps)))
-    return len(prompt) / prefill, 1 / seconds(started[0], steps)
+def race(
+    starts: Mapping[str, Start], prompt: NDArray[np.int64], rounds: int, steps: int, decode_rounds: int
+) -> tuple[dict[str, Figure], dict[str, Figure]]:
+    """Tokens a second in prefill, which includes making the cache, and in decode after that."""
+    decoders, room = {}, steps * (decode_rounds + 1)
+
+    def prefill(name: str) -> list[float]:
+        # The first call only warms up, which a short prompt does as well as a long one.
+        tokens = prompt if decoders.pop(name, None) else prompt[:64]
+        return [len(tokens) / seconds(lambda: decoders.update({name: starts[name](tokens, room)}))]
+
+    prefills = in_turns({name: partial(prefill, name) for name in starts}, rounds)
+    decodes = in_turns(
+        {name: partial(lambda step: [1 / seconds(step, steps)], decoders[name]) for name in starts},
+        decode_rounds,
+    )
+    return {name: figures[0] for name, figures in prefills.items()}, {
+        name: figures[0] for name, figures in decodes.items()
+    }

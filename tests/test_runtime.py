@@ -51,6 +51,7 @@ def test_generation_matches_transformers_while_the_cache_grows(
 ):
     monkeypatch.setattr("graphbuilder.runtime.batch.CHUNK", 4)
     monkeypatch.setattr("graphbuilder.runtime.batch._SPARE_SLOTS", 3)
+    monkeypatch.setattr("graphbuilder.runtime.batch._MOST_EXPECTED", 0)
     rows = tiny.rows(19, 3)
     with gb.load(built(family, **options), threads=1) as model:
         tokens = model.generate_tokens(rows, max_new_tokens=14)

@@ -12,6 +12,7 @@ from graphbuilder.core.errors import NumericError
 from graphbuilder.core.options import Options
 from graphbuilder.core.progress import progress
 from graphbuilder.core.signature import Role
+from graphbuilder.core.storage import with_storage
 from graphbuilder.core.weights import Floats
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.models import Definition
@@ -61,13 +62,14 @@ def observe(
     model: Definition, rows: Sequence[NDArray[Any]], scratch: Path, *, moments: bool
 ) -> Iterator[Observed]:
     """Each layer is a pipeline stage of its own, so only one is in memory at a time."""
-    layers = trace_rank(model, model.weights, Options(), 0).model.layers
+    weights = with_storage(model.weights, Options(), model.signature.vocab_size)
+    layers = trace_rank(model, weights, Options(), 0).model.layers
     # The embedding and the head are as large as a layer, so they get stages too.
     options = Options(pp=len(layers) + 2, stage_layers=(0, *[1] * len(layers), 0)) if layers else Options()
     relayed: list[NDArray[np.uint8] | None] = [None] * len(rows)
     with progress("Calibrating", options.pp) as advance:
         for stage in range(options.pp):
-            graph = trace_rank(model, model.weights, options, stage)
+            graph = trace_rank(model, weights, options, stage)
             taps = _tap_matrix_inputs(graph) if moments else {}
             graph.save(path := scratch / "stage.onnx")
             relay: Any = _Relay(stage, None)

@@ -23,7 +23,7 @@ from graphbuilder.runtime.step import BoundStep, Inputs
 
 # The tokens of one step, for each rank that shares them.
 CHUNK = 512
-_SPARE_SLOTS = 64
+_SPARE_SLOTS, _MOST_EXPECTED = 64, 1024
 
 
 class Batch:
@@ -41,6 +41,7 @@ class Batch:
         # The shapes for which `last_step` can run again.
         self._reusable_for: object = None
         self._unused_slots_are_finite = True
+        self._expected = 0
 
     @staticmethod
     def of_rows(sources: Sequence[tuple["Batch", int]]) -> "Batch":
@@ -57,6 +58,15 @@ class Batch:
     def rewind(self, lengths: Sequence[int]) -> None:
         self.lengths = list(lengths)
         self._unused_slots_are_finite &= self.engine.check_finite
+
+    def expect(self, tokens: int) -> None:
+        """So many more will follow. Where spare slots cost no time, the caches then grow less often."""
+        if all(
+            lowering.chosen == "group_query"
+            for rank in self.engine.manifest.ranks
+            for lowering in rank.lowerings
+        ):
+            self._expected = min(tokens, _MOST_EXPECTED)
 
     def check_room(self, counts: Sequence[int]) -> None:
         """Refuses rows that cannot take so many more tokens."""
@@ -143,7 +153,12 @@ class Batch:
         needed = max(needed, self._ring_slots(max(self.lengths)))
         # On the CPU some kernels read the spare slots too. On a GPU it is growing that is slow.
         spare = needed // 16 if self.engine.programs[0].device == HOST else needed
-        capacity = max(needed, min(needed + spare + _SPARE_SLOTS, self._signature.max_length + PADDING_SLACK))
+        capacity = max(
+            needed,
+            min(
+                needed + max(spare + _SPARE_SLOTS, self._expected), self._signature.max_length + PADDING_SLACK
+            ),
+        )
         # Until every cache has the new size, none counts as having any: a failure makes the next step try
         # again.
         self.capacity, self.last_step = 0, None

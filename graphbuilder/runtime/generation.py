@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from graphbuilder.core.errors import InputError, OptionError
+from graphbuilder.core.errors import InputError, NumericError, OptionError
 from graphbuilder.core.signature import Role
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime import inputs
@@ -40,6 +40,7 @@ def generate(
             f"the cache would be full: it holds {max_length} tokens and the prompt has {longest}, "
             f"so at most {room} new ones fit (see --max-new-tokens and --max-length)"
         )
+    state.batch_of(len(rows)).expect(limit)
     if lookup and len(rows) > 1:
         raise OptionError("--lookup takes one prompt at a time")
     return (
@@ -76,7 +77,7 @@ def _decode_with_guesses(
         if guesses:
             picked: list[int] = []
             for logits, guess in zip(state.all_logits([unfed + guesses])[0], [*guesses, None], strict=True):
-                picked += _pick(state.engine, sampler, logits[None])
+                picked += _pick(state, sampler, logits[None])
                 if picked[-1] != guess:
                     break
             state.rewind([state.lengths[0] - len(guesses) + len(picked) - 1])
@@ -94,9 +95,13 @@ def _decode_with_guesses(
 def _next_tokens(state: TokenRows, rows: list[list[int]], sampler: Sampler) -> list[int]:
     if sampler.greedy and Role.NEXT_TOKEN in state.engine.manifest.outputs:
         return list(state.engine.world.from_first_rank(state.likeliest_tokens(rows)).tolist())
-    return _pick(state.engine, sampler, state.last_logits(rows))
+    # Picking finds a NaN without another pass over the logits.
+    return _pick(state, sampler, state.last_logits(rows, check_finite=False))
 
 
-def _pick(engine: Engine, sampler: Sampler, logits: Floats) -> list[int]:
-    picked = sampler.pick(logits if engine.check_finite else np.nan_to_num(logits))
-    return list(engine.world.from_first_rank(picked).tolist())
+def _pick(state: TokenRows, sampler: Sampler, logits: Floats) -> list[int]:
+    try:
+        picked = sampler.pick(logits if state.engine.check_finite else np.nan_to_num(logits))
+    except NumericError:
+        raise state.batch_of(len(logits)).not_finite() from None
+    return list(state.engine.world.from_first_rank(picked).tolist())

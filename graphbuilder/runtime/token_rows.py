@@ -19,28 +19,37 @@ class TokenRows(Rows):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self.vocab_size = engine.manifest.signature.vocab_size or 0
-        # Each row's tokens, and the logits after its last one, unless a rewind has made those out of date.
+        # Each row's tokens, and the logits after its last one, if those were kept and are not out of date.
         self.tokens: list[list[int]] = []
         self._last_logits: list[Floats | None] = []
 
     def feed(self, input_ids: inputs.TokenIds, *, all_positions: bool = False) -> Floats:
         rows = inputs.token_rows(input_ids, self.vocab_size)
-        return self.all_logits(rows) if all_positions else self.last_logits(rows).copy()
+        if all_positions:
+            return self.all_logits(rows)
+        logits = self.last_logits(rows).copy()
+        self._last_logits = list(logits.copy())
+        return logits
 
-    def last_logits(self, rows: Sequence[list[int]]) -> Floats:
-        """[batch, vocab], which the caller must not change."""
+    def last_logits(self, rows: Sequence[list[int]], *, check_finite: bool = True) -> Floats:
+        """[batch, vocab], valid until the next feed. A fresh array would cost a small model's decode 2%."""
         batch = self._batch_for(rows)
-        logits = np.empty((len(rows), self.vocab_size), np.float32)
+        found: dict[int, Floats] = {}
         with batch.all_or_nothing():
-            fed = rows if all(rows) else self._with_idle_rows(batch, rows, logits)
-            for _, counts, step in self._steps(batch, fed, every_position=False):
+            fed = rows if all(rows) else self._with_idle_rows(batch, rows, found)
+            for start, counts, step in self._steps(batch, fed, every_position=False):
                 given = step.output(Role.LOGITS)
-                for row, count in enumerate(counts):
-                    if count:
-                        # A graph with a growing cache gives every position, whatever is asked.
-                        logits[row] = given[row, min(count, given.shape[1]) - 1]
-            batch.check_finite(logits)
-            self._record(rows, list(logits))
+                ending = [row for row, count in enumerate(counts) if count and start + count == len(fed[row])]
+                if given.shape[:2] == (len(ending), 1):
+                    logits = given[:, 0]
+                    break
+                # A graph with a growing cache gives every position, whatever is asked.
+                found |= {row: given[row, min(counts[row], given.shape[1]) - 1].copy() for row in ending}
+            else:
+                logits = np.array([found[row] for row in range(len(rows))])
+            if check_finite:
+                batch.check_finite(logits)
+            self._record(rows, [None] * len(rows))
         return logits
 
     def all_logits(self, rows: Sequence[list[int]]) -> Floats:
@@ -89,8 +98,10 @@ class TokenRows(Rows):
         batch.check_room(list(map(len, rows)))
         return batch
 
-    def _with_idle_rows(self, batch: Batch, rows: Sequence[list[int]], logits: Floats) -> list[list[int]]:
-        """An empty row repeats its logits. If a rewind has dropped those, its last token is fed again."""
+    def _with_idle_rows(
+        self, batch: Batch, rows: Sequence[list[int]], logits: dict[int, Floats]
+    ) -> list[list[int]]:
+        """An empty row repeats its logits. If those were not kept, its last token is fed again."""
         fed, lengths = list(rows), list(batch.lengths)
         for index, (row, last) in enumerate(zip(rows, self._last_logits, strict=True)):
             if not row and last is not None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,8 @@ from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
 T = TypeVar("T")
 # The sender, the receiver, and the group of a collective, or None for a message between the two alone.
 Channel = tuple[int, int, Group | None]
+# A channel's message, by its number.
+Key = tuple[Channel, int]
 
 
 @dataclass
@@ -30,7 +32,10 @@ class _Round:
     Its messages end with it, so a round that fails leaves nothing for the next to find.
     """
 
-    mail: dict[tuple[Channel, int], NDArray[Any]] = field(default_factory=dict)
+    # A message wakes only the rank that waits for it. None says that the round has failed.
+    inboxes: list["SimpleQueue[tuple[Key, NDArray[Any]] | None]"]
+    # What has arrived before it was waited for. Each key is written by one rank only, so these need no lock.
+    early: dict[Key, NDArray[Any]] = field(default_factory=dict)
     sent: Counter[Channel] = field(default_factory=Counter)
     expected: Counter[Channel] = field(default_factory=Counter)
     running: set[int] = field(default_factory=set)
@@ -46,7 +51,7 @@ class ThreadWorld:
         self.size = self.host_ranks = size
         self._timeout, self._process = timeout, os.getpid()
         self._changed = threading.Condition()
-        self._round = _Round()
+        self._round = _Round([])
         self._progress = time.monotonic()
         self._closed = False
         self._jobs: list[SimpleQueue[Callable[[], None] | None]] = [SimpleQueue() for _ in range(size)]
@@ -73,7 +78,7 @@ class ThreadWorld:
                 "the model is closed" if self._closed else "a rank is still stalled; load the model again"
             )
         results: dict[int, T] = {}
-        this_round = self._round = _Round()
+        this_round = self._round = _Round([SimpleQueue() for _ in ranks])
 
         def attempt(rank: int) -> None:
             try:
@@ -115,25 +120,32 @@ class ThreadWorld:
                 jobs.put(None)
 
     def post(self, channel: Channel, data: NDArray[Any]) -> None:
-        with self._changed:
-            self._round.sent[channel] += 1
-            self._round.mail[channel, self._round.sent[channel]] = data
-            self._announce()
+        this_round = self._round
+        this_round.sent[channel] += 1
+        this_round.inboxes[channel[1]].put(((channel, this_round.sent[channel]), data))
+        self._progress = time.monotonic()
 
     def expect(self, label: str, channel: Channel, size: int) -> Callable[[], NDArray[Any]]:
         """Claims the channel's next message now, whenever the function that waits for it is called."""
-        with self._changed:
-            self._round.expected[channel] += 1
-            return partial(self._collect, label, channel, self._round.expected[channel], size)
+        self._round.expected[channel] += 1
+        return partial(self._collect, label, (channel, self._round.expected[channel]), size)
 
-    def _collect(self, label: str, channel: Channel, number: int, size: int) -> NDArray[Any]:
-        (source, target, _), mail = channel, self._round.mail
-        with self._changed:
-            self._wait(
-                lambda: (channel, number) in mail,
-                lambda: stall_message(target, label, [source], self._timeout),
-            )
-            data = mail.pop((channel, number))
+    def _collect(self, label: str, key: Key, size: int) -> NDArray[Any]:
+        this_round, (source, target, _) = self._round, key[0]
+        while key not in this_round.early:
+            if this_round.failure:
+                raise RankError(this_round.failure)
+            left = self._progress + self._timeout - time.monotonic()
+            try:
+                if message := this_round.inboxes[target].get(
+                    timeout=min(max(left, 0), threading.TIMEOUT_MAX)
+                ):
+                    this_round.early[message[0]] = message[1]
+            except Empty:
+                if time.monotonic() > self._progress + self._timeout:
+                    this_round.stalled = True
+                    self._fail(this_round, stall_message(target, label, [source], self._timeout))
+        data = this_round.early.pop(key)
         if data.size != size:
             raise RankError(f"in {label}, rank {source} sent {data.size} items and {size} were expected")
         return data
@@ -166,6 +178,8 @@ class ThreadWorld:
     def _fail(self, failed: _Round, message: str) -> None:
         with self._changed:
             failed.failure = failed.failure or message
+            for inbox in failed.inboxes:
+                inbox.put(None)
             self._changed.notify_all()
 
 
@@ -223,9 +237,13 @@ class _Endpoint:
         return _Transfer(lambda: np.copyto(buffer, arrival()))
 
     def _trade(self, label: str, group: Group, parts: Sequence[Buffer], sizes: Sequence[int]) -> list[Buffer]:
+        """Gives each member its part, and returns the part that each has for this rank."""
+        world, me = self._world, self.rank
         for peer, part in zip(group, parts, strict=True):
-            self._world.post((self.rank, peer, group), part)
+            if peer != me:
+                world.post((me, peer, group), part)
+        arrivals = zip(group, parts, sizes, strict=True)
         return [
-            self._world.expect(label, (peer, self.rank, group), size)()
-            for peer, size in zip(group, sizes, strict=True)
+            own if peer == me else world.expect(label, (peer, me, group), size)()
+            for peer, own, size in arrivals
         ]
