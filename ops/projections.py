@@ -32,6 +32,11 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
         or rounding.mean_row is None
     ):
         return concat([_linear(x, weight.rows(rows), columns, storage) for rows, storage in runs])
+    whole = all(
+        part.rounding is rounding and len(part.columns) == rounding.mean_row.height
+        for part in weight.segments
+    )
+    require("linear", whole, "a quantized head cannot be stacked, or cut other than by `columns=`", x)
     wide = cast(x, _scale_dtype(graph))
     scales, mean = (
         narrow(parameter(w, wide.dtype), 0, columns.start, len(columns))
@@ -104,7 +109,8 @@ def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor
     rotated = reshape(matmul(reshape(x, (-1, GRID)), rotation), x.shape)
     peak = maximum(reduce_max(abs(rotated)), 1e-30)
     step, middle = graph.constant(1 / 127, FLOAT32), graph.constant(128, UINT8)
-    codes = graph.emit("QuantizeLinear", [rotated / peak, step, middle], UINT8, x.shape)
+    # onnxruntime 1.23 cannot find its kernel for the standard op of opset 23.
+    codes = graph.emit("QuantizeLinear", [rotated / peak, step, middle], UINT8, x.shape, domain=MICROSOFT)
     inputs, shape = (
         [codes, matrix.codes, step, matrix.scales, middle, middle],
         (*x.shape[:-1], matrix.codes.shape[1]),

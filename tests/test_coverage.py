@@ -113,3 +113,12 @@ def test_memory_stops_growing_at_the_cap(source, tmp_path, monkeypatch):
 )
 def test_bad_requests(built, flags, message):
     refuses("verify", built("llama"), *flags, saying=message)
+
+
+def test_an_epsilon_whose_effect_hides_in_the_rounding(source, tmp_path):
+    folder = gb.build(source, tmp_path / "out", dtype="fp16")
+    with editing(folder / "model.onnx") as edit:
+        edit.set(edit.nodes("SkipSimplifiedLayerNormalization")[1], epsilon=1e-5)
+    report = gb.verify(folder)
+    assert not report.ok and "an epsilon of 1e-05" in report["weights"].detail
+    assert (report.divergence.layer, report.divergence.step) == (1, "norm")

@@ -77,7 +77,9 @@ def build(
     dtype: Annotated[
         str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")
     ] = None,
-    quantize: Annotated[str | None, Option(metavar="int8|int4", help="Round the weights.")] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="int8|int4", help="Store the weights in 8 or 4 bits.")
+    ] = None,
     cache: Annotated[
         str | None,
         Option(
@@ -92,14 +94,24 @@ def build(
     calibration_text: Annotated[
         Path | None, Option(metavar="FILE", help="Calibrate on this text instead.")
     ] = None,
-    max_length: Annotated[int | None, Option(help="Tokens a row can hold. Default: the model's own.")] = None,
-    tp: Annotated[int, Option(help="Ranks that split heads, MLP and vocabulary.")] = 1,
-    pp: Annotated[str, Option(metavar="N|A,B,...", help="Pipeline stages, or the layers of each.")] = "1",
-    ulysses: Annotated[int, Option(help="Ranks that split tokens, and trade them for heads.")] = 1,
-    ring: Annotated[int, Option(help="Ranks that split tokens, and pass K and V around.")] = 1,
-    patch: Annotated[int, Option(help="Ranks that split tokens, and gather K and V.")] = 1,
-    weights: Annotated[str | None, Option(metavar="FILE|CHECKPOINT", help="A spec's weights.")] = None,
-    prefix: Annotated[str | None, Option(metavar="NAME", help="Where in --weights the layer is.")] = None,
+    max_length: Annotated[
+        int | None, Option(help="The longest sequence, in tokens. Default: the model's own.")
+    ] = None,
+    tp: Annotated[int, Option(help="Tensor parallel: ranks that split the heads, MLP and vocabulary.")] = 1,
+    pp: Annotated[
+        str, Option(metavar="N|A,B,...", help="Pipeline parallel: stages, or the layers of each.")
+    ] = "1",
+    ulysses: Annotated[
+        int, Option(help="Sequence parallel: ranks that each attend with some of the heads.")
+    ] = 1,
+    ring: Annotated[
+        int, Option(help="Sequence parallel: ranks that pass keys and values around a ring.")
+    ] = 1,
+    patch: Annotated[int, Option(help="Sequence parallel: ranks that each gather all keys and values.")] = 1,
+    weights: Annotated[
+        str | None, Option(metavar="FILE|CHECKPOINT", help="The weights of a lone attention layer.")
+    ] = None,
+    prefix: Annotated[str | None, Option(metavar="NAME", help="That layer's name within --weights.")] = None,
     force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
 ) -> None:
     """Compile a model or an attention layer into a build folder."""
@@ -130,7 +142,9 @@ def run(
     top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample among tokens that make up this probability.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop_token: Annotated[list[int] | None, Option(metavar="ID", help="Replaces the model's own.")] = None,
+    stop_token: Annotated[
+        list[int] | None, Option(metavar="ID", help="Stop at this token, not at the model's own.")
+    ] = None,
     lookup: Annotated[
         bool, Option("--lookup", help="Guess ahead from earlier text. It is faster where the answer quotes.")
     ] = False,
@@ -235,7 +249,7 @@ def bench(
     folder: Folder,
     prompt_tokens: Annotated[int | None, Option(min=1, help="Default 512, or as many as fit.")] = None,
     new_tokens: Annotated[int, Option(min=1, help="Decode steps to time.")] = 32,
-    batch: Annotated[int, Option(min=1, help="Rows.")] = 1,
+    batch: Annotated[int, Option(min=1, help="Sequences to run at once.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
     device: Device = "cpu",
     threads: Threads = None,

@@ -9,6 +9,9 @@ from graphbuilder.core.weights import Floats
 _DAMPING = 0.05
 # Earlier columns' errors are brought to bear on so many columns in one matmul.
 _PANEL = 256
+# No number is moved by more than this share of its block's largest, which is two steps of int4. Beside a huge
+# channel it otherwise moves by dozens, and verify could not tell that from damage.
+_MOST_CORRECTION = 0.25
 
 
 class Feedback:
@@ -35,23 +38,22 @@ class Feedback:
         errors, codes = np.zeros_like(original), np.empty(original.shape, np.uint8)
         scales = np.empty((len(original) // size, len(rows)), np.float32)
         for start in range(0, len(original), _PANEL):
-            panel = (
-                original[start : start + _PANEL] + carried[start : start + _PANEL, :start] @ errors[:start]
-            )
+            panel = carried[start : start + _PANEL, :start] @ errors[:start]
             for first in range(start, start + len(panel), size):
-                block = (
+                own = original[first : first + size]
+                limit = _MOST_CORRECTION * np.abs(own).max(axis=0)
+                owed = (
                     panel[first - start :][:size]
                     + carried[first : first + size, start:first] @ errors[start:first]
                 )
                 scale = scales[first // size] = best_scales(
-                    np.asarray(block, np.float32), scheme, self._importance[first : first + size, None]
+                    np.asarray(own + np.clip(owed, -limit, limit), np.float32),
+                    scheme,
+                    self._importance[first : first + size, None],
                 )
                 for column in range(first, first + size):
-                    chosen = steps(
-                        block[column - first] + carried[column, first:column] @ errors[first:column],
-                        scale,
-                        scheme,
-                    )
+                    correction = owed[column - first] + carried[column, first:column] @ errors[first:column]
+                    chosen = steps(original[column] + np.clip(correction, -limit, limit), scale, scheme)
                     errors[column], codes[column] = original[column] - chosen * scale, chosen + scheme.middle
         return Rounded(np.ascontiguousarray(codes.T), np.ascontiguousarray(scales.T))
 

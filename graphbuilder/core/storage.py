@@ -27,12 +27,8 @@ def with_storage(weights: Weights, options: Options, vocab_size: int | None) -> 
     )
 
     def decided(name: str, weight: Weight) -> Weight:
-        runs = storage_of(name, weight, weights, options, vocab_size, layers)
-        rounding = (
-            _rounding(name, weight, weights, is_vocabulary=weight.height == vocab_size)
-            if runs
-            else Rounding()
-        )
+        runs = storage_of(name, weight, options, vocab_size, layers)
+        rounding = _rounding(name, weight, weights) if runs else Rounding()
         runs = runs or [(range(weight.height), "float")]
         return replace(
             weight,
@@ -45,7 +41,7 @@ def with_storage(weights: Weights, options: Options, vocab_size: int | None) -> 
 
 
 def storage_of(
-    name: str, weight: Weight, weights: Weights, options: Options, vocab_size: int | None, layers: int
+    name: str, weight: Weight, options: Options, vocab_size: int | None, layers: int
 ) -> list[tuple[range, Storage]]:
     """How each run of a weight's rows is quantized. Empty for a weight that stays in floats.
 
@@ -64,10 +60,11 @@ def storage_of(
     return [(range(rows), "int8" if in_last_mlp or name.endswith("v_proj.weight") else quantize)]
 
 
-def _rounding(name: str, weight: Weight, weights: Weights, *, is_vocabulary: bool) -> Rounding:
+def _rounding(name: str, weight: Weight, weights: Weights) -> Rounding:
     """The gain of the norm before a matrix is the best guess at its inputs' sizes, short of running it."""
     norms = [re.sub(pattern, norm, name) for pattern, norm in _NORMS.items() if re.search(pattern, name)]
-    gain = weights.entries.get(norms[0]) if norms else None
+    # In a checkpoint's own names, the head is outside the "model." that holds its norm.
+    gain = (weights.entries.get(norms[0]) or weights.entries.get(f"model.{norms[0]}")) if norms else None
     is_only_a_table = name.endswith("embed_tokens.weight") and any(
         key.endswith("lm_head.weight") for key in weights.entries
     )
@@ -86,7 +83,7 @@ def _rounding(name: str, weight: Weight, weights: Weights, *, is_vocabulary: boo
     def vector(part: str, values: Callable[[], Floats]) -> Weight:
         return Weight(f"{name}.{part}", gain.shape, lambda start, stop: values()[start:stop])
 
-    if not is_vocabulary:
+    if not name.endswith(("embed_tokens.weight", "lm_head.weight")):
         return Rounding(vector("importance", lambda: sizes() ** 2))
     # A few huge channels can feed a head, and its rows have much in common. It runs once a step, so the nodes
     # that undo this cost little.

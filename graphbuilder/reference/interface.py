@@ -1,6 +1,6 @@
 """What `verify` asks of a model's reference, and what it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -75,6 +75,10 @@ class Reference(Protocol):
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
         """The layers whose caches a passage's `past` can fill."""
+
+    @property
+    def norm_epsilons(self) -> Collection[float]:
+        """Those of all its norms. Empty if they are not known."""
 
     @property
     def is_opaque(self) -> bool:

@@ -1,6 +1,6 @@
 """The references of whole models: a decoder, a lone attention layer, and a function that a user wrote."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,10 @@ class DecoderReference:
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
         return self.spec.layers
+
+    @property
+    def norm_epsilons(self) -> Collection[float]:
+        return {self.spec.norm.eps, *(layer.qk_norm_eps for layer in self.spec.layers if layer.qk_norm)}
 
     def run(
         self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
@@ -79,6 +83,10 @@ class AttentionReference:
     def cached_layers(self) -> Sequence[AttentionSpec]:
         return [self.spec] if self.spec.causal else []
 
+    @property
+    def norm_epsilons(self) -> Collection[float]:
+        return [self.spec.qk_norm_eps] if self.spec.qk_norm else []
+
     def run(
         self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
     ) -> list[Expected]:
@@ -97,7 +105,7 @@ class FunctionReference:
 
     function: Callable[..., ArrayLike]
     is_opaque = True
-    cached_layers = ()
+    cached_layers = norm_epsilons = ()
 
     def run(
         self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True

@@ -47,6 +47,7 @@ class BuildSubject:
             int(options.quantize[3:]) if options.quantize else None,
             has_cache=self.signature.causal,
             has_int8_cache="int8" in dtypes,
+            is_calibrated=options.calibrate,
             is_widened="bf16" in dtypes and device == "cpu",
         )
         self._load = partial(

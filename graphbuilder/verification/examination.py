@@ -94,7 +94,8 @@ class Examination:
     @cached_property
     def judged_weights(self) -> list[Judged]:
         """Only on the first process."""
-        return judge(self.subject.holdings(self.source.weights), self.source.weights)
+        weights = self.source.weights
+        return judge(self.subject.holdings(weights), weights, calibrated=self.traits.is_calibrated)
 
     @cached_property
     def expectation(self) -> Expectation:

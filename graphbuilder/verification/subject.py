@@ -73,6 +73,7 @@ class Traits:
     # It is bf16, and runs here as a float32 copy.
     is_widened: bool = False
     has_int8_cache: bool = False
+    is_calibrated: bool = False
 
     @property
     def usual_tolerance(self) -> float:

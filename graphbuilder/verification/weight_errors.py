@@ -13,6 +13,8 @@ from graphbuilder.verification.stored import Holding, StoredMatrix
 # Rounding to a grid errs by a twelfth of a squared step on average, and by a quarter at most, which is 1.7
 # times as much. Quantizers that clip outliers, or that leave a bit unused, need a little more.
 _ROUNDING_MARGIN = 2.5
+# Calibration moves a number by up to two steps before rounding it, to make up for the others' errors.
+_CALIBRATED_MARGIN = 10.0
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
@@ -25,16 +27,16 @@ class Judged:
     row: int
 
 
-def judge(holdings: Sequence[Holding], source: Weights) -> list[Judged]:
+def judge(holdings: Sequence[Holding], source: Weights, *, calibrated: bool) -> list[Judged]:
     peaks: dict[StoredMatrix, float] = defaultdict(float)
     for held in holdings:
         if held.matrix.bits and held.matrix.block_size is None:
             largest = max(float(np.abs(chunk).max()) for chunk in source.entries[held.weight].chunks())
             peaks[held.matrix] = max(peaks[held.matrix], largest)
-    return [_judge(held, source.entries[held.weight], peaks[held.matrix]) for held in holdings]
+    return [_judge(held, source.entries[held.weight], peaks[held.matrix], calibrated) for held in holdings]
 
 
-def _judge(held: Holding, weight: Weight, peak: float) -> Judged:
+def _judge(held: Holding, weight: Weight, peak: float, calibrated: bool) -> Judged:
     """`peak` is the largest number that shares a scale with these, if rows share one."""
     if (
         held.rows.stop > weight.height
@@ -42,6 +44,7 @@ def _judge(held: Holding, weight: Weight, peak: float) -> Judged:
         or held.first_row + len(held.rows) > held.matrix.shape[0]
     ):
         return Judged(held, math.inf, held.rows.start)
+    margin = _margin(held.matrix.bits, calibrated)
     worst, power, overlap, noise = Judged(held, 0, held.rows.start), 0.0, 0.0, 0.0
     for chunk in weight.rows(held.rows).chunk_ranges():
         start, stop = held.rows.start + chunk.start, held.rows.start + chunk.stop
@@ -64,7 +67,8 @@ def _judge(held: Holding, weight: Weight, peak: float) -> Judged:
         if np.array_equal(stored, true):
             continue
         with np.errstate(all="ignore"):
-            excess = np.nan_to_num(_excess(stored - true, true, held.matrix, peaks), nan=np.inf).max(axis=1)
+            errors = _error_in_roundings(stored - true, true, held.matrix, peaks)
+            excess = np.nan_to_num(errors, nan=np.inf).max(axis=1) / margin
             power, overlap = power + float(np.vdot(true, true)), overlap + float(np.vdot(true, stored))
             noise += float(np.vdot(stored - true, stored - true))
         if excess.max() > worst.excess:
@@ -78,7 +82,15 @@ def _judge(held: Holding, weight: Weight, peak: float) -> Judged:
     return worst
 
 
-def _excess(error: Floats, true: Floats, matrix: StoredMatrix, peak: Floats | np.float32) -> Floats:
+def _margin(bits: int | None, calibrated: bool) -> float:
+    if bits is None:
+        return 1
+    return _CALIBRATED_MARGIN if calibrated and bits == 4 else _ROUNDING_MARGIN
+
+
+def _error_in_roundings(
+    error: Floats, true: Floats, matrix: StoredMatrix, peak: Floats | np.float32
+) -> Floats:
     """For each number, or each block of a quantized matrix."""
     if matrix.bits is None:
         relative, absolute = matrix.resolution
@@ -89,7 +101,7 @@ def _excess(error: Floats, true: Floats, matrix: StoredMatrix, peak: Floats | np
     step = 2 * np.maximum(np.maximum.reduceat(np.abs(true), starts, axis=1), peak) / (2**matrix.bits - 1)
     mean_square = np.add.reduceat(error * error, starts, axis=1) / np.diff(starts, append=true.shape[1])
     step = np.maximum(step, step.mean(axis=1, keepdims=True) / 2) + 1e-7
-    result: Floats = np.sqrt(12 * mean_square) / (_ROUNDING_MARGIN * step)
+    result: Floats = np.sqrt(12 * mean_square) / step
     return result
 
 

@@ -4,11 +4,15 @@ import functools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-import graphbuilder as gb
 from graphbuilder.core.target import Version
 from graphbuilder.folder.reading import read_manifest
+from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
+from graphbuilder.runtime.ranks.threads import ThreadWorld
+from graphbuilder.verification.builds import BuildSubject
+from graphbuilder.verification.subject import Mode
 from tests import tiny
 from tests.runtimes.consumers import CURRENT, HERE, drive, environment, error_of
 
@@ -89,8 +93,11 @@ def test_a_plain_session_has_nothing_to_warn_about(built, oracle):
 )
 def test_other_precisions(built, runtime, options, tolerance):
     def in_floats(family):
-        model = gb.load(built(family, target="portable", quantize=options.get("quantize")), threads=1)
-        return lambda row: model.start().feed([row], all_positions=True)[0]
+        """The same weights in the current onnxruntime. Each target stores int8 in its own way."""
+        target = read_manifest(built(family, runtime=runtime, **options)).options.target
+        folder = built(family, target=target, quantize=options.get("quantize"))
+        subject = BuildSubject(folder, read_manifest(folder), ThreadWorld(1, DEFAULT_TIMEOUT), "cpu", 1)
+        return lambda row: subject.starts(Mode.EXACT)[0](1).feed([np.array(row)])[0]
 
     builds = [(built(f, runtime=runtime, **options), in_floats(f)) for f in ("llama-tied", "qwen2", "gpt2")]
     assert_right(runtime, builds, tolerance)

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 
+from graphbuilder.runtime.execution.protos import all_nodes, attributes, read_model
 from graphbuilder.verification.checks.unit import Finding, check
 from graphbuilder.verification.examination import Examination
 from graphbuilder.verification.report import StepError
@@ -52,6 +53,8 @@ def _compare(exam: Examination) -> tuple[Finding, str]:
         return Finding(
             worst, 1, detail, _place(name, source[name].name, first.holding.rank, first.excess)
         ), covered
+    if finding := _wrong_epsilon(exam):
+        return finding, covered
     if traits.is_foreign:
         # A float graph may lay a matrix out in its own way, and its outputs will tell. One that takes
         # inputs_embeds has no embedding.
@@ -66,6 +69,20 @@ def _compare(exam: Examination) -> tuple[Finding, str]:
         raise CannotRunError("none of the source's matrices was found in the graph")
     detail = f"{len(areas)} weights against the source's, as a multiple of what rounding explains"
     return Finding(max((each.excess for each in judged), default=0), 1, detail), covered
+
+
+def _wrong_epsilon(exam: Examination) -> Finding | None:
+    """In 16 bits, the effect of a wrong epsilon on a short sample can hide in the rounding."""
+    if not (exam.source.reference and (expected := exam.source.reference.norm_epsilons)):
+        return None
+    for rank, path in exam.subject.graph_files().items():
+        for node in all_nodes(read_model(path).graph.node):
+            stated = attributes(node).get("epsilon") if node.op_type.endswith("Normalization") else None
+            if stated is not None and not any(math.isclose(stated, eps, rel_tol=1e-3) for eps in expected):
+                detail = f"the norm of '{node.input[0]}' has an epsilon of {stated:.3g}, unlike the source's"
+                layer = next((found for name in node.input if (found := _layer(name)) is not None), None)
+                return Finding(math.inf, 1, detail, StepError(rank, layer, "norm", math.inf))
+    return None
 
 
 def _layer(name: str) -> int | None:
