@@ -79,9 +79,9 @@ def _wrong_epsilon(exam: Examination) -> Finding | None:
         for node in all_nodes(read_model(path).graph.node):
             stated = attributes(node).get("epsilon") if node.op_type.endswith("Normalization") else None
             if stated is not None and not any(math.isclose(stated, eps, rel_tol=1e-3) for eps in expected):
-                detail = f"the norm of '{node.input[0]}' has an epsilon of {stated:.3g}, unlike the source's"
-                layer = next((found for name in node.input if (found := _layer(name)) is not None), None)
-                return Finding(math.inf, 1, detail, StepError(rank, layer, "norm", math.inf))
+                gain = node.input[2 if node.op_type.startswith("Skip") else 1]
+                detail = f"the norm with '{gain}' has an epsilon of {stated:.3g}, unlike the source's"
+                return Finding(math.inf, 1, detail, StepError(rank, _layer(gain), "norm", math.inf))
     return None
 
 
