@@ -204,3 +204,12 @@ def test_each_rank_stores_only_its_share(built):
     for mesh in ({"tp": 2}, {"pp": 3}, {"tp": 2, "pp": 3}):
         assert whole <= sum(stored(**mesh)) < 1.06 * whole
     assert len(list(built("llama", ring=2, ulysses=2).glob("*.data"))) == 1
+
+
+def test_one_important_column_does_not_spoil_its_block():
+    rows = np.random.default_rng(0).standard_normal((2000, 32), np.float32)
+    importance = np.ones(32, np.float32)
+    importance[11] = 1e5
+    rounded = quantize(rows, SCHEMES["int4"], importance)
+    errors = (rounded.codes - 8.0) * rounded.scales - rows
+    assert (np.abs(errors).max(axis=1) < 0.3 * np.abs(rows).max(axis=1)).all()

@@ -13,6 +13,9 @@ Codes = NDArray[np.uint8]
 GRID = 64
 # Blocks that are searched together: few enough to stay in the processor's cache.
 _BATCH = 4096
+# How far a fitted scale may stray from the one tried. One important column could otherwise take it far enough
+# to spoil the rest of its block.
+_MOST_REFIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -99,13 +102,15 @@ def best_scales(blocks: Floats, scheme: Scheme, weights: Floats) -> Floats:
         return np.asarray(peak / np.float32(scheme.reaches[0]))
     weighted, best, scales = blocks * weights, np.full_like(peak, -1), np.zeros_like(peak)
     for reach in scheme.reaches:
-        tried = steps(blocks, peak / np.float32(reach), scheme)
+        nominal = peak / np.float32(reach)
+        tried = steps(blocks, nominal, scheme)
         overlap = np.einsum("k...,k...->...", tried, weighted)
-        scale = overlap / np.maximum(
-            np.einsum("k...,k...->...", np.square(tried, out=tried), weights), np.float32(1e-30)
-        )
-        better = overlap * scale > best
-        best, scales = np.where(better, overlap * scale, best), np.where(better, scale, scales)
+        power = np.einsum("k...,k...->...", np.square(tried, out=tried), weights)
+        leeway = np.abs(nominal) * np.float32(_MOST_REFIT)
+        scale = np.clip(overlap / np.maximum(power, np.float32(1e-30)), nominal - leeway, nominal + leeway)
+        error_removed = scale * (2 * overlap - scale * power)
+        better = error_removed > best
+        best, scales = np.where(better, error_removed, best), np.where(better, scale, scales)
     return np.asarray(scales)
 
 
