@@ -1,5 +1,6 @@
 """`gb.load` and the model that it returns."""
 
+from graphbuilder.runtime.execution.huge_pages import on_huge_pages
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -54,7 +55,8 @@ def load(
     folder = Path(path)
     manifest, world = join_world(folder, comm, timeout)
     try:
-        with unchanged(folder, manifest):
+        weight_bytes = manifest.ranks[0].weight_bytes if device == "cpu" else 0
+        with unchanged(folder, manifest), on_huge_pages(weight_bytes):
             engine = Engine(
                 folder, manifest, world, device=device, threads=threads, check_finite=check_finite
             )
