@@ -6,7 +6,9 @@ Builds in FOLDER are kept, and used again.
 """
 
 import argparse
+import json
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -35,7 +37,8 @@ RACES = {
     "135M": [(256, "fp32", ["fp32"], 7), (256, "int4", ["int4", "int8"], 9), (2048, "int4", ["int4"], 5)],
     "1.7B": [(256, "int4", ["int4", "int8"], 3), (2048, "int4", ["int4"], 1)],
 }
-CACHE_RACE = (4096, "int4", ["int4, int8 cache"], 1)
+GENAI_INT8_CACHE = "genai int4, int8 cache"
+CACHE_RACE = (4096, "int4", ["int4, int8 cache", GENAI_INT8_CACHE], 1)
 STEPS, DECODE_ROUNDS = 12, 15
 # Prose from Python's language reference. The quantizer was tuned on other text.
 TOPICS, ROWS, TOKENS = ("objects", "naming", "exceptions", "debugger"), 2, 512
@@ -48,12 +51,21 @@ class Builds:
     def get(self, name: str) -> Path:
         folder = self._work / f"{self.model} {name}"
         if not (folder / "model.onnx").exists():
-            ours = [*GRAPHBUILDER, "build", self.checkpoint, "-o", folder, *BUILDS.get(name, [])]
-            seconds, peak = run_process(
-                ours if name in BUILDS else genai_command(self.checkpoint, folder, name[6:])
-            )
+            seconds, peak = run_process(self._command(name, folder))
             print(f"Built {folder.name} in {seconds:.1f} s and {peak:.0f} MB", flush=True)
         return folder
+
+    def _command(self, name: str, folder: Path) -> Sequence[object]:
+        if name in BUILDS:
+            return [*GRAPHBUILDER, "build", self.checkpoint, "-o", folder, *BUILDS[name]]
+        if name != GENAI_INT8_CACHE:
+            return genai_command(self.checkpoint, folder, name.removeprefix("genai "))
+        # Its builder does not find the scales itself. Any will do for timing.
+        scales = [0.1] * json.loads((self.checkpoint / "config.json").read_text())["num_hidden_layers"]
+        path = self._work / "scales.json"
+        path.write_text(json.dumps({"scales": {"k_scales": scales, "v_scales": scales}}))
+        options = ("kv_cache_quant_scheme=int8_per_tensor", f"kv_cache_scale_file={path}")
+        return genai_command(self.checkpoint, folder, "int4", *options)
 
 
 def race(
@@ -61,7 +73,7 @@ def race(
 ) -> list[tuple[object, ...]]:
     starts = {
         "genai": peers.genai(builds.get(f"genai {precision}")),
-        **{name: peers.ours(builds.get(name)) for name in names},
+        **{name: (peers.ours if name in BUILDS else peers.genai)(builds.get(name)) for name in names},
     }
     prompt = np.random.default_rng(0).integers(100, 40000, length)
     prefill, decode = peers.race(starts, prompt, rounds, STEPS, DECODE_ROUNDS)

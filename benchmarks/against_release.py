@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.common import SMOLLM, THREADS, in_turns, print_machine, print_table
 
-STEPS, ROUNDS = 12, 41
+STEPS, ROUNDS = 8, 21
 # Prints the tokens a second of a few more steps for each line that it reads.
 _WORKER = f"""
 import sys, time, graphbuilder as gb

@@ -1,6 +1,5 @@
 """`gb.load` and the model that it returns."""
 
-from graphbuilder.runtime.execution.huge_pages import on_huge_pages
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -15,6 +14,7 @@ from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.source import read_text_files
 from graphbuilder.folder.access import unchanged
 from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.execution.huge_pages import on_huge_pages
 from graphbuilder.runtime.generation import generate
 from graphbuilder.runtime.inputs import TokenIds
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,10 @@ def prepare(node: Collective, values: dict[str, Any], communicator: Communicator
     source, target = (Buffer.zeros(HOST, b.dtype, b.shape) for b in (x, y)) if staged else (x, y)
     element = np.float32 if node.op == "AllReduce" else np.uint8
     send, receive, label, group = source.flat(element), target.flat(element), node.label, node.group
+    if node.op == "AllReduce" and not staged:
+        # Twice a layer in every decode step, so nothing stands in between.
+        values[node.output] = y
+        return partial(communicator.all_reduce, label, group, send, receive)
     row = x.nbytes // max(sum(node.send_sizes), 1)
     send_sizes, receive_sizes = (
         [row * size for size in sizes] for sizes in (node.send_sizes, node.receive_sizes)
