@@ -1,6 +1,7 @@
 """Measures contenders in turns, so that the machine's moods fall on all alike."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+import graphbuilder as gb
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = 2
@@ -58,6 +61,20 @@ def seconds(work: Callable[[], object], times: int = 1) -> float:
     for _ in range(times):
         work()
     return (time.perf_counter() - start) / times
+
+
+def peak_above_idle(model: gb.Model, tokens: int, width: int) -> float:
+    """The megabytes that feeding a layer takes, in a fresh process. The input and the result count."""
+
+    def megabytes(field: str) -> float:
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+    model.start().feed(np.zeros((1, 4, width), np.float32))
+    idle = megabytes("VmRSS")
+    # Resets the peak.
+    Path("/proc/self/clear_refs").write_text("5")
+    model.start().feed(np.random.default_rng(0).standard_normal((1, tokens, width), np.float32))
+    return megabytes("VmHWM") - idle
 
 
 def run_process(command: Sequence[object]) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """Two MPI ranks beside one, and how a ring rank's memory grows. It starts mpiexec itself."""
 
 import os
-import re
 import subprocess
 import sys
 import sysconfig
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import graphbuilder as gb
-from benchmarks.common import SMOLLM, in_turns, print_machine, print_table, seconds
+from benchmarks.common import SMOLLM, in_turns, peak_above_idle, print_machine, print_table, seconds
 
 TOKENS, HIDDEN, PROMPT, STEPS, ROUNDS = 4096, 1152, 128, 32, 15
 MEMORY_TOKENS = (2048, 20480)
@@ -81,19 +80,11 @@ def speed(work: Path) -> None:
 
 
 def memory(folder: Path, tokens: int) -> None:
-    """Prints the largest peak of any rank above its idle memory. The input and the result count."""
+    """Prints the largest peak of any rank above its idle memory."""
     from mpi4py import MPI
 
-    def megabytes(field: str) -> float:
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
-
     with gb.load(folder, threads=1, comm=MPI.COMM_WORLD, timeout=600) as model:
-        model.start().feed(np.zeros((1, 4, HIDDEN), np.float32))
-        idle = megabytes("VmRSS")
-        # Resets the peak.
-        Path("/proc/self/clear_refs").write_text("5")
-        model.start().feed(np.random.default_rng(0).standard_normal((1, tokens, HIDDEN), np.float32))
-        worst = MPI.COMM_WORLD.allreduce(megabytes("VmHWM") - idle, MPI.MAX)
+        worst = MPI.COMM_WORLD.allreduce(peak_above_idle(model, tokens, HIDDEN), MPI.MAX)
     if MPI.COMM_WORLD.Get_rank() == 0:
         print(worst)
 

@@ -19,7 +19,7 @@ from graphbuilder.core.errors import (
 if TYPE_CHECKING:
     from graphbuilder import layers, ops
     from graphbuilder.checkpoint.opening import read_checkpoint
-    from graphbuilder.core.specs import AttentionSpec, MLPSpec, NormSpec, RotarySpec
+    from graphbuilder.core.specs import AttentionSpec, LatentSpec, MLPSpec, NormSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, LanguageModel
     from graphbuilder.runtime.model import Model, load
@@ -40,6 +40,7 @@ __all__ = [
     "GraphError",
     "InputError",
     "LanguageModel",
+    "LatentSpec",
     "MLPSpec",
     "Model",
     "NormSpec",
@@ -64,7 +65,7 @@ __all__ = [
 # Resolved on first use, so that `--help` is quick and importing `core` pulls in nothing above it.
 _HOMES = {
     "checkpoint.opening": ("read_checkpoint",),
-    "core.specs": ("AttentionSpec", "MLPSpec", "NormSpec", "RotarySpec"),
+    "core.specs": ("AttentionSpec", "LatentSpec", "MLPSpec", "NormSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "LanguageModel"),
     "runtime.model": ("Model", "load"),

@@ -5,16 +5,21 @@ from functools import partial
 from typing import Literal
 
 from graphbuilder import ops
+from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.sharding import HeadPlan, Mesh, deal_heads, scaled
-from graphbuilder.core.specs import AttentionSpec, NormSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers import strategies
-from graphbuilder.layers.dense import Linear, Norm, packed
+from graphbuilder.layers.alibi import alibi
+from graphbuilder.layers.dense import Linear
+from graphbuilder.layers.heads import LatentProjections, Projections
 from graphbuilder.layers.ring import ring, ring_step
 from graphbuilder.layers.strategies import AttentionCall, Strategy
 from graphbuilder.layers.tokens import Tokens, model_tokens
+from graphbuilder.ops.mods import Mods, both, in_turn
 from graphbuilder.tracing.graph import current_graph
+from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
 
 
@@ -31,34 +36,41 @@ class Context:
 
 
 class Attention:
-    """Its weights are `{q,k,v,o}_proj.{weight,bias}` and `{q,k}_norm.weight`.
+    """Its weights are `{q,k,v,o}_proj.{weight,bias}`, `{q,k}_norm.weight` and `sinks`.
 
-    `index` numbers its cache; by default, that is the layer's number, or the next one free.
+    `index` numbers its cache; by default, that is the layer's number, or the next one free. `score_mod` and
+    `mask_mod` are those of `ops.attention`. The build's own apply after them.
     """
 
-    def __init__(self, spec: AttentionSpec, weights: Weights, *, index: int | None = None) -> None:
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        weights: Weights,
+        *,
+        index: int | None = None,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
+    ) -> None:
         graph = self._graph = current_graph()
-        self._spec, self._path, self._index = spec, weights.path, index
-        self._plan = HeadPlan.for_rank(spec, graph.mesh)
-        self._strategy = _strategy(spec, graph.mesh, self._plan)
+        self._spec, self._path, self._index = spec.as_cached, weights.path, index
+        self._plan = HeadPlan.for_rank(self._spec, graph.mesh)
+        self._strategy = _strategy(self._spec, graph.mesh, self._plan)
         graph.model.heads = graph.model.heads or self._plan.attended
 
-        def projection(name: str, in_size: int, heads: int, share: range) -> Linear:
-            rows, bias = scaled(share, spec.head_dim), name in spec.qkv_bias
-            return Linear(weights.scope(f"{name}_proj"), in_size, heads * spec.head_dim, bias=bias, rows=rows)
-
-        heads, kv_input_size = self._plan.projected, spec.context_size or spec.hidden_size
-        self._q = projection("q", spec.hidden_size, spec.heads, heads.query)
-        self._kv = [projection(name, kv_input_size, spec.kv_heads, heads.kv) for name in "kv"]
+        heads = self._plan.projected
+        self._projections = (LatentProjections if spec.latent else Projections)(spec, weights, heads)
+        self._cached_value_dim = 0 if spec.latent else spec.value_dim
         self._out = Linear(
             weights.scope("o_proj"),
-            spec.heads * spec.head_dim,
+            spec.heads * spec.value_dim,
             spec.hidden_size,
             bias=spec.out_bias,
-            columns=scaled(heads.query, spec.head_dim),
+            columns=scaled(heads.query, spec.value_dim),
         )
-        norm = NormSpec(eps=spec.qk_norm_eps)
-        self._norms = {n: Norm(norm, weights.scope(f"{n}_norm"), spec.head_dim) for n in "qk" if spec.qk_norm}
+        self._sinks = (
+            weights.take("sinks", (spec.heads,)).rows(self._plan.attended.query) if spec.sinks else None
+        )
+        self._mods = self._all_mods(score_mod, mask_mod)
 
     def __call__(
         self,
@@ -86,7 +98,7 @@ class Attention:
         """The output, and the probabilities [batch, heads, seq, keys]."""
         spec, mesh = self._spec, self._graph.mesh
         with self._graph.scope(self._path), self._graph.model.mixing_tokens():
-            call, q, k, v = self._prepare(x, tokens, context, mask)
+            call, q, k, v = self._prepare(x, tokens, context, mask, sees_whole_cache=True)
             if call.tokens.is_split:
                 raise OptionError("no rank holds the probabilities under --ulysses, --ring or --patch")
             attended, probabilities = ops.attention_and_scores(q, k, v, call.mask, **call.options)
@@ -96,8 +108,27 @@ class Attention:
                 self._scale_heads(probabilities, head_mask), mesh.group("tp"), 1, sizes=sizes
             )
 
+    def _all_mods(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> Mods:
+        spec, model = self._spec, self._graph.model
+        if spec.context_size:
+            if Mods(score_mod, mask_mod):
+                self._graph.refuse("Attention", "score_mod and mask_mod are for self attention")
+            return Mods()
+        model.mods_taken = True
+        return Mods(
+            in_turn(alibi(spec.heads) if spec.alibi else None, score_mod, model.score_mod),
+            both(mask_mod, model.mask_mod),
+            self._plan.attended.query.start,
+        )
+
     def _prepare(
-        self, x: Tensor, given: Tokens | None, context: Context | None, dense: Tensor | None
+        self,
+        x: Tensor,
+        given: Tokens | None,
+        context: Context | None,
+        dense: Tensor | None,
+        *,
+        sees_whole_cache: bool = False,
     ) -> tuple[AttentionCall, Tensor, Tensor, Tensor]:
         """Everything before the attention itself: its description, and q, k and v."""
         spec, heads = self._spec, self._plan.attended.query
@@ -105,19 +136,29 @@ class Attention:
         self._check(x, tokens, context, dense)
         if dense is not None and dense.shape[1] != 1:
             dense = ops.narrow(dense, 1, heads.start, len(heads))
-        q, k, v = self._project(x, context)
+        q, k, v = self._projections(x, context.states if context else None)
+        sinks = ops.parameter(self._sinks, FLOAT32) if self._sinks else None
+        call = partial(AttentionCall, spec, tokens, self._mods, sinks)
         if context is not None:
             mask = ops.Mask(
                 key_lengths=context.lengths, dense=None if dense is None else tokens.split(dense, 2)
             )
             k, v = self._cached_context_kv(context, k, v) if context.cached else (k, v)
-            return AttentionCall(spec, tokens, mask), q, k, v
+            return call(mask), q, k, v
         mask = ops.Mask(causal=spec.causal, window=spec.window, dense=dense)
         rotary = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None
         if not spec.causal:
-            return AttentionCall(spec, tokens, replace(mask, key_lengths=tokens.lengths), rotary), q, k, v
-        cache = None if tokens.step is None else self._cache(ring_step(tokens.step, self._graph.mesh), "self")
-        return AttentionCall(spec, tokens, mask, rotary, cache), q, k, v
+            return call(replace(mask, key_lengths=tokens.lengths), rotary), q, k, v
+        if tokens.step is None:
+            return call(mask, rotary), q, k, v
+        # A dense mask and the probabilities have a column for every token, so then none can be evicted.
+        window = None if sees_whole_cache or dense is not None else spec.window
+        return (
+            call(mask, rotary, self._cache(ring_step(tokens.step, self._graph.mesh), "self", window)),
+            q,
+            k,
+            v,
+        )
 
     def _tokens(self, x: Tensor, given: Tokens | None) -> Tokens:
         if x.rank != 3 or x.shape[2] != self._spec.hidden_size:
@@ -143,22 +184,6 @@ class Attention:
         if dense is not None and self._graph.mesh.ring > 1 and context is None:
             raise OptionError("--ring takes no dense mask; use --ulysses or --patch")
 
-    def _project(self, x: Tensor, context: Context | None) -> list[Tensor]:
-        head_dim, heads = self._spec.head_dim, self._plan.projected
-        projected = (
-            [self._q(x), *packed(context.states, self._kv)] if context else packed(x, [self._q, *self._kv])
-        )
-        names: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
-        results = []
-        for name, y, share in zip(names, projected, (heads.query, heads.kv, heads.kv), strict=True):
-            self._graph.probe(y, name, share.start * head_dim)
-            if name in self._norms:
-                y = ops.reshape(
-                    self._norms[name](ops.reshape(y, (*y.shape[:2], len(share), head_dim))), y.shape
-                )
-            results.append(ops.split_heads(y, len(share)))
-        return results
-
     def _scale_heads(self, x: Tensor, head_mask: Tensor | None) -> Tensor:
         heads = self._plan.projected.query
         return (
@@ -168,13 +193,16 @@ class Attention:
         )
 
     def _project_output(self, attended: Tensor) -> Tensor:
-        merged = ops.merge_heads(attended)
-        self._graph.probe(merged, "attended", self._plan.projected.query.start * self._spec.head_dim)
+        values = self._projections.values(attended)
+        merged = ops.merge_heads(values)
+        self._graph.probe(merged, "attended", self._plan.projected.query.start * int(values.shape[3]))
         output = self._out(merged)
         self._graph.probe(output, "output")
         return output
 
-    def _cache(self, step: ops.Step, kind: Literal["self", "cross"]) -> ops.KVCache:
+    def _cache(
+        self, step: ops.Step, kind: Literal["self", "cross"], window: int | None = None
+    ) -> ops.KVCache:
         spec, heads = self._spec, self._plan.attended.kv
         return ops.KVCache(
             step,
@@ -184,6 +212,8 @@ class Attention:
             dtype=spec.cache_dtype,
             first_head=heads.start,
             kind=kind,
+            value_dim=self._cached_value_dim,
+            window=window,
         )
 
     def _cached_context_kv(self, context: Context, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,11 @@ from graphbuilder import ops
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.dense import MLP, Norm
+from graphbuilder.layers.experts import Experts
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
+from graphbuilder.ops.lowerings.primitive import cap
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -25,24 +27,39 @@ def decoder(
         return Norm(spec.norm, scope, hidden)(x)
 
     def embed(ids: Tensor) -> Tensor:
-        x = Embedding(weights.scope("embed_tokens"), spec.vocab_size, hidden)(ids)
+        x = Embedding(weights.scope("embed_tokens"), spec.vocab_size, hidden)(ids) * spec.embedding_scale
         if spec.learned_positions:
             table = weights.take("embed_positions.weight", (spec.learned_positions, hidden))
             # Only padding can stand past the table's end.
             x = x + ops.embedding(ops.minimum(tokens.positions(), spec.learned_positions - 1), table)
+        if spec.embedding_norm:
+            x = norm(weights.scope("embedding_norm"), x)
         current_graph().probe(x, "embedding")
         return x
 
     def layer(index: int, x: Tensor) -> Tensor:
         scope = weights.scope(f"layers.{index}").scope
-        x = x + attention(spec.layers[index], scope("self_attn"))(norm(scope("input_layernorm"), x), tokens)
-        if index == len(spec.layers) - 1:
-            # No later layer attends to these tokens, so the last MLP needs only those that get logits.
-            x = tokens.for_logits(x)
-        return x + MLP(spec.mlp, scope("mlp"))(norm(scope("post_attention_layernorm"), x))
+
+        def before(name: str, x: Tensor) -> Tensor:
+            return norm(scope(name), x) if spec.input_norms else x
+
+        def after(name: str, y: Tensor) -> Tensor:
+            return (norm(scope(name), y) if spec.output_norms else y) * spec.residual_scale
+
+        def kept(x: Tensor) -> Tensor:
+            """No later layer attends to the last one's tokens, so its MLP needs only those that get logits."""
+            return tokens.for_logits(x) if index == len(spec.layers) - 1 else x
+
+        attended = attention(spec.layers[index], scope("self_attn"))(before("input_layernorm", x), tokens)
+        total = kept(x + after("attention_output_norm", attended))
+        experts = spec.experts_in(index)
+        mlp = Experts(experts, scope("mlp")) if experts else MLP(spec.mlp, scope("mlp"))
+        mlp_norm = "input_layernorm" if spec.parallel == "one norm" else "post_attention_layernorm"
+        return total + after("mlp_output_norm", mlp(before(mlp_norm, kept(x) if spec.parallel else total)))
 
     def head(x: Tensor) -> Tensor:
         x = norm(weights.scope("norm"), x) if spec.final_norm else x
-        return Head(weights.scope("embed_tokens" if spec.tied else "lm_head"), spec.vocab_size, hidden)(x)
+        logits = Head(weights.scope("embed_tokens" if spec.tied else "lm_head"), spec.vocab_size, hidden)(x)
+        return cap(logits * spec.logit_scale, spec.logit_softcap)
 
     return pipeline(ids, tokens, layer, layers=len(spec.layers), hidden_size=hidden, embed=embed, head=head)

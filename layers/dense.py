@@ -1,24 +1,18 @@
 """The layers that treat each token alone: Linear, Norm and MLP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from graphbuilder import ops
 from graphbuilder.core.quantization import GRID
-from graphbuilder.core.specs import Activation, MLPSpec, NormSpec
+from graphbuilder.core.specs import MLPSpec, NormSpec
 from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.projections import is_quantized
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": ops.silu,
-    "gelu": ops.gelu,
-    "gelu_tanh": partial(ops.gelu, approximate=True),
-    "relu": ops.relu,
-}
 
 
 class Linear:
@@ -51,6 +45,11 @@ class Linear:
                 y = ops.all_reduce(y, x.graph.mesh.group("tp"))
             # After the sum, or it would be added once for every rank.
             return y if self._bias is None else y + ops.parameter(self._bias, y.dtype)
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        """What these `columns` add to the result. The first rank adds the bias."""
+        y = ops.linear(x, self._weight, columns=self._columns)
+        return y if self._bias is None or x.graph.mesh.index("tp") else y + ops.parameter(self._bias, y.dtype)
 
 
 def packed(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
@@ -91,23 +90,29 @@ class MLP:
         hidden, inner = spec.hidden_size, spec.inner_size
         share = current_graph().mesh.tp_share(inner, "MLP channels", multiple=GRID)
         widen = partial(Linear, in_size=hidden, out_size=inner, bias=spec.bias, rows=share)
-        self._path, self._activation = weights.path, _ACTIVATIONS[spec.activation]
+        self._path, self._activation = weights.path, ACTIVATIONS[spec.activation]
         self._gate = widen(weights.scope("gate_proj")) if spec.gated else None
         self._up = widen(weights.scope("up_proj"))
         self._down = Linear(weights.scope("down_proj"), inner, hidden, bias=spec.bias, columns=share)
 
     def __call__(self, x: Tensor) -> Tensor:
         with x.graph.scope(self._path):
-            if self._gate is None:
-                inner = self._activation(self._up(x))
-            else:
-                # Packed, quantized matmuls round their input once. In floats, packing only adds a copy.
-                gate, up = (
-                    packed(x, [self._gate, self._up])
-                    if is_quantized(self._up._weight)
-                    else (self._gate(x), self._up(x))
-                )
-                inner = self._activation(gate) * up
-            y = self._down(inner)
+            y = self._down(self._inner(x))
             current_graph().probe(y, "mlp")
             return y
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        """This rank's part of the result, for a caller that sums over the ranks itself."""
+        with x.graph.scope(self._path):
+            return self._down.partial_sum(self._inner(x))
+
+    def _inner(self, x: Tensor) -> Tensor:
+        if self._gate is None:
+            return self._activation(self._up(x))
+        # Packed, quantized matmuls round their input once. In floats, packing only adds a copy.
+        gate, up = (
+            packed(x, [self._gate, self._up])
+            if is_quantized(self._up._weight)
+            else (self._gate(x), self._up(x))
+        )
+        return self._activation(gate) * up

@@ -8,10 +8,10 @@ from graphbuilder.core.sharding import Mesh, ring_count, ring_position
 from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.ops.partial import (
     Keys,
+    finished,
     for_every_query,
     merge_partials,
     partial_attention,
-    parts_of,
     queries_if_past,
 )
 from graphbuilder.ops.shapes import size_on_device
@@ -25,7 +25,7 @@ _CAUSAL_LEAD = 1
 def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The step's K and V pass around the ring, each block travelling while the one before is attended to."""
     graph, tokens, spec = current_graph(), call.tokens, call.spec
-    mesh, kv_heads = graph.mesh, int(k.shape[1])
+    mesh, sizes = graph.mesh, [int(x.shape[3]) for x in (k, v)]
     me, positions = mesh.index("ring"), tokens.member_positions(mesh.index("ring"))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
     graph.model.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why))
@@ -37,23 +37,24 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         reach=call.mask.reach,
         scale=spec.scale or spec.head_dim**-0.5,
         softcap=spec.softcap,
+        mods=call.mods,
     )
 
     partials = []
-    block = ops.concat([k, v], axis=1)
+    block = ops.concat([k, v])
     if call.cache:
         block = ops.cast(block, call.cache.dtype)
-        partials.append(_attend_to_past(call, attend, q, *ops.split(block, [kv_heads] * 2, axis=1)))
+        partials.append(_attend_to_past(call, attend, q, *ops.split(block, sizes)))
     for turn in range(mesh.ring):
         arrival = ops.start_shift(block, mesh.group("ring")) if turn < mesh.ring - 1 else None
         held = tokens.member_positions((me - turn) % mesh.ring)
-        block_k, block_v = ops.split(block, [kv_heads] * 2, axis=1)
+        block_k, block_v = ops.split(block, sizes)
         keys = Keys(block_k, block_v, held, held < tokens.end)
         partials.append(attend(q, positions, keys, lead=_CAUSAL_LEAD if spec.causal else None))
         # Merged at once, so that memory does not grow with the ring.
         partials = [reduce(merge_partials, partials)]
         block = arrival() if arrival else block
-    return ops.cast(parts_of(partials[0])[0], q.dtype)
+    return ops.cast(finished(partials[0], call.sinks), q.dtype)
 
 
 def _attend_to_past(
@@ -65,6 +66,8 @@ def _attend_to_past(
     me, members, group = mesh.index("ring"), mesh.ring, mesh.group("ring")
     cached_k, cached_v = cache.write(k, v)
     positions = ops.unsqueeze(ring_position(ops.arange(cache.capacity), me, members), 0)
+    if cache.step.evicted is not None:
+        positions = positions + ops.unsqueeze(cache.step.evicted, 1)
     keys = Keys(cached_k, cached_v, positions, positions < tokens.past)
 
     asking = queries_if_past(tokens.step.total, tokens.seq, tokens.per_member)

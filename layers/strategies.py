@@ -1,5 +1,6 @@
 """How attention gets from (q, k, v) to its output when other ranks hold some of the keys."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from graphbuilder.core.dims import product
 from graphbuilder.core.sharding import Heads
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.layers.tokens import Tokens
+from graphbuilder.ops.mods import Mods
 from graphbuilder.tracing.tensor import Tensor
 
 
@@ -18,6 +20,8 @@ class AttentionCall:
 
     spec: AttentionSpec
     tokens: Tokens
+    mods: Mods
+    sinks: Tensor | None
     mask: ops.Mask
     rotary: ops.RotaryTable | None = None
     cache: ops.KVCache | None = None
@@ -29,6 +33,10 @@ class AttentionCall:
             "softcap": self.spec.softcap,
             "rotary": self.rotary,
             "cache": self.cache,
+            "score_mod": self.mods.score_mod,
+            "mask_mod": self.mods.mask_mod,
+            "first_head": self.mods.first_head,
+            "sinks": self.sinks,
         }
 
 
@@ -46,10 +54,11 @@ def patch(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if call.rotary:
         q, k = (ops.rotary(x, tokens.positions(), call.rotary) for x in (q, k))
     both = tokens.join(ops.concat([ops.merge_heads(k), ops.merge_heads(v)]))
-    k, v = (ops.split_heads(x, kv_heads) for x in ops.split(both, [kv_heads * call.spec.head_dim] * 2))
+    widths = [kv_heads * int(x.shape[3]) for x in (k, v)]
+    k, v = (ops.split_heads(x, kv_heads) for x in ops.split(both, widths))
     dense = None if call.mask.dense is None else tokens.split(call.mask.dense, 2)
     mask = replace(call.mask, query_offset=tokens.first_in_member, dense=dense)
-    return ops.attention(q, k, v, mask, **{**call.options, "rotary": None})
+    return ops.attention(q, k, v, mask, **replace(call, rotary=None).options)
 
 
 def ulysses(
@@ -62,11 +71,17 @@ def ulysses(
 def _to_heads(tokens: Tokens, plan: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """Ulysses' first exchange: from my tokens and all heads to the group's tokens and my heads."""
     mesh = q.graph.mesh
-    batch, _, length, head_dim = q.shape
+    batch, _, length, _ = q.shape
+    head_dim, value_dim = int(q.shape[3]), int(v.shape[3])
+    # What is sent is cut into rows of one size.
+    row = math.gcd(head_dim, value_dim)
 
     def heads_of(x: Tensor, share: range, first: range) -> Tensor:
-        width = int(head_dim)
+        width = int(x.shape[3])
         return ops.narrow(ops.merge_heads(x), 2, (share.start - first.start) * width, len(share) * width)
+
+    def widths(heads: Heads) -> list[int]:
+        return [len(heads.query) * head_dim, len(heads.kv) * head_dim, len(heads.kv) * value_dim]
 
     parts = [
         part
@@ -76,18 +91,16 @@ def _to_heads(tokens: Tokens, plan: Sequence[Heads], q: Tensor, k: Tensor, v: Te
             *(heads_of(x, heads.kv, plan[0].kv) for x in (k, v)),
         )
     ]
-    counts = [len(heads.query) + 2 * len(heads.kv) for heads in plan]
+    counts = [sum(widths(heads)) // row for heads in plan]
     mine, count = plan[mesh.index("ulysses")], counts[mesh.index("ulysses")]
-    by_head = ops.transpose(ops.reshape(ops.concat(parts), (batch, length, -1, head_dim)), (2, 0, 1, 3))
+    by_head = ops.transpose(ops.reshape(ops.concat(parts), (batch, length, -1, row)), (2, 0, 1, 3))
     arrived = ops.all_to_all(by_head, mesh.group("ulysses"), counts, [count] * len(plan))
-    by_token = ops.transpose(
-        ops.reshape(arrived, (len(plan), count, batch, length, head_dim)), (2, 0, 3, 1, 4)
-    )
+    by_token = ops.transpose(ops.reshape(arrived, (len(plan), count, batch, length, row)), (2, 0, 3, 1, 4))
     whole = ops.reshape(by_token, (batch, tokens.per_member, -1))
     if mesh.ring == 1:
         whole = ops.narrow(whole, 1, 0, tokens.seq)
     heads = [len(mine.query), len(mine.kv), len(mine.kv)]
-    return list(map(ops.split_heads, ops.split(whole, [n * int(head_dim) for n in heads]), heads))
+    return list(map(ops.split_heads, ops.split(whole, widths(mine)), heads))
 
 
 def _to_tokens(tokens: Tokens, plan: Sequence[Heads], attended: Tensor) -> Tensor:

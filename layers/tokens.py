@@ -115,8 +115,12 @@ class Tokens:
         """
         if self.logit_positions is None or x.shape[1] == WANTED_TOKENS:
             return x
+        return self.select(x, self.logit_positions)
+
+    def select(self, x: Tensor, indices: Tensor) -> Tensor:
+        """The step's tokens `indices` [batch, n] of x [batch, local, width], on every rank."""
         with self._graph.model.mixing_tokens():
-            return self._select(x, self.logit_positions)
+            return self._select(x, indices)
 
     def _select(self, x: Tensor, indices: Tensor) -> Tensor:
         if not self.is_split:

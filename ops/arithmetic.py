@@ -1,11 +1,15 @@
 """Elementwise ops, reductions, matmul and softmax. Python's operators on Tensor give the rest."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir import DataType
 
 from graphbuilder.core.dims import broadcast, replaced
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, NUMBERS, as_dtype
+from graphbuilder.core.specs import Activation
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.ops.checks import fixed, graph_of, mixed_axis, require, require_type
 from graphbuilder.ops.shapes import swap_last
@@ -96,6 +100,14 @@ def silu(x: Tensor) -> Tensor:
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     """`approximate` is the form with tanh."""
     return _unary("Gelu", x, approximate="tanh" if approximate else "none")
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate=True),
+    "relu": relu,
+}
 
 
 def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:

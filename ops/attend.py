@@ -1,16 +1,20 @@
 """Scaled dot-product attention: checks the operands, and hands them to the fastest lowering that fits."""
 
 from graphbuilder.core.annotations import Lowering
+from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.caches import KVCache
 from graphbuilder.ops.checks import fixed, mixed_axis, require, require_type
-from graphbuilder.ops.lowerings import folded, group_query, multi_head, primitive, standard
-from graphbuilder.ops.lowerings.problem import Problem
+from graphbuilder.ops.lowerings import folded, group_query, multi_head, primitive, standard, tiled
+from graphbuilder.ops.lowerings.problem import Problem, check_operands
 from graphbuilder.ops.masks import Mask
+from graphbuilder.ops.mods import Mods
 from graphbuilder.ops.rotation import RotaryTable, check_table
+from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
 
 # Fastest first. Each has NAME, WHY, `declines(problem)` and `lower(problem)`; the last declines nothing.
-_LOWERINGS = (folded, group_query, multi_head, standard, primitive)
+_LOWERINGS = (folded, group_query, multi_head, standard, tiled, primitive)
 
 
 def attention(
@@ -23,13 +27,23 @@ def attention(
     softcap: float | None = None,
     rotary: RotaryTable | None = None,
     cache: KVCache | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    first_head: int = 0,
 ) -> Tensor:
     """Attention over [batch, heads, seq, head_dim]. Query head `i` reads KV head `i // group`.
 
     `rotary` turns q and k first. With a `cache`, k and v are the step's new ones: they are written to it,
     and the queries follow the cached tokens and see them too.
+
+    `score_mod(score, head, query, key)` changes each scaled and capped score, and `mask_mod(head, query,
+    key)` hides more keys. Heads are numbered from `first_head`. `sinks` [heads] each join their head's
+    softmax as one more score, which has no value.
     """
-    problem = _problem(q, k, v, mask, scale, softcap, rotary, cache)
+    problem = _problem(
+        q, k, v, mask, scale, softcap, rotary, cache, Mods(score_mod, mask_mod, first_head), sinks
+    )
     declined: dict[str, str] = {}
     for lowering in _LOWERINGS:
         if (reason := lowering.declines(problem)) is None:
@@ -54,13 +68,19 @@ def attention_and_scores(
     softcap: float | None = None,
     rotary: RotaryTable | None = None,
     cache: KVCache | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    first_head: int = 0,
     stage: primitive.Stage = "probabilities",
 ) -> tuple[Tensor, Tensor]:
     """`attention`, and its scores [batch, heads, queries, keys] at one stage on their way.
 
     The stages are "scaled", "capped", "masked" and "probabilities".
     """
-    problem = _problem(q, k, v, mask, scale, softcap, rotary, cache)
+    problem = _problem(
+        q, k, v, mask, scale, softcap, rotary, cache, Mods(score_mod, mask_mod, first_head), sinks
+    )
     require("attention", stage in primitive.STAGES, f"the stage {stage!r} is not in {primitive.STAGES}", q)
     declined = {lowering.NAME: "the scores are an output" for lowering in _LOWERINGS[:-1]}
     graph = problem.graph
@@ -69,19 +89,6 @@ def attention_and_scores(
     )
     with graph.model.mixing_tokens():
         return primitive.lower_with_scores(problem, stage)
-
-
-def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
-    for x in (q, k, v):
-        require_type(op, x, rank=4)
-    heads, kv_heads = fixed(op, q, 1), fixed(op, k, 1)
-    for holds, problem in (
-        (q.shape[0] == k.shape[0], "q and k must have the same batch"),
-        (fixed(op, q, 3) == k.shape[3], "q and k must have the same head size"),
-        (k.shape[:3] == v.shape[:3], "k and v may differ only in head size"),
-        (kv_heads > 0 and heads % kv_heads == 0, f"{heads} query heads do not divide by {kv_heads} KV heads"),
-    ):
-        require(op, holds, problem, q, k, v)
 
 
 def _problem(
@@ -93,6 +100,8 @@ def _problem(
     softcap: float | None,
     rotary: RotaryTable | None,
     cache: KVCache | None,
+    mods: Mods,
+    sinks: Tensor | None,
 ) -> Problem:
     check_operands("attention", q, k, v)
     mask = Mask() if mask is None else mask
@@ -107,8 +116,13 @@ def _problem(
         mixed_axis("attention", k, 2)
     else:
         cache.check_whole_step(k)
-        fits = all(x.shape[:2] + x.shape[3:] == cache.keys.shape[:2] + cache.keys.shape[3:] for x in (k, v))
+        pairs = ((k.shape, cache.keys.shape), (v.shape, cache.values.shape))
+        fits = all(new[:2] + new[3:] == held[:2] + held[3:] for new, held in pairs)
         require("attention", fits, "k and v do not fit the cache", k, v, cache.keys)
         require("attention", mask.key_lengths is None, "a cache's step already gives the key lengths", q)
     scale = fixed("attention", q, 3) ** -0.5 if scale is None else float(scale)
-    return Problem(q, k, v, mask, scale, softcap, rotary, cache)
+    if sinks is not None:
+        require_type("attention", sinks)
+        require("attention", sinks.shape == q.shape[1:2], "there must be one sink for each head", q, sinks)
+        sinks = cast(sinks, FLOAT32)
+    return Problem(q, k, v, mask, scale, softcap, rotary, cache, mods, sinks)

@@ -1,13 +1,14 @@
 """The KV cache, and the description of a step that says where new tokens go in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Literal, cast
 
 from numpy.typing import DTypeLike
 
 from graphbuilder.core.dims import Dim, replaced
 from graphbuilder.core.dtypes import FLOAT32, FLOATS, INT8, INT32, INT64, PRECISIONS, as_dtype
-from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Role
+from graphbuilder.core.signature import LOCAL_TOKENS, REWIND_TOKENS, CacheEntry, Role
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.target import Feature
 from graphbuilder.ops import arithmetic
@@ -20,6 +21,7 @@ from graphbuilder.ops.shapes import (
     merge_heads,
     size,
     size_on_device,
+    sizes,
     split_heads,
     unsqueeze,
 )
@@ -29,6 +31,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 # Above any length, and still safe in OpenVINO, which computes int64 in 32 bits.
 _FAR = 1 << 30
+_CAPACITIES = {"self": "capacity", "window": "window_capacity", "cross": "context_capacity"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Step:
 
     `total` is int32[1] on the host: at least the longest past plus the padded step, and equal to the step
     only when no row has a past. A cache grows to `grows_to` if that is set. `positions` [batch, seq], if
-    given, replace the natural ones for rotary.
+    given, replace the natural ones for rotary. Where a window has `evicted` [batch] tokens, `past` leaves
+    those out.
     """
 
     past: Tensor
@@ -45,6 +49,7 @@ class Step:
     total: Tensor
     grows_to: Dim | None = None
     positions: Tensor | None = None
+    evicted: Tensor | None = None
 
     def __post_init__(self) -> None:
         require_type("Step", self.past, self.lengths, dtypes=(INT64,), rank=1)
@@ -74,7 +79,8 @@ class Step:
         """[batch, seq]"""
         if self.positions is not None:
             return self.positions
-        return unsqueeze(self.past, 1) if seq == 1 else unsqueeze(self.past, 1) + arange(seq)
+        first = unsqueeze(self.past if self.evicted is None else self.past + self.evicted, 1)
+        return first if seq == 1 else first + arange(seq)
 
 
 def scatter(
@@ -131,7 +137,9 @@ class KVCache:
     """One layer's keys and values, each [batch, heads, capacity, head_dim].
 
     They come in as `past_key_values.{index}.key|value` and go out as `present.{index}.key|value`.
-    `first_head` says which of the model's KV heads a rank holds.
+    `first_head` says which of the model's KV heads a rank holds. With a `value_dim` of 0, the keys serve as
+    the values too. A `window` promises that older tokens are never read, so a model's static cache may evict
+    them.
     """
 
     def __init__(
@@ -144,6 +152,8 @@ class KVCache:
         dtype: DTypeLike | None = None,
         first_head: int = 0,
         kind: Literal["self", "cross"] = "self",
+        value_dim: int | None = None,
+        window: int | None = None,
     ) -> None:
         graph = self._graph = current_graph()
         self.step = step
@@ -153,26 +163,50 @@ class KVCache:
         index = graph.model.free_cache_index() if index is None else index
         scales = graph.model.cache_scales.get(index) if kind == "self" else None
         precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
-        self._entry = CacheEntry(
+        self.entry = entry = CacheEntry(
             index=index,
             kind=kind,
             first_head=first_head,
             heads=heads,
             head_dim=head_dim,
             dtype=precision if scales is None else "int8",
+            value_dim=None if value_dim == head_dim else value_dim,
+            window=window if window and self._may_evict(window) else None,
         )
-        capacity = "context_capacity" if kind == "cross" else "past" if step.grows_to else "capacity"
-        shape = (step.past.shape[0], heads, capacity, head_dim)
-        self.keys, self.values = (
-            graph.input(name, self.dtype if scales is None else INT8, shape)
-            for name, _ in self._entry.names()
-        )
+        capacity = "past" if step.grows_to else _CAPACITIES[entry.pool]
+        self._held = [
+            graph.input(
+                name, self.dtype if scales is None else INT8, (step.past.shape[0], heads, capacity, size)
+            )
+            for (name, _), size in zip(entry.names(), entry.sizes.values(), strict=True)
+        ]
+        self.keys, self.values = self._held[0], self._held[-1]
         # Those of the keys and of the values, if the cache holds 8-bit codes.
         self.scales: list[Tensor] = []
         if scales is not None:
-            own = scales[:, None, first_head : first_head + heads, None]
-            self.scales = [named_constant(*each) for each in zip(self._entry.scale_names(), own, strict=True)]
-        graph.model.caches.append(self._entry)
+            own = [part[None, first_head : first_head + heads, None] for part in scales]
+            self.scales = [named_constant(*each) for each in zip(entry.scale_names(), own, strict=True)]
+        if entry.window:
+            self.step = self._after_eviction(step)
+        graph.model.caches.append(entry)
+
+    def _may_evict(self, window: int) -> bool:
+        """Without query_seqlens, the fused kernel needs the exact total length, which eviction changes."""
+        signature = self._graph.model.signature
+        return (
+            signature is not None
+            and window + REWIND_TOKENS < signature.max_length
+            and self.step.grows_to is None
+            and self._graph.target.has(Feature.GQA_QUERY_LENGTHS)
+        )
+
+    def _after_eviction(self, step: Step) -> Step:
+        """The runtime drops the oldest slots, equally many on each rank of a ring, and says how many tokens."""
+        graph, rows = self._graph, step.past.shape
+        given = graph.optional_input(Role.EVICTED, ["evicted_rows"], [0])
+        evicted = graph.emit("Expand", [given, sizes(rows)], INT64, rows)
+        total = arithmetic.cast(size(self.keys.shape[2]), INT32)
+        return replace(step, past=step.past - evicted // graph.mesh.ring, total=total, evicted=evicted)
 
     def check_whole_step(self, keys: Tensor) -> None:
         """A cache that was given one rank's share of the tokens would silently lack the others."""
@@ -191,17 +225,15 @@ class KVCache:
 
     def written(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The cache as it is stored, with the step's keys and values in it."""
-        keys, values = self.encoded(keys, values)
-        return self._written(self.keys, keys), self._written(self.values, values)
+        present = list(map(self._written, self._held, self.encoded(keys, values)))
+        return present[0], present[-1]
 
     def encoded(self, *parts: Tensor) -> list[Tensor]:
         """Keys and values [batch, heads, tokens, head_dim] as the cache stores them."""
         if not self.scales:
             return [arithmetic.cast(part, self.dtype) for part in parts]
         one, zero = self._graph.constant(1, FLOAT32), self._graph.constant(0, INT8)
-        scaled = [
-            arithmetic.cast(part, FLOAT32) / scale for part, scale in zip(parts, self.scales, strict=True)
-        ]
+        scaled = [arithmetic.cast(part, FLOAT32) / scale for part, scale in zip(parts, cycle(self.scales))]
         return [self._graph.emit("QuantizeLinear", [part, one, zero], INT8, part.shape) for part in scaled]
 
     def decoded(self, *parts: Tensor) -> list[Tensor]:
@@ -210,7 +242,7 @@ class KVCache:
             return list(parts)
         return [
             arithmetic.cast(arithmetic.cast(part, FLOAT32) * scale, self.dtype)
-            for part, scale in zip(parts, self.scales, strict=True)
+            for part, scale in zip(parts, cycle(self.scales))
         ]
 
     def _written(self, held: Tensor, new: Tensor) -> Tensor:
@@ -226,7 +258,7 @@ class KVCache:
 
     def commit(self, keys: Tensor, values: Tensor) -> None:
         """Makes these the cache's outputs."""
-        for (_, name), tensor in zip(self._entry.names(), (keys, values), strict=True):
+        for (_, name), tensor in zip(self.entry.names(), (keys, values), strict=False):
             self._graph.output(name, tensor)
 
     def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,8 @@ def mixed_axis(op: str, x: Tensor, axis: int) -> int:
     Over a model's tokens it would be silently wrong wherever a step or a rank holds only some of them.
     """
     axis = axis_of(op, x, axis)
+    if graph_of(op, x).model.is_pointwise and isinstance(x.shape[axis], str):
+        x.graph.refuse(op, "a score_mod or mask_mod must treat each score alone", x)
     if x.dtype in FLOATS and (reason := graph_of(op, x).model.why_tokens_are_missing(x.shape[axis])):
         x.graph.refuse(op, f"it mixes tokens, but {reason}", x)
     return axis

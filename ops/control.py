@@ -25,3 +25,13 @@ def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
     )
     shape = (sequences[0].shape[0], *shape)
     return graph.emit("Scan", sequences, dtype, shape, unique=True, body=step, num_scan_inputs=len(sequences))
+
+
+def fold(body: Callable[..., Tensor], start: Tensor, *sequences: Tensor) -> Tensor:
+    """`body(so_far, *entries)` for each entry of the sequences' first axis in turn, from `start`."""
+    graph = graph_of("fold", start)
+    step, _ = graph.subgraph(
+        lambda *xs: [body(*xs)], (start.dtype, start.shape), *((x.dtype, x.shape[1:]) for x in sequences)
+    )
+    options = {"unique": True, "body": step, "num_scan_inputs": len(sequences)}
+    return graph.emit("Scan", [start, *sequences], start.dtype, start.shape, **options)

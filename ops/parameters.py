@@ -23,6 +23,15 @@ from graphbuilder.tracing.tensor import Tensor
 
 def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
     """A weight as a tensor, in the graph's dtype unless another is given."""
+    return _parameter(weight, weight.shape, dtype)
+
+
+def stacked_parameter(weight: Weight, count: int, dtype: DType | None = None) -> Tensor:
+    """A matrix that is `count` equal ones, one below another, as [count, rows, columns]."""
+    return _parameter(weight, (count, weight.height // count, weight.width), dtype)
+
+
+def _parameter(weight: Weight, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
     graph = current_graph()
     kind = graph.dtype if dtype is None else dtype
     name = weight.name if kind == graph.dtype else f"{weight.name}.{kind}"
@@ -31,9 +40,7 @@ def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
         return (_narrowed(weight, chunk, kind) for chunk in weight.chunks())
 
     placement = Placement(tensor=name, slices=_slices(weight))
-    return graph.store(
-        Stored(name, DataType.from_numpy(kind), weight.shape, chunks, weight.identity, placement)
-    )
+    return graph.store(Stored(name, DataType.from_numpy(kind), shape, chunks, weight.identity, placement))
 
 
 def named_constant(name: str, values: Floats) -> Tensor:
@@ -55,8 +62,13 @@ class Quantized:
     rotation: Tensor | None
 
 
-def quantized(weight: Weight, held: range, scheme: Scheme, scale_dtype: DType) -> Quantized:
-    """The columns `held` of a matrix, in the layout of the kernel that this target has for the scheme."""
+def quantized(
+    weight: Weight, held: range, scheme: Scheme, scale_dtype: DType, *, stacked: int | None = None
+) -> Quantized:
+    """The columns `held` of a matrix, in the layout of the kernel that this target has for the scheme.
+
+    A matrix that is `stacked` equal ones gives bytes and scales with that many on a first axis.
+    """
     graph, rows, rounding = current_graph(), weight.height, weight.segments[0].rounding
     share = weight.columns(range(held.start, min(held.stop, weight.width)))
     column_scales, mean_row = (
@@ -69,7 +81,7 @@ def quantized(weight: Weight, held: range, scheme: Scheme, scale_dtype: DType) -
     )
     scales: list[NDArray[Any]] = []
     # MatMulNBits takes bytes. DequantizeLinear takes signed codes, which differ from those in their top bit.
-    is_signed = not graph.target.fused
+    is_signed = not (graph.target.fused or stacked)
 
     # One pass makes both. The codes are streamed, and the scales, which are few, wait until they are written.
     def code_chunks() -> Iterator[NDArray[np.uint8]]:
@@ -90,6 +102,9 @@ def quantized(weight: Weight, held: range, scheme: Scheme, scale_dtype: DType) -
     scale_shape: tuple[int, ...]
     if (size := scheme.block_size) is None:
         code_shape, scale_shape = (len(held), rows), (rows,)
+    elif stacked:
+        scale_shape = (stacked, rows // stacked, len(held) // size)
+        code_shape = (stacked, rows // stacked, len(held) * scheme.bits // 8)
     else:
         scale_shape = (rows, len(held) // size)
         code_shape = (rows, len(held)) if is_signed else (*scale_shape, size * scheme.bits // 8)

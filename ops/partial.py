@@ -6,11 +6,12 @@ from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.ops.arithmetic import cast, exp, log, maximum, minimum, reduce_max, softmax, where
-from graphbuilder.ops.attend import check_operands
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.control import branch, scan
-from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul
+from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul, log_sum_exp
+from graphbuilder.ops.lowerings.problem import check_operands
 from graphbuilder.ops.masks import Reach
+from graphbuilder.ops.mods import Mods, share_beside_sinks
 from graphbuilder.ops.shapes import (
     arange,
     concat,
@@ -56,8 +57,9 @@ def partial_attention(
     scale: float,
     softcap: float | None,
     lead: int | None,
+    mods: Mods,
 ) -> Tensor:
-    """float32 [batch, heads, queries, head_dim + 1]: the output, then the log-sum-exp of its scores.
+    """float32 [batch, heads, queries, value size + 1]: the output, then the log-sum-exp of its scores.
 
     Queries go a tile at a time, so the scores never exist whole. `lead` promises that query `i` sees no key
     after number `i + lead`, which lets each tile skip the rest.
@@ -69,9 +71,9 @@ def partial_attention(
     target = q.graph.target
 
     def in_tiles() -> list[Tensor]:
-        return [_in_tiles(q, positions, keys, reach, scale, softcap, lead)]
+        return [_in_tiles(q, positions, keys, reach, scale, softcap, lead, mods)]
 
-    unmasked = reach == (None, None) and not softcap
+    unmasked = reach == (None, None) and not softcap and not mods
     if not (unmasked and target.fused and not target.gpu and q.dtype == keys.k.dtype == FLOAT32):
         return in_tiles()[0]
     weighted, mass, first_share, first_score = _through_fused_kernel(q, keys, scale)
@@ -89,8 +91,8 @@ def _through_fused_kernel(q: Tensor, keys: Keys, scale: float) -> list[Tensor]:
     Returns the output before dividing by that sum, the sum, and the first key's probability and score.
     """
     batch, heads, queries, head_dim = q.shape
-    _, kv_heads, count, _ = keys.k.shape
-    ones = pad(keys.v, 3, int(head_dim) + 1, value=1)
+    _, kv_heads, count, value_dim = keys.v.shape
+    ones = pad(keys.v, 3, int(value_dim) + 1, value=1)
     first = expand(unsqueeze(where(arange(count) < 1, 1, 0), 0, 1, 3), (batch, kv_heads, count, 1))
     v = where(unsqueeze(keys.real, 1, 3), concat([ones, first]), 0)
     rows = merge_heads(reshape(q, (batch, kv_heads, -1, head_dim)))
@@ -105,7 +107,7 @@ def _through_fused_kernel(q: Tensor, keys: Keys, scale: float) -> list[Tensor]:
     )
     results = reshape(split_heads(merged, int(kv_heads)), (batch, heads, queries, -1))
     first_score = grouped_matmul(q, narrow(keys.k, 2, 0, 1), transpose_b=True, scale=scale)
-    return [*split(results, [int(head_dim), 1, 1]), first_score]
+    return [*split(results, [int(value_dim), 1, 1]), first_score]
 
 
 def _in_tiles(
@@ -116,6 +118,7 @@ def _in_tiles(
     scale: float,
     softcap: float | None,
     lead: int | None,
+    mods: Mods,
 ) -> Tensor:
     graph, (batch, heads, queries, head_dim) = graph_of("partial_attention", q), q.shape
     # Tiles are equal, and no longer than the queries: a decode step is one short tile.
@@ -129,7 +132,8 @@ def _in_tiles(
         take(positions, expand(unsqueeze(repeating_last, 0), (batch, padded))), (batch, tiles, tile)
     )
     key_bias = unsqueeze(where(keys.real, 0, HIDDEN), 1, 2)
-    key_positions = unsqueeze(keys.positions, 1, 2)
+    # A mod may look its keys up in a table, which the spare slots' positions would run past.
+    key_positions = unsqueeze(where(keys.real, keys.positions, 0) if mods else keys.positions, 1, 2)
 
     def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
         k, v, bias, key = keys.k, keys.v, key_bias, key_positions
@@ -147,10 +151,16 @@ def _in_tiles(
         if ahead is not None:
             bias = where(key <= query + ahead, bias, HIDDEN)
         scores = grouped_matmul(q, k, transpose_b=True, scale=scale)
-        scores = cap(cast(scores, FLOAT32), softcap) + bias
+        scores = cap(cast(scores, FLOAT32), softcap)
+        if mods:
+            places = mods.heads(scores), query, key
+            shown = mods.narrowed(bias > HIDDEN, scores.shape, *places)
+            # A hidden key's score is replaced and not added to, since a score_mod may make it NaN.
+            scores = where(shown, maximum(mods.scores(scores, *places), HIDDEN), HIDDEN)
+        else:
+            scores = scores + bias
         probabilities = softmax(scores)
-        # The largest probability is exp(largest score - log-sum-exp), which spares a second pass of exp.
-        log_sum = reduce_max(scores) - log(reduce_max(probabilities))
+        log_sum = log_sum_exp(scores, probabilities)
         return concat([cast(grouped_matmul(cast(probabilities, v.dtype), v), FLOAT32), log_sum])
 
     result = scan(attend_tile, transpose(q, (2, 0, 1, 3, 4)), transpose(positions, (1, 0, 2)), arange(tiles))
@@ -165,6 +175,13 @@ def merge_partials(a: Tensor, b: Tensor) -> Tensor:
     a_weight, b_weight = exp(a_log - peak), exp(b_log - peak)
     both = a_weight + b_weight
     return concat([a_output * (a_weight / both) + b_output * (b_weight / both), peak + log(both)])
+
+
+def finished(partial: Tensor, sinks: Tensor | None) -> Tensor:
+    """The output, once every block is merged in. A query that saw no key gives zeros."""
+    output, log_sum = parts_of(partial)
+    share = where(log_sum > HIDDEN / 2, 1, 0)
+    return output * (share if sinks is None else share * share_beside_sinks(log_sum, cast(sinks, FLOAT32)))
 
 
 def parts_of(partial: Tensor) -> list[Tensor]:

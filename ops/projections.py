@@ -12,7 +12,7 @@ from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 # MatMulNBits then rounds activations to 8 bits too, which is its only fast path on the CPU.
-_INT8_ARITHMETIC = 4
+INT8_ARITHMETIC = 4
 # The two 4-bit codes in each possible byte, counted from the middle.
 _HALVES = [((byte & 15) - 8, (byte >> 4) - 8) for byte in range(256)]
 
@@ -95,7 +95,7 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         N=weight.height,
         bits=scheme.bits,
         block_size=scheme.block_size,
-        accuracy_level=None if graph.target.gpu else _INT8_ARITHMETIC,
+        accuracy_level=None if graph.target.gpu else INT8_ARITHMETIC,
     )
     return cast(y, x.dtype)
 
@@ -130,17 +130,19 @@ def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
         rotated = (cast(codes, dtype) - scheme.middle) * unsqueeze(gather(table.scales, ids), -1)
         values = reshape(matmul(reshape(rotated, (-1, GRID)), table.rotation), rotated.shape)
     elif graph.target.fused:
-        packed = gather(table.codes, ids)
-        codes = (
-            cast(packed, dtype) - scheme.middle
-            if scheme.bits == 8
-            else gather(graph.constant(_HALVES, dtype), cast(packed, INT32))
-        )
-        blocks = reshape(codes, (*ids.shape, table.scales.shape[1], -1))
-        values = reshape(blocks * unsqueeze(gather(table.scales, ids), -1), (*ids.shape, -1))
+        values = unpacked(gather(table.codes, ids), gather(table.scales, ids), scheme)
     else:
         values = gather(_dequantized(table, scheme), ids)
     return narrow(values, -1, 0, weight.width)
+
+
+def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
+    """The rows that these bytes stand for. `scales` is [..., blocks]."""
+    if scheme.bits == 8:
+        codes = cast(packed, scales.dtype) - scheme.middle
+    else:
+        codes = gather(packed.graph.constant(_HALVES, scales.dtype), cast(packed, INT32))
+    return reshape(reshape(codes, (*scales.shape, -1)) * unsqueeze(scales, -1), (*scales.shape[:-1], -1))
 
 
 def _dequantized(matrix: Quantized, scheme: Scheme) -> Tensor:

@@ -1,6 +1,8 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The tests already run side by side, and idle BLAS threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import functools
 

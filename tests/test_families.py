@@ -44,10 +44,19 @@ def feed_in_steps(model, rows, feeds=FEEDS):
 
 @pytest.mark.parametrize("options", BUILDS, ids=label)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_matches_transformers(checkpoint, tmp_path, family, options):
-    folder, oracle = checkpoint(family)
+def test_matches_transformers(checkpoint, built, family, options):
+    assert_matches(built(family, **options), checkpoint(family)[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "portable", "tp": 3, "pp": 2, "patch": 2}], ids=label)
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_other_settings_match_transformers(checkpoint, built, variant, options):
+    assert_matches(built(variant, **options), checkpoint(variant)[1])
+
+
+def assert_matches(folder, oracle):
     rows = tiny.rows(*np.sum(FEEDS, axis=0))
-    with gb.load(gb.build(folder, tmp_path, **options), threads=1) as model:
+    with gb.load(folder, threads=1) as model:
         stepwise = feed_in_steps(model, rows)
         last = model.start().feed(rows)
     for index, row in enumerate(rows):

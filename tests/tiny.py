@@ -60,25 +60,139 @@ CONFIGS = {
     "gpt_bigcode": ("gpt_bigcode", _GPT | {"multi_query": True}),
     "gpt_bigcode-mha": ("gpt_bigcode", _GPT | {"multi_query": False, "tie_word_embeddings": False}),
 }
+_TWO = _LLAMA | {"num_hidden_layers": 2}
+_GEMMA = _TWO | {"sliding_window": 5, "query_pre_attn_scalar": 12, "final_logit_softcapping": 3.0}
+# Quantized experts need whole blocks for the fused kernel.
+_MOE = _TWO | {"hidden_size": 64, "intermediate_size": 128, "num_experts_per_tok": 2}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.3,
+}
+_FALCON = {"vocab_size": VOCAB, "hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2}
+_FALCON |= {"ffn_hidden_size": 136, "max_position_embeddings": LENGTH, "eos_token_id": None}
+_DEEPSEEK = {key: value for key, value in _MOE.items() if key != "head_dim"} | {
+    "num_key_value_heads": 6,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 40,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "attention_bias": True,
+}
+CONFIGS |= {
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3_text": (
+        "gemma3_text",
+        _GEMMA
+        | {"layer_types": ["sliding_attention", "full_attention"]}
+        | {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 9000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+            }
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _MOE
+        | _rope("yarn", factor=4.0, truncate=False, **_OLD)
+        | {"sliding_window": 5, "num_local_experts": 5, "swiglu_limit": 1.5},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK | _rope("yarn", factor=4.0, mscale=0.7, mscale_all_dim=1.1, **_OLD),
+    ),
+    "mixtral": ("mixtral", _MOE | {"num_local_experts": 5}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _MOE | {"num_experts": 5, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    ),
+    "granite": ("granite", _TWO | _GRANITE),
+    "granitemoe": ("granitemoe", _MOE | _GRANITE | {"num_local_experts": 5, "tie_word_embeddings": True}),
+    "falcon": ("falcon", _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}),
+    "bloom": (
+        "bloom",
+        {"vocab_size": VOCAB, "hidden_size": 48, "n_head": 6, "n_layer": 2, "seq_length": LENGTH},
+    ),
+    "starcoder2": ("starcoder2", _TWO | {"sliding_window": 7, "bos_token_id": None}),
+    "smollm3": (
+        "smollm3",
+        _TWO
+        | {
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 6,
+            "bos_token_id": None,
+        },
+    ),
+    "olmo2": ("olmo2", _TWO | {"attention_bias": True}),
+    "glm4": ("glm4", _GLM | {"num_hidden_layers": 2}),
+}
 FAMILIES = list(CONFIGS)
+# Other settings of the same families, which need no run on every mesh.
+VARIANTS = {
+    "falcon-7b": ("falcon", _FALCON),
+    "falcon-11b": ("falcon", CONFIGS["falcon"][1] | {"num_ln_in_parallel_attn": 1}),
+    "falcon-in-turn": ("falcon", _FALCON | {"parallel_attn": False, "multi_query": False}),
+    "deepseek-lite": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "n_group": 1,
+            "topk_group": 1,
+        },
+    ),
+    "mixtral-gelu": ("mixtral", CONFIGS["mixtral"][1] | {"hidden_act": "gelu", "sliding_window": 4}),
+    "qwen3_moe-odd": (
+        "qwen3_moe",
+        _TWO
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 44, "norm_topk_prob": True},
+    ),
+}
+_BERT = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 88, "num_attention_heads": 6}
+_BERT |= {"num_hidden_layers": 2, "max_position_embeddings": 66, "layer_norm_eps": 1e-5}
+# The kind, whether it has a classifier, and the config.
+ENCODERS = {
+    "bert": ("bert", False, _BERT),
+    "bert-reranker": ("bert", True, _BERT | {"num_labels": 1}),
+    "roberta": ("roberta", False, _BERT | {"type_vocab_size": 1}),
+    "xlm-roberta": ("xlm-roberta", True, _BERT | {"type_vocab_size": 1, "num_labels": 3}),
+}
 
 
-def make_model(kind, **config):
+def make_model(kind, auto_class="AutoModelForCausalLM", **config):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    import transformers
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, **config), attn_implementation="eager"
+    model = getattr(transformers, auto_class).from_config(
+        transformers.AutoConfig.for_model(kind, **config), attn_implementation="eager"
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
+            if "experts" in name or name.endswith(("gate.weight", "router.weight")):
+                parameter.normal_(0, 1.2 / parameter.shape[-1] ** 0.5)
+            elif parameter.ndim == 2:
                 parameter.normal_(
                     0, 1.0 if "embed" in name or "wte" in name else 1.2 / min(parameter.shape) ** 0.5
                 )
             else:
-                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
+                # Gemma adds one to a norm's weight.
+                parameter.normal_(0 if name.endswith("bias") or kind.startswith("gemma") else 1, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2)
         if model.config.tie_word_embeddings:
             model.get_input_embeddings().weight.mul_(0.2)
     return model.eval()
@@ -86,7 +200,14 @@ def make_model(kind, **config):
 
 def write_checkpoint(name, folder):
     """Returns the transformers model."""
-    kind, config = CONFIGS[name]
+    if name in ENCODERS:
+        kind, classifies, config = ENCODERS[name]
+        model = make_model(
+            kind, "AutoModelForSequenceClassification" if classifies else "AutoModel", **config
+        )
+        model.save_pretrained(folder)
+        return model
+    kind, config = (CONFIGS | VARIANTS)[name]
     model = make_model(kind, **json.loads(json.dumps(config)))
     if name == "chatglm":
         _save_as_chatglm(model, folder)

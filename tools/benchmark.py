@@ -13,13 +13,15 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import onnx
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
+from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.execution.devices import Buffer
 from graphbuilder.runtime.execution.program import Binding, Program
-from graphbuilder.runtime.execution.protos import read_model
+from graphbuilder.runtime.execution.protos import attributes, read_model
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.generation import generate
 from graphbuilder.runtime.ranks.joining import join_world
@@ -31,7 +33,16 @@ from graphbuilder.tracing.graph import Graph
 _PROMPT_TOKENS, _CONTEXT_TOKENS, _PROFILED_STEPS = 512, 77, 8
 # Larger than any processor's cache.
 _BANDWIDTH_SHAPE = (1 << 15, 1 << 12)
-_READ_WHOLE = {"FusedMatMul", "MatMul", "MatMulNBits", "DequantizeLinear", "Transpose"}
+_MIXTURES = {"MoE", "QMoE"}
+_READ = {
+    "FusedMatMul",
+    "MatMul",
+    "MatMulNBits",
+    "MatMulIntegerToFloat",
+    "DequantizeLinear",
+    "Transpose",
+    *_MIXTURES,
+}
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,8 @@ def _timed_steps(engine: Engine, work: Workload) -> Iterator[float]:
     if spec.vocab_size:
         ids = random.integers(0, spec.vocab_size, shape)
         steps = generate(engine, ids, Sampler(), work.new_tokens + 1, ())
+    elif spec.encoding:
+        steps = map(EncoderRows(engine).feed, [random.integers(0, spec.encoding.vocab_size, shape)])
     else:
         x = random.standard_normal((*shape, spec.width or 0), np.float32)
         context = (
@@ -120,14 +133,28 @@ def _peak_memory() -> int:
 
 def _bytes_per_step(folder: Path, engine: Engine, work: Workload) -> int:
     """What a decode step must read: every matrix, and the cache. Tables are only looked up."""
-    total, tokens = 0, work.batch * ((work.prompt_tokens or 0) + work.new_tokens // 2)
+    total, tokens = 0, (work.prompt_tokens or 0) + work.new_tokens // 2
     for program in engine.programs:
         entry = engine.manifest.ranks[program.rank]
         graph = read_model(folder / entry.graph).graph
-        read = {name for node in graph.node if node.op_type in _READ_WHOLE for name in node.input}
-        total += sum(tensor_bytes(tensor) for tensor in graph.initializer if tensor.name in read)
-        total += tokens * sum(cache.bytes_per_token for cache in entry.caches) // engine.manifest.options.ring
+        shares = {
+            name: _share_read(node, graph, work.batch)
+            for node in graph.node
+            for name in node.input
+            if node.op_type in _READ
+        }
+        total += int(sum(tensor_bytes(tensor) * shares.get(tensor.name, 0) for tensor in graph.initializer))
+        cached = sum(min(tokens, cache.window or tokens) * cache.bytes_per_token for cache in entry.caches)
+        total += work.batch * cached // engine.manifest.options.ring
     return total
+
+
+def _share_read(node: onnx.NodeProto, graph: onnx.GraphProto, rows: int) -> float:
+    """Of a node's weights. Only the experts that some row chose are read."""
+    if node.op_type not in _MIXTURES:
+        return 1
+    experts = next((tensor.dims[0] for tensor in graph.initializer if tensor.name == node.input[2]), None)
+    return float(1 - (1 - attributes(node)["k"] / experts) ** rows) if experts else 1
 
 
 def _bandwidth(engine: Engine, settings: list[Settings]) -> float:

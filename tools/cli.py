@@ -129,6 +129,9 @@ def run(
     folder: Folder,
     prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for a batch.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    query: Annotated[
+        str | None, Option(metavar="TEXT", help="Score each prompt against this, with a cross-encoder.")
+    ] = None,
     source: Annotated[Path | None, Option("--input", metavar="IN.npz", help="Tensors to feed.")] = None,
     output: Annotated[Path | None, Option(metavar="OUT.npz", help="Where their results go.")] = None,
     all_positions: Annotated[
@@ -154,7 +157,7 @@ def run(
     hosts: Hosts = None,
     timeout: Timeout = 60,
 ) -> None:
-    """Generate text, or feed tensors from an .npz file."""
+    """Generate, embed or rerank text, or feed tensors from an .npz file."""
     from graphbuilder.runtime.model import Generation
     from graphbuilder.tools import running
 
@@ -174,6 +177,9 @@ def run(
     )
     arrays = running.read_arrays(source, output) if source and output else {}
     with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+        if output is None and (model.is_encoder or query is not None):
+            running.print_scores(model, prompts, query, speaks=speaks)
+            return
         if output is None:
             running.print_text(model, prompts, chat, options, speaks=speaks)
             return

@@ -21,7 +21,9 @@ def opens_in(manifest: Manifest) -> list[str]:
 def next_steps(folder: Path, manifest: Manifest) -> list[str]:
     options, path = manifest.options, shlex.quote(str(folder))
     device = " --device cuda" * (options.target == "cuda" or options.dtype == "bf16")
-    has_tokenizer = not {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(manifest.files)
+    has_tokenizer = not {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}.isdisjoint(
+        manifest.files
+    )
     inputs = '--prompt "Hello"' if has_tokenizer else "--input IN.npz --output OUT.npz"
     lines = [
         f"Opens in: {'; '.join(opens_in(manifest))}",
@@ -43,7 +45,15 @@ def _opening_code(folder: Path, manifest: Manifest) -> str:
         case "genai":
             return f"in Python: onnxruntime_genai.Model({whole})"
         case "transformers.js":
-            return f'in JavaScript: await pipeline("text-generation", {whole})'
+            encoding = manifest.signature.encoding
+            task = (
+                "text-generation"
+                if encoding is None
+                else "text-classification"
+                if encoding.labels
+                else "feature-extraction"
+            )
+            return f'in JavaScript: await pipeline("{task}", {whole})'
         case "openvino":
             return f"in Python: openvino.compile_model({graph})"
     return f"in Python: onnxruntime.InferenceSession({graph})"

@@ -1,6 +1,7 @@
 """The inputs and outputs of `graphbuilder run`: text, and .npz files."""
 
 import io
+import json
 import zipfile
 import zlib
 from pathlib import Path
@@ -18,6 +19,7 @@ from graphbuilder.tools.terminal import print_generated, printable
 
 Arrays = dict[str, NDArray[Any]]
 _DECODER_KEYS = ("input_ids", "lengths")
+_ENCODER_KEYS = (*_DECODER_KEYS, "token_type_ids")
 _LAYER_KEYS = ("x", "lengths", "mask", "head_mask", "context", "context_lengths")
 
 
@@ -39,6 +41,13 @@ def print_text(model: Model, prompts: list[str], chat: bool, options: Generation
         print()
 
 
+def print_scores(model: Model, texts: list[str], query: str | None, *, speaks: bool) -> None:
+    """A line of JSON for each text: its embedding, or its score against the query."""
+    for result in model.embed(texts) if query is None else model.rerank(query, texts):
+        if speaks:
+            print(json.dumps(result.tolist()))
+
+
 def read_arrays(path: Path, output: Path) -> Arrays:
     check_output(output)
     try:
@@ -53,13 +62,13 @@ def read_arrays(path: Path, output: Path) -> Arrays:
 
 
 def feed_arrays(model: Model, arrays: Arrays, all_positions: bool, options: Generation) -> Arrays:
-    keys = _DECODER_KEYS if model.is_decoder else _LAYER_KEYS
+    keys = _DECODER_KEYS if model.is_decoder else _ENCODER_KEYS if model.is_encoder else _LAYER_KEYS
     if keys[0] not in arrays or arrays.keys() - set(keys):
         raise InputError(
             f"the input must have '{keys[0]}', and may have {', '.join(keys[1:])}; "
             f"it has {', '.join(arrays) or 'nothing'}"
         )
-    if not model.is_decoder:
+    if keys == _LAYER_KEYS:
         state = model.start(
             context=arrays.pop("context", None), context_lengths=arrays.pop("context_lengths", None)
         )
@@ -73,6 +82,10 @@ def feed_arrays(model: Model, arrays: Arrays, all_positions: bool, options: Gene
     if lengths.shape != ids.shape[:1] or lengths.min() < 0 or lengths.max() > ids.shape[1]:
         raise InputError(f"lengths must be {len(ids)} numbers from 0 to {ids.shape[1]}")
     rows = [row[:length] for row, length in zip(ids, lengths, strict=True)]
+    if model.is_encoder:
+        given = np.atleast_2d(arrays.get("token_type_ids", np.zeros_like(ids)))
+        types = [row[:length] for row, length in zip(given, lengths, strict=False)]
+        return {"last_hidden_state": model.start().feed(rows, token_type_ids=types)}
     results = {"logits": model.start().feed(rows, all_positions=all_positions)}
     if options.get("max_new_tokens") is not None:
         tokens = model.generate_tokens(rows, **options)

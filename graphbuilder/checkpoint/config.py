@@ -35,6 +35,15 @@ class Config:
         """For keys where absence and null mean different things."""
         return Config({**defaults, **self.values})
 
+    def with_aliases(self, **aliases: str) -> "Config":
+        """Each keyword is another name for a key, and overrules it, as in transformers."""
+        return Config(
+            {**self.values, **{key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}}
+        )
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
@@ -67,6 +76,12 @@ class Config:
         for key in keys:
             if self.values.get(key):
                 raise SourceError(f"{key} = {self.values[key]!r:.60} is not supported")
+
+    def require(self, **only: object) -> None:
+        """Any other value of these keys changes the arithmetic in a way that we do not follow."""
+        for key, value in only.items():
+            if self.has(key) and self.values[key] != value:
+                raise SourceError(f"{key} = {self.values[key]!r:.60} is not supported, only {value!r}")
 
     def _read(self, key: str, kind: Any, default: object) -> Any:
         value = self.values[key] if self.has(key) else default

@@ -13,17 +13,28 @@ MAX_DOCUMENT_BYTES = 1 << 26
 
 def read_document(path: Path) -> dict[str, Any]:
     """A table of keys. Files named .toml are TOML, files named .json are JSON, and others may be either."""
+    if not isinstance(document := _parsed(path), dict):
+        raise SourceError(f"{path} must hold an object of keys, not a {type(document).__name__}")
+    return document
+
+
+def read_list(path: Path) -> list[dict[str, Any]]:
+    if not isinstance(document := _parsed(path), list) or not all(
+        isinstance(item, dict) for item in document
+    ):
+        raise SourceError(f"{path} must hold a list of objects")
+    return document
+
+
+def _parsed(path: Path) -> object:
     # Only comments and names can hold other bytes than ASCII, so a legacy code page does no harm.
     text = read_text(path, errors="replace")
     suffix = path.suffix.lower()
     is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
     try:
-        document = json.loads(text, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(text)
+        return json.loads(text, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SourceError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
-    if not isinstance(document, dict):
-        raise SourceError(f"{path} must hold an object of keys, not a {type(document).__name__}")
-    return document
 
 
 def read_text(path: Path, *, errors: str = "strict") -> str:

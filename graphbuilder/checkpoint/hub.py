@@ -9,6 +9,12 @@ from graphbuilder.core.errors import SourceError
 from graphbuilder.core.source import TEXT_FILES
 
 _SETTINGS = ["config.json", "generation_config.json", *TEXT_FILES]
+_SETTINGS += [
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*Pooling/config.json",
+]
 _SAFE_WEIGHTS = ["model.safetensors*", "model-*.safetensors", "diffusion_pytorch_model.safetensors*"]
 _PICKLED_WEIGHTS = ["pytorch_model.bin*", "pytorch_model-*.bin"]
 _FILE_SUFFIXES = (".toml", ".json", ".safetensors", ".npz", ".bin", ".onnx")

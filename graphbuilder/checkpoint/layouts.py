@@ -1,7 +1,8 @@
 """Gives a checkpoint's weights neutral names, and takes fused ones apart by meaning."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -26,6 +27,21 @@ class Renamer:
     def move(self, old: str, new: str) -> None:
         for part, weight in self._pop(old).items():
             self._put(f"{new}.{part}", weight)
+
+    def move_in_layers(self, count: int, modules: Mapping[str, str], *, within: str = "layers") -> None:
+        """In the order given, since one module's new name may be another's old one."""
+        for index in range(count):
+            for old, new in modules.items():
+                self.move(f"{within}.{index}.{old}", f"layers.{index}.{new}")
+
+    def drop(self, *prefixes: str) -> None:
+        self.weights = {name: w for name, w in self.weights.items() if not name.startswith(prefixes)}
+
+    def add_one_to_norms(self) -> None:
+        """For a family that stores each norm's gain less one."""
+        for name, weight in self.weights.items():
+            if name.endswith("norm.weight"):
+                self.weights[name] = replace(weight, read=partial(_plus_one, weight))
 
     def transpose(self, module: str) -> None:
         """For a weight stored [in, out]."""
@@ -52,7 +68,12 @@ class Renamer:
         self, old: str, scope: str, spec: AttentionSpec, *, per_head: bool, parts: str = "qkv"
     ) -> None:
         """`per_head` is the layout q0 k0 v0 q1 k1 v1 ...; the other is all of Q, then K, then V."""
-        sizes = [(spec.heads if part == "q" else spec.kv_heads) * spec.head_dim for part in parts]
+        widths = {
+            "q": spec.heads * spec.head_dim,
+            "k": spec.kv_heads * spec.head_dim,
+            "v": spec.kv_heads * spec.value_dim,
+        }
+        sizes = [widths[part] for part in parts]
         self.unstack(
             old, [f"{scope}{part}_proj" for part in parts], sizes, repeats=spec.kv_heads if per_head else 1
         )
@@ -83,3 +104,7 @@ class Renamer:
 def _whole(weight: Weight) -> Floats:
     """Columns cannot be read without their rows, so the matrix in hand is kept."""
     return weight.numpy()
+
+
+def _plus_one(weight: Weight, start: int, stop: int) -> Floats:
+    return weight.read(start, stop) + np.float32(1)

@@ -53,10 +53,12 @@ def locate(source: str | PathLike[str], revision: str | None = None, *, weights:
     return Location(folder, name, folder.name)
 
 
-def refuse_quantized(config: Config) -> None:
+def refuse_quantized(config: Config, *, but: str | None = None) -> None:
     for key in ("quantization_config", "compression_config", "quantization", "quantization_bit"):
         if settings := config.values.get(key):
             method = settings.get("quant_method", key) if isinstance(settings, dict) else key
+            if method == but:
+                continue
             raise SourceError(
                 f"the checkpoint is pre-quantized ({method}); build from the unquantized one, with --quantize"
             )

@@ -4,25 +4,37 @@ import json
 import math
 import re
 import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.documents import read_document
-from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.weights import Floats, Weight
 
 _FLOATS = {"F64": np.dtype(np.float64), "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 # Stored by some checkpoints, but derived from the config: rotary frequencies and causal masks.
-_BUFFER = re.compile(r"(^|\.)(inv_freq|masked_bias|position_ids|(attn|crossattention|transformer)\.bias)$")
+_BUFFER = re.compile(
+    r"(^|\.)(inv_freq|masked_bias|position_ids|token_type_ids|(attn|crossattention|transformer)\.bias)$"
+)
 _ENTRY_FILES = [
     f"{stem}{index}"
     for stem in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
     for index in ("", ".index.json")
 ]
+
+
+@dataclass(frozen=True)
+class Codes(Weight):
+    """A tensor of bytes, which mean nothing without their scales. `raw(start, stop)` gives its rows."""
+
+    raw: Callable[[int, int], NDArray[Any]] = field(kw_only=True)
 
 
 def read_weights(path: Path) -> dict[str, Weight]:
@@ -87,19 +99,25 @@ def _read_safetensors(path: Path) -> dict[str, Weight]:
     weights = {}
     for name, entry in header.items():
         shape, offset = tuple(entry["shape"]), 8 + length + entry["data_offsets"][0]
-        dtype = _FLOATS.get(entry["dtype"])
-        read = (
-            partial(_read_rows, path, offset, dtype, shape)
-            if dtype
-            else partial(_refuse, name, entry["dtype"])
-        )
-        weights[name] = Weight(name, shape, read)
+        refuse = partial(_refuse, name, entry["dtype"])
+        if dtype := _FLOATS.get(entry["dtype"]):
+            weights[name] = Weight(name, shape, partial(_read_floats, path, offset, dtype, shape))
+        elif entry["dtype"] == "U8":
+            weights[name] = Codes(name, shape, refuse, raw=partial(_read_rows, path, offset, UINT8, shape))
+        else:
+            weights[name] = Weight(name, shape, refuse)
     return weights
+
+
+def _read_floats(
+    path: Path, offset: int, dtype: DType, shape: tuple[int, ...], start: int, stop: int
+) -> Floats:
+    return _read_rows(path, offset, dtype, shape, start, stop).astype(np.float32, copy=False)
 
 
 def _read_rows(
     path: Path, offset: int, dtype: DType, shape: tuple[int, ...], start: int, stop: int
-) -> Floats:
+) -> NDArray[Any]:
     row = math.prod(shape[1:])
     try:
         raw = np.fromfile(
@@ -108,7 +126,7 @@ def _read_rows(
             (stop - start) * row * dtype.itemsize,
             offset=offset + start * row * dtype.itemsize,
         )
-        return raw.view(dtype).astype(np.float32, copy=False).reshape(stop - start, *shape[1:])
+        return raw.view(dtype).reshape(stop - start, *shape[1:])
     except (OSError, ValueError):
         raise SourceError(f"{path} changed or vanished while it was being read") from None
 

@@ -25,6 +25,13 @@ class Lowering(Record):
     declined: dict[str, str] = Field(default_factory=dict)
 
 
+class RecordedMods(Record):
+    """A build's `score_mod` and `mask_mod`, each traced into an ONNX model of its own, in base64."""
+
+    score_mod: str | None = None
+    mask_mod: str | None = None
+
+
 class Probe(Record):
     """Channels `start` to `stop` of `value` are the result of `step`, from its `first_channel` on."""
 

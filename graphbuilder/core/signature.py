@@ -11,13 +11,22 @@ from pydantic import Field, model_validator
 
 from graphbuilder.core.dtypes import PRECISIONS
 from graphbuilder.core.records import Record
-from graphbuilder.core.specs import MAX_VOCABULARY, AttentionSpec, HeadCount, Length, Precision, Width
+from graphbuilder.core.specs import (
+    MAX_VOCABULARY,
+    AttentionSpec,
+    Encoding,
+    HeadCount,
+    Length,
+    Precision,
+    Width,
+)
 
 
 class Role(StrEnum):
     """Each value is also the name that the builder gives the tensor. docs/format.md has their shapes."""
 
     TOKEN_IDS = "input_ids"
+    TOKEN_TYPES = "token_type_ids"
     VECTORS = "x"
     CONTEXT = "context"
     CONTEXT_LENGTHS = "context_lengths"
@@ -28,6 +37,7 @@ class Role(StrEnum):
     LENGTHS = "lengths"
     TOTAL_LENGTH = "total_length"
     LOGIT_POSITIONS = "logit_positions"
+    EVICTED = "evicted"
     # The same, for a growing cache.
     ATTENTION_MASK = "attention_mask"
     POSITION_IDS = "position_ids"
@@ -35,6 +45,7 @@ class Role(StrEnum):
     LOGITS = "logits"
     NEXT_TOKEN = "next_token"
     OUTPUT_VECTORS = "y"
+    HIDDEN_STATES = "last_hidden_state"
     PROBABILITIES = "probabilities"
 
 
@@ -42,13 +53,18 @@ class Role(StrEnum):
 LOCAL_TOKENS = "local"  # a rank's share of a step's tokens, under sequence parallelism
 WANTED_TOKENS = "wanted"  # the tokens whose logits are asked for
 CONTEXT_TOKENS = "context_seq"
+# A windowed cache keeps this many tokens more than its window, so that a state can rewind by as many.
+REWIND_TOKENS = 32
 
 
 class Signature(Record):
-    """A model takes token ids and gives logits if it has a `vocab_size`, and otherwise vectors of `width`."""
+    """A model takes token ids and gives logits if it has a `vocab_size`. Otherwise it gives vectors of `width`:
+    from token ids if it has an `encoding`, and else from such vectors.
+    """
 
     vocab_size: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] | None = None
     width: Width | None = None
+    encoding: Encoding | None = None
     # It keeps a KV cache, so each step continues the one before.
     causal: bool
     max_length: Length
@@ -69,6 +85,11 @@ class Signature(Record):
             raise ValueError("a model takes either token ids (vocab_size) or vectors (width)")
         return self
 
+    @property
+    def input_vocabulary(self) -> int | None:
+        """How many token ids there are, if it takes any."""
+        return self.encoding.vocab_size if self.encoding else self.vocab_size
+
     @staticmethod
     def of_attention(spec: AttentionSpec) -> "Signature":
         shared = ("causal", "max_length", "context_size", "heads", "mask", "head_mask", "probabilities")
@@ -80,6 +101,10 @@ class Signature(Record):
         )
 
 
+# The caches of one pool have one capacity.
+Pool = Literal["self", "window", "cross"]
+
+
 class CacheEntry(Record):
     """One layer's keys and values on one rank, each [batch, heads, capacity, head_dim]."""
 
@@ -89,17 +114,31 @@ class CacheEntry(Record):
     heads: int
     head_dim: int
     dtype: Precision | Literal["int8"]
+    # The size of a value, if it differs. It is 0 where the keys serve as the values too.
+    value_dim: int | None = None
+    # If set, older tokens may be evicted.
+    window: int | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The head size of each tensor that it has."""
+        if self.value_dim == 0:
+            return {"key": self.head_dim}
+        return {"key": self.head_dim, "value": self.value_dim or self.head_dim}
+
+    @property
+    def pool(self) -> Pool:
+        return "window" if self.window else self.kind
 
     def names(self) -> list[tuple[str, str]]:
         """The input and the output, of the keys and then of the values."""
-        return [(f"past_key_values.{self.index}.{p}", f"present.{self.index}.{p}") for p in ("key", "value")]
+        return [(f"past_key_values.{self.index}.{p}", f"present.{self.index}.{p}") for p in self.sizes]
 
     def scale_names(self) -> list[str]:
         """The initializers [1, heads, 1, head_dim] that scale an int8 cache's keys and values."""
-        return [f"cache_scales.{self.index}.{part}.heads_from_{self.first_head}" for part in ("key", "value")]
+        return [f"cache_scales.{self.index}.{part}.heads_from_{self.first_head}" for part in self.sizes]
 
     @property
     def bytes_per_token(self) -> int:
-        return (
-            2 * self.heads * self.head_dim * (1 if self.dtype == "int8" else PRECISIONS[self.dtype].itemsize)
-        )
+        itemsize = 1 if self.dtype == "int8" else PRECISIONS[self.dtype].itemsize
+        return self.heads * sum(self.sizes.values()) * itemsize

@@ -10,6 +10,7 @@ from graphbuilder.core.records import Record
 MAX_WIDTH = 1 << 18
 MAX_HEADS = 1 << 12
 MAX_LAYERS = 1 << 10
+MAX_EXPERTS = 1 << 12
 MAX_LENGTH = 1 << 24
 MAX_VOCABULARY = 1 << 22
 MAX_MATRIX_ELEMENTS = 1 << 33
@@ -28,8 +29,11 @@ NOT_BOOLEAN = BeforeValidator(_not_boolean)
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), NOT_BOOLEAN]
 HeadCount = Annotated[int, Field(ge=1, le=MAX_HEADS), NOT_BOOLEAN]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH), NOT_BOOLEAN]
+ExpertCount = Annotated[int, Field(ge=1, le=MAX_EXPERTS), NOT_BOOLEAN]
+Vocabulary = Annotated[int, Field(ge=1, le=MAX_VOCABULARY)]
 Positive = Annotated[float, Field(gt=0), NOT_BOOLEAN]
 Precision = Literal["fp32", "fp16", "bf16"]
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
@@ -110,6 +114,19 @@ class RotarySpec(Record):
         return None
 
 
+class LatentSpec(Record):
+    """DeepSeek's latent attention: every head's key and value are made from one vector of `kv_rank`.
+
+    The last `rotary_dim` channels of a head are turned, and all heads share those of the key. With `q_rank`,
+    the queries pass through a narrow vector too.
+    """
+
+    kv_rank: Width
+    rotary_dim: Width
+    q_rank: Width | None = None
+    eps: Positive = 1e-6
+
+
 def _default_head_dim(fields: dict[str, Any]) -> int:
     return int(fields.get("hidden_size", 1) // fields.get("heads", 1))
 
@@ -121,6 +138,7 @@ class AttentionSpec(Record):
     heads: HeadCount
     kv_heads: HeadCount = Field(default_factory=lambda fields: fields.get("heads", 1))
     head_dim: Width = Field(default_factory=_default_head_dim)
+    v_head_dim: Width | None = None
     context_size: Width | None = None
     causal: bool = Field(default_factory=lambda fields: fields.get("context_size") is None)
     max_length: Length = DEFAULT_MAX_LENGTH
@@ -131,11 +149,38 @@ class AttentionSpec(Record):
     softcap: Positive | None = None
     qk_norm: bool = False
     qk_norm_eps: Positive = 1e-6
+    qk_norm_over: Literal["head", "width"] = "head"
+    alibi: bool = False
+    sinks: bool = False
     mask: Literal["additive", "boolean"] | None = None
     head_mask: bool = False
     probabilities: bool = False
     cache_dtype: Precision | None = None
     rotary: RotarySpec | None = None
+    latent: LatentSpec | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+    @property
+    def as_cached(self) -> "AttentionSpec":
+        """The layer as its cache sees it.
+
+        Latent attention is multi-query attention there, on one vector that is both key and value: the rotary
+        channels, then the latent.
+        """
+        if self.latent is None or self.rotary is None:
+            return self
+        size = self.latent.rotary_dim + self.latent.kv_rank
+        return self.replace(
+            kv_heads=1,
+            head_dim=size,
+            v_head_dim=None,
+            scale=self.scale or self.head_dim**-0.5,
+            rotary=self.rotary.replace(fraction=self.latent.rotary_dim / size),
+            latent=None,
+        )
 
     @field_validator("qkv_bias", mode="before")
     @classmethod
@@ -155,14 +200,30 @@ class AttentionSpec(Record):
             )
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        if self.heads * self.head_dim > MAX_WIDTH:
+        if (widest := self.heads * max(self.head_dim, self.value_dim)) > MAX_WIDTH:
             raise ValueError(f"heads x head_dim is past the limit of {MAX_WIDTH}")
-        _check_matrix(self.heads * self.head_dim, max(self.hidden_size, self.context_size or 0))
-        if self.context_size and (self.causal or self.rotary or self.window):
-            raise ValueError("cross attention (context_size) cannot be causal, or have rotary or a window")
-        if self.rotary and (problem := self.rotary.problem(self.head_dim, self.max_length)):
+        _check_matrix(widest, max(self.hidden_size, self.context_size or 0))
+        if self.context_size and (self.causal or self.rotary or self.window or self.alibi):
+            raise ValueError(
+                "cross attention (context_size) cannot be causal, or have rotary or a window or ALiBi"
+            )
+        if self.qk_norm_over != "head" and not self.qk_norm:
+            raise ValueError("qk_norm_over needs qk_norm = true")
+        if self.latent:
+            self._check_latent(self.latent)
+        turned = self.latent.rotary_dim if self.latent else self.head_dim
+        if self.rotary and (problem := self.rotary.problem(turned, self.max_length)):
             raise ValueError(problem)
         return self
+
+    def _check_latent(self, latent: LatentSpec) -> None:
+        if self.rotary is None or self.rotary.fraction != 1 or latent.rotary_dim >= self.head_dim:
+            raise ValueError(
+                "latent attention needs rotary with no fraction, and a rotary_dim below head_dim"
+            )
+        if self.kv_heads != self.heads or self.qk_norm:
+            raise ValueError("latent attention has no kv_heads of its own, and no qk_norm")
+        _check_matrix(self.heads * (self.head_dim + self.value_dim), max(latent.kv_rank, latent.q_rank or 0))
 
 
 class NormSpec(Record):
@@ -187,25 +248,84 @@ class MLPSpec(Record):
         return self
 
 
-class DecoderSpec(Record):
-    """A pre-norm decoder. `layers` has one entry a layer, since windows and scales may differ.
+class ClampedGate(Record):
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), with g at most `limit`, and u within ±`limit`."""
 
-    Its weights, with every matrix stored [out, in]:
-    `embed_tokens.weight`, `embed_positions.weight`, `norm`, `lm_head.weight` (unless tied), and under
-    `layers.N.`: `input_layernorm`, `self_attn.{q,k,v,o}_proj`, `self_attn.{q,k}_norm`,
-    `post_attention_layernorm` and `mlp.{gate,up,down}_proj`.
+    alpha: Positive
+    limit: Positive
+
+
+class ExpertsSpec(Record):
+    """A mixture of `count` gated MLPs, of which a router picks `chosen` for each token.
+
+    An expert's weight is its softmax or sigmoid score, over the sum of the chosen ones if `normalize`, times
+    `scale`. Sigmoid scores get a learned bias for the choice alone, which is made within the `chosen_groups`
+    of `groups` whose two best scores are highest. An MLP of `shared_size` takes every token.
+    """
+
+    mlp: MLPSpec
+    count: ExpertCount
+    chosen: ExpertCount
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: Positive = 1.0
+    groups: ExpertCount = 1
+    chosen_groups: ExpertCount = 1
+    router_bias: bool = False
+    shared_size: Width | None = None
+    clamped: ClampedGate | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        group_size, left_over = divmod(self.count, self.groups)
+        if left_over or self.chosen_groups > self.groups or (self.groups > 1 and group_size < 2):
+            raise ValueError(
+                f"cannot choose {self.chosen_groups} of {self.groups} groups of {self.count} experts"
+            )
+        if self.chosen > (eligible := group_size * self.chosen_groups):
+            raise ValueError(f"cannot choose {self.chosen} experts among {eligible}")
+        if not self.mlp.gated or (self.groups > 1 and self.scoring != "sigmoid"):
+            raise ValueError("experts must be gated MLPs, and groups of them need sigmoid scoring")
+        return self
+
+
+class DecoderSpec(Record):
+    """A decoder. `layers` has one entry a layer, since windows, rotary and scales may differ.
+
+    Attention and the MLP each have a norm before them with `input_norms`, and after them with `output_norms`.
+    A `parallel` MLP reads the layer's input, and not attention's result. docs/architecture.md names the
+    weights.
     """
 
     family: str
-    vocab_size: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)]
+    vocab_size: Vocabulary
     hidden_size: Width
     max_length: Length
     learned_positions: Length | None = None
+    embedding_scale: Positive = 1.0
+    embedding_norm: bool = False
     norm: NormSpec
+    input_norms: bool = True
+    output_norms: bool = False
+    parallel: Literal["one norm", "two norms"] | None = None
+    residual_scale: Positive = 1.0
     final_norm: bool = True
     tied: bool
+    logit_scale: Positive = 1.0
+    logit_softcap: Positive | None = None
     mlp: MLPSpec
+    # They replace the MLP in `expert_layers`.
+    experts: ExpertsSpec | None = None
+    expert_layers: tuple[int, ...] = ()
     layers: Annotated[tuple[AttentionSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+
+    def experts_in(self, layer: int) -> ExpertsSpec | None:
+        return self.experts if layer in self.expert_layers else None
+
+    def with_max_length(self, length: int) -> Self:
+        return self.replace(
+            max_length=length, layers=[layer.replace(max_length=length) for layer in self.layers]
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -215,6 +335,44 @@ class DecoderSpec(Record):
                 f"max_length {self.max_length} is past the model's {self.learned_positions} learned positions"
             )
         return self
+
+
+class Encoding(Record):
+    """What an encoder takes and gives, and how text reaches it and its results are pooled."""
+
+    vocab_size: Vocabulary
+    token_types: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] = 1
+    # RoBERTa counts positions from after this token's id, and skips the token itself.
+    padding_token: Annotated[int, Field(ge=0)] | None = None
+    # The outputs of its classifier, if it has one.
+    labels: Width | None = None
+    # Several are put end to end.
+    pooling: tuple[Pooling, ...] = ("mean",)
+    normalize: bool = False
+    # Longer texts are cut to this many tokens, if that is fewer than the model can take.
+    text_length: Length | None = None
+    lower_case: bool = False
+    prompt: str = ""
+
+
+class EncoderSpec(Record):
+    """BERT: learned positions, and a norm after each residual sum."""
+
+    family: str
+    hidden_size: Width
+    max_length: Length
+    learned_positions: Length
+    norm: NormSpec
+    mlp: MLPSpec
+    layers: Annotated[tuple[AttentionSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    encoding: Encoding
+
+    def with_max_length(self, length: int) -> Self:
+        if length > self.max_length:
+            raise self.error_type(
+                f"max_length {length} is past the model's {self.max_length} learned positions"
+            )
+        return self.replace(max_length=length)
 
 
 def _check_matrix(rows: int, columns: int) -> None:

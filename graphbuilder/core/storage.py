@@ -12,6 +12,10 @@ from graphbuilder.core.weights import Floats, Rounding, Segment, Storage, Weight
 
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
+# These stay in floats: they are small and sensitive, or no quantized kernel multiplies by them.
+_IN_FLOATS = re.compile(
+    r"^(embed_positions|embed_types|pooler|classifier)\.|(\.router|(^|\.)kv_b_proj)\.weight$"
+)
 _MLP_LAYER = re.compile(r"(?:^|\.)(\d+)\.mlp\.")
 # The norm whose result a matrix multiplies, by their names.
 _NORMS = {
@@ -48,8 +52,10 @@ def storage_of(
     Under int4, three parts keep 8 bits, because they matter most for their size.
     """
     quantize, rows = options.quantize, weight.height
-    if quantize is None or len(weight.shape) != 2 or name == "embed_positions.weight":
+    if quantize is None or len(weight.shape) != 2 or _IN_FLOATS.search(name):
         return []
+    if ".experts." in name:
+        return [(range(rows), quantize)]
     if rows == vocab_size:
         # Tokenizers number the common tokens first.
         return [(range(rows // 8), "int8"), (range(rows // 8, rows), quantize)]

@@ -119,6 +119,14 @@ class Weight:
             tuple(segments),
         )
 
+    def rows_of_each(self, count: int, share: range) -> "Weight":
+        """The same rows of each of its `count` equal parts."""
+        size = self.height // count
+        if len(share) == size:
+            return self
+        parts = [self.rows(range(i * size + share.start, i * size + share.stop)) for i in range(count)]
+        return Weight.stack(f"{self.name}[{share.start}:{share.stop} of each {size}]", parts)
+
     def columns(self, share: range) -> "Weight":
         if len(share) == self.shape[1]:
             return self

@@ -1,6 +1,7 @@
 """`gb.build`: opens a source, traces every rank's graph, and writes them to a folder."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +17,7 @@ from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
 from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 
 
 def build(
@@ -39,11 +41,14 @@ def build(
     weights: str | PathLike[str] | None = None,
     prefix: str | None = None,
     attention: MakeAttention | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     force: bool = False,
 ) -> Path:
     """Writes a build folder and returns its path. The keywords are the flags of `graphbuilder build`.
 
     `attention(spec, weights)` makes the layer that replaces each `layers.Attention` of a checkpoint.
+    `score_mod` and `mask_mod` are those of `ops.attention`, for every self-attention layer.
     """
     # Their defaults depend on the other options.
     chosen = {"target": target, "dtype": dtype, "cache": cache}
@@ -65,23 +70,29 @@ def build(
         model = open_source(
             source, weights=weights, prefix=prefix, max_length=options.max_length, attention=attention
         )
-        if options.runtime_generates and model.signature.vocab_size is None:
+        signature = model.signature
+        is_taken = signature.input_vocabulary if runtime == "transformers.js" else signature.vocab_size
+        if options.runtime_generates and not is_taken:
             raise OptionError(
                 f"{runtime} runs only language models; for a layer, use --runtime onnxruntime-X.Y"
             )
-        _compile(model, options, staging, text)
+        _compile(replace(model, score_mod=score_mod, mask_mod=mask_mod), options, staging, text)
     return Path(output)
 
 
 def _compile(model: Definition, options: Options, folder: Path, text: str | None = None) -> Path:
-    stored = with_storage(model.weights, options, model.signature.vocab_size)
+    stored = with_storage(model.weights, options, model.signature.input_vocabulary)
 
-    def trace(weights: Weights, cache_scales: Mapping[int, Floats] | None = None) -> list[Graph]:
+    def trace(weights: Weights, cache_scales: Mapping[int, Sequence[Floats]] | None = None) -> list[Graph]:
         return [trace_rank(model, weights, options, rank, cache_scales) for rank in range(options.ranks)]
 
     # Traced first, so that a model which cannot be built is refused before it is calibrated.
     graphs = trace(stored)
     stored.check_all_taken()
+    if (model.score_mod or model.mask_mod) and not any(graph.model.mods_taken for graph in graphs):
+        raise OptionError(
+            "score_mod and mask_mod apply to self attention by layers.Attention, and this model has none"
+        )
     if not (options.calibrate or options.cache_dtype):
         write_build(folder, model, options, graphs)
         return folder

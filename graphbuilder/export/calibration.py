@@ -73,8 +73,8 @@ def calibrated(model: Definition, stored: Weights, rows: Rows, scratch: Path) ->
     return Weights(entries)
 
 
-def cache_scales(model: Definition, scratch: Path) -> dict[int, Floats]:
-    """By cache, a scale for each channel [2, kv_heads, head_dim], from the keys and values of a sample."""
+def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
+    """By cache, a scale for each channel [kv_heads, head_dim] of the keys and of the values, from a sample."""
     signature, random = model.signature, np.random.default_rng(0)
     if not signature.causal:
         raise OptionError("--cache-dtype needs a causal model, which has a KV cache")
@@ -90,13 +90,13 @@ def cache_scales(model: Definition, scratch: Path) -> dict[int, Floats]:
     scales = {}
     for observed in observe(model, rows, scratch, moments=False):
         for index, seen in observed.caches.items():
-            held = np.concatenate(seen, axis=2)
+            parts = [np.concatenate(part, axis=1) for part in zip(*seen, strict=True)]
             # At later positions, rotary may turn the whole of a pair of key channels into either one.
+            keys = parts[0]
             for first, second in observed.rotary_pairs.get(index, ()):
-                held[0, ..., first] = held[0, ..., second] = np.hypot(
-                    held[0, ..., first], held[0, ..., second]
-                )
-            scales[index] = np.abs(held).max(axis=2) * np.float32(_HEADROOM / 127) + np.float32(1e-8)
+                keys[..., first] = keys[..., second] = np.hypot(keys[..., first], keys[..., second])
+            step = np.float32(_HEADROOM / 127)
+            scales[index] = [np.abs(part).max(axis=1) * step + np.float32(1e-8) for part in parts]
     return scales
 
 

@@ -11,12 +11,21 @@ from graphbuilder.models import Definition
 GENAI_CONFIG = "genai_config.json"
 
 
+def has_usual_caches(rank: RankEntry) -> bool:
+    """The ecosystem's configs assume that layers 0, 1, ... each have keys and values of one shape."""
+    shapes = {(cache.heads, cache.head_dim, cache.value_dim) for cache in rank.caches}
+    in_order = [cache.index for cache in rank.caches] == [*range(len(rank.caches))]
+    return in_order and len(shapes) == 1 and rank.caches[0].value_dim is None
+
+
 def cache_layout(rank: RankEntry) -> dict[str, int]:
-    """As the ecosystem's configs state it. They assume that layers 0, 1, ... each have the same cache."""
-    shapes = {(cache.heads, cache.head_dim) for cache in rank.caches}
-    if len(shapes) != 1 or [cache.index for cache in rank.caches] != [*range(len(rank.caches))]:
-        raise OptionError("this runtime needs a KV cache of one shape in every layer")
-    ((kv_heads, head_dim),) = shapes
+    """As the ecosystem's configs state it."""
+    if not has_usual_caches(rank):
+        raise OptionError(
+            "this runtime needs a KV cache of one shape in every layer, with keys and values of one size; "
+            "use --runtime onnxruntime-X.Y"
+        )
+    kv_heads, head_dim = rank.caches[0].heads, rank.caches[0].head_dim
     heads = len(range(*rank.query_heads)) if rank.query_heads else kv_heads
     return {
         "hidden_size": heads * head_dim,

@@ -1,6 +1,6 @@
 """Traces one rank's graph: the inputs and outputs that a signature calls for, around the forward function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -10,9 +10,11 @@ from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import ECOSYSTEM_AXES
 from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature
+from graphbuilder.core.specs import Encoding
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
+from graphbuilder.ops.arithmetic import cumulative_sum, reduce_sum
 from graphbuilder.ops.padding import real_tokens_first
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.saving import operands
@@ -24,13 +26,14 @@ def trace_rank(
     weights: Weights,
     options: Options,
     rank: int,
-    cache_scales: Mapping[int, Floats] | None = None,
+    cache_scales: Mapping[int, Sequence[Floats]] | None = None,
 ) -> Graph:
     with Graph(
         options.graph_target, dtype=options.dtype, quantize=options.quantize, mesh=options.mesh(rank)
     ) as graph:
         graph.model.signature = signature = definition.signature
         graph.model.cache_scales = cache_scales or {}
+        graph.model.score_mod, graph.model.mask_mod = definition.score_mod, definition.mask_mod
         with graph.model.mixing_tokens():
             inputs, places = _declare_inputs(graph, signature, options)
         with inputs.tokens.of_the_model():
@@ -71,6 +74,8 @@ def _declare_inputs(
     graph: Graph, signature: Signature, options: Options
 ) -> tuple[ModelInputs, Tensor | None]:
     """Also where each token went, if the tokens had to be moved."""
+    if signature.encoding:
+        return _declare_encoder_inputs(graph, signature.encoding)
     if signature.width is None:
         x = graph.input(Role.TOKEN_IDS, "int64", ["batch", "seq"])
     else:
@@ -102,6 +107,22 @@ def _declare_inputs(
     return ModelInputs(tokens.split(x), tokens, context, mask, head_mask), places
 
 
+def _declare_encoder_inputs(graph: Graph, encoding: Encoding) -> tuple[ModelInputs, Tensor]:
+    """Those of transformers, with padding anywhere."""
+    ids, mask = (
+        graph.input(role, "int64", ["batch", "seq"]) for role in (Role.TOKEN_IDS, Role.ATTENTION_MASK)
+    )
+    types = graph.input(Role.TOKEN_TYPES, "int64", ["batch", "seq"]) if encoding.token_types > 1 else ids * 0
+    order, places = real_tokens_first(mask)
+    positions = order
+    if encoding.padding_token is not None:
+        counted = ops.cast(ids != encoding.padding_token, "int64")
+        positions = ops.take(cumulative_sum(counted) * counted + encoding.padding_token, order)
+    tokens = Tokens("batch", "seq", lengths=ops.reshape(reduce_sum(mask), ("batch",)))
+    ids, types = (tokens.split(ops.take(x, order)) for x in (ids, types))
+    return ModelInputs(ids, tokens, positions=tokens.split(positions), token_types=types), places
+
+
 def _declare_growing_step(graph: Graph, options: Options) -> tuple[ops.Step, Tensor, Tensor]:
     """The step, the order that moves its padding to the right, and the inverse of that order."""
     mask = graph.input(Role.ATTENTION_MASK, "int64", ["batch", "total"])
@@ -117,6 +138,11 @@ def _declare_output(
 ) -> None:
     tokens, signature = inputs.tokens, graph.model.signature
     assert signature is not None
+    if signature.encoding and places is not None:
+        graph.output(
+            role, ops.cast(y if role == Role.LOGITS else ops.take(tokens.join(y), places), "float32")
+        )
+        return
     if role == Role.OUTPUT_VECTORS:
         if not isinstance(y, Tensor) or y.shape != inputs.x.shape:
             graph.refuse("Block", "forward must return a tensor of its input's shape", inputs.x, y)

@@ -31,8 +31,8 @@ class Observed:
     """Of one layer. `moments` has the sum of x.T @ x, for the matrices that share each input x."""
 
     moments: dict[tuple[str, ...], Floats] = field(default_factory=dict)
-    # By index, each row's [2, kv_heads, tokens, head_dim].
-    caches: dict[int, list[Floats]] = field(default_factory=dict)
+    # By index, each row's keys and values [kv_heads, tokens, head_dim].
+    caches: dict[int, list[list[Floats]]] = field(default_factory=dict)
     rotary_pairs: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
 
@@ -84,7 +84,7 @@ def observe(
                 relayed[index] = relay.outgoing
                 for cache in (cache for cache in graph.model.caches if cache.kind == "self" and not moments):
                     observed.caches.setdefault(cache.index, []).append(
-                        np.array([values[name].read()[0] for name, _ in cache.names()])
+                        [values[name].read()[0] for name, _ in cache.names()]
                     )
                 for name, inputs in waiting.items():
                     inputs.append(values[name].read().reshape(-1, values[name].shape[-1]).copy())
@@ -121,6 +121,7 @@ def _run(program: Program, graph: Graph, row: NDArray[Any], *, every_position: b
         Role.TOKEN_IDS: row[None],
         Role.VECTORS: row[None],
         Role.PAST_LENGTHS: [0],
+        Role.EVICTED: [0],
         Role.LENGTHS: [count],
         Role.TOTAL_LENGTH: [count],
         Role.LOGIT_POSITIONS: [np.arange(count) if every_position else [0]],

@@ -34,12 +34,12 @@ def side_files(
         {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {},
         model.text_files,
     )
-    # The config only tells it how to drive the graph, and every family's graph is driven as Llama's is.
+    # The config only tells it how to drive the graph, and every decoder's graph is driven as Llama's is.
+    kind = {"model_type": model.name} if signature.encoding else {"model_type": "llama", **cache_layout(rank)}
     config = {
-        "model_type": "llama",
-        "vocab_size": signature.vocab_size,
+        **kind,
+        "vocab_size": signature.input_vocabulary,
         "max_position_embeddings": signature.max_length,
-        **cache_layout(rank),
         **stops,
         "transformers.js_config": {
             "dtype": _DTYPES[options.dtype, options.quantize][0],

@@ -12,6 +12,7 @@ from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.target import Feature, lowest_onnxruntime
 from graphbuilder.export import genai, transformers_js
 from graphbuilder.export.graphs import axis_names, reads_context_every_step
+from graphbuilder.export.recording import record_mods
 from graphbuilder.folder.manifest import MANIFEST, FileEntry, Manifest, RankEntry, span
 from graphbuilder.models import Definition
 from graphbuilder.tracing.data_file import DataFile
@@ -20,6 +21,7 @@ from graphbuilder.tracing.saving import Traced, with_bodies
 
 
 def write_build(folder: Path, model: Definition, options: Options, graphs: Sequence[Graph]) -> None:
+    mods = record_mods(model.score_mod, model.mask_mod)
     traced = [graph.traced() for graph in graphs]
     ranks = _rank_entries(options, graphs, traced)
     signature = _signature(model.signature, graphs)
@@ -43,8 +45,9 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         lowest_onnxruntime=str(lowest_onnxruntime(features)),
         batched_chunks=not has_group_query or Feature.GQA_QUERY_LENGTHS in features,
         signature=signature,
-        inputs={role: role.value for role in Role if role in graphs[0].inputs},
+        inputs={role: role.value for role in Role if any(role in graph.inputs for graph in graphs)},
         outputs={role: role.value for role in Role if role in graphs[0].outputs},
+        mods=mods,
         storage=_storage(traced),
         stop_tokens=model.stop_tokens,
         ranks=ranks,
@@ -106,7 +109,7 @@ def _runtime_files(
         1,
         None,
     )
-    if options.runtime == "genai" or (suits_genai and signature.vocab_size and rank.caches):
+    if options.runtime == "genai" or (suits_genai and signature.vocab_size and genai.has_usual_caches(rank)):
         return {genai.GENAI_CONFIG: genai.genai_config(model, signature, options, rank)}
     return {}
 

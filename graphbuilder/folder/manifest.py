@@ -5,13 +5,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from graphbuilder.core.annotations import Lowering
+from graphbuilder.core.annotations import Lowering, RecordedMods
 from graphbuilder.core.errors import DamageError
 from graphbuilder.core.options import Options
 from graphbuilder.core.records import Record
 from graphbuilder.core.signature import CacheEntry, Role, Signature
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
 from graphbuilder.core.weights import Storage
 
 FORMAT_VERSION = 2
@@ -50,7 +50,10 @@ class RankEntry(Record):
 
 
 class Manifest(Record):
-    """`decoder` or `attention` has the spec of a built-in model. The runtime reads neither."""
+    """`decoder`, `encoder` or `attention` has the spec of a built-in model.
+
+    The runtime reads none of them.
+    """
 
     error_type = DamageError
 
@@ -67,7 +70,9 @@ class Manifest(Record):
     inputs: dict[Role, str]
     outputs: dict[Role, str]
     decoder: DecoderSpec | None = None
+    encoder: EncoderSpec | None = None
     attention: AttentionSpec | None = None
+    mods: RecordedMods | None = None
     # For each quantized weight, how many of its rows are stored in each way, from the first.
     storage: dict[str, dict[Storage, int]] = Field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()

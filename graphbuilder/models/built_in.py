@@ -1,4 +1,4 @@
-"""The definitions of the built-in models: a checkpoint's decoder, and a lone attention layer."""
+"""The definitions of the built-in models: a checkpoint's decoder or encoder, and a lone attention layer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,37 +10,72 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.opening import refuse_quantized
+from graphbuilder.checkpoint.sentence_transformers import with_text_settings
 from graphbuilder.checkpoint.tensors import read_weights
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.signature import Role, Signature
-from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.source import Origin, read_text_files
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
 from graphbuilder.layers.decoder import MakeAttention, decoder
+from graphbuilder.layers.encoder import encoder
 from graphbuilder.models.custom import LanguageModel
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.models.families import FAMILIES
+from graphbuilder.reference.encoders import EncoderReference
 from graphbuilder.reference.models import AttentionReference, DecoderReference
 from graphbuilder.tracing.tensor import Tensor
+
+# These change the arithmetic, so they are refused unless a family's HONOURS names them.
+_RARE_KEYS = (
+    "add_cross_attention",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "per_layer_config",
+    "use_bidirectional_attention",
+)
 
 
 def define_checkpoint(
     folder: Path, origin: Origin, max_length: int | None, attention: MakeAttention | None = None
 ) -> Definition:
     spec, weights = _describe(folder)
-    if max_length is not None:
-        spec = spec.replace(
-            max_length=max_length, layers=[layer.replace(max_length=max_length) for layer in spec.layers]
+    spec = spec if max_length is None else spec.with_max_length(max_length)
+    if isinstance(spec, EncoderSpec):
+        definition = _define_encoder(spec, weights, folder, origin, attention or Attention)
+    else:
+        forward = partial(decoder, spec, attention or Attention)
+        model = LanguageModel(forward, spec.vocab_size, weights, max_length=spec.max_length, tokenizer=folder)
+        definition = replace(
+            model.define(),
+            name=spec.family,
+            origin=origin,
+            reference=DecoderReference(spec),
+            specs={"decoder": spec},
         )
-    forward = partial(decoder, spec, attention or Attention)
-    model = LanguageModel(forward, spec.vocab_size, weights, max_length=spec.max_length, tokenizer=folder)
-    definition = replace(model.define(), name=spec.family, origin=origin)
     # With another attention, the spec no longer says what the model computes.
-    return (
-        definition
-        if attention
-        else replace(definition, reference=DecoderReference(spec), specs={"decoder": spec})
+    return replace(definition, reference=None, specs={}) if attention else definition
+
+
+def _define_encoder(
+    spec: EncoderSpec, weights: Mapping[str, Weight], folder: Path, origin: Origin, attention: MakeAttention
+) -> Definition:
+    with within(folder):
+        spec = spec.replace(encoding=with_text_settings(spec.encoding, folder))
+
+    def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
+        assert inputs.positions is not None and inputs.token_types is not None
+        return encoder(
+            spec, attention, weights, inputs.x, inputs.positions, inputs.token_types, inputs.tokens
+        )
+
+    signature = Signature(
+        width=spec.hidden_size, encoding=spec.encoding, causal=False, max_length=spec.max_length
+    )
+    reference, text_files = EncoderReference(spec), read_text_files(folder)
+    return Definition(
+        spec.family, forward, Weights(weights), signature, origin, reference, {"encoder": spec}, text_files
     )
 
 
@@ -61,16 +96,16 @@ def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin:
     )
 
 
-def _describe(folder: Path) -> tuple[DecoderSpec, dict[str, Weight]]:
+def _describe(folder: Path) -> tuple[DecoderSpec | EncoderSpec, dict[str, Weight]]:
     config = Config(read_document(folder / "config.json"))
     with within(folder / "config.json"):
-        refuse_quantized(config)
-        if (kind := config.typed("model_type", str)) not in FAMILIES:
+        kind = config.typed("model_type", str)
+        refuse_quantized(config, but="mxfp4" if kind == "gpt_oss" else None)
+        if kind not in FAMILIES:
             raise SourceError(f"the architecture '{kind}' is not one of {', '.join(FAMILIES)}")
-        config.refuse(
-            "add_cross_attention", "attn_logit_softcapping", "final_logit_softcapping", "per_layer_config"
-        )
-        if not config.flag("is_causal", True):
+        honoured = getattr(FAMILIES[kind], "HONOURS", ())
+        config.refuse(*(key for key in _RARE_KEYS if key not in honoured))
+        if "is_causal" not in honoured and not config.flag("is_causal", True):
             raise SourceError("is_causal = false is not supported")
     weights = Renamer(read_weights(folder), strip=FAMILIES[kind].PREFIX)
     with within(folder / "config.json"):

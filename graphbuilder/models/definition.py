@@ -12,6 +12,7 @@ from graphbuilder.core.source import Origin
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.reference.interface import Reference
+from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
 
 
@@ -27,6 +28,9 @@ class ModelInputs:
     context: Context | None = None
     mask: Tensor | None = None
     head_mask: Tensor | None = None
+    # An encoder's, for this rank's tokens.
+    positions: Tensor | None = None
+    token_types: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,6 @@ class Definition:
     # The tokenizer's and the chat template's files, by name.
     text_files: Mapping[str, bytes] = field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()
+    # For every self-attention layer.
+    score_mod: ScoreMod | None = None
+    mask_mod: MaskMod | None = None

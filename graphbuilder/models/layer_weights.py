@@ -27,7 +27,7 @@ def lift(weights: Mapping[str, Weight], prefix: str | None, spec: AttentionSpec)
     """The layer under `prefix`, by our names."""
     start = f"{prefix.rstrip('.')}." if prefix else ""
     layer = Renamer({name: w for name, w in weights.items() if name.startswith(start)}, strip=start)
-    markers = ("q_proj", "to_q", *_FUSED)
+    markers = ("q_proj", "to_q", "q_a_proj", *_FUSED)
     if not any(map(layer.has, markers)):
         found = [
             name.rsplit(".", 2)[0] for name in weights if name.split(".")[-2:-1] in ([m] for m in markers)
@@ -57,17 +57,45 @@ def lift(weights: Mapping[str, Weight], prefix: str | None, spec: AttentionSpec)
 def seeded(spec: AttentionSpec, seed: int) -> dict[str, Weight]:
     """Large enough that attention is not flat, with biases that are not zero and norms that are not one."""
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    memory = spec.context_size or spec.hidden_size
-    matrices = {"q": (queries, spec.hidden_size), "k": (keys, memory), "v": (keys, memory)}
-    weights = []
-    for name, shape in {**matrices, "o": (spec.hidden_size, queries)}.items():
-        weights.append(_random(f"{name}_proj.weight", shape, seed, spread=1.25 * shape[1] ** -0.5))
-        if spec.out_bias if name == "o" else name in spec.qkv_bias:
-            weights.append(_random(f"{name}_proj.bias", shape[:1], seed, spread=0.3))
+    hidden, memory = spec.hidden_size, spec.context_size or spec.hidden_size
+    matrices = {
+        "q_proj": (queries, hidden),
+        "k_proj": (keys, memory),
+        "v_proj": (spec.kv_heads * spec.value_dim, memory),
+    }
+    biased, norms = [f"{name}_proj" for name in spec.qkv_bias] + ["o_proj"] * spec.out_bias, {}
     if spec.qk_norm:
-        weights += [
-            _random(f"{name}_norm.weight", (spec.head_dim,), seed, spread=0.2, mean=1.2) for name in "qk"
-        ]
+        over_width = spec.qk_norm_over == "width"
+        norms = {
+            "q_norm": queries if over_width else spec.head_dim,
+            "k_norm": keys if over_width else spec.head_dim,
+        }
+    if latent := spec.latent:
+        expanded = spec.heads * (spec.head_dim - latent.rotary_dim + spec.value_dim)
+        matrices = {
+            "kv_a_proj_with_mqa": (latent.kv_rank + latent.rotary_dim, hidden),
+            "kv_b_proj": (expanded, latent.kv_rank),
+        }
+        norms = {"kv_a_layernorm": latent.kv_rank}
+        if latent.q_rank:
+            matrices |= {"q_a_proj": (latent.q_rank, hidden), "q_b_proj": (queries, latent.q_rank)}
+            norms["q_a_layernorm"] = latent.q_rank
+        else:
+            matrices["q_proj"] = (queries, hidden)
+        biased += ["q_a_proj"] * ("q" in spec.qkv_bias) + ["kv_a_proj_with_mqa"] * ("k" in spec.qkv_bias)
+    matrices["o_proj"] = (hidden, spec.heads * spec.value_dim)
+
+    weights = [
+        _random(f"{name}.weight", shape, seed, spread=1.25 * shape[1] ** -0.5)
+        for name, shape in matrices.items()
+    ]
+    weights += [
+        _random(f"{name}.bias", matrices[name][:1], seed, spread=0.3) for name in biased if name in matrices
+    ]
+    weights += [
+        _random(f"{name}.weight", (size,), seed, spread=0.2, mean=1.2) for name, size in norms.items()
+    ]
+    weights += [_random("sinks", (spec.heads,), seed, spread=1.0, mean=1.0)] * spec.sinks
     return {weight.name: weight for weight in weights}
 
 

@@ -11,7 +11,7 @@ from graphbuilder.checkpoint.opening import locate, refuse_quantized
 from graphbuilder.checkpoint.tensors import read_weights
 from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models.built_in import define_attention, define_checkpoint, within
@@ -100,13 +100,13 @@ def _reopen(manifest: Manifest) -> Definition | None:
             origin,
             locate(origin.weights, origin.revision).path if origin.weights else None,
         )
-    if manifest.decoder and (folder := checkpoint_folder(origin)):
+    if (manifest.decoder or manifest.encoder) and (folder := checkpoint_folder(origin)):
         return define_checkpoint(folder, origin, manifest.signature.max_length)
     return None
 
 
 def _sizes(spec: object) -> object:
-    if isinstance(spec, DecoderSpec):
+    if isinstance(spec, DecoderSpec | EncoderSpec):
         return spec.mlp.inner_size, [_sizes(layer) for layer in spec.layers]
     assert isinstance(spec, AttentionSpec)
     return spec.hidden_size, spec.heads, spec.kv_heads, spec.head_dim, spec.context_size

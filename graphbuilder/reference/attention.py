@@ -1,15 +1,17 @@
 """The reference's attention layer."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.core.specs import AttentionSpec, NormSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.dense import linear, norm, unstack
-from graphbuilder.reference.interface import Arithmetic, Array, Passage, by_head, by_token
-from graphbuilder.reference.rotary import rotate
+from graphbuilder.reference.dense import linear, unstack
+from graphbuilder.reference.heads import LatentHeads, PlainHeads
+from graphbuilder.reference.interface import Arithmetic, Array, Passage, by_token
+from graphbuilder.reference.mods import apply_mods
 
 # One sequence's results, each [tokens, channels]: "q", "k" and "v" as projected; "keys" and "values" as a
 # cache holds them; "attended" before the output projection, and "output" after it.
@@ -28,38 +30,27 @@ def attention(
     if any((passage.context is None) != (spec.context_size is None) for passage in passages):
         raise InputError("cross attention needs a context, and self attention takes none")
 
-    def project(name: str, sequences: Sequence[Array], size: int) -> list[Array]:
-        bias = spec.out_bias if name == "o" else name in spec.qkv_bias
-        y = linear(weights.scope(f"{name}_proj"), np.concatenate(sequences), size, arithmetic, bias=bias)
-        return unstack(y, [len(x) for x in sequences])
-
-    def heads_at(name: str, x: Array, start: int) -> Array:
-        x = by_head(x, spec.head_dim)
-        if spec.qk_norm:
-            x = norm(NormSpec(eps=spec.qk_norm_eps), weights.scope(f"{name}_norm"), x, arithmetic)
-        return rotate(spec.rotary, x, start, arithmetic) if spec.rotary else x
-
+    heads = (LatentHeads if spec.latent else PlainHeads)(spec, weights, arithmetic)
     sources = [
         x if p.context is None else arithmetic.round(p.context) for x, p in zip(inputs, passages, strict=True)
     ]
-    qs = project("q", inputs, spec.heads * spec.head_dim)
-    ks, vs = (project(name, sources, spec.kv_heads * spec.head_dim) for name in "kv")
+    sinks = weights.take("sinks", (spec.heads,)).numpy() if spec.sinks else np.full(spec.heads, -np.inf)
     results = []
-    for q, k, v, passage in zip(qs, ks, vs, passages, strict=True):
-        keys, values = heads_at("k", k, passage.start), by_head(v, spec.head_dim)
+    for new, passage in zip(
+        heads.project(inputs, sources, [p.start for p in passages]), passages, strict=True
+    ):
+        keys, values, count = new.keys, new.values, new.keys.shape[1]
         if passage.past:
             past_keys, past_values = map(arithmetic.round, passage.past(layer))
             keys, values = np.concatenate([past_keys, keys], 1), np.concatenate([past_values, values], 1)
         keys, values = arithmetic.as_cached(keys), arithmetic.as_cached(values)
-        steps = {
-            "q": q,
-            "k": k,
-            "v": v,
-            "keys": by_token(keys[:, -len(k) :]).copy(),
-            "values": by_token(values[:, -len(k) :]).copy(),
+        steps = new.steps | {
+            "keys": by_token(keys[:, -count:]).copy(),
+            "values": by_token(values[:, -count:]).copy(),
         }
+        keys, values = heads.from_cache(keys, values)
         probabilities = arithmetic.round(
-            _softmax(_scores(spec, heads_at("q", q, passage.start), keys, passage))
+            _softmax(_scores(spec, new.queries, keys, passage), arithmetic.round(sinks))
         )
         if passage.head_mask is not None:
             probabilities *= np.reshape(passage.head_mask, (spec.heads, 1, 1))
@@ -68,7 +59,9 @@ def attention(
         results.append(
             steps | {"attended": arithmetic.round(by_token(_grouped_matmul(probabilities, values)))}
         )
-    outputs = project("o", [steps["attended"] for steps in results], spec.hidden_size)
+    attended = np.concatenate([steps["attended"] for steps in results])
+    output = linear(weights.scope("o_proj"), attended, spec.hidden_size, arithmetic, bias=spec.out_bias)
+    outputs = unstack(output, [len(x) for x in inputs])
     return [steps | {"output": output} for steps, output in zip(results, outputs, strict=True)]
 
 
@@ -77,10 +70,14 @@ def _scores(spec: AttentionSpec, queries: Array, keys: Array, passage: Passage) 
     scores = _grouped_matmul(queries * (spec.scale or spec.head_dim**-0.5), keys.swapaxes(1, 2))
     if spec.softcap:
         scores = spec.softcap * np.tanh(scores / spec.softcap)
-    if (mask := passage.mask) is not None:
-        scores += np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-
     distance = passage.start + np.arange(queries.shape[1])[:, None] - np.arange(keys.shape[1])
+    if spec.alibi:
+        scores -= np.multiply.outer(_alibi_slopes(spec.heads), abs(distance))
+    if passage.mods and passage.context is None:
+        scores = apply_mods(passage.mods, scores, passage.start)
+    if (mask := passage.mask) is not None:
+        additive = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+        scores = np.where(additive > -np.inf, scores + additive, -np.inf).astype(scores.dtype)
     if spec.causal:
         np.copyto(scores, -np.inf, where=distance < 0)
     if spec.window:
@@ -88,12 +85,21 @@ def _scores(spec: AttentionSpec, queries: Array, keys: Array, passage: Passage) 
     return scores
 
 
-def _softmax(scores: Array) -> Array:
-    """A query that sees no key gets zeros."""
-    peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+def _alibi_slopes(heads: int) -> list[float]:
+    """A geometric series for a power of two. Further heads take every other slope of the next longer one."""
+    if (power := 2 ** math.floor(math.log2(heads))) == heads:
+        return [256 ** (-(head + 1) / heads) for head in range(heads)]
+    return _alibi_slopes(power) + _alibi_slopes(2 * power)[::2][: heads - power]
+
+
+def _softmax(scores: Array, sinks: Array) -> Array:
+    """Each head's sink is one more score, and is then dropped. A query that sees no key gets zeros."""
+    sinks = sinks[:, None, None]
+    peak = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
     blind = peak == -np.inf
-    odds: Array = np.exp(scores - np.where(blind, 0, peak))
-    odds /= np.where(blind, 1, odds.sum(axis=-1, keepdims=True))
+    peak[blind] = 0
+    odds: Array = np.exp(scores - peak)
+    odds /= np.where(blind, 1, odds.sum(axis=-1, keepdims=True) + np.exp(sinks - peak))
     return odds
 
 

@@ -12,11 +12,16 @@ from graphbuilder.reference.interface import Arithmetic, Array
 
 
 def linear(weights: Weights, x: Array, size: int, arithmetic: Arithmetic, *, bias: bool = False) -> Array:
-    weight, y = weights.take("weight", (size, x.shape[1])), np.empty((len(x), size), arithmetic.dtype)
+    weight = weights.take("weight", (size, x.shape[1]))
+    return affine(x, weight, weights.take("bias", (size,)) if bias else None, arithmetic)
+
+
+def affine(x: Array, weight: Weight, bias: Weight | None, arithmetic: Arithmetic) -> Array:
+    y = np.empty((len(x), weight.height), arithmetic.dtype)
     for rows in weight.chunk_ranges():
         y[:, rows.start : rows.stop] = x @ arithmetic.round(weight.read(rows.start, rows.stop)).T
     if bias:
-        y += arithmetic.round(weights.take("bias", (size,)).numpy())
+        y += arithmetic.round(bias.numpy())
     return arithmetic.round(y)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.dtypes import FLOAT32, DType
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
@@ -60,6 +61,8 @@ class Passage:
     # It broadcasts to [heads, n, keys], and is boolean (true is visible) or additive.
     mask: Array | None = None
     head_mask: Array | None = None
+    token_types: Array | None = None
+    mods: RecordedMods | None = None
 
 
 @dataclass

@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
-from graphbuilder.reference.dense import linear, look_up, mlp, norm, unstack
+from graphbuilder.reference.dense import linear, look_up, mlp, norm
+from graphbuilder.reference.experts import experts
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, Passage
+from graphbuilder.reference.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -20,46 +22,50 @@ class DecoderReference:
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        return self.spec.layers
+        return [layer.as_cached for layer in self.spec.layers]
 
     @property
     def norm_epsilons(self) -> Collection[float]:
-        return {self.spec.norm.eps, *(layer.qk_norm_eps for layer in self.spec.layers if layer.qk_norm)}
+        return {self.spec.norm.eps, *(eps for layer in self.spec.layers for eps in _epsilons(layer))}
 
     def run(
         self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
     ) -> list[Expected]:
-        spec, lengths = self.spec, [len(passage.tokens) for passage in passages]
-        insides: list[dict[tuple[int | None, str], Array]] = [{} for _ in passages]
-
-        def record(layer: int | None, step: str, parts: Sequence[Array]) -> None:
-            for steps, part in zip(insides, parts, strict=True) if inside else ():
-                steps[layer, step] = part
-
-        x = self._embed(weights, passages, arithmetic)
-        record(None, "embedding", unstack(x, lengths))
-        for layer, layer_spec in enumerate(spec.layers):
-            scope = weights.scope(f"layers.{layer}").scope
-            normed = unstack(norm(spec.norm, scope("input_layernorm"), x, arithmetic), lengths)
-            attended = attention(layer_spec, scope("self_attn"), normed, passages, arithmetic, layer)
-            for step in attended[0]:
-                record(layer, step, [steps[step] for steps in attended])
-            x = arithmetic.round(x + np.concatenate([steps["output"] for steps in attended]))
-            y = mlp(
-                spec.mlp,
-                scope("mlp"),
-                norm(spec.norm, scope("post_attention_layernorm"), x, arithmetic),
-                arithmetic,
-            )
-            record(layer, "mlp", unstack(y, lengths))
-            x = arithmetic.round(x + y)
-
+        spec, stack = self.spec, Stack(passages, arithmetic, inside)
+        x = stack.recorded(None, "embedding", self._embed(weights, passages, arithmetic))
+        for layer in range(len(spec.layers)):
+            x = self._layer(layer, weights.scope(f"layers.{layer}"), x, stack, arithmetic)
         if spec.final_norm:
             x = norm(spec.norm, weights.scope("norm"), x, arithmetic)
         # A graph may store a tied head apart from its embedding, and round the two differently.
         head = weights.scope("lm_head" if "lm_head.weight" in weights.entries else "embed_tokens")
-        logits = unstack(linear(head, x, spec.vocab_size, arithmetic), lengths)
-        return [Expected(*each) for each in zip(logits, (p.start for p in passages), insides, strict=True)]
+        logits = linear(head, x, spec.vocab_size, arithmetic)
+        logits *= spec.logit_scale
+        return stack.expected(
+            spec.logit_softcap * np.tanh(logits / spec.logit_softcap) if spec.logit_softcap else logits
+        )
+
+    def _layer(self, layer: int, weights: Weights, x: Array, stack: Stack, arithmetic: Arithmetic) -> Array:
+        spec = self.spec
+
+        def normed(name: str, x: Array, is_there: bool) -> Array:
+            return norm(spec.norm, weights.scope(name), x, arithmetic) if is_there else x
+
+        attention_input = normed("input_layernorm", x, spec.input_norms)
+        y = stack.attend(spec.layers[layer], weights.scope("self_attn"), attention_input, layer)
+        total = arithmetic.round(
+            x + spec.residual_scale * normed("attention_output_norm", y, spec.output_norms)
+        )
+        if spec.parallel == "one norm":
+            mlp_input = attention_input
+        else:
+            mlp_input = normed("post_attention_layernorm", x if spec.parallel else total, spec.input_norms)
+        if mixture := spec.experts_in(layer):
+            y = experts(mixture, weights.scope("mlp"), mlp_input, arithmetic)
+        else:
+            y = mlp(spec.mlp, weights.scope("mlp"), mlp_input, arithmetic)
+        stack.recorded(layer, "mlp", y)
+        return arithmetic.round(total + spec.residual_scale * normed("mlp_output_norm", y, spec.output_norms))
 
     def _embed(self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic) -> Array:
         spec = self.spec
@@ -67,11 +73,13 @@ class DecoderReference:
         x = look_up(
             table, [token for passage in passages for token in passage.tokens], "token id", arithmetic
         )
+        x = x * spec.embedding_scale
         if spec.learned_positions:
             positions = [passage.start + i for passage in passages for i in range(len(passage.tokens))]
             table = weights.take("embed_positions.weight", (spec.learned_positions, spec.hidden_size))
             x += look_up(table, positions, "position", arithmetic)
-        return arithmetic.round(x)
+        x = arithmetic.round(x)
+        return norm(spec.norm, weights.scope("embedding_norm"), x, arithmetic) if spec.embedding_norm else x
 
 
 @dataclass(frozen=True)
@@ -81,11 +89,11 @@ class AttentionReference:
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        return [self.spec] if self.spec.causal else []
+        return [self.spec.as_cached] if self.spec.causal else []
 
     @property
     def norm_epsilons(self) -> Collection[float]:
-        return [self.spec.qk_norm_eps] if self.spec.qk_norm else []
+        return _epsilons(self.spec)
 
     def run(
         self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
@@ -112,3 +120,7 @@ class FunctionReference:
     ) -> list[Expected]:
         calls = [[p.tokens.copy()] + ([] if p.context is None else [p.context.copy()]) for p in passages]
         return [Expected(np.asarray(self.function(*arguments), np.float64)) for arguments in calls]
+
+
+def _epsilons(layer: AttentionSpec) -> list[float]:
+    return [layer.latent.eps] if layer.latent else [layer.qk_norm_eps] * layer.qk_norm

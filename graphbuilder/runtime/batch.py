@@ -6,6 +6,7 @@ How long each is, their caches on every rank of this process, and the steps that
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from operator import add
 from typing import Any
 
@@ -17,17 +18,20 @@ from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, ring_count,
 from graphbuilder.core.signature import Role
 from graphbuilder.runtime.caches import Caches
 from graphbuilder.runtime.engine import Engine
-from graphbuilder.runtime.execution.devices import HOST
+from graphbuilder.runtime.execution.devices import HOST, Buffer
 from graphbuilder.runtime.ranks.joining import together
 from graphbuilder.runtime.step import BoundStep, Inputs
+from graphbuilder.runtime.windows import Windows
 
 # The tokens of one step, for each rank that shares them.
 CHUNK = 512
+# A windowed cache has room for a whole step, so where every cache is windowed, steps are shorter.
+_LEAST_WINDOWED_CHUNK = 128
 _SPARE_SLOTS, _MOST_EXPECTED = 64, 1024
 
 
 class Batch:
-    """Only `lengths` says what the caches hold, so putting it back undoes a feed.
+    """`lengths` and `windows` say what the caches hold, so putting them back undoes a feed.
 
     Every length is checked here on the host, since CUDA kernels do not check them.
     """
@@ -37,7 +41,13 @@ class Batch:
         self.caches = [Caches(engine.manifest, program, rows, context_length) for program in engine.programs]
         self.last_step: BoundStep | None = None
         self._signature, self._mesh = engine.manifest.signature, engine.manifest.options.mesh()
-        self._context_length, self._chunk = context_length, CHUNK * self._mesh.size(*SEQUENCE_AXES)
+        self.windows = Windows.of(engine.manifest, rows)
+        # Each rank's windowed buffers from before the current feed, once that has replaced them.
+        self._before_eviction: list[dict[str, Buffer]] = []
+        own = [cache for rank in engine.manifest.ranks for cache in rank.caches if cache.kind == "self"]
+        all_windowed = self.windows.size and all(cache.window for cache in own)
+        chunk = min(max(self.windows.size, _LEAST_WINDOWED_CHUNK), CHUNK) if all_windowed else CHUNK
+        self._context_length, self._chunk = context_length, chunk * self._mesh.size(*SEQUENCE_AXES)
         # The shapes for which `last_step` can run again.
         self._reusable_for: object = None
         self._unused_slots_are_finite = True
@@ -49,13 +59,18 @@ class Batch:
         first = sources[0][0]
         batch = Batch(first.engine, len(sources), max(source._context_length for source, _ in sources))
         batch.lengths = [source.lengths[row] for source, row in sources]
+        batch.windows = replace(
+            batch.windows, evicted=[source.windows.evicted[row] for source, row in sources]
+        )
         batch.reserve(max(batch.lengths), 1)
+        batch.slide_windows(1, evict=False)
         for local, caches in enumerate(batch.caches):
             caches.copy_rows([(source.caches[local], row) for source, row in sources])
         batch._unused_slots_are_finite = all(source._unused_slots_are_finite for source, _ in sources)
         return batch
 
     def rewind(self, lengths: Sequence[int]) -> None:
+        self.windows = replace(self.windows, evicted=self.windows.after_rewinding(lengths))
         self.lengths = list(lengths)
         self._unused_slots_are_finite &= self.engine.check_finite
 
@@ -83,12 +98,17 @@ class Batch:
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """If anything inside fails, the rows are as they were."""
-        lengths = self.lengths
+        lengths, windows, self._before_eviction = self.lengths, self.windows, []
         try:
             yield
         except BaseException:
-            self.lengths, self._reusable_for, self._unused_slots_are_finite = lengths, None, False
+            self.lengths, self.windows = lengths, windows
+            self._reusable_for, self._unused_slots_are_finite = None, False
+            for caches, buffers in zip(self.caches, self._before_eviction, strict=False):
+                caches.buffers |= buffers
             raise
+        finally:
+            self._before_eviction = []
 
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
         """The first column and the width of each step, and how many of its columns each row fills."""
@@ -115,13 +135,16 @@ class Batch:
         longest, programs = max(self.lengths), self.engine.programs
         if not self._unused_slots_are_finite:
             for caches in self.caches:
-                caches.clear_after(self.lengths)
+                caches.clear_after(self.lengths, "self")
+                caches.clear_after(self.windows.held(self.lengths), "window")
             self._unused_slots_are_finite = True
         self.reserve(longest, width)
+        self.slide_windows(width)
         inputs = {
             **given,
             Role.LENGTHS: counts,
             Role.PAST_LENGTHS: self.lengths,
+            Role.EVICTED: self.windows.evicted,
             Role.TOTAL_LENGTH: [longest + width],
         }
         # Steps of one token come in long runs, so they keep their buffers.
@@ -144,21 +167,13 @@ class Batch:
 
     def reserve(self, past: int, width: int) -> None:
         """Makes room for `width` tokens, padding included, after `past`. Every rank has the same capacity."""
-        mesh, needed = self._mesh, past + width
-        if mesh.ring > 1:
-            needed = self._ring_slots(past) + tokens_per_rank(width, mesh) * mesh.ulysses
+        needed = self._slots_needed(past, width)
         if needed <= self.capacity or not self._signature.causal:
             return
         # A long row stays whole even if the ones that are fed now are short.
         needed = max(needed, self._ring_slots(max(self.lengths)))
-        # On the CPU some kernels read the spare slots too. On a GPU it is growing that is slow.
-        spare = needed // 16 if self.engine.programs[0].device == HOST else needed
-        capacity = max(
-            needed,
-            min(
-                needed + max(spare + _SPARE_SLOTS, self._expected), self._signature.max_length + PADDING_SLACK
-            ),
-        )
+        capacity = needed + max(self._spare_slots(needed), self._expected)
+        capacity = max(needed, min(capacity, self._signature.max_length + PADDING_SLACK))
         # Until every cache has the new size, none counts as having any: a failure makes the next step try
         # again.
         self.capacity, self.last_step = 0, None
@@ -169,6 +184,26 @@ class Batch:
 
         together(self.engine.world, "growing the cache", resize)
         self.capacity = capacity
+
+    def slide_windows(self, width: int, *, evict: bool = True) -> None:
+        """The same for the windowed caches, which drop what they can when they are full."""
+        windows = self.windows
+        if not windows.size or self._slots_needed(max(windows.held(self.lengths)), width) <= windows.capacity:
+            return
+        dropped = windows.evictable(self.lengths) if evict else [0] * len(self.lengths)
+        windows = replace(windows, evicted=list(map(add, windows.evicted, dropped)))
+        needed = self._slots_needed(max(windows.held(self.lengths)), width)
+        windows, self.last_step = replace(windows, capacity=needed + self._spare_slots(needed)), None
+        self._before_eviction = self._before_eviction or [
+            caches.buffers_of("window") for caches in self.caches
+        ]
+
+        def resize() -> None:
+            for caches in self.caches:
+                caches.resize(windows.capacity, "window", dropped)
+
+        together(self.engine.world, "sliding the cache's window", resize)
+        self.windows = windows
 
     def check_finite(self, values: NDArray[Any]) -> None:
         if (
@@ -184,6 +219,15 @@ class Batch:
             "its activations may overflow fp16, so try --dtype bf16 or fp32" if half else "run `verify` on it"
         )
         return NumericError(f"the model produced NaN or infinity; {hint}")
+
+    def _slots_needed(self, past: int, width: int) -> int:
+        if self._mesh.ring == 1:
+            return past + width
+        return self._ring_slots(past) + tokens_per_rank(width, self._mesh) * self._mesh.ulysses
+
+    def _spare_slots(self, needed: int) -> int:
+        """On the CPU some kernels read the spare slots too. On a GPU it is growing that is slow."""
+        return _SPARE_SLOTS + (needed // 16 if self.engine.programs[0].device == HOST else needed)
 
     def _ring_slots(self, length: int) -> int:
         """The most of so many tokens that any one rank holds."""

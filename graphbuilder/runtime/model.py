@@ -12,13 +12,16 @@ from numpy.typing import ArrayLike
 
 from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.source import read_text_files
+from graphbuilder.core.weights import Floats
 from graphbuilder.folder.access import unchanged
+from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.execution.huge_pages import on_huge_pages
 from graphbuilder.runtime.generation import generate
 from graphbuilder.runtime.inputs import TokenIds
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.joining import join_world
+from graphbuilder.runtime.retrieval import Retriever
 from graphbuilder.runtime.state import State
 from graphbuilder.runtime.text.sampling import Sampler
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
@@ -91,8 +94,13 @@ class Model:
 
     @property
     def is_decoder(self) -> bool:
-        """It takes tokens and gives logits. Other builds take and give vectors."""
+        """It takes tokens and gives logits. An encoder gives vectors, and a layer takes them too."""
         return self._engine.manifest.signature.vocab_size is not None
+
+    @property
+    def is_encoder(self) -> bool:
+        """It can `embed`, and with a classifier, `rerank`."""
+        return self._engine.manifest.signature.encoding is not None
 
     @property
     def bytes_sent(self) -> dict[int, int]:
@@ -101,11 +109,19 @@ class Model:
 
     def start(self, *, context: ArrayLike | None = None, context_lengths: ArrayLike | None = None) -> State:
         """An empty cache, whose `feed` takes token ids for a language model and vectors for a layer."""
-        if not self.is_decoder:
+        if self._engine.manifest.signature.input_vocabulary is None:
             return State(VectorRows(self._engine, context, context_lengths))
         if context is not None or context_lengths is not None:
-            raise InputError("a decoder takes no context")
-        return State(TokenRows(self._engine))
+            raise InputError(f"{'a decoder' if self.is_decoder else 'an encoder'} takes no context")
+        return State(TokenRows(self._engine) if self.is_decoder else EncoderRows(self._engine))
+
+    def embed(self, texts: Sequence[str]) -> Floats:
+        """[texts, width], pooled, normalised and cut to length as the checkpoint says."""
+        return self._retriever.embed(texts)[0]
+
+    def rerank(self, query: str, texts: Sequence[str]) -> Floats:
+        """[texts]: a cross-encoder's logit for each. A higher one answers the query better."""
+        return self._retriever.rerank(query, texts)
 
     @overload
     def generate(self, prompt: str, *, chat: bool = True, **options: Unpack[Generation]) -> str: ...  # type: ignore[overload-overlap]
@@ -172,6 +188,8 @@ class Model:
         return self._tokenizer.encode(prompt, chat=chat)
 
     def _require_language_model(self) -> None:
+        if self.is_encoder:
+            raise InputError("this build is an encoder: it can embed and rerank texts, but not generate them")
         if not self.is_decoder:
             raise InputError("this build is a layer, not a language model: it takes tensors, not a prompt")
 
@@ -179,3 +197,7 @@ class Model:
     def _tokenizer(self) -> Tokenizer:
         self._require_language_model()
         return tokenizer_from(self._text_files)
+
+    @cached_property
+    def _retriever(self) -> Retriever:
+        return Retriever(self._engine, self._text_files)

@@ -27,6 +27,9 @@ class State:
     def feed(self, input_ids: TokenIds, *, all_positions: bool = False) -> Floats: ...
 
     @overload
+    def feed(self, input_ids: TokenIds, *, token_type_ids: TokenIds | None) -> Floats: ...
+
+    @overload
     def feed(
         self,
         x: ArrayLike,
@@ -43,6 +46,8 @@ class State:
         empty row stands still and repeats its logits. With `all_positions` they are [batch, longest row,
         vocab].
 
+        An encoder takes token ids too, and gives [batch, longest row, hidden].
+
         A layer takes x [batch, seq, hidden], and gives the same shape. `mask` broadcasts to
         [batch, heads, seq, keys], where a causal layer's keys are the longest row's cached tokens and then
         `seq`. With `probabilities` in the spec, they come second, in that shape.
@@ -54,7 +59,8 @@ class State:
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Takes each row back to so many tokens, or all rows to one number.
 
-        The next feed goes on from there.
+        The next feed goes on from there. Under a sliding window, a row can go back to 0, or by at least 32
+        tokens from the most that it has had.
         """
         held = self._rows.batch.lengths if self._rows.batch else []
         wanted = array_of("lengths", lengths, "iu", "whole numbers")

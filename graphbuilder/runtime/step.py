@@ -29,6 +29,8 @@ class BoundStep:
         for program, own_caches in zip(engine.programs, caches, strict=True):
             buffers = dict(own_caches.buffers)
             for role, name in engine.manifest.inputs.items():
+                if role == Role.EVICTED and name not in program.input_dtypes:
+                    continue
                 device = HOST if role == Role.TOTAL_LENGTH else program.device
                 buffers[name] = Buffer.zeros(device, program.input_dtypes[name], np.shape(inputs[role]))
                 self._input_buffers.append((role, buffers[name]))

@@ -78,10 +78,10 @@ class TokenRows(Rows):
         return np.maximum(tokens, 0)
 
     def rewind(self, lengths: Sequence[int]) -> None:
+        super().rewind(lengths)
         kept = list(zip(self.tokens, self._last_logits, lengths, strict=True))
         self._last_logits = [logits if length == len(tokens) else None for tokens, logits, length in kept]
         self.tokens = [tokens[:length] for tokens, _, length in kept]
-        super().rewind(lengths)
 
     def of_rows(self, sources: Sequence[tuple[Self, int]]) -> Self:
         result = super().of_rows(sources)

@@ -107,6 +107,12 @@ class Graph:
         self.inputs[name] = self._tensor(str(name), as_dtype(dtype), shape)
         return self.inputs[name]
 
+    def optional_input(self, name: str, shape: Sequence[Dim], default: ArrayLike) -> Tensor:
+        """An int64 input that a caller may leave out. Asking for it again gives the same one."""
+        if name not in self.inputs:
+            self.input(name, INT64, shape).value.const_value = ir.tensor(np.array(default, INT64))
+        return self.inputs[name]
+
     def output(self, name: str, tensor: Tensor) -> None:
         self._check_name("output", name)
         self._check_own("output", tensor)

@@ -1,6 +1,6 @@
 """What a graph knows, and learns, about the model that is being traced into it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -10,6 +10,10 @@ from graphbuilder.core.sharding import Heads
 from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Signature
 from graphbuilder.core.weights import Floats
 from graphbuilder.tracing.tensor import Tensor
+
+# They take (score, head, query, key) and (head, query, key).
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+MaskMod = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -24,15 +28,20 @@ class ModelScope:
     heads: Heads | None = None
     caches: list[CacheEntry] = field(default_factory=list)
     lowerings: list[Lowering] = field(default_factory=list)
-    # For an int8 cache: by its index, the scales [2, kv_heads, head_dim] of the whole layer's keys and
-    # values.
-    cache_scales: Mapping[int, Floats] = field(default_factory=dict)
+    # The build's own, for every self-attention layer, and whether any layer has taken them.
+    score_mod: ScoreMod | None = None
+    mask_mod: MaskMod | None = None
+    mods_taken: bool = False
+    # For an int8 cache: by its index, the scales [kv_heads, head_dim] of the whole layer's keys and values.
+    cache_scales: Mapping[int, Sequence[Floats]] = field(default_factory=dict)
     # By layer, the channels that rotary turns into each other.
     rotary_pairs: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     # What each matrix multiplies, by the weight's name, for calibration.
     matrix_inputs: dict[str, Tensor] = field(default_factory=dict)
     # The shortest of its tables of positions.
     position_limit: int | None = None
+    # The graph is a score_mod or a mask_mod, which is given only some heads, queries and keys at a time.
+    is_pointwise: bool = False
     _trusted: bool = False
 
     def why_tokens_are_missing(self, dim: Dim) -> str | None:

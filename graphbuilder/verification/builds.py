@@ -11,12 +11,14 @@ import onnx
 
 from graphbuilder.core.annotations import METADATA_KEY, Annotations, Placement, Probe
 from graphbuilder.core.errors import DamageError
+from graphbuilder.core.signature import CacheEntry
 from graphbuilder.core.source import read_text_files
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.reference.interface import Array, Past, by_token
+from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.execution.protos import read_model
 from graphbuilder.runtime.ranks.communicator import World
@@ -48,6 +50,7 @@ class BuildSubject:
             has_cache=self.signature.causal,
             has_int8_cache="int8" in dtypes,
             is_calibrated=options.calibrate,
+            mods=manifest.mods,
             is_widened="bf16" in dtypes and device == "cpu",
         )
         self._load = partial(
@@ -136,11 +139,17 @@ class BuildSubject:
 
 
 def _matrix(tensors: Initializers, placement: Placement) -> StoredMatrix | None:
+    dims, rows = (
+        tensors.protos[placement.tensor].dims,
+        sum(len(range(*part.rows)) for part in placement.slices),
+    )
+    # Experts and heads have an axis of their own, before their rows.
+    stacked = len(dims) == 3 and dims[0] * dims[1] == rows
     if not (placement.bits and placement.scales and placement.scales in tensors):
-        return tensors.floats(placement.tensor)
+        return tensors.floats(placement.tensor, stacked=stacked)
     if placement.rotation:
         return tensors.rotated(placement.tensor, placement.scales, placement.rotation)
-    rows, size = tensors.protos[placement.tensor].dims[0], placement.block_size or 1
+    rows, size = rows if stacked else dims[0], placement.block_size or 1
     matrix = tensors.blockwise(
         placement.tensor, placement.scales, placement.zeros, rows=rows, bits=placement.bits, block_size=size
     )
@@ -161,9 +170,11 @@ class _BuildRun:
     ) -> None:
         self._cache_scales = cache_scales
         self._engine, self._probes, self._inputs = engine, probes, LayerInputs(engine.manifest.signature)
-        self._rows: TokenRows | VectorRows
+        self._rows: TokenRows | EncoderRows | VectorRows
         if engine.manifest.signature.vocab_size:
             self._rows = TokenRows(engine)
+        elif engine.manifest.signature.encoding:
+            self._rows = EncoderRows(engine)
         elif (context := self._inputs.context) is None:
             self._rows = VectorRows(engine, None, None)
         else:
@@ -180,6 +191,10 @@ class _BuildRun:
         result: Any
         if isinstance(self._rows, TokenRows):
             result = self._rows.all_logits([row.tolist() for row in rows])
+        elif isinstance(self._rows, EncoderRows):
+            types = [self._inputs.token_types(length).tolist() for length in lengths]
+            states, logits = self._rows.run([row.tolist() for row in rows], types)
+            result = np.concatenate([states, logits[:, None].repeat(max(lengths), axis=1)], axis=2)
         else:
             seq = max(lengths)
             x = np.array(
@@ -195,11 +210,12 @@ class _BuildRun:
     def seed(self, length: int, past: Past) -> None:
         self._batch.reserve(length, 1)
         self._batch.lengths = [length]
+        self._batch.slide_windows(1)
         for caches in self._batch.caches:
-            slots, positions = caches.slots(0, length)
             for entry in caches.entries:
+                slots, positions = caches.slots(0, length, self._evicted(entry))
                 for (name, _), scales, whole in zip(
-                    entry.names(), entry.scale_names(), past(entry.index), strict=True
+                    entry.names(), entry.scale_names(), past(entry.index), strict=False
                 ):
                     own = whole[entry.first_head :][: entry.heads]
                     if entry.dtype == "int8":
@@ -241,15 +257,20 @@ class _BuildRun:
                     value[real, probe.start : probe.stop],
                 )
 
+    def _evicted(self, entry: CacheEntry) -> int:
+        return self._batch.windows.evicted[0] if entry.window else 0
+
     def _cached(self) -> Iterator[Piece]:
         for caches in self._batch.caches:
             for entry in caches.entries:
                 whole_context = (np.arange(CONTEXT_LENGTH),) * 2
                 slots, positions = (
-                    caches.slots(self._fed.start, self._fed.stop) if entry.kind == "self" else whole_context
+                    caches.slots(self._fed.start, self._fed.stop, self._evicted(entry))
+                    if entry.kind == "self"
+                    else whole_context
                 )
                 for step, (name, _), scales in zip(
-                    ("keys", "values"), entry.names(), entry.scale_names(), strict=True
+                    ("keys", "values"), entry.names(), entry.scale_names(), strict=False
                 ):
                     held = caches.buffers[name].read()[0][:, slots]
                     held = by_token(held * self._cache_scales[scales] if entry.dtype == "int8" else held)
@@ -258,6 +279,6 @@ class _BuildRun:
                         entry.index,
                         step,
                         positions,
-                        entry.first_head * entry.head_dim,
+                        entry.first_head * held.shape[1] // entry.heads,
                         held,
                     )

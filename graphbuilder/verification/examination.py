@@ -73,7 +73,7 @@ class Examination:
         self.sample = self.on_first_process(
             lambda: Sample.for_model(self.signature, self.facts.text_files or subject.text_files())
         )
-        self.layer_inputs = LayerInputs(self.signature)
+        self.layer_inputs = LayerInputs(self.signature, self.traits.mods)
         self.cache_has_own_layout = False
         # From the longest seeded cache: its length, and the errors inside on top of it.
         self.farthest: tuple[int, list[StepError]] | None = None

@@ -1,4 +1,4 @@
-"""Anyone's decoder as a subject, if it has the ecosystem's input names."""
+"""Anyone's decoder or encoder as a subject, if it has the ecosystem's input names."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphbuilder.core.errors import Error, InputError, summary
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import read_text_files
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec
+from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec, Encoding
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token
@@ -22,6 +22,7 @@ from graphbuilder.runtime.execution.sessions import Settings, open_session
 from graphbuilder.verification import rewrites
 from graphbuilder.verification.foreign_files import genai_model, side_folder, stated_stop_tokens
 from graphbuilder.verification.matching import match_by_content, stored_matrices
+from graphbuilder.verification.samples import LayerInputs
 from graphbuilder.verification.stored import Holding
 from graphbuilder.verification.subject import CannotRunError, Mode, Piece, Run, Traits
 from graphbuilder.verification.weight_errors import EMBEDDING
@@ -37,6 +38,7 @@ _KNOWN = (
     "use_cache_branch",
     *_LOGIT_COUNTS,
 )
+_HIDDEN_STATES = ("last_hidden_state", "token_embeddings")
 _WHOLE_BATCH_SCALES = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 # Where neither the graph nor a source says how many tokens there are.
 _SAFE_VOCABULARY = 100
@@ -64,23 +66,15 @@ class ForeignSubject:
                 f"{', '.join(strange or self.inputs)}. "
                 f"A decoder takes some of {', '.join(_KNOWN[:-1])} and past_key_values.N.key|value"
             )
-        if missing := [name for name in ("logits", *self.presents.values()) if name not in outputs]:
+        self.output = _main_output(outputs, source)
+        if missing := [name for name in (self.output, *self.presents.values()) if name not in outputs]:
             raise InputError(f"cannot drive {path}: it has no output '{missing[0]}'")
 
         layers = source.reference.cached_layers if source and source.reference else ()
         self.cache_shapes = {name: self._cache_shape(name, layers) for name in self.pasts}
-        logits_shape = (None, None, *shape_of(outputs["logits"]))
-        known_vocabulary = source and source.signature.vocab_size
-        stated_length = genai_model(side_folder(path)).get("context_length")
-        length = source.signature.max_length if source else DEFAULT_MAX_LENGTH
-        self.signature = Signature(
-            vocab_size=logits_shape[-1]
-            if isinstance(logits_shape[-1], int)
-            else known_vocabulary or _SAFE_VOCABULARY,
-            causal=True,
-            max_length=min(length, stated_length) if isinstance(stated_length, int) else length,
-        )
-        dtypes = {*map(dtype_of, self.inputs.values()), dtype_of(outputs["logits"])}
+        logits_shape = (None, None, *shape_of(outputs[self.output]))
+        self.signature = self._signature(logits_shape[-1])
+        dtypes = {*map(dtype_of, self.inputs.values()), dtype_of(outputs[self.output])}
         dtypes |= {matrix.dtype for matrix in stored_matrices(self.model, path.parent) if matrix.dtype}
         self.traits = Traits(
             "bf16" if BFLOAT16 in dtypes else "fp16" if FLOAT16 in dtypes else "fp32",
@@ -134,6 +128,27 @@ class ForeignSubject:
             [[np.random.default_rng(token).standard_normal(width) for token in row] for row in ids]
         )
 
+    def _signature(self, width: int | str | None) -> Signature:
+        known = self._source.signature if self._source else None
+        length = known.max_length if known else DEFAULT_MAX_LENGTH
+        if known and known.encoding:
+            types = known.encoding.token_types if "token_type_ids" in self.inputs else 1
+            return known.replace(encoding=known.encoding.replace(token_types=types))
+        if self.output in _HIDDEN_STATES:
+            encoding = Encoding(vocab_size=_SAFE_VOCABULARY)
+            return Signature(
+                width=width if isinstance(width, int) else 1,
+                encoding=encoding,
+                causal=False,
+                max_length=length,
+            )
+        stated_length = genai_model(side_folder(self.path)).get("context_length")
+        return Signature(
+            vocab_size=width if isinstance(width, int) else (known and known.vocab_size) or _SAFE_VOCABULARY,
+            causal=True,
+            max_length=min(length, stated_length) if isinstance(stated_length, int) else length,
+        )
+
     def _commonest_bits(self) -> int | None:
         sizes: Counter[int] = Counter()
         for matrix in {
@@ -164,6 +179,14 @@ class ForeignSubject:
         return sizes[0], sizes[1]
 
 
+def _main_output(outputs: Mapping[str, object], source: Definition | None) -> str:
+    """An encoder's hidden states, or else the logits."""
+    encoding = source.signature.encoding if source else None
+    embeds = not encoding.labels if encoding else source is None and "logits" not in outputs
+    usual = _HIDDEN_STATES[0] if encoding else "logits"
+    return next((name for name in _HIDDEN_STATES if name in outputs), usual) if embeds else "logits"
+
+
 class _ForeignRun:
     """Graphs differ in the side on which they expect padding, so `left` chooses."""
 
@@ -190,7 +213,9 @@ class _ForeignRun:
             "inputs_embeds": graph.embed(ids) if "inputs_embeds" in graph.inputs else ids,
             "attention_mask": mask,
             "position_ids": np.maximum(mask.cumsum(axis=1)[:, -seq:] - 1, 0),
-            "token_type_ids": np.zeros_like(ids),
+            "token_type_ids": LayerInputs(graph.signature).token_types(seq)[
+                np.maximum(real.cumsum(axis=1) - 1, 0)
+            ],
             "use_cache_branch": np.array([self._mask.size > 0]),
             **{
                 name: np.full([1] * len(shape_of(graph.inputs[name])), seq)
@@ -201,12 +226,15 @@ class _ForeignRun:
         }
         feeds = {name: known[name].astype(graph.dtype(name), copy=False) for name in graph.inputs}
         try:
-            logits, *presents = self._session.run(["logits", *graph.presents.values()], feeds)
+            logits, *presents = self._session.run([graph.output, *graph.presents.values()], feeds)
         except Exception as error:  # onnxruntime's errors share no base class
             raise Error(f"onnxruntime failed: {summary(error)}") from None
         self._mask, self._fed, self._pasts = mask, seq, dict(zip(graph.presents, presents, strict=True))
         # A pruned head gives only the last column, which in a padded row is no token's.
         logits = logits.reshape(len(rows), -1, logits.shape[-1])
+        if graph.signature.encoding:
+            # A classifier's logits stand for every token.
+            logits = np.broadcast_to(logits, (*ids.shape, logits.shape[-1]))
         return [row[keep[seq - len(row) :]] for row, keep in zip(logits, real, strict=True)]
 
     def seed(self, length: int, past: Past) -> None:

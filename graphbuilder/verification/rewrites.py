@@ -1,9 +1,11 @@
 """Changes that `verify` makes to its own copy of a graph, in memory."""
 
+from typing import Any
+
 import onnx
 from onnx import TensorProto, helper
 
-from graphbuilder.runtime.execution.protos import all_graphs, all_nodes, value_types
+from graphbuilder.runtime.execution.protos import all_graphs, all_nodes, attributes, value_types
 
 _FLOAT_ARITHMETIC = 1
 # For each op that multiplies by 8-bit weights: which inputs are the activations' scale and zero, and the
@@ -13,6 +15,7 @@ _INTEGER_MATMULS = {
     "MatMulIntegerToFloat": (2, 4, 3, 5),
     "DynamicQuantizeMatMul": (None, None, 2, 3),
 }
+_QUANTIZED_EXPERT_OPTIONS = ("accuracy_level", "block_size", "expert_weight_bits", "weights_prepacked")
 _BIAS_INPUTS = {"MatMulIntegerToFloat": 6, "DynamicQuantizeMatMul": 4}
 
 
@@ -31,7 +34,7 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
         # Activations that QuantizeLinear rounds for an integer matmul, by the name of their codes.
         originals = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
         for node in graph.node:
-            if node.op_type == "MatMulNBits":
+            if node.op_type in ("MatMulNBits", "QMoE"):
                 for attribute in (a for a in node.attribute if a.name == "accuracy_level"):
                     attribute.i = _FLOAT_ARITHMETIC
             if node.op_type == "DynamicQuantizeLinear":
@@ -46,6 +49,9 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
             ):
                 unrounded.update(node.output)
                 nodes += _in_floats(node)
+            elif node.op_type == "QMoE" and attributes(node).get("expert_weight_bits") == 8:
+                unrounded.add("")
+                nodes += _experts_in_floats(node)
             elif node.op_type == "MatMulIntegerToFloat" and node.input[0] in originals:
                 node.input[0] = originals[node.input[0]]
                 unrounded.add("")
@@ -74,6 +80,27 @@ def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         add("Add", product, bias)
     nodes[-1].output[0] = node.output[0]
     return nodes
+
+
+def _experts_in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """With 8-bit weights, QMoE rounds its activations at every accuracy level."""
+    inputs, options, nodes = [*node.input, *[""] * 8], attributes(node), list[onnx.NodeProto]()
+
+    def add(op: str, *operands: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op, operands, [f"{node.output[0]}/exact{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    def dequantized(codes: str, scales: str) -> str:
+        steps = add(
+            "Sub", add("CastLike", codes, scales), add("CastLike", add("Constant", value_int=128), scales)
+        )
+        blocks = add("Reshape", steps, add("Constant", value_ints=[0, 0, -1, options["block_size"]]))
+        values = add("Mul", blocks, add("Unsqueeze", scales, add("Constant", value_ints=[-1])))
+        return add("Reshape", values, add("Constant", value_ints=[0, 0, -1]))
+
+    operands = [*inputs[:2], dequantized(*inputs[2:4]), inputs[4], dequantized(*inputs[5:7]), inputs[7]]
+    kept = {name: value for name, value in options.items() if name not in _QUANTIZED_EXPERT_OPTIONS}
+    return [*nodes, helper.make_node("MoE", operands, node.output, domain=node.domain, **kept)]
 
 
 def widen(model: onnx.ModelProto) -> None:

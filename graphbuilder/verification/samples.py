@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.sample import sample_text
 from graphbuilder.core.signature import Signature
@@ -43,11 +44,11 @@ class Sample:
     @staticmethod
     def for_model(signature: Signature, text_files: Mapping[str, bytes]) -> "Sample":
         random, text = np.random.default_rng(0), None
-        if signature.vocab_size is None:
+        if (vocabulary := signature.input_vocabulary) is None:
             stream: Array = random.standard_normal((2 * LONG_TOKENS, signature.width or 0), np.float32)
         else:
-            text = natural_text(text_files, signature.vocab_size)
-            stream = np.array(text) if text else random.integers(0, signature.vocab_size, 2 * LONG_TOKENS)
+            text = natural_text(text_files, vocabulary)
+            stream = np.array(text) if text else random.integers(0, vocabulary, 2 * LONG_TOKENS)
         short = min(SHORT_TOKENS, signature.max_length)
         return Sample(
             stream[: min(LONG_TOKENS, signature.max_length)],
@@ -60,7 +61,8 @@ class Sample:
 class LayerInputs:
     """A layer's other inputs. They depend only on position, so they hold however rows are cut or batched."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, mods: RecordedMods | None = None) -> None:
+        self._mods, self._token_types = mods, signature.encoding.token_types if signature.encoding else 1
         random, heads, size = np.random.default_rng(1), signature.heads or 1, signature.context_size
         self.context = random.standard_normal((CONTEXT_LENGTH, size), np.float32) if size else None
         scores = random.standard_normal((heads, _MASK_PERIOD, _MASK_PERIOD), np.float32)
@@ -80,6 +82,18 @@ class LayerInputs:
             :, np.arange(start, start + queries)[:, None] % _MASK_PERIOD, np.arange(keys) % _MASK_PERIOD
         ]
 
+    def token_types(self, count: int) -> Array:
+        return np.arange(count) // 7 % self._token_types
+
     def passage(self, row: Array, start: int = 0, past: Past | None = None) -> Passage:
         keys = start + len(row) if self.context is None else CONTEXT_LENGTH
-        return Passage(row, start, past, self.context, self.mask(start, len(row), keys), self.head_mask)
+        return Passage(
+            row,
+            start,
+            past,
+            self.context,
+            self.mask(start, len(row), keys),
+            self.head_mask,
+            self.token_types(len(row)),
+            self._mods,
+        )

@@ -34,8 +34,8 @@ class Seed:
     def __call__(self, index: int) -> tuple[Array, Array]:
         layer = self.layers[index]
         keys, values = (
-            by_head(self.sample.inside[index, step][: self.tokens], layer.head_dim)
-            for step in ("keys", "values")
+            by_head(self.sample.inside[index, step][: self.tokens], size)
+            for step, size in (("keys", layer.head_dim), ("values", layer.value_dim))
         )
         if layer.rotary:
             turn = turns(layer.rotary, layer.head_dim, np.array([self.length - self.tokens]))

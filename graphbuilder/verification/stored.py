@@ -94,12 +94,15 @@ class Initializers:
             return onnx.numpy_helper.to_array(tensor)
         return self._mapped(tensor, self.dtype(name), math.prod(tensor.dims)).reshape(tuple(tensor.dims))
 
-    def floats(self, name: str, *, transposed: bool = False) -> StoredMatrix | None:
-        """A vector is one column. None unless the tensor holds floats."""
+    def floats(self, name: str, *, transposed: bool = False, stacked: bool = False) -> StoredMatrix | None:
+        """A vector is one column, and `stacked` matrices lie one below another.
+
+        None unless it holds floats.
+        """
         if self.dtype(name) not in FLOATS:
             return None
         height, *rest = list(self.protos[name].dims) or [1]
-        shape = (height, math.prod(rest))
+        shape = (height * rest[0], rest[1]) if stacked else (height, math.prod(rest))
 
         def read(start: int, stop: int) -> Floats:
             whole = self.array(name).reshape(shape)

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
+from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
@@ -74,6 +75,7 @@ class Traits:
     is_widened: bool = False
     has_int8_cache: bool = False
     is_calibrated: bool = False
+    mods: RecordedMods | None = None
 
     @property
     def usual_tolerance(self) -> float:

@@ -25,6 +25,7 @@ from graphbuilder.models import (
     source_of_build,
     with_reference,
 )
+from graphbuilder.reference.encoders import EncoderReference
 from graphbuilder.runtime.execution.devices import choose_device
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT, World
@@ -58,7 +59,7 @@ def verify(
     comm: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Report:
-    """Checks a build, or anyone's decoder. A fault fails a check and raises nothing.
+    """Checks a build, or anyone's decoder or encoder. A fault fails a check and raises nothing.
 
     `source` is what the graph was made from, if that is not where the build recorded it. `reference(tokens)`
     gives one sequence's outputs, in place of the source's own reference. The other keywords are the flags of
@@ -121,8 +122,10 @@ class _Opener:
             if comm is not None:
                 raise OptionError("only a build folder runs under MPI")
             source = None if given is None else open_source(given)
-            if source and source.signature.vocab_size is None:
+            if source and source.signature.input_vocabulary is None:
                 raise SourceError("the source of another tool's graph must be a checkpoint")
+            if source and isinstance(source.reference, EncoderReference):
+                source = replace(source, reference=replace(source.reference, gives_states=False))
             foreign = self._foreign(found, source)
             return foreign, ThreadWorld(1, self._timeout), source, [onnx_check(foreign.model, strict=False)]
         build, world = self._build(found, comm)

@@ -37,6 +37,8 @@ def declines(problem: Problem) -> str | None:
         return "it reads the whole cache, and other runtimes allocate a growing cache at full length"
     if problem.mask.window is not None:
         return "it reads the whole cache, and a window needs only its end"
+    if problem.sinks is not None:
+        return "it has no sinks"
     if problem.cache.scales:
         return "GroupQueryAttention reads an int8 cache without decoding all of it first"
     least = MIN_GROUP_IF_WIDE if problem.heads * problem.head_dim >= WIDE else MIN_GROUP

@@ -30,6 +30,12 @@ def declines(problem: Problem) -> str | None:
         return "it is for causal attention with a cache"
     if mask.dense is not None:
         return "a dense mask rules out its fused kernel"
+    if problem.mods:
+        return "it has no way to change the scores"
+    if problem.sinks is not None and not target.has(Feature.GQA_SINKS):
+        return "it has no sinks before onnxruntime 1.24"
+    if cache.entry.value_dim is not None:
+        return "it needs keys and values of their own, and of one size"
     if not problem.whole_step:
         return "the queries are a slice of the step"
     if cache.dtype not in ((FLOAT16, BFLOAT16) if target.gpu else (FLOAT32, FLOAT16)):
@@ -75,7 +81,10 @@ def emit(problem: Problem, past: Sequence[Tensor] = ()) -> list[Tensor]:
     )
     table, (back, _) = problem.rotary, problem.mask.reach
     target, seq, needs = problem.graph.target, problem.q.shape[2], []
-    window = bias = query_lengths = None
+    window = bias = query_lengths = sinks = None
+    if problem.sinks is not None:
+        sinks = cast(problem.sinks, cache.dtype)
+        needs.append(Feature.GQA_SINKS)
     if back is not None and target.has(Feature.GQA_WINDOW):
         window = back + 1
         needs.append(Feature.GQA_WINDOW)
@@ -102,7 +111,7 @@ def emit(problem: Problem, past: Sequence[Tensor] = ()) -> list[Tensor]:
             step.total,
             *((table.cos, table.sin) if table else (None, None)),
             # position_ids, attention_bias and head_sink; the cache's scales; and the weights of a Q/K norm.
-            *(None, bias, None),
+            *(None, bias, sinks),
             *scales,
             *(None, None),
             query_lengths,
@@ -128,6 +137,7 @@ def _fuses_rotary(problem: Problem) -> bool:
         table is not None
         and cache is not None
         and cache.step.positions is None
+        and cache.step.evicted is None
         and table.cos.rank == 2
         and table.coarse is None
         and table.cos.dtype == cache.dtype

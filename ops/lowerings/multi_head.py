@@ -24,6 +24,8 @@ def declines(problem: Problem) -> str | None:
         return "its tiled kernel is for float32 on the CPU"
     if problem.cache or mask.reach != (None, None) or mask.dense is not None or problem.softcap:
         return "its tiled kernel takes no cache, mask or softcap"
+    if problem.changes_scores:
+        return "it has no way to change the scores"
     if problem.heads != problem.kv_heads or problem.v.shape[3] != problem.head_dim:
         return "it needs q, k and v with the same heads"
     return None

@@ -5,9 +5,10 @@ from typing import Literal, get_args
 
 from graphbuilder.core.dims import product
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.ops.arithmetic import cast, matmul, reduce_max, softmax, tanh, where
+from graphbuilder.ops.arithmetic import cast, log, matmul, reduce_max, softmax, tanh, where
 from graphbuilder.ops.lowerings.problem import Problem
-from graphbuilder.ops.shapes import reshape
+from graphbuilder.ops.mods import share_beside_sinks
+from graphbuilder.ops.shapes import reshape, unsqueeze
 from graphbuilder.tracing.tensor import Tensor
 
 NAME = "primitive"
@@ -30,10 +31,29 @@ def lower_with_scores(problem: Problem, stage: Stage) -> tuple[Tensor, Tensor]:
     capped = cap(scaled, plain.softcap)
     bias = plain.mask.bias(plain.q.shape[2], plain.k.shape[2])
     masked = capped if bias is None else capped + bias
-    probabilities = softmax(masked) if bias is None else where(sees_a_key(bias), softmax(masked), 0)
+    if plain.mods:
+        masked = bias = _with_mods(plain, capped, bias)
+    probabilities = softmax(masked)
+    if plain.sinks is not None:
+        probabilities = probabilities * share_beside_sinks(log_sum_exp(masked, probabilities), plain.sinks)
+    if bias is not None:
+        probabilities = where(sees_a_key(bias), probabilities, 0)
     output = grouped_matmul(cast(probabilities, plain.v.dtype), plain.v)
     scores = (scaled, capped, masked, probabilities)[STAGES.index(stage)]
     return cast(output, problem.q.dtype), cast(scores, problem.q.dtype)
+
+
+def _with_mods(plain: Problem, scores: Tensor, bias: Tensor | None) -> Tensor:
+    """A hidden key's score is replaced and not added to, since a score_mod may make it NaN."""
+    (queries, keys), mods = plain.positions(), plain.mods
+    places = mods.heads(scores), unsqueeze(queries, 1, 3), unsqueeze(keys, 1, 2)
+    visible = mods.narrowed(places[2] >= 0 if bias is None else bias > -math.inf, scores.shape, *places)
+    return where(visible, mods.scores(scores, *places) + (0 if bias is None else bias), -math.inf)
+
+
+def log_sum_exp(scores: Tensor, probabilities: Tensor) -> Tensor:
+    """The largest probability is exp(largest score - log-sum-exp), which spares a second pass of exp."""
+    return reduce_max(scores) - log(reduce_max(probabilities))
 
 
 def grouped_matmul(a: Tensor, b: Tensor, *, transpose_b: bool = False, scale: float = 1.0) -> Tensor:

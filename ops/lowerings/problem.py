@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from graphbuilder.core.dtypes import FLOAT16, FLOAT32
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.caches import KVCache
-from graphbuilder.ops.checks import fixed, graph_of
+from graphbuilder.ops.checks import fixed, graph_of, require, require_type
 from graphbuilder.ops.masks import Mask
+from graphbuilder.ops.mods import Mods
 from graphbuilder.ops.rotation import RotaryTable, rotary
+from graphbuilder.ops.shapes import arange, unsqueeze
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -22,6 +24,15 @@ class Problem:
     softcap: float | None
     rotary: RotaryTable | None
     cache: KVCache | None
+    mods: Mods
+    # float32 [heads]
+    sinks: Tensor | None
+    # [batch]: the position of the first key, where a window has evicted earlier ones.
+    first_position: Tensor | None = None
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.mods) or self.sinks is not None
 
     @property
     def graph(self) -> Graph:
@@ -43,6 +54,14 @@ class Problem:
     def whole_step(self) -> bool:
         """Every new key comes with its query, as it does unless the queries are one rank's slice."""
         return self.q.shape[2] == self.k.shape[2] and self.mask.query_offset is None
+
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """Of the queries and the keys of a `plain` problem, each [batch or 1, count]."""
+        queries, keys = (unsqueeze(arange(x.shape[2]), 0) for x in (self.q, self.k))
+        if self.mask.query_offset is not None:
+            queries = queries + unsqueeze(self.mask.query_offset, 1)
+        first = 0 if self.first_position is None else unsqueeze(self.first_position, 1)
+        return queries + first, keys + first
 
     def rotated(self) -> "Problem":
         """The same problem, with the rotary done."""
@@ -68,9 +87,29 @@ class Problem:
         problem = self.rotated()
         if self.cache:
             keys, values = self.cache.write(problem.k, problem.v)
-            problem = replace(problem, k=keys, v=values, mask=self.cached_mask(), cache=None)
+            problem = replace(
+                problem,
+                k=keys,
+                v=values,
+                mask=self.cached_mask(),
+                cache=None,
+                first_position=self.cache.step.evicted,
+            )
         # A CPU has no bfloat16 kernel, and its float16 one rounds on the way. But a float16 cache stays as it
         # is, since widening would copy all of it on every step.
         keeps = self.graph.target.gpu or (self.cache and problem.k.dtype == FLOAT16)
         dtype = problem.k.dtype if keeps else FLOAT32
         return replace(problem, q=cast(problem.q, dtype), k=cast(problem.k, dtype), v=cast(problem.v, dtype))
+
+
+def check_operands(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    for x in (q, k, v):
+        require_type(op, x, rank=4)
+    heads, kv_heads = fixed(op, q, 1), fixed(op, k, 1)
+    for holds, problem in (
+        (q.shape[0] == k.shape[0], "q and k must have the same batch"),
+        (fixed(op, q, 3) == k.shape[3], "q and k must have the same head size"),
+        (k.shape[:3] == v.shape[:3], "k and v may differ only in head size"),
+        (kv_heads > 0 and heads % kv_heads == 0, f"{heads} query heads do not divide by {kv_heads} KV heads"),
+    ):
+        require(op, holds, problem, q, k, v)

@@ -17,6 +17,8 @@ _FLOAT32_CODE = 1
 def declines(problem: Problem) -> str | None:
     if not problem.graph.target.has(Feature.ATTENTION):
         return "the runtime has no reliable Attention op"
+    if problem.changes_scores:
+        return "it has no way to change the scores"
     if problem.softcap and problem.graph.target.gpu:
         return "softcap beside a mask is not known to be applied in the right order on a GPU"
     return None

@@ -1,8 +1,10 @@
 """One short file for each `model_type`, with the PREFIX of its base model's weights, and `describe`."""
 
-from graphbuilder.models.families import chatglm, glm, gpt2, gpt_bigcode, llama, mistral, phi3, qwen2, qwen3
+from importlib import import_module
 
-FAMILIES = {
-    family.__name__.rpartition(".")[2]: family
-    for family in (chatglm, glm, gpt2, gpt_bigcode, llama, mistral, phi3, qwen2, qwen3)
-}
+_MODEL_TYPES = """
+    bert bloom chatglm deepseek_v3 falcon gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_oss granite granitemoe
+    llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_moe roberta smollm3 starcoder2
+"""
+FAMILIES = {name: import_module(f"{__name__}.{name}") for name in _MODEL_TYPES.split()}
+FAMILIES["xlm-roberta"] = FAMILIES["roberta"]

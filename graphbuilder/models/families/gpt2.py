@@ -34,9 +34,7 @@ def gpt2_like(
     per_head: bool = False,
     by_depth: bool = False,
 ) -> DecoderSpec:
-    config = Config(
-        {**config.values, **{new: config.values[old] for old, new in _ALIASES.items() if config.has(old)}}
-    )
+    config = config.with_aliases(**_ALIASES)
     hidden, heads, length = (
         config.integer("n_embd"),
         config.integer("n_head"),
@@ -57,8 +55,7 @@ def gpt2_like(
     layers = config.layers("n_layer")
     for i in layers:
         weights.unstack_qkv(f"h.{i}.attn.c_attn", f"layers.{i}.self_attn.", layer, per_head=per_head)
-        for old, new in _MODULES.items():
-            weights.move(f"h.{i}.{old}", f"layers.{i}.{new}")
+    weights.move_in_layers(len(layers), _MODULES, within="h")
 
     return DecoderSpec(
         family=config.typed("model_type", str),

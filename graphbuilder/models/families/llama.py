@@ -1,6 +1,6 @@
 """Llama, whose names are our neutral ones, and whose config its relatives extend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphbuilder.checkpoint.config import Config
@@ -60,11 +60,11 @@ def llama_like(
     )
 
 
-def sliding_windows(config: Config, *, first: int = 0) -> list[int | None]:
-    """Each layer's window: as `layer_types` says, or else on every layer from `first`."""
+def sliding_windows(config: Config, *, slides: Callable[[int], bool] = lambda _: True) -> list[int | None]:
+    """Each layer's window: as `layer_types` says, or else on every layer that `slides`."""
     layers = config.layers("num_hidden_layers")
     window = config.integer("sliding_window") if config.has("sliding_window") else None
-    usual = ["sliding_attention" if window and i >= first else "full_attention" for i in layers]
+    usual = ["sliding_attention" if window and slides(i) else "full_attention" for i in layers]
     kinds = config.typed("layer_types", list, usual)
     if len(kinds) != len(layers) or any(
         kind not in ("sliding_attention", "full_attention") for kind in kinds

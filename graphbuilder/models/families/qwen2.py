@@ -18,5 +18,6 @@ def qwen_like(config: Config, weights: Renamer, **attention: Any) -> DecoderSpec
     config = config.with_defaults(sliding_window=4096, num_key_value_heads=32, max_position_embeddings=32768)
     windows = None
     if config.flag("use_sliding_window", False):
-        windows = sliding_windows(config, first=config.integer("max_window_layers", 28, least=0))
+        first = config.integer("max_window_layers", 28, least=0)
+        windows = sliding_windows(config, slides=lambda index: index >= first)
     return llama_like(config, weights, windows=windows, **attention)

@@ -41,7 +41,8 @@ def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> list[onnx.ModelProto 
         body = [nodes[i] for i in sorted(members)]
         made = {name for node in body for name in node.output}
         used = dict.fromkeys(name for node in body for name in _operands(node) if name not in made)
-        inputs = [name for name in used if name in given and name not in constants]
+        # An input that has an initializer too is optional, and stays an input.
+        inputs = [name for name in used if name in given]
         if untyped := [name for name in (*inputs, *results) if name not in types]:
             raise DamageError(f"the value '{untyped[0]}' crosses a collective but has no type")
         if results:

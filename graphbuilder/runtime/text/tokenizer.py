@@ -48,8 +48,7 @@ class Tokenizer:
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         if not text.strip():
             raise InputError("the prompt is empty")
-        if surrogate := re.search(r"[\ud800-\udfff]", text):
-            raise InputError(f"the prompt is not valid Unicode: character {surrogate.start()} is a surrogate")
+        _check_unicode(text)
         if chat and self._settings.template:
             return self.encode_chat([{"role": "user", "content": text}])
         return self._vocabulary.encode(text, templated=False)
@@ -100,6 +99,36 @@ class Decoder:
         return rest
 
 
+class PairTokenizer:
+    """An encoder's: a text or a pair of them to ids and token types. The longer text is cut first to fit."""
+
+    def __init__(self, files: Files, length: int) -> None:
+        if (document := tokenizer_document(files, TokenizerSettings(files))) is None:
+            raise unusable("its checkpoint had no tokenizer.json or vocab.txt")
+        truncation = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+        with reading("tokenizer.json"):
+            self._pipeline = _compiled(document | {"truncation": truncation})
+
+    def encode(self, *texts: str) -> tuple[list[int], list[int]]:
+        for text in texts:
+            _check_unicode(text)
+        encoding = self._pipeline.encode(*texts)
+        return list(encoding.ids), list(encoding.type_ids)
+
+
+def _check_unicode(text: str) -> None:
+    if surrogate := re.search(r"[\ud800-\udfff]", text):
+        raise InputError(f"the text is not valid Unicode: character {surrogate.start()} is a surrogate")
+
+
+def _compiled(document: Document) -> Any:
+    import tokenizers
+
+    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(document))
+    # From version 1.0, only a compiled tokenizer encodes.
+    return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
 def load_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer_from(read_text_files(folder))
 
@@ -120,11 +149,7 @@ class _Pipeline:
     """A pipeline of the tokenizers library."""
 
     def __init__(self, document: Document) -> None:
-        import tokenizers
-
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(document))
-        # From version 1.0, only a compiled tokenizer encodes.
-        self._pipeline = loaded.compile() if hasattr(loaded, "compile") else loaded
+        self._pipeline = _compiled(document)
         for token in document["added_tokens"]:
             # The library numbers added tokens itself, whatever ids the file states.
             if self._pipeline.token_to_id(token["content"]) != token["id"]:

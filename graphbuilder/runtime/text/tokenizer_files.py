@@ -17,6 +17,7 @@ _QWEN_WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _END_OF_TEXT = "<|endoftext|>"
+_BERT_MARKS = ("pad", "unk", "cls", "sep", "mask")
 
 
 class AddedToken(BaseModel):
@@ -98,6 +99,9 @@ def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | 
     elif "tokenizer.model" not in files and {"vocab.json", "merges.txt"} <= files.keys():
         with reading("vocab.json with merges.txt"):
             document = _byte_level_bpe(files, settings)
+    elif "vocab.txt" in files:
+        with reading("vocab.txt"):
+            document = _word_piece(files, settings)
     else:
         return None
     with reading("tokenizer.json"):
@@ -151,6 +155,37 @@ def _byte_level_bpe(files: Files, settings: TokenizerSettings) -> Document:
             "special_tokens": {bos: {"id": bos, "ids": [ids[bos]], "tokens": [bos]}},
         }
     return document
+
+
+def _word_piece(files: Files, settings: TokenizerSettings) -> Document:
+    """As BERT has."""
+    vocabulary = {
+        piece: i for i, piece in enumerate(_text(files["vocab.txt"]).removesuffix("\n").split("\n"))
+    }
+    marks = {name: settings.named.get(f"{name}_token", f"[{name.upper()}]") for name in _BERT_MARKS}
+    if missing := {marks[name] for name in ("unk", "cls", "sep")} - vocabulary.keys():
+        raise ValueError(f"it lacks {min(missing)}")
+    config, pieces = settings.config, {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": vocabulary[m], "content": m, "special": True} for m in marks.values() if m in vocabulary
+        ],
+        "model": {"type": "WordPiece", "vocab": vocabulary, "unk_token": marks["unk"], **pieces},
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+            "strip_accents": config.get("strip_accents"),
+            "lowercase": config.get("do_lower_case", True),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {
+            "type": "BertProcessing",
+            **{k: [marks[k], vocabulary[marks[k]]] for k in ("sep", "cls")},
+        },
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+    }
 
 
 def _text(content: bytes) -> str:

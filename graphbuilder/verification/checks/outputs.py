@@ -79,6 +79,8 @@ def _is_layout(steps: list[StepError]) -> bool:
 def transformers(exam: Examination) -> Finding:
     folder, row = exam.request.transformers, exam.sample.short
     assert folder is not None
+    if exam.traits.mods or exam.signature.encoding:
+        raise CannotRunError("it compares only decoders, without a score_mod or mask_mod")
     theirs = exam.on_first_process(lambda: _transformers_logits(folder, row))
     if not exam.traits.bits:
         tolerance = max(exam.expectation.tolerance, _TRANSFORMERS_TOLERANCE)

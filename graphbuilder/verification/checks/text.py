@@ -37,7 +37,7 @@ def _compare_tokenizers(exam: Examination) -> Finding:
         ours = tokenizer_from(exam.subject.text_files())
     except InputError as error:
         return Finding(1, 0, str(error))
-    ids = range(exam.signature.vocab_size or 0)
+    ids = range(exam.signature.input_vocabulary or 0)
     # All the vocabulary's words as one text take in every merge.
     words = " ".join(word for token in ids if (word := theirs.decode([token]).strip()).isalpha())
     # Other tools save the tokenizer through transformers, which has its own rules for spaces and digits.

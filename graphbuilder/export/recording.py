@@ -1,0 +1,50 @@
+"""Records a build's `score_mod` and `mask_mod` as ONNX models of their own, which `verify` evaluates."""
+
+from graphbuilder.core.dims import Shape
+import base64
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+
+from graphbuilder.core.annotations import RecordedMods
+from graphbuilder.core.errors import GraphError
+from graphbuilder.core.target import TARGETS
+from graphbuilder.ops.mods import Mods
+from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
+from graphbuilder.tracing.tensor import Tensor
+
+MAX_MOD_BYTES = 1 << 24
+_ARGUMENTS: dict[str, tuple[str, Shape]] = {
+    "score": ("float32", (1, "heads", "queries", "keys")),
+    "head": ("int64", (1, "heads", 1, 1)),
+    "query": ("int64", (1, 1, "queries", 1)),
+    "key": ("int64", (1, 1, 1, "keys")),
+}
+
+
+def record_mods(score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> RecordedMods | None:
+    def visible(score: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return mods.narrowed(key >= 0, score.shape, head, query, key)
+
+    if not (mods := Mods(score_mod, mask_mod)):
+        return None
+    return RecordedMods(
+        score_mod=None if score_mod is None else _recorded("score_mod", mods.scores),
+        mask_mod=None if mask_mod is None else _recorded("mask_mod", visible),
+    )
+
+
+def _recorded(name: str, function: Callable[..., Tensor]) -> str:
+    with Graph(replace(TARGETS["portable"], features=frozenset())) as graph:
+        graph.model.is_pointwise = True
+        graph.output("result", function(*(graph.input(key, *kind) for key, kind in _ARGUMENTS.items())))
+    with TemporaryDirectory() as scratch:
+        graph.save(path := Path(scratch, "mod.onnx"))
+        content = onnx.load_model(path).SerializeToString()
+    if len(content) > MAX_MOD_BYTES:
+        raise GraphError(f"{name}: its constants are past the limit of {MAX_MOD_BYTES >> 20} MiB")
+    return base64.b64encode(content).decode()

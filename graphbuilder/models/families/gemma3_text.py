@@ -1,0 +1,31 @@
+"""Gemma 3: Gemma 2 with a norm on each head of Q and K, and another rotary on the layers with a window."""
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.layouts import Renamer
+from graphbuilder.checkpoint.rotary import read_rotary
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.specs import DecoderSpec, RotarySpec
+from graphbuilder.models.families.gemma2 import gemma_like
+
+PREFIX = "model."
+HONOURS = ("final_logit_softcapping",)
+
+
+def describe(config: Config, weights: Renamer) -> DecoderSpec:
+    config = config.with_defaults(max_position_embeddings=131072)
+    by_type = Config(config.typed("rope_parameters", dict, {}))
+    if by_type.values.keys() - {"full_attention", "sliding_attention"}:
+        raise SourceError("rope_parameters must be given for full_attention and for sliding_attention")
+
+    def rotary(parameters: dict[str, object], theta: float) -> RotarySpec:
+        settings = Config({"rope_parameters": parameters, "rope_theta": theta})
+        return read_rotary(settings, config.integer("max_position_embeddings"))
+
+    scaled = by_type.typed("full_attention", dict, {}) | config.typed("rope_scaling", dict, {})
+    full = rotary(scaled, config.number("rope_theta", 1e6))
+    local = rotary(by_type.typed("sliding_attention", dict, {}), config.number("rope_local_base_freq", 1e4))
+    period, eps = config.integer("sliding_window_pattern", 6), config.number("rms_norm_eps", 1e-6)
+    spec = gemma_like(config, weights, period=period, rotary=full, qk_norm=True, qk_norm_eps=eps)
+    return spec.replace(
+        layers=[layer.replace(rotary=local) if layer.window else layer for layer in spec.layers]
+    )

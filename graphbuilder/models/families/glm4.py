@@ -1,0 +1,15 @@
+"""GLM-4-0414: GLM with norms after attention and the MLP too."""
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.layouts import Renamer
+from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.models.families import glm
+
+PREFIX = "model."
+_NORMS = {"post_self_attn_layernorm": "attention_output_norm", "post_mlp_layernorm": "mlp_output_norm"}
+
+
+def describe(config: Config, weights: Renamer) -> DecoderSpec:
+    spec = glm.describe(config, weights)
+    weights.move_in_layers(len(spec.layers), _NORMS)
+    return spec.replace(output_norms=True)

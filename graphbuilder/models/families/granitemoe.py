@@ -1,0 +1,14 @@
+"""Granite with Mixtral's experts."""
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.layouts import Renamer
+from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.models.families import granite
+from graphbuilder.models.families.mixtral import mixtral_like
+
+PREFIX = "model."
+
+
+def describe(config: Config, weights: Renamer) -> DecoderSpec:
+    config.refuse("mlp_bias")
+    return mixtral_like(config, weights, granite.describe(config, weights))

@@ -1,0 +1,14 @@
+"""RoBERTa and XLM-RoBERTa: BERT with positions that start after the padding token's id."""
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.layouts import Renamer
+from graphbuilder.core.specs import EncoderSpec
+from graphbuilder.models.families.bert import bert_like
+
+PREFIX = "roberta."
+HONOURS = ("is_causal",)
+
+
+def describe(config: Config, weights: Renamer) -> EncoderSpec:
+    head = {"classifier.dense": "pooler", "classifier.out_proj": "classifier"}
+    return bert_like(config, weights, head=head, padding_token=config.integer("pad_token_id", 1, least=0))

@@ -1,0 +1,111 @@
+"""The reference's queries, keys and values: projected plainly, or through a latent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphbuilder.core.specs import AttentionSpec, NormSpec
+from graphbuilder.core.weights import Weights
+from graphbuilder.reference.dense import linear, norm, unstack
+from graphbuilder.reference.interface import Arithmetic, Array, by_head, by_token
+from graphbuilder.reference.rotary import rotate
+
+
+@dataclass(frozen=True)
+class Projected:
+    """One sequence's heads [heads, tokens, size], with the keys and values as a cache holds them."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    steps: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class PlainHeads:
+    spec: AttentionSpec
+    weights: Weights
+    arithmetic: Arithmetic
+
+    def project(
+        self, inputs: Sequence[Array], sources: Sequence[Array], starts: Sequence[int]
+    ) -> list[Projected]:
+        spec = self.spec
+        qs = self._linear("q_proj", inputs, spec.heads * spec.head_dim, "q" in spec.qkv_bias)
+        ks = self._linear("k_proj", sources, spec.kv_heads * spec.head_dim, "k" in spec.qkv_bias)
+        vs = self._linear("v_proj", sources, spec.kv_heads * spec.value_dim, "v" in spec.qkv_bias)
+        return [
+            Projected(
+                self._placed("q", q, start),
+                self._placed("k", k, start),
+                by_head(v, spec.value_dim),
+                {"q": q, "k": k, "v": v},
+            )
+            for q, k, v, start in zip(qs, ks, vs, starts, strict=True)
+        ]
+
+    def from_cache(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        return keys, values
+
+    def _placed(self, name: str, x: Array, start: int) -> Array:
+        spec = self.spec
+        if spec.qk_norm and spec.qk_norm_over == "width":
+            x = self._norm(f"{name}_norm", x, spec.qk_norm_eps)
+        x = by_head(x, spec.head_dim)
+        if spec.qk_norm and spec.qk_norm_over == "head":
+            x = self._norm(f"{name}_norm", x, spec.qk_norm_eps)
+        return rotate(spec.rotary, x, start, self.arithmetic) if spec.rotary else x
+
+    def _linear(self, name: str, sequences: Sequence[Array], size: int, bias: bool = False) -> list[Array]:
+        y = linear(self.weights.scope(name), np.concatenate(sequences), size, self.arithmetic, bias=bias)
+        return unstack(y, [len(x) for x in sequences])
+
+    def _norm(self, name: str, x: Array, eps: float) -> Array:
+        return norm(NormSpec(eps=eps), self.weights.scope(name), x, self.arithmetic)
+
+
+class LatentHeads(PlainHeads):
+    """As the paper defines it.
+
+    Every head's key and value are made from the latent, which the graph never does.
+    """
+
+    def project(
+        self, inputs: Sequence[Array], sources: Sequence[Array], starts: Sequence[int]
+    ) -> list[Projected]:
+        spec, latent, rotary = self.spec, self.spec.latent, self.spec.rotary
+        assert latent is not None and rotary is not None
+        if latent.q_rank:
+            narrow = self._linear("q_a_proj", inputs, latent.q_rank, "q" in spec.qkv_bias)
+            qs = self._linear(
+                "q_b_proj",
+                [self._norm("q_a_layernorm", x, latent.eps) for x in narrow],
+                spec.heads * spec.head_dim,
+            )
+        else:
+            qs = self._linear("q_proj", inputs, spec.heads * spec.head_dim, "q" in spec.qkv_bias)
+        compressed = self._linear(
+            "kv_a_proj_with_mqa", inputs, latent.kv_rank + latent.rotary_dim, "k" in spec.qkv_bias
+        )
+        results = []
+        for q, kv, start in zip(qs, compressed, starts, strict=True):
+            queries = by_head(q, spec.head_dim).copy()
+            queries[..., -latent.rotary_dim :] = rotate(
+                rotary, queries[..., -latent.rotary_dim :], start, self.arithmetic
+            )
+            turned = rotate(rotary, kv[None, :, latent.kv_rank :], start, self.arithmetic)
+            cached = np.concatenate(
+                [turned, self._norm("kv_a_layernorm", kv[None, :, : latent.kv_rank], latent.eps)], -1
+            )
+            results.append(Projected(queries, cached, cached, {}))
+        return results
+
+    def from_cache(self, keys: Array, values: Array) -> tuple[Array, Array]:
+        spec, latent = self.spec, self.spec.latent
+        assert latent is not None
+        unturned = spec.head_dim - latent.rotary_dim
+        turned, compressed = np.split(by_token(keys), [latent.rotary_dim], axis=1)
+        (expanded,) = self._linear("kv_b_proj", [compressed], spec.heads * (unturned + spec.value_dim))
+        own, values = np.split(by_head(expanded, unturned + spec.value_dim), [unturned], axis=2)
+        return np.concatenate([own, np.broadcast_to(turned, (spec.heads, *turned.shape))], axis=2), values
