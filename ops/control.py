@@ -1,11 +1,17 @@
 """Branches and loops, for lowerings."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from graphbuilder.core.dtypes import BOOL, INT64
+from graphbuilder.core.target import Feature
 from graphbuilder.ops.checks import graph_of
+from graphbuilder.ops.shapes import gather, size
 from graphbuilder.tracing.tensor import Tensor
 
 Branch = Callable[[], Sequence[Tensor]]
+# Gives a sequence's current entry.
+Entry = Callable[[], Tensor]
 
 
 def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
@@ -19,19 +25,34 @@ def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
 
 def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
     """`body` of each entry of the sequences' first axis in turn, stacked along that axis."""
-    graph = graph_of("scan", sequences[0])
-    step, ((dtype, shape),) = graph.subgraph(
-        lambda *xs: [body(*xs)], *((x.dtype, x.shape[1:]) for x in sequences)
-    )
-    shape = (sequences[0].shape[0], *shape)
-    return graph.emit("Scan", sequences, dtype, shape, unique=True, body=step, num_scan_inputs=len(sequences))
+    return _loop(lambda entries: body(*(entry() for entry in entries)), [], sequences)
 
 
-def fold(body: Callable[..., Tensor], start: Tensor, *sequences: Tensor) -> Tensor:
-    """`body(so_far, *entries)` for each entry of the sequences' first axis in turn, from `start`."""
-    graph = graph_of("fold", start)
-    step, _ = graph.subgraph(
-        lambda *xs: [body(*xs)], (start.dtype, start.shape), *((x.dtype, x.shape[1:]) for x in sequences)
-    )
-    options = {"unique": True, "body": step, "num_scan_inputs": len(sequences)}
-    return graph.emit("Scan", [start, *sequences], start.dtype, start.shape, **options)
+def fold(body: Callable[[Sequence[Entry], Tensor], Tensor], start: Tensor, *sequences: Tensor) -> Tensor:
+    """`body(entries, so_far)` for each place on the sequences' first axis in turn, from `start`."""
+    return _loop(body, [start], sequences)
+
+
+def _loop(body: Callable[..., Tensor], state: Sequence[Tensor], sequences: Sequence[Tensor]) -> Tensor:
+    """A Scan reads each entry in place. A Loop must copy it, and so does that only where it is asked for."""
+    graph, count = graph_of("scan", sequences[0]), sequences[0].shape[0]
+    carried = [(x.dtype, x.shape) for x in state]
+
+    def scanned(*given: Tensor) -> list[Tensor]:
+        return [body([partial(lambda x: x, x) for x in given[len(state) :]], *given[: len(state)])]
+
+    def indexed(index: Tensor, going_on: Tensor, *given: Tensor) -> list[Tensor]:
+        return [going_on, body([partial(gather, x, index) for x in sequences], *given)]
+
+    if graph.target.has(Feature.SCAN):
+        op, inputs = "Scan", [*state, *sequences]
+        step, types = graph.subgraph(scanned, *carried, *((x.dtype, x.shape[1:]) for x in sequences))
+    else:
+        op, inputs = (
+            "Loop",
+            [graph.emit("Squeeze", [size(count)], INT64, ()), graph.constant(True, BOOL), *state],
+        )
+        step, types = graph.subgraph(indexed, (INT64, ()), (BOOL, ()), *carried)
+    dtype, shape = types[-1]
+    options = {"unique": True, "body": step, "num_scan_inputs": len(sequences) if op == "Scan" else None}
+    return graph.emit(op, inputs, dtype, shape if state else (count, *shape), **options)

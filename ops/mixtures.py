@@ -1,5 +1,6 @@
 """A mixture of experts, which computes only the experts that each token chose."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.core.weights import Weight
 from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k
 from graphbuilder.ops.checks import graph_of
-from graphbuilder.ops.control import branch, fold
+from graphbuilder.ops.control import Entry, branch, fold
 from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
 from graphbuilder.ops.projections import INT8_ARITHMETIC, unpacked
 from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
@@ -127,11 +128,12 @@ def _in_a_loop(
     def zeros(like: Tensor) -> Tensor:
         return expand(graph.constant([[0]], like.dtype), like.shape)
 
-    def add_expert(total: Tensor, shares: Tensor, *own: Tensor) -> Tensor:
+    def add_expert(entries: Sequence[Entry], total: Tensor) -> Tensor:
+        shares = entries[0]()
         found = graph.emit("NonZero", [shares > 0], INT64, (1, "routed"))
 
         def with_its_tokens() -> list[Tensor]:
-            rows = reshape(found, ("routed",))
+            rows, own = reshape(found, ("routed",)), [entry() for entry in entries[1:]]
             both = gate_up.apply(gather(x, rows), dict(zip(first, own, strict=False)))
             y = down.apply(_gated(both, spec), dict(zip(second, own[len(first) :], strict=True)))
             y = gather(total, rows) + y * unsqueeze(gather(shares, rows), 1)

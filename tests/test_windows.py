@@ -39,7 +39,7 @@ def test_long_rows_match_transformers(checkpoint, built, family, options):
 def test_only_the_layers_without_a_window_grow(built):
     with gb.load(built("gemma3_text", **LONG), threads=1) as model:
         short, long = model.start(), model.start()
-        short.feed(tiny.rows(700))
+        short.feed(tiny.rows(512))
         long.feed(tiny.rows(1500))
         growth = {name: cache_bytes(long)[name] / size for name, size in cache_bytes(short).items()}
     assert growth["present.0.key"] < 1.1 and growth["present.1.key"] > 1.9

@@ -34,7 +34,7 @@ _NAMED = {
     for runtime in (
         Runtime("genai", _BUNDLED, ("cpu", "cuda"), generates=True),
         Runtime("transformers.js", _BUNDLED, ("cpu",), generates=True),
-        Runtime("openvino", _BUNDLED, ("portable",)),
+        Runtime("openvino", _BUNDLED - {Feature.SCAN}, ("portable",)),
     )
 }
 

@@ -36,6 +36,7 @@ class Feature(Enum):
     sees to that; a later feature has to be an op or an input that older releases do not know.
     """
 
+    SCAN = "a Scan whose body reads values from outside", OLDEST_ONNXRUNTIME
     RMS_NORM = "the RMSNormalization op", Version(1, 23)
     ROTARY = "the standard RotaryEmbedding op", Version(1, 23)
     ATTENTION = "the standard Attention op", Version(1, 24)

@@ -1,6 +1,5 @@
 """Records a build's `score_mod` and `mask_mod` as ONNX models of their own, which `verify` evaluates."""
 
-from graphbuilder.core.dims import Shape
 import base64
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +9,7 @@ from tempfile import TemporaryDirectory
 import onnx
 
 from graphbuilder.core.annotations import RecordedMods
+from graphbuilder.core.dims import Shape
 from graphbuilder.core.errors import GraphError
 from graphbuilder.core.target import TARGETS
 from graphbuilder.ops.mods import Mods

@@ -6,14 +6,14 @@ from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.ops.arithmetic import reduce_max
 from graphbuilder.ops.control import branch
-from graphbuilder.ops.lowerings import standard
+from graphbuilder.ops.lowerings import primitive, standard
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.shapes import merge_heads, reshape, size, split_heads
 from graphbuilder.tracing.origins import before_split_heads
 from graphbuilder.tracing.tensor import Tensor
 
 NAME = "multi_head"
-WHY = "MultiHeadAttention never holds the whole score matrix; steps with padding use the standard op"
+WHY = "MultiHeadAttention never holds the whole score matrix; steps with padding take a later lowering"
 
 
 def declines(problem: Problem) -> str | None:
@@ -43,7 +43,8 @@ def lower(problem: Problem) -> Tensor:
 
     def padded() -> list[Tensor]:
         q, k, v = (_split_here(x) for x in (problem.q, problem.k, problem.v))
-        return [merge_heads(standard.lower(replace(problem, q=q, k=k, v=v)))]
+        lowering = primitive if standard.declines(problem) else standard
+        return [merge_heads(lowering.lower(replace(problem, q=q, k=k, v=v)))]
 
     if (lengths := problem.mask.key_lengths) is None:
         return split_heads(unpadded()[0], problem.heads)

@@ -48,6 +48,12 @@ BEHAVIOURS = [
     ("cuda(Stream|Event)Create.*|cublas(Lt)?Create(_v2)?|cudnnCreate", "long *handle", "*handle = 4096;"),
     ("cudaStreamEndCapture", "void *stream, long *graph", "*graph = 4096;"),
     ("cudaGraphInstantiate.*", "long *runnable", "*runnable = 4096;"),
+    # Hopper's matmuls ask for a function of the driver's, which need only succeed too.
+    (
+        "cudaGetDriverEntryPointByVersion",
+        "char *name, void **function, int version, long flags, int *status",
+        "*function = succeed; if (status) *status = 0;",
+    ),
     # So that tests can see that a graph was captured and replayed.
     ("cudaGraphLaunch", "void", "standin_launches++;"),
 ]
@@ -71,7 +77,13 @@ def install(home):
     (home / "lib").mkdir(exist_ok=True)
     for library, names in libraries.items():
         code = "\n".join(
-            ["#include <stdlib.h>", "#include <string.h>", "long standin_launches;", *map(define, names)]
+            [
+                "#include <stdlib.h>",
+                "#include <string.h>",
+                "long standin_launches;",
+                "static long succeed(void) { return 0; }",
+                *map(define, names),
+            ]
         )
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library},--default-symver,-Bsymbolic", "-x", "c", "-"]
         subprocess.run(["gcc", *flags, "-o", home / "lib" / library], input=code, text=True, check=True)
