@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from graphbuilder.core.specs import AttentionSpec, LatentSpec, MLPSpec, NormSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, LanguageModel
+    from graphbuilder.runtime.answer import Completion
+    from graphbuilder.runtime.conversation import Chat
     from graphbuilder.runtime.model import Model, load
     from graphbuilder.runtime.state import State
     from graphbuilder.tracing.graph import Graph, current_mesh
@@ -32,6 +34,8 @@ __version__ = "0.2.0"
 __all__ = [
     "AttentionSpec",
     "Block",
+    "Chat",
+    "Completion",
     "DamageError",
     "DeviceError",
     "Error",
@@ -68,6 +72,8 @@ _HOMES = {
     "core.specs": ("AttentionSpec", "LatentSpec", "MLPSpec", "NormSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "LanguageModel"),
+    "runtime.answer": ("Completion",),
+    "runtime.conversation": ("Chat",),
     "runtime.model": ("Model", "load"),
     "runtime.state": ("State",),
     "tracing.graph": ("Graph", "current_mesh"),

@@ -1,6 +1,6 @@
 """Declares weights to the graph. Their numbers are read, converted and quantized only as it is saved."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +13,9 @@ from graphbuilder.core.annotations import Placement, Slice
 from graphbuilder.core.cores import on_all_cores
 from graphbuilder.core.dtypes import FLOAT32, DType
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.quantization import GRID, Rounded, Scheme, hadamard, pack, quantize
+from graphbuilder.core.quantization import GRID, SCHEMES, Scheme, hadamard, pack, quantize
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.core.weights import Floats, Segment, Weight
+from graphbuilder.core.weights import Floats, Rounded, Segment, Weight
 from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -57,6 +57,7 @@ class Quantized:
 
     codes: Tensor
     scales: Tensor
+    zeros: Tensor | None
     column_scales: Tensor | None
     mean_row: Tensor | None
     rotation: Tensor | None
@@ -80,14 +81,17 @@ def quantized(
         else parameter(Weight("hadamard", (GRID, GRID), lambda a, b: hadamard()[a:b]), FLOAT32)
     )
     scales: list[NDArray[Any]] = []
+    zeros: list[NDArray[np.uint8]] = []
     # MatMulNBits takes bytes. DequantizeLinear takes signed codes, which differ from those in their top bit.
     is_signed = not (graph.target.fused or stacked)
 
     # One pass makes both. The codes are streamed, and the scales, which are few, wait until they are written.
     def code_chunks() -> Iterator[NDArray[np.uint8]]:
         scales.clear()
+        zeros.clear()
         for rounded in _rounded_chunks(weight, scheme):
-            kept = rounded.columns(held, scheme)
+            kept = rounded.columns(held, scheme.block_size)
+            zeros.extend([] if kept.zeros is None else [kept.zeros])
             scales.append(_narrowed(weight, kept.scales, scale_dtype))
             yield pack(kept.codes ^ np.uint8(scheme.middle) if is_signed else kept.codes, scheme.bits)
 
@@ -97,6 +101,13 @@ def quantized(
     def scale_chunks() -> Iterator[NDArray[Any]]:
         while scales:
             yield scales.pop(0)
+
+    def zero_chunks() -> Iterator[NDArray[np.uint8]]:
+        # DequantizeLinear packs them end to end, and MatMulNBits row by row.
+        every = np.concatenate(zeros)
+        every = every.reshape(1, -1) ^ np.uint8(scheme.middle) if is_signed else every
+        zeros.clear()
+        yield pack(np.pad(every, ((0, 0), (0, every.shape[1] % (8 // scheme.bits)))), scheme.bits)
 
     code_shape: tuple[int, ...]
     scale_shape: tuple[int, ...]
@@ -113,23 +124,25 @@ def quantized(
     placement = Placement(
         tensor=f"{share.name}.codes",
         scales=f"{share.name}.scales",
+        zeros=f"{share.name}.zeros" if scheme.has_zeros else None,
         slices=_slices(share),
         bits=scheme.bits,
         block_size=size,
         **{key: tensor.value.name for key, tensor in helpers.items() if tensor is not None},
     )
     chunks = code_chunks if size else transposed_codes
+
+    def stored(
+        part: str, kind: DataType, shape: tuple[int, ...], chunks: Callable[[], Iterator[NDArray[Any]]]
+    ) -> Tensor:
+        described = placement if part == "codes" else None
+        return graph.store(Stored(f"{share.name}.{part}", kind, shape, chunks, weight.identity, described))
+
+    zero_shape = scale_shape if is_signed else (rows, -(-scale_shape[-1] * scheme.bits // 8))
     return Quantized(
-        graph.store(Stored(placement.tensor, kind, code_shape, chunks, weight.identity, placement)),
-        graph.store(
-            Stored(
-                f"{share.name}.scales",
-                DataType.from_numpy(scale_dtype),
-                scale_shape,
-                scale_chunks,
-                weight.identity,
-            )
-        ),
+        stored("codes", kind, code_shape, chunks),
+        stored("scales", DataType.from_numpy(scale_dtype), scale_shape, scale_chunks),
+        stored("zeros", kind, zero_shape, zero_chunks) if scheme.has_zeros else None,
         **helpers,
     )
 
@@ -149,8 +162,17 @@ def _rounded_chunks(weight: Weight, scheme: Scheme) -> Iterator[Rounded]:
     def rounded(segment: Segment, part: Weight, rows: range) -> Rounded:
         rounding = segment.rounding
         # A weight that a user has cut by columns no longer lines up with what is known of them.
-        if rounding.prepared and scheme.bits == 4 and segment.columns.start == 0:
-            return Rounded(*rounding.prepared(segment.rows[rows.start : rows.stop]))
+        if (
+            rounding.prepared
+            and rounding.prepared_as
+            and SCHEMES[rounding.prepared_as] == scheme
+            and segment.columns.start == 0
+        ):
+            return rounding.prepared(segment.rows[rows.start : rows.stop])
+        if scheme.has_zeros:
+            raise SourceError(
+                f"the pre-quantized '{weight.name}' can be cut by columns only through `columns=`"
+            )
         importance = (
             rounding.importance and rounding.importance.numpy()[segment.columns.start : segment.columns.stop]
         )

@@ -87,7 +87,7 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         return matmul(x, cast(_dequantized(matrix, scheme), x.dtype), transpose_b=True)
     y = graph.emit(
         "MatMulNBits",
-        [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales],
+        [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales, matrix.zeros],
         matrix.scales.dtype,
         (*x.shape[:-1], weight.height),
         domain=MICROSOFT,
@@ -95,7 +95,8 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         N=weight.height,
         bits=scheme.bits,
         block_size=scheme.block_size,
-        accuracy_level=None if graph.target.gpu else INT8_ARITHMETIC,
+        # Without --quantize, a checkpoint's own codes give exactly its weights' results.
+        accuracy_level=INT8_ARITHMETIC if graph.quantize and not graph.target.gpu else None,
     )
     return cast(y, x.dtype)
 
@@ -148,7 +149,12 @@ def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
 def _dequantized(matrix: Quantized, scheme: Scheme) -> Tensor:
     codes, scales = matrix.codes, matrix.scales
     return codes.graph.emit(
-        "DequantizeLinear", [codes, scales], scales.dtype, codes.shape, axis=1, block_size=scheme.block_size
+        "DequantizeLinear",
+        [codes, scales, matrix.zeros],
+        scales.dtype,
+        codes.shape,
+        axis=1,
+        block_size=scheme.block_size,
     )
 
 

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The tests already run side by side, and idle BLAS threads would spin against each other.
@@ -37,5 +39,19 @@ def built(checkpoint, tmp_path_factory):
     @functools.cache
     def build(name, **options):
         return gb.build(checkpoint(name)[0], tmp_path_factory.mktemp("build"), **options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def talker(checkpoint, tmp_path_factory):
+    """talker(name, **options) is a build with a tokenizer of the words w0 to w100, and a chat template."""
+
+    @functools.cache
+    def build(name, **options):
+        source = shutil.copytree(checkpoint(name)[0], tmp_path_factory.mktemp("talker") / "source")
+        tiny.write_word_tokenizer(source)
+        (source / "tokenizer_config.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+        return gb.build(source, source.with_name("tiny"), **options)
 
     return build

@@ -48,6 +48,9 @@ def test_a_template_renders_as_in_transformers(template):
         ("{{ missing }}", "wrote nothing"),
         ("{{ bos_token.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "within 5 s"),
+        ("{{ 'a' * 10 ** 8 }}", "more than 67,108,864 characters"),
+        ("{{ 'a' | center(10 ** 10) | length }}", "MemoryError"),
         ("{% include 'other.jinja' %}", "no loader"),
     ],
 )

@@ -14,7 +14,6 @@ import numpy as np
 import psutil
 import pytest
 
-import graphbuilder as gb
 from tests import tiny
 from tests.commands import GRAPHBUILDER, command, refuses, succeeds, take_ctrl_c
 from tests.tampering import editing
@@ -132,11 +131,9 @@ def test_a_rank_that_raises_ends_the_job(built):
 
 
 @pytest.fixture(scope="module")
-def talker(checkpoint, tmp_path_factory):
+def talker(talker):
     """A build on two ranks that never stops generating."""
-    source = shutil.copytree(checkpoint("llama")[0], tmp_path_factory.mktemp("talker") / "source")
-    tiny.write_word_tokenizer(source)
-    return gb.build(source, source.with_name("build"), tp=2, max_length=200000)
+    return talker("llama", tp=2, max_length=200000)
 
 
 @contextmanager

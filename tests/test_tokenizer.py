@@ -1,5 +1,6 @@
 """Every kind of tokenizer file gives transformers' ids, and streams the text that it decodes."""
 
+import base64
 import io
 import json
 import random
@@ -101,8 +102,8 @@ def assert_matches(ours, theirs):
         if theirs.chat_template:
             turn = [{"role": "user", "content": text}]
             chat = theirs.apply_chat_template(turn, add_generation_prompt=True).input_ids
-        assert ours.encode(text, chat=False) == plain
-        assert ours.encode(text, chat=True) == chat
+        assert ours.encode_prompt(text, chat=False) == plain
+        assert ours.encode_prompt(text, chat=True) == chat
         for ids in (plain, chat):
             assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
 
@@ -126,7 +127,9 @@ def test_real_tokenizers_match_transformers(model):
 def test_any_ids_stream_to_what_they_decode_to(folder):
     tokenizer, chance = load_tokenizer(folder), random.Random(0)
     # Whole characters and spaces, among stray bytes, special tokens and ids past the vocabulary.
-    runs = [tokenizer.encode(text, chat=False)[1:] for text in ("é", "🌍", "a   b", "\ufffd", "a <tool>")]
+    runs = [
+        tokenizer.encode_prompt(text, chat=False)[1:] for text in ("é", "🌍", "a   b", "\ufffd", "a <tool>")
+    ]
     for _ in range(300):
         ids = []
         for _ in range(chance.randrange(8)):
@@ -138,7 +141,7 @@ def test_any_ids_stream_to_what_they_decode_to(folder):
 
 def test_streaming_is_prompt_and_splits_no_character(folder):
     tokenizer = load_tokenizer(folder)
-    pieces = stream(tokenizer, tokenizer.encode("the 重力 of 🌍 mass", chat=False))
+    pieces = stream(tokenizer, tokenizer.encode_prompt("the 重力 of 🌍 mass", chat=False))
     assert "".join(pieces).strip() == "the 重力 of 🌍 mass"
     assert pieces[-1] == ""
     assert len([piece for piece in pieces if piece]) >= 5
@@ -149,24 +152,24 @@ def test_byte_order_marks_and_crlf_change_nothing(folder, tmp_path):
     for path in tmp_path.iterdir():
         if path.suffix != ".model":
             path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    expected = load_tokenizer(folder).encode("the\nmass", chat=True)
-    assert load_tokenizer(tmp_path).encode("\ufeffthe\r\nmass", chat=True) == expected
+    expected = load_tokenizer(folder).encode_prompt("the\nmass", chat=True)
+    assert load_tokenizer(tmp_path).encode_prompt("\ufeffthe\r\nmass", chat=True) == expected
 
 
 def test_stored_truncation_and_padding_are_off(tmp_path):
     write_converted_llama(tmp_path)
-    expected = load_tokenizer(tmp_path).encode(CORPUS[0], chat=False)
+    expected = load_tokenizer(tmp_path).encode_prompt(CORPUS[0], chat=False)
     stored = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     stored.enable_truncation(3)
     stored.enable_padding(length=99)
     stored.save(str(tmp_path / "tokenizer.json"))
-    assert load_tokenizer(tmp_path).encode(CORPUS[0], chat=False) == expected
+    assert load_tokenizer(tmp_path).encode_prompt(CORPUS[0], chat=False) == expected
 
 
 def test_template_files_outrank_the_config(tmp_path):
     def rendered():
         tokenizer = load_tokenizer(tmp_path)
-        return tokenizer.decode(tokenizer.encode("mass", chat=True))
+        return tokenizer.decode(tokenizer.encode_prompt("mass", chat=True))
 
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
     write_merges(tmp_path, chat_template=named)
@@ -181,8 +184,8 @@ def test_a_broken_template_can_be_switched_off(tmp_path):
     write_merges(tmp_path, chat_template="{% if %}")
     tokenizer = load_tokenizer(tmp_path)
     with pytest.raises(InputError, match="chat template"):
-        tokenizer.encode("mass", chat=True)
-    assert tokenizer.decode(tokenizer.encode("mass", chat=False)) == "mass"
+        tokenizer.encode_prompt("mass", chat=True)
+    assert tokenizer.decode(tokenizer.encode_prompt("mass", chat=False)) == "mass"
 
 
 @pytest.mark.parametrize("template", [None, CHATGLM3_TEMPLATE], ids=["chatglm2", "chatglm3"])
@@ -194,9 +197,14 @@ def test_chatglm_numbers_its_tokens_after_the_vocabulary(tmp_path, template):
     )
     tokenizer, text = load_tokenizer(tmp_path), "the philosophy of people"
     plain = [gmask, sop, *model.encode(text)]
-    chat = [gmask, sop, user, *model.encode(f"\n {text}"), assistant] if template else plain
-    assert tokenizer.encode(text, chat=False) == plain
-    assert tokenizer.encode(text, chat=True) == chat
+    chat = (
+        [gmask, sop, user, *model.encode(f"\n {text}"), assistant]
+        if template
+        else [gmask, sop, *model.encode(f"[Round 1]\n\n问\uff1a{text}\n\n答\uff1a")]
+    )
+    assert tokenizer.ends_of_turn == ([user, VOCABULARY + 8] if template else [])
+    assert tokenizer.encode_prompt(text, chat=False) == plain
+    assert tokenizer.encode_prompt(text, chat=True) == chat
     assert tokenizer.decode([*plain, user, model.eos_id()]) == text
 
 
@@ -206,7 +214,7 @@ def test_chatglm_numbers_its_tokens_after_the_vocabulary(tmp_path, template):
 def test_bad_prompts_are_refused(tmp_path, text, reason):
     write_merges(tmp_path)
     with pytest.raises(InputError, match=reason):
-        load_tokenizer(tmp_path).encode(text, chat=True)
+        load_tokenizer(tmp_path).encode_prompt(text, chat=True)
 
 
 @pytest.mark.parametrize(
@@ -234,3 +242,56 @@ def test_importing_loads_no_tokenizer_library():
     root = Path(__file__).parent.parent
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root).split()
     assert {"tokenizers", "sentencepiece", "jinja2"}.isdisjoint(loaded)
+
+
+def test_glm4s_tiktoken_file(tmp_path):
+    pieces = [bytes([byte]) for byte in range(256)] + [b"he", b" t", b" the", b"12", b"123", b"34"]
+    (tmp_path / "tokenizer.model").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(p), i) for i, p in enumerate(pieces))
+    )
+    template = "[gMASK]<sop><|user|>\n{{ messages[0].content }}<|assistant|>"
+    configure(
+        tmp_path, tokenizer_class="ChatGLM4Tokenizer", chat_template=template, eos_token="<|endoftext|>"
+    )
+    tokenizer, (end, gmask, sop, user, assistant, observation) = (
+        load_tokenizer(tmp_path),
+        (262, 264, 266, 269, 270, 271),
+    )
+    # Digits go three at a time.
+    assert tokenizer.encode(" the1234é") == [gmask, sop, 258, 260, ord("4"), *"é".encode()]
+    assert tokenizer.encode_prompt("he", chat=True) == [gmask, sop, user, 10, 256, assistant]
+    assert tokenizer.decode([gmask, 258, *"é".encode(), user, 10**6]) == " theé"
+    assert tokenizer.ends_of_turn == [end, user, observation]
+
+
+def write_words(folder, adds_bos, **settings):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "<s>": 1, "<spare>": 2, "<end>": 3}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["<s>", "<spare>", "<end>"])
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    configure(folder, bos_token="<s>", **settings)
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.parametrize("stated", [False, True, None])
+def test_a_stated_add_bos_token_overrules_the_pipeline(tmp_path, adds_bos, stated):
+    write_words(tmp_path, adds_bos, add_bos_token=stated)
+    assert load_tokenizer(tmp_path).encode("a") == [1] * (adds_bos if stated is None else stated) + [0]
+
+
+def test_a_token_renamed_in_one_file_and_an_end_of_turn_in_each(tmp_path):
+    renamed = {
+        "added_tokens_decoder": {"2": {"content": "<|done|>", "special": True}},
+        "eos_token": "<|done|>",
+    }
+    write_words(tmp_path, False, **renamed)
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<end>"}}')
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("a<|done|>") == [0, 2] and tokenizer.ends_of_turn == [2, 3]
+    configure(tmp_path, chat_template="<spare>")
+    with pytest.raises(InputError, match="token 2 is '<spare>'"):
+        load_tokenizer(tmp_path)

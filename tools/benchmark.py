@@ -17,6 +17,7 @@ import onnx
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
+from graphbuilder.runtime.answer import Answer, Generation
 from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.execution.devices import Buffer
@@ -25,7 +26,7 @@ from graphbuilder.runtime.execution.protos import attributes, read_model
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.generation import generate
 from graphbuilder.runtime.ranks.joining import join_world
-from graphbuilder.runtime.text.sampling import Sampler
+from graphbuilder.runtime.token_rows import TokenRows
 from graphbuilder.runtime.vector_rows import VectorRows
 from graphbuilder.tools.inspection import tensor_bytes
 from graphbuilder.tracing.graph import Graph
@@ -108,7 +109,10 @@ def _timed_steps(engine: Engine, work: Workload) -> Iterator[float]:
     steps: Iterator[object]
     if spec.vocab_size:
         ids = random.integers(0, spec.vocab_size, shape)
-        steps = generate(engine, ids, Sampler(), work.new_tokens + 1, ())
+        options = Generation(max_new_tokens=work.new_tokens + 1, stop_tokens=())
+        steps = generate(
+            TokenRows(engine), [Answer(engine.manifest, row, options, None) for row in ids.tolist()]
+        )
     elif spec.encoding:
         steps = map(EncoderRows(engine).feed, [random.integers(0, spec.encoding.vocab_size, shape)])
     else:

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +40,21 @@ How = Annotated[
 ]
 Hosts = Annotated[str | None, Option(metavar="A,B,...", help="The machines for --launcher mpi.")]
 Timeout = Annotated[float, Option(help="Seconds that a rank may wait for another.")]
+NewTokens = Annotated[int | None, Option(help="Default 256, or as many as fit.")]
+Temperature = Annotated[float | None, Option(help="Sample, instead of taking the likeliest token.")]
+TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]
+TopP = Annotated[float | None, Option(help="Sample among tokens that make up this probability.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="End the answer before this text. It can be repeated.")
+]
+Repetition = Annotated[
+    float | None, Option(metavar="X", help="Above 1, it discourages repeats. Default: the checkpoint's.")
+]
+Thinking = Annotated[
+    bool | None, Option("--enable-thinking/--no-enable-thinking", help="For templates that ask.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")]
 
@@ -112,6 +128,13 @@ def build(
         str | None, Option(metavar="FILE|CHECKPOINT", help="The weights of a lone attention layer.")
     ] = None,
     prefix: Annotated[str | None, Option(metavar="NAME", help="That layer's name within --weights.")] = None,
+    revision: Annotated[
+        str | None, Option(metavar="R", help="A branch, tag or commit on Hugging Face.")
+    ] = None,
+    subfolder: Annotated[
+        str | None, Option(metavar="D", help="The checkpoint's folder within the source or --weights.")
+    ] = None,
+    adapter: Annotated[str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge in.")] = None,
     force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
 ) -> None:
     """Compile a model or an attention layer into a build folder."""
@@ -121,6 +144,7 @@ def build(
     precision |= {"cache_dtype": cache_dtype, "calibrate": calibrate, "calibration_text": calibration_text}
     mesh: dict[str, Any] = {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": ring, "patch": patch}
     rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
+    rest |= {"revision": revision, "subfolder": subfolder, "adapter": adapter}
     show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
 
 
@@ -137,14 +161,16 @@ def run(
     all_positions: Annotated[
         bool, Option("--all-positions", help="Logits for every token of --input.")
     ] = False,
-    max_new_tokens: Annotated[int | None, Option(help="Default 256, or as many as fit.")] = None,
+    max_new_tokens: NewTokens = None,
     chat: Annotated[bool, Option(help="Wrap the prompt in the model's chat template.")] = True,
-    temperature: Annotated[
-        float | None, Option(help="Sample, instead of taking the likeliest token.")
-    ] = None,
-    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample among tokens that make up this probability.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    system: System = None,
+    enable_thinking: Thinking = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    repetition_penalty: Repetition = None,
+    stop: Stop = None,
     stop_token: Annotated[
         list[int] | None, Option(metavar="ID", help="Stop at this token, not at the model's own.")
     ] = None,
@@ -158,7 +184,7 @@ def run(
     timeout: Timeout = 60,
 ) -> None:
     """Generate, embed or rerank text, or feed tensors from an .npz file."""
-    from graphbuilder.runtime.model import Generation
+    from graphbuilder.runtime.answer import Generation
     from graphbuilder.tools import running
 
     prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
@@ -174,6 +200,10 @@ def run(
         seed=seed,
         stop_tokens=stop_token,
         lookup=lookup,
+        system=system,
+        enable_thinking=enable_thinking,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
     )
     arrays = running.read_arrays(source, output) if source and output else {}
     with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
@@ -186,6 +216,63 @@ def run(
         results = running.feed_arrays(model, arrays, all_positions, options)
     if speaks:
         running.write_arrays(output, results)
+
+
+@app.command()
+def chat(
+    folder: Folder,
+    system: System = None,
+    enable_thinking: Thinking = None,
+    max_new_tokens: NewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    repetition_penalty: Repetition = None,
+    stop: Stop = None,
+    device: Device = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Talk with a model in the terminal."""
+    from graphbuilder.tools.talking import talk
+
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
+    with gb.load(folder, device=device, threads=threads) as model:
+        talk(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
+
+
+@app.command()
+def serve(
+    folder: Folder,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="GRAPHBUILDER_API_KEY", help="Require this bearer token.")
+    ] = None,
+    max_batch: Annotated[int, Option(min=1, help="Requests that run at once.")] = 16,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More are refused.")] = 128,
+    cache_memory: Annotated[int, Option(min=1, metavar="MB", help="For all KV caches together.")] = 4096,
+    device: Device = "cpu",
+    threads: Threads = None,
+    how: How = None,
+    hosts: Hosts = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Serve a build over the OpenAI protocol."""
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise OptionError(
+            'the server needs FastAPI and uvicorn; pip install "graphbuilder[serve]" brings both'
+        )
+    from graphbuilder.serving import server
+    from graphbuilder.serving.jobs import Limits
+
+    if api_key == "":
+        raise OptionError("--api-key is empty")
+    comm = launcher.communicator(how, folder, hosts, drains=True)
+    limits = Limits(max_batch, max_queue, cache_memory << 20)
+    with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+        server.serve(model, folder.resolve().name, server.Address(host, port, api_key), limits)
 
 
 @app.command()

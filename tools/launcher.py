@@ -8,7 +8,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,8 +36,11 @@ class Finished(BaseException):
         self.status = status
 
 
-def communicator(launcher: str | None, folder: Path, hosts: str | None) -> Any:
-    """None for threads, and MPI's world in a process that MPI started. Otherwise it launches, and exits."""
+def communicator(launcher: str | None, folder: Path, hosts: str | None, *, drains: bool = False) -> Any:
+    """None for threads, and MPI's world in a process that MPI started. Otherwise it launches, and exits.
+
+    In a job that `drains`, a SIGTERM goes on to rank 0, and the job ends in its own time.
+    """
     sizes = [os.environ[name] for name in _SIZE_VARIABLES if name in os.environ]
     among_others = sizes[:1] not in ([], ["1"])
     if launcher == "threads" or (launcher is None and not among_others):
@@ -50,7 +55,7 @@ def communicator(launcher: str | None, folder: Path, hosts: str | None) -> Any:
     from graphbuilder.folder.access import open_build
     from graphbuilder.folder.reading import build_holding
 
-    raise Finished(_launch(len(open_build(build_holding(folder) or folder).ranks), hosts))
+    raise Finished(_launch(len(open_build(build_holding(folder) or folder).ranks), hosts, drains))
 
 
 def report_failure(message: str) -> None:
@@ -81,10 +86,22 @@ def _join() -> Any:
     lifeline = Path(os.environ.get(_LIFELINES, os.devnull), str(MPI.COMM_WORLD.Get_rank()))
     if lifeline.is_fifo():
         os.open(lifeline, os.O_WRONLY | os.O_NONBLOCK)
+    if _LIFELINES in os.environ and MPI.COMM_WORLD.Get_rank() == 0:
+        threading.Thread(target=_obey_launcher, name="launcher", daemon=True).start()
     return MPI.COMM_WORLD
 
 
-def _launch(ranks: int, hosts: str | None) -> int:
+def _obey_launcher() -> None:
+    """mpiexec passes our launcher's pipe on as rank 0's input, on any host.
+
+    It closes if the launcher is killed.
+    """
+    while os.read(0, 1):
+        os.kill(os.getpid(), signal.SIGTERM)
+    os._exit(2)
+
+
+def _launch(ranks: int, hosts: str | None, drains: bool) -> int:
     # The environment's own comes first: it belongs to the MPI library that mpi4py will load.
     mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
     if mpiexec is None:
@@ -97,7 +114,9 @@ def _launch(ranks: int, hosts: str | None) -> int:
         for rank in range(ranks):
             os.mkfifo(Path(pipes, str(rank)))
             lifelines[os.open(Path(pipes, str(rank)), os.O_RDONLY | os.O_NONBLOCK)] = rank
-        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={**os.environ, _LIFELINES: pipes})
+        job = subprocess.Popen(command, stdin=subprocess.PIPE, env={**os.environ, _LIFELINES: pipes})
+        if drains:
+            signal.signal(signal.SIGTERM, lambda *_: _ask_to_stop(job))
         try:
             first_gone = _first_to_end(job, lifelines)
             status = job.wait(_CLEANUP_SECONDS)
@@ -122,6 +141,12 @@ def _first_to_end(job: "subprocess.Popen[bytes]", lifelines: dict[int, int]) -> 
         if job.poll() is not None:
             return None
     return lifelines[closed[0][0]]
+
+
+def _ask_to_stop(job: "subprocess.Popen[bytes]") -> None:
+    assert job.stdin is not None
+    with suppress(OSError):
+        os.write(job.stdin.fileno(), b"\n")
 
 
 def _stop(job: "subprocess.Popen[bytes]") -> None:

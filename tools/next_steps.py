@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+from graphbuilder.core.source import VOCABULARY_FILES
 from graphbuilder.export.genai import GENAI_CONFIG
 from graphbuilder.folder.manifest import Manifest
 
@@ -21,9 +22,7 @@ def opens_in(manifest: Manifest) -> list[str]:
 def next_steps(folder: Path, manifest: Manifest) -> list[str]:
     options, path = manifest.options, shlex.quote(str(folder))
     device = " --device cuda" * (options.target == "cuda" or options.dtype == "bf16")
-    has_tokenizer = not {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}.isdisjoint(
-        manifest.files
-    )
+    has_tokenizer = not manifest.files.keys().isdisjoint(VOCABULARY_FILES)
     inputs = '--prompt "Hello"' if has_tokenizer else "--input IN.npz --output OUT.npz"
     lines = [
         f"Opens in: {'; '.join(opens_in(manifest))}",

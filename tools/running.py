@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import InputError
+from graphbuilder.runtime.answer import Generation
 from graphbuilder.runtime.inputs import array_of
-from graphbuilder.runtime.model import Generation, Model
+from graphbuilder.runtime.model import Model
 from graphbuilder.tools.files import check_output, write_whole
 from graphbuilder.tools.terminal import print_generated, printable
 

@@ -3,6 +3,8 @@
 import codecs
 import json
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,15 @@ def read_text(path: Path, *, errors: str = "strict") -> str:
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def within(path: Path) -> Iterator[None]:
+    """Names the file in errors about its content."""
+    try:
+        yield
+    except SourceError as error:
+        raise SourceError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Renamer:
 
     def __init__(self, weights: Mapping[str, Weight], *, strip: str = "") -> None:
         self.weights = {name.removeprefix(strip): weight for name, weight in weights.items()}
+        self.notes: list[str] = []
         if len(self.weights) < len(weights):
             raise SourceError(f"some weights are there twice, with and without '{strip}'")
 
@@ -35,6 +36,11 @@ class Renamer:
                 self.move(f"{within}.{index}.{old}", f"layers.{index}.{new}")
 
     def drop(self, *prefixes: str) -> None:
+        """For weights that serve only training."""
+        if names := [name for name in self.weights if name.startswith(prefixes)]:
+            self.notes.append(
+                f"{len(names)} weights that serve only training were left out, such as {names[0]!r:.100}"
+            )
         self.weights = {name: w for name, w in self.weights.items() if not name.startswith(prefixes)}
 
     def add_one_to_norms(self) -> None:

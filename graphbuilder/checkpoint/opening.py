@@ -1,16 +1,20 @@
-"""Finds a checkpoint on disk or on the hub, and reads what every architecture has."""
+"""Finds a checkpoint on disk or on the hub, and reads it as one model with float weights."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from graphbuilder.checkpoint import hub
+from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG, Adapter, embedding_height
 from graphbuilder.checkpoint.config import Config
-from graphbuilder.checkpoint.documents import read_document
-from graphbuilder.checkpoint.tensors import read_weights
-from graphbuilder.core.errors import SourceError
+from graphbuilder.checkpoint.documents import read_document, within
+from graphbuilder.checkpoint.quantized import dequantized
+from graphbuilder.checkpoint.tensors import has_weights, read_weights
+from graphbuilder.checkpoint.wrappers import text_config, unwrapped
+from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.weights import Weight
 
 
@@ -21,53 +25,119 @@ class Location:
     path: Path
     name: str
     revision: str | None
+    subfolder: str | None = None
+
+    def with_weights(self) -> Path:
+        if self.revision:
+            hub.download(self.name, self.revision, self.subfolder or "")
+        return self.path
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`config` is its config.json.
+    """`config` is its config.json, or the part of that for its text model.
 
-    `weights` have the checkpoint's own names, and are read only when needed.
+    `weights` have the checkpoint's own names, less any wrapper's, and are read only when needed. Adapters are
+    merged into them, and quantized ones read as floats. `notes` say what was merged or left out.
     """
 
     folder: Path
     config: dict[str, Any]
     weights: dict[str, Weight]
+    notes: list[str] = field(default_factory=list)
+    adapter_folders: tuple[Path, ...] = ()
 
 
-def read_checkpoint(source: str | PathLike[str]) -> Checkpoint:
+def read_checkpoint(
+    source: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    adapter: str | PathLike[str] | None = None,
+) -> Checkpoint:
     """Opens a folder or a Hugging Face id, of any architecture, for a model of your own."""
-    folder = locate(source).path
-    config = read_document(folder / "config.json")
-    refuse_quantized(Config(config))
-    return Checkpoint(folder, config, read_weights(folder))
+    return open_checkpoint(locate(source, revision, subfolder), None if adapter is None else locate(adapter))
 
 
-def locate(source: str | PathLike[str], revision: str | None = None, *, weights: bool = True) -> Location:
-    name = os.fspath(source)
-    if revision is None and os.path.exists(name):  # noqa: PTH110 - it takes any length of name
-        return Location(Path(name).absolute(), str(Path(name).absolute()), None)
-    if not hub.is_hub_id(name):
+def open_checkpoint(
+    source: Location, adapter: Location | None, check: Callable[[Config], object] = lambda _: None
+) -> Checkpoint:
+    """`check` may refuse the config before any weights are downloaded."""
+    adapted = [source] if (source.path / ADAPTER_CONFIG).exists() else []
+    adapted += [adapter] if adapter and all(adapter.path != other.path for other in adapted) else []
+    adapters = [Adapter(location.path) for location in adapted]
+    base = source
+    if source in adapted and not (
+        (source.path / "config.json").exists() and has_weights(source.with_weights())
+    ):
+        base = _base_of(adapters[0])
+    config, notes = text_config(read_document(base.path / "config.json")), list[str]()
+    with within(base.path / "config.json"):
+        check(Config(config))
+    weights = float_weights(base.with_weights(), notes)
+    height = embedding_height(weights)
+    for location, lora in zip(adapted, adapters, strict=True):
+        location.with_weights()
+        weights = lora.merged(weights, has_conv1d=config.get("model_type") == "gpt2", notes=notes)
+    if embedding_height(weights) != height:
+        config["vocab_size"] = embedding_height(weights)
+    return Checkpoint(base.path, config, weights, notes, tuple(lora.folder for lora in adapters))
+
+
+def float_weights(path: Path, notes: list[str]) -> dict[str, Weight]:
+    """From a file or a folder."""
+    return dequantized(unwrapped(read_weights(path), notes), _quantization_settings(path), notes)
+
+
+def locate(
+    source: str | PathLike[str], revision: str | None = None, subfolder: str | None = None
+) -> Location:
+    """From the hub, this downloads only the settings."""
+    name, inside = os.fspath(source), Path(subfolder or "")
+    if inside.is_absolute() or ".." in inside.parts:
+        raise OptionError(f"--subfolder must lie inside the checkpoint, and {subfolder!r:.100} does not")
+    # Unlike Path's, this takes a name of any length.
+    is_local = os.path.exists(name)  # noqa: PTH110
+    if is_local and revision is None:
+        location = Location(Path(name).absolute() / inside, str(Path(name).absolute()), None, subfolder)
+    elif hub.is_hub_id(name):
+        snapshot = hub.download_settings(name, revision, subfolder or "")
+        location = Location(snapshot / inside, name, snapshot.name, subfolder)
+    elif is_local:
+        raise OptionError("--revision is for a Hugging Face id, and not for a folder")
+    else:
         raise SourceError(f"'{name:.200}' does not exist, and is neither a preset nor a Hugging Face id")
-    folder = hub.download(name, revision) if weights else hub.download_settings(name, revision)
-    return Location(folder, name, folder.name)
+    if subfolder and not location.path.is_dir():
+        raise SourceError(f"'{name}' has no checkpoint in a subfolder {subfolder!r:.100}")
+    return location
 
 
-def refuse_quantized(config: Config, *, but: str | None = None) -> None:
-    for key in ("quantization_config", "compression_config", "quantization", "quantization_bit"):
-        if settings := config.values.get(key):
-            method = settings.get("quant_method", key) if isinstance(settings, dict) else key
-            if method == but:
-                continue
+def _base_of(adapter: Adapter) -> Location:
+    with within(adapter.folder / ADAPTER_CONFIG):
+        name, revision = (
+            adapter.config.typed("base_model_name_or_path", str),
+            adapter.config.typed("revision", str, ""),
+        )
+        try:
+            nearby = adapter.folder / name
+            base = locate(nearby if (nearby / "config.json").exists() else name, revision or None)
+        except (SourceError, OSError) as error:
             raise SourceError(
-                f"the checkpoint is pre-quantized ({method}); build from the unquantized one, with --quantize"
-            )
+                f"cannot open its base, so build from the base, with --adapter: {error}"
+            ) from None
+        if (base.path / ADAPTER_CONFIG).exists():
+            raise SourceError("its base has an adapter of its own; build from that base, with --adapter")
+    return base
 
 
-def read_stop_tokens(folder: Path) -> tuple[int, ...]:
-    """Those of both files: chat models often name their end of turn in only one."""
-    tokens: list[Any] = []
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        named = read_document(path).get("eos_token_id") if path.is_file() else None
-        tokens += [] if named is None else named if isinstance(named, list) else [named]
-    return tuple(dict.fromkeys(Config({"eos_token_id": t}).integer("eos_token_id", least=-1) for t in tokens))
+def _quantization_settings(folder: Path) -> Config:
+    config = Config(read_document(folder / "config.json") if (folder / "config.json").is_file() else {})
+    for key in filter(config.has, ("quantization_config", "compression_config", "quantization")):
+        return Config({"quant_method": key} | config.typed(key, dict))
+    if config.values.get("quantization_bit"):
+        return Config({"quant_method": "quantization_bit"})
+    # AutoGPTQ and AutoAWQ once wrote files of their own.
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (folder / name).is_file():
+            return Config({"quant_method": method} | read_document(folder / name))
+    return Config({})

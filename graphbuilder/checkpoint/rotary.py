@@ -1,6 +1,8 @@
 """Rotary settings from a config of transformers 4 (`rope_scaling`) or 5 (`rope_parameters`)."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.core.errors import SourceError
@@ -20,18 +22,37 @@ def read_rotary(
     config: Config, length: int, *, interleaved: bool = False, renamed: dict[str, str] | None = None
 ) -> RotarySpec:
     """`length` is the model's context. `renamed` maps a family's own names for kinds of scaling."""
-    nested = config.typed("rope_scaling", dict, {}) or config.typed("rope_parameters", dict, {})
-    if any(isinstance(value, dict) for value in nested.values()):
-        raise SourceError("rope_parameters that differ by layer type are not supported")
-    rope = Config(nested)
-    kind = rope.typed("rope_type", str, rope.typed("type", str, "default"))
+    rope = rope_settings(config, renamed or {})
     original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, length))
     return RotarySpec(
-        fraction=rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)),
+        fraction=rope.number("partial_rotary_factor", config.number("default_partial_rotary_factor", 1.0)),
         interleaved=interleaved,
-        theta=rope.number("rope_theta", config.number("rope_theta", 10000.0)),
-        scaling=_scaling((renamed or {}).get(kind, kind), rope, original, length),
+        theta=rope.number("rope_theta", config.number("default_rope_theta", 10000.0)),
+        scaling=_scaling(rope.typed("rope_type", str, "default"), rope, original, length),
     )
+
+
+def rope_settings(config: Config, renamed: Mapping[str, str]) -> Config:
+    """The old keys and the new ones as one table. What is stated twice must agree.
+
+    A type of "default" yields to any other: that is a scaling added to a config which had none.
+    """
+    places = {key: config.typed(key, dict, {}) for key in ("rope_parameters", "rope_scaling")}
+    places["the top level"] = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    settings: dict[str, Any] = {}
+    for place, stated in places.items():
+        for key, value in stated.items():
+            if isinstance(value, dict):
+                raise SourceError("rope_parameters that differ by layer type are not supported")
+            if key in ("type", "rope_type"):
+                key, value = "rope_type", None if value == "default" else renamed.get(str(value), value)
+            if value is not None and settings.setdefault(key, value) != value:
+                raise SourceError(
+                    f"{key} is both {settings[key]!r:.40} and, in {place}, {value!r:.40}; remove one"
+                )
+    if "factor" in settings and "rope_type" not in settings:
+        raise SourceError("the rotary scaling has a factor but no type")
+    return Config(settings)
 
 
 def _scaling(kind: str, rope: Config, original: int, length: int) -> Scaling | None:

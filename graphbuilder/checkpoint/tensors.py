@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.documents import read_document
-from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
+from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.weights import Floats, Weight
 
@@ -23,18 +24,33 @@ _FLOATS = {"F64": np.dtype(np.float64), "F32": FLOAT32, "F16": FLOAT16, "BF16": 
 _BUFFER = re.compile(
     r"(^|\.)(inv_freq|masked_bias|position_ids|token_type_ids|(attn|crossattention|transformer)\.bias)$"
 )
-_ENTRY_FILES = [
-    f"{stem}{index}"
-    for stem in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
-    for index in ("", ".index.json")
-]
+# Numbers that need a scale, or say how others are packed.
+_CODES = {
+    "U8": np.uint8,
+    "I8": np.int8,
+    "I32": np.int32,
+    "I64": np.int64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+# The best first. Each may instead have an index, named NAME.index.json.
+WEIGHT_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
 class Codes(Weight):
-    """A tensor of bytes, which mean nothing without their scales. `raw(start, stop)` gives its rows."""
+    """A tensor of integers or 8-bit floats, which mean nothing by themselves.
+
+    `raw(start, stop)` gives its rows.
+    """
 
     raw: Callable[[int, int], NDArray[Any]] = field(kw_only=True)
+    dtype: DType = field(kw_only=True)
+
+    def whole(self) -> NDArray[Any]:
+        return self.raw(0, self.height).reshape(self.shape)
 
 
 def read_weights(path: Path) -> dict[str, Weight]:
@@ -44,27 +60,44 @@ def read_weights(path: Path) -> dict[str, Weight]:
     return {name: weight for name, weight in weights.items() if not _BUFFER.search(name)}
 
 
+def has_weights(folder: Path) -> bool:
+    patterns = ("*.safetensors", "*.index.json", "pytorch_model*.bin")
+    return any(path.name not in ADAPTER_FILES for pattern in patterns for path in folder.glob(pattern))
+
+
+def files_of(folder: Path, name: str) -> list[str]:
+    """That one, or those that its index names."""
+    index = folder / f"{name}.index.json"
+    return sorted(set(_places(index).values())) if index.exists() else [name]
+
+
 def _entry_file(folder: Path) -> Path:
-    for name in _ENTRY_FILES:
-        if (folder / name).exists():
-            return folder / name
-    others = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    for path in (folder / f"{name}{index}" for name in WEIGHT_FILES for index in ("", ".index.json")):
+        if path.exists():
+            return path
+    others = [path for path in folder.glob("*.safetensors") if path.name not in ADAPTER_FILES] or [
+        *folder.glob("pytorch_model*.bin")
+    ]
     if len(others) == 1:
         return others[0]
     found = f"{len(others)} weight files but no index" if others else "no model.safetensors or other weights"
     raise SourceError(f"{folder} has {found}")
 
 
-def _read_index(path: Path) -> dict[str, Weight]:
+def _places(path: Path) -> dict[str, str]:
     places = read_document(path).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise SourceError(f"{path} has no weight_map from weights to files")
-    files = {}
-    for name in sorted(set(places.values())):
+    for name in set(places.values()):
         # By name and not by target: the hub's cache is made of symlinks that lead out of the folder.
         if Path(name).is_absolute() or ".." in Path(name.replace("\\", "/")).parts:
             raise SourceError(f"{path} names a file outside the checkpoint: {name}")
-        files[name] = _read_file(path.parent / name)
+    return places
+
+
+def _read_index(path: Path) -> dict[str, Weight]:
+    places = _places(path)
+    files = {name: _read_file(path.parent / name) for name in sorted(set(places.values()))}
     for key, name in places.items():
         if key not in files[name]:
             raise SourceError(f"{path} places '{key}' in {name}, which does not have it")
@@ -102,8 +135,11 @@ def _read_safetensors(path: Path) -> dict[str, Weight]:
         refuse = partial(_refuse, name, entry["dtype"])
         if dtype := _FLOATS.get(entry["dtype"]):
             weights[name] = Weight(name, shape, partial(_read_floats, path, offset, dtype, shape))
-        elif entry["dtype"] == "U8":
-            weights[name] = Codes(name, shape, refuse, raw=partial(_read_rows, path, offset, UINT8, shape))
+        elif entry["dtype"] in _CODES:
+            dtype = np.dtype(_CODES[entry["dtype"]])
+            weights[name] = Codes(
+                name, shape, refuse, raw=partial(_read_rows, path, offset, dtype, shape), dtype=dtype
+            )
         else:
             weights[name] = Weight(name, shape, refuse)
     return weights
@@ -132,7 +168,7 @@ def _read_rows(
 
 
 def _refuse(name: str, dtype: object, start: int, stop: int) -> Floats:
-    raise SourceError(f"the weight '{name}' is {dtype}: pre-quantized checkpoints are not supported")
+    raise SourceError(f"the weight '{name}' is {dtype}: it is pre-quantized in a way that is not supported")
 
 
 def _read_npz(path: Path) -> dict[str, Weight]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphbuilder.core.quantization import Rounded, Scheme, best_scales, steps
-from graphbuilder.core.weights import Floats
+from graphbuilder.core.quantization import Scheme, best_scales, steps
+from graphbuilder.core.weights import Floats, Rounded
 
 # Added to the moments' diagonal, as a share of its mean. It keeps a short text from being fitted too closely.
 _DAMPING = 0.05

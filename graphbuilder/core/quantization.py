@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.weights import Floats, Storage
+from graphbuilder.core.weights import BLOCK_SIZES, Floats, Rounded, Storage
 
 Codes = NDArray[np.uint8]
 # The width of the Hadamard rotation, and a multiple of every block size. Ranks cut rows at multiples of it.
@@ -28,6 +28,7 @@ class Scheme:
     bits: int
     block_size: int | None
     reaches: tuple[float, ...]
+    has_zeros: bool = False
 
     @property
     def middle(self) -> int:
@@ -42,20 +43,13 @@ class Scheme:
 # No zero points: they cost the CPU's decode kernel a fifth of its speed. A scale may be negative instead,
 # which gives the one extra code to the side that needs it.
 SCHEMES: dict[Storage, Scheme] = {
-    "int4": Scheme(4, 32, (-8.0, -8.9, -8.45, -7.6, -7.2, 7.0)),
-    "int8": Scheme(8, 64, (127.0,)),
+    "int4": Scheme(4, BLOCK_SIZES[4], (-8.0, -8.9, -8.45, -7.6, -7.2, 7.0)),
+    "int8": Scheme(8, BLOCK_SIZES[8], (127.0,)),
     "int8-rotated": Scheme(8, None, (127.0,)),
+    # Only for the codes that a checkpoint brings.
+    "int4-asymmetric": Scheme(4, BLOCK_SIZES[4], (), has_zeros=True),
+    "int8-asymmetric": Scheme(8, BLOCK_SIZES[8], (), has_zeros=True),
 }
-
-
-@dataclass(frozen=True)
-class Rounded:
-    codes: Codes  # [rows, columns], filled up to whole blocks
-    scales: Floats  # [rows, blocks]
-
-    def columns(self, held: range, scheme: Scheme) -> "Rounded":
-        blocks = slice(held.start // size, held.stop // size) if (size := scheme.block_size) else slice(1)
-        return Rounded(self.codes[:, held.start : held.stop], self.scales[:, blocks])
 
 
 @cache

@@ -1,11 +1,16 @@
 """Where a build came from."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.records import Record
+from graphbuilder.core.specs import NOT_BOOLEAN, Positive
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # The files of a tokenizer and its chat template, which a build keeps.
 TEXT_FILES = (
     "added_tokens.json",
@@ -35,6 +40,20 @@ class Origin(Record):
     weights: str | None = None
     prefix: str | None = None
     seed: int | None = None
+    subfolder: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+
+
+class Penalties(Record):
+    """Against repeating. The first and the last count the prompt too, as in transformers; the others only the
+    answer, as in OpenAI's protocol.
+    """
+
+    repetition_penalty: Positive = 1.0
+    presence_penalty: Annotated[float, NOT_BOOLEAN] = 0.0
+    frequency_penalty: Annotated[float, NOT_BOOLEAN] = 0.0
+    no_repeat_ngram_size: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0
 
 
 def read_text_files(folder: Path) -> dict[str, bytes]:
@@ -42,3 +61,15 @@ def read_text_files(folder: Path) -> dict[str, bytes]:
         return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
     except OSError as error:
         raise SourceError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def overlaid_text_files(folders: Sequence[Path]) -> dict[str, bytes]:
+    """A later folder, such as an adapter's, may bring a whole tokenizer of its own, or change some settings."""
+    files: dict[str, bytes] = {}
+    for own in map(read_text_files, folders):
+        if not own.keys().isdisjoint(VOCABULARY_FILES):
+            files = {}
+        if b'"chat_template"' in own.get("tokenizer_config.json", b""):
+            files = {name: content for name, content in files.items() if not name.startswith("chat_template")}
+        files |= own
+    return files

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from graphbuilder.core.options import Options
-from graphbuilder.core.weights import Floats, Rounding, Segment, Storage, Weight, Weights
+from graphbuilder.core.weights import Floats, Rounded, Rounding, Segment, Storage, Weight, Weights
 
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
@@ -33,6 +33,9 @@ def with_storage(weights: Weights, options: Options, vocab_size: int | None) -> 
     def decided(name: str, weight: Weight) -> Weight:
         runs = storage_of(name, weight, options, vocab_size, layers)
         rounding = _rounding(name, weight, weights) if runs else Rounding()
+        if stored_as := _own_storage(name, weight, options, vocab_size):
+            runs = [(range(weight.height), stored_as)]
+            rounding = Rounding(prepared=partial(_own_codes, weight), prepared_as=stored_as)
         runs = runs or [(range(weight.height), "float")]
         return replace(
             weight,
@@ -64,6 +67,21 @@ def storage_of(
     # The errors of a deep model's last MLP reach the logits undiluted.
     in_last_mlp = layers >= _DEEP and (match := _MLP_LAYER.search(name)) and int(match[1]) == layers - 1
     return [(range(rows), "int8" if in_last_mlp or name.endswith("v_proj.weight") else quantize)]
+
+
+def _own_storage(name: str, weight: Weight, options: Options, vocab_size: int | None) -> Storage | None:
+    """How a pre-quantized matrix is stored, if it keeps its checkpoint's codes."""
+    kinds = {segment.rounding.prepared_as for segment in weight.segments}
+    is_cut = any(segment.columns.start for segment in weight.segments)
+    if len(kinds) > 1 or is_cut or weight.height == vocab_size or _IN_FLOATS.search(name):
+        return None
+    (kind,) = kinds
+    return None if kind and options.quantize == "int4" and kind.startswith("int8") else kind
+
+
+def _own_codes(weight: Weight, rows: range) -> Rounded:
+    segments = weight.rows(rows).segments
+    return Rounded.stack([part.rounding.prepared(part.rows) for part in segments if part.rounding.prepared])
 
 
 def _rounding(name: str, weight: Weight, weights: Weights) -> Rounding:

@@ -12,8 +12,33 @@ from numpy.typing import ArrayLike, NDArray
 from graphbuilder.core.errors import SourceError
 
 Floats = NDArray[np.float32]
-Storage = Literal["float", "int8", "int8-rotated", "int4"]
+Storage = Literal["float", "int8", "int8-rotated", "int4", "int8-asymmetric", "int4-asymmetric"]
+# By bits, how many neighbours in a row share a scale.
+BLOCK_SIZES = {4: 32, 8: 64}
 _CHUNK_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """weight = (code - zero) * scale. Without `zeros`, that is the middle code: 8 or 128."""
+
+    codes: NDArray[np.uint8]  # [rows, columns], filled up to whole blocks
+    scales: Floats  # [rows, blocks]
+    zeros: NDArray[np.uint8] | None = None
+
+    @staticmethod
+    def stack(parts: Sequence["Rounded"]) -> "Rounded":
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        codes, scales = (
+            np.concatenate([part.codes for part in parts]),
+            np.concatenate([part.scales for part in parts]),
+        )
+        return Rounded(codes, scales, np.concatenate(zeros) if zeros else None)
+
+    def columns(self, held: range, block_size: int | None) -> "Rounded":
+        blocks = slice(held.start // block_size, held.stop // block_size) if block_size else slice(1)
+        zeros = None if self.zeros is None else self.zeros[:, blocks]
+        return Rounded(self.codes[:, held.start : held.stop], self.scales[:, blocks], zeros)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,13 +46,14 @@ class Rounding:
     """What is known of a matrix that helps to quantize it.
 
     `importance` weighs the errors of each column. With `column_scales` and `mean_row`, what is quantized is
-    (matrix - mean_row) / column_scales. `prepared` gives codes and scales for rows that are already rounded.
+    (matrix - mean_row) / column_scales. `prepared` gives rows that are already rounded, as `prepared_as`.
     """
 
     importance: "Weight | None" = None
     column_scales: "Weight | None" = None
     mean_row: "Weight | None" = None
-    prepared: Callable[[range], tuple[NDArray[np.uint8], Floats]] | None = None
+    prepared: Callable[[range], Rounded] | None = None
+    prepared_as: Storage | None = None
 
 
 @dataclass(frozen=True)

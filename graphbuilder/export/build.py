@@ -1,5 +1,6 @@
 """`gb.build`: opens a source, traces every rank's graph, and writes them to a folder."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -40,6 +41,9 @@ def build(
     patch: int = 1,
     weights: str | PathLike[str] | None = None,
     prefix: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    adapter: str | PathLike[str] | None = None,
     attention: MakeAttention | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
@@ -68,8 +72,17 @@ def build(
     text = None if calibration_text is None else read_text(Path(calibration_text))
     with replacing(Path(output).absolute(), force=force) as staging:
         model = open_source(
-            source, weights=weights, prefix=prefix, max_length=options.max_length, attention=attention
+            source,
+            weights=weights,
+            prefix=prefix,
+            max_length=options.max_length,
+            attention=attention,
+            revision=revision,
+            subfolder=subfolder,
+            adapter=adapter,
         )
+        for note in model.notes:
+            logging.getLogger("graphbuilder").warning("note: %s", note)
         signature = model.signature
         is_taken = signature.input_vocabulary if runtime == "transformers.js" else signature.vocab_size
         if options.runtime_generates and not is_taken:

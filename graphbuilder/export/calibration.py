@@ -16,7 +16,7 @@ from graphbuilder.core.errors import InputError, OptionError, writing
 from graphbuilder.core.progress import progress
 from graphbuilder.core.quantization import SCHEMES
 from graphbuilder.core.sample import sample_text
-from graphbuilder.core.weights import Floats, Weight, Weights
+from graphbuilder.core.weights import Floats, Rounded, Weight, Weights
 from graphbuilder.export.observing import observe
 from graphbuilder.models import Definition
 from graphbuilder.ops.parameters import prepared_rows
@@ -38,7 +38,7 @@ def calibration_rows(model: Definition, text: str | None, build_plain: Callable[
     if signature.vocab_size is None:
         raise OptionError("--calibrate is for language models")
     if text is not None:
-        ids = np.array(tokenizer_from(model.text_files).encode(text, chat=False))
+        ids = np.array(tokenizer_from(model.text_files).encode_prompt(text, chat=False))
         if len(ids) < length or ids.max() >= signature.vocab_size:
             raise InputError(f"the calibration text needs at least {length} tokens of the model's vocabulary")
         starts = np.linspace(0, len(ids) - length, min(ROWS, -(-len(ids) // length))).astype(int)
@@ -85,7 +85,9 @@ def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
     else:
         rows = list(random.integers(0, signature.vocab_size, (2, length)))
         with suppress(InputError):
-            english = np.array(tokenizer_from(model.text_files).encode(sample_text(), chat=False)[:length])
+            english = np.array(
+                tokenizer_from(model.text_files).encode_prompt(sample_text(), chat=False)[:length]
+            )
             rows = [english, rows[0][: length // 4]] if english.max() < signature.vocab_size else rows
     scales = {}
     for observed in observe(model, rows, scratch, moments=False):
@@ -101,7 +103,7 @@ def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
 
 
 def _has_int4(weight: Weight) -> bool:
-    return any(segment.storage == "int4" for segment in weight.segments)
+    return any(segment.storage == "int4" and not segment.rounding.prepared for segment in weight.segments)
 
 
 def _rounded(weight: Weight, feedback: Feedback, stem: Path) -> Weight:
@@ -114,12 +116,14 @@ def _rounded(weight: Weight, feedback: Feedback, stem: Path) -> Weight:
     with writing(stem.parent):
         np.save(paths[0], np.concatenate([part.codes for part in parts]))
         np.save(paths[1], np.concatenate([part.scales for part in parts]))
-    rounding = replace(weight.segments[0].rounding, prepared=partial(_read_rounded, *paths))
+    rounding = replace(
+        weight.segments[0].rounding, prepared=partial(_read_rounded, *paths), prepared_as="int4"
+    )
     return replace(weight, segments=tuple(replace(segment, rounding=rounding) for segment in weight.segments))
 
 
-def _read_rounded(codes: Path, scales: Path, rows: range) -> tuple[NDArray[np.uint8], Floats]:
+def _read_rounded(codes: Path, scales: Path, rows: range) -> Rounded:
     first, second = (
         np.array(np.load(path, mmap_mode="r")[rows.start : rows.stop]) for path in (codes, scales)
     )
-    return first, second
+    return Rounded(first, second)

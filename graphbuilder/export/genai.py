@@ -57,4 +57,5 @@ def genai_config(model: Definition, signature: Signature, options: Options, rank
     # Only GroupQueryAttention stops reading a full-length buffer where its tokens end.
     share = all(lowering.chosen == "group_query" for lowering in rank.lowerings)
     search = {"max_length": signature.max_length, "past_present_share_buffer": share}
+    search |= model.penalties.model_dump(include={"repetition_penalty"}, exclude_defaults=True)
     return json.dumps({"model": description, "search": search}, indent=1).encode() + b"\n"

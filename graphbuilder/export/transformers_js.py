@@ -46,7 +46,8 @@ def side_files(
             "use_external_data_format": True,
         },
     }
-    documents = {"config.json": config, "generation_config.json": stops}
+    penalties = model.penalties.model_dump(exclude_defaults=True)
+    documents = {"config.json": config, "generation_config.json": stops | penalties}
     if text_files:
         settings = TokenizerSettings(text_files)
         if (tokenizer := tokenizer_document(text_files, settings)) is None:

@@ -50,6 +50,8 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         mods=mods,
         storage=_storage(traced),
         stop_tokens=model.stop_tokens,
+        penalties=model.penalties,
+        notes=model.notes,
         ranks=ranks,
         files=files,
         **model.specs,
@@ -137,7 +139,13 @@ def _write_graphs(
 
 def _storage(traced: Sequence[Traced]) -> dict[str, Counter[str]]:
     runs = {
-        (part.weight, part.rows, f"int{placement.bits}" + "-rotated" * bool(placement.rotation))
+        (
+            part.weight,
+            part.rows,
+            f"int{placement.bits}"
+            + "-rotated" * bool(placement.rotation)
+            + "-asymmetric" * bool(placement.zeros),
+        )
         for graph in traced
         for stored in graph.stored.values()
         if (placement := stored.placement) and placement.bits

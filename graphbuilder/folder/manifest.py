@@ -10,7 +10,7 @@ from graphbuilder.core.errors import DamageError
 from graphbuilder.core.options import Options
 from graphbuilder.core.records import Record
 from graphbuilder.core.signature import CacheEntry, Role, Signature
-from graphbuilder.core.source import Origin
+from graphbuilder.core.source import Origin, Penalties
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
 from graphbuilder.core.weights import Storage
 
@@ -76,6 +76,8 @@ class Manifest(Record):
     # For each quantized weight, how many of its rows are stored in each way, from the first.
     storage: dict[str, dict[Storage, int]] = Field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()
+    penalties: Penalties = Field(default_factory=Penalties)
+    notes: tuple[str, ...] = ()
     ranks: tuple[RankEntry, ...]
     files: dict[FileName, FileEntry]
 

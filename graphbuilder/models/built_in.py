@@ -1,17 +1,16 @@
 """The definitions of the built-in models: a checkpoint's decoder or encoder, and a lone attention layer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from graphbuilder.checkpoint.config import Config
-from graphbuilder.checkpoint.documents import read_document
+from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.checkpoint.opening import refuse_quantized
+from graphbuilder.checkpoint.opening import Location, open_checkpoint
 from graphbuilder.checkpoint.sentence_transformers import with_text_settings
-from graphbuilder.checkpoint.tensors import read_weights
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.source import Origin, read_text_files
@@ -23,6 +22,7 @@ from graphbuilder.layers.encoder import encoder
 from graphbuilder.models.custom import LanguageModel
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.models.families import FAMILIES
+from graphbuilder.models.text import with_text
 from graphbuilder.reference.encoders import EncoderReference
 from graphbuilder.reference.models import AttentionReference, DecoderReference
 from graphbuilder.tracing.tensor import Tensor
@@ -38,15 +38,28 @@ _RARE_KEYS = (
 
 
 def define_checkpoint(
-    folder: Path, origin: Origin, max_length: int | None, attention: MakeAttention | None = None
+    source: Location, adapter: Location | None, max_length: int | None, attention: MakeAttention | None = None
 ) -> Definition:
-    spec, weights = _describe(folder)
+    origin = Origin(
+        kind="hub" if source.revision else "folder",
+        location=source.name,
+        revision=source.revision,
+        subfolder=source.subfolder,
+        adapter=adapter.name if adapter else None,
+        adapter_revision=adapter.revision if adapter else None,
+    )
+    checkpoint = open_checkpoint(source, adapter, check=_family)
+    folder, config = checkpoint.folder, Config(checkpoint.config)
+    renamer = Renamer(checkpoint.weights, strip=_family(config).PREFIX)
+    with within(folder / "config.json"):
+        spec: DecoderSpec | EncoderSpec = _family(config).describe(config, renamer)
+    weights = renamer.weights
     spec = spec if max_length is None else spec.with_max_length(max_length)
     if isinstance(spec, EncoderSpec):
         definition = _define_encoder(spec, weights, folder, origin, attention or Attention)
     else:
         forward = partial(decoder, spec, attention or Attention)
-        model = LanguageModel(forward, spec.vocab_size, weights, max_length=spec.max_length, tokenizer=folder)
+        model = LanguageModel(forward, spec.vocab_size, weights, max_length=spec.max_length)
         definition = replace(
             model.define(),
             name=spec.family,
@@ -54,6 +67,8 @@ def define_checkpoint(
             reference=DecoderReference(spec),
             specs={"decoder": spec},
         )
+        definition = with_text(definition, [folder, *checkpoint.adapter_folders])
+    definition = replace(definition, notes=(*checkpoint.notes, *renamer.notes, *definition.notes))
     # With another attention, the spec no longer says what the model computes.
     return replace(definition, reference=None, specs={}) if attention else definition
 
@@ -96,26 +111,11 @@ def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin:
     )
 
 
-def _describe(folder: Path) -> tuple[DecoderSpec | EncoderSpec, dict[str, Weight]]:
-    config = Config(read_document(folder / "config.json"))
-    with within(folder / "config.json"):
-        kind = config.typed("model_type", str)
-        refuse_quantized(config, but="mxfp4" if kind == "gpt_oss" else None)
-        if kind not in FAMILIES:
-            raise SourceError(f"the architecture '{kind}' is not one of {', '.join(FAMILIES)}")
-        honoured = getattr(FAMILIES[kind], "HONOURS", ())
-        config.refuse(*(key for key in _RARE_KEYS if key not in honoured))
-        if "is_causal" not in honoured and not config.flag("is_causal", True):
-            raise SourceError("is_causal = false is not supported")
-    weights = Renamer(read_weights(folder), strip=FAMILIES[kind].PREFIX)
-    with within(folder / "config.json"):
-        return FAMILIES[kind].describe(config, weights), weights.weights
-
-
-@contextmanager
-def within(path: Path) -> Iterator[None]:
-    """Names the file in errors about its content."""
-    try:
-        yield
-    except SourceError as error:
-        raise SourceError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+def _family(config: Config) -> ModuleType:
+    if (kind := config.typed("model_type", str)) not in FAMILIES:
+        raise SourceError(f"the architecture '{kind}' is not one of {', '.join(FAMILIES)}")
+    honoured = getattr(FAMILIES[kind], "HONOURS", ())
+    config.refuse(*(key for key in _RARE_KEYS if key not in honoured))
+    if "is_causal" not in honoured and not config.flag("is_causal", True):
+        raise SourceError("is_causal = false is not supported")
+    return FAMILIES[kind]

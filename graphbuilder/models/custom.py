@@ -6,14 +6,15 @@ from os import PathLike
 
 from numpy.typing import ArrayLike
 
-from graphbuilder.checkpoint.opening import locate, read_stop_tokens
+from graphbuilder.checkpoint.opening import locate
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.signature import Role, Signature
-from graphbuilder.core.source import Origin, read_text_files
+from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
+from graphbuilder.models.text import with_text
 from graphbuilder.reference.models import FunctionReference
 from graphbuilder.tracing.tensor import Tensor
 
@@ -40,22 +41,18 @@ class LanguageModel:
         def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
             return {Role.LOGITS: self.forward(weights, inputs.x, inputs.tokens)}
 
-        folder = None if self.tokenizer is None else locate(self.tokenizer, weights=False).path
-        stop_tokens = (
-            (read_stop_tokens(folder) if folder else ()) if self.stop_tokens is None else self.stop_tokens
-        )
-        if not all(isinstance(token, int) for token in stop_tokens):
-            raise SourceError(f"stop_tokens must be a list of token ids, not {stop_tokens!r:.60}")
-        return Definition(
+        if not all(isinstance(token, int) for token in self.stop_tokens or ()):
+            raise SourceError(f"stop_tokens must be a list of token ids, not {self.stop_tokens!r:.60}")
+        model = Definition(
             "language model",
             forward,
             Weights.of(self.weights),
             Signature(vocab_size=self.vocab_size, causal=True, max_length=max_length or self.max_length),
             _origin(self.forward),
             FunctionReference(self.reference) if self.reference else None,
-            text_files=read_text_files(folder) if folder else {},
-            stop_tokens=tuple(stop_tokens),
         )
+        model = model if self.tokenizer is None else with_text(model, [locate(self.tokenizer).path])
+        return model if self.stop_tokens is None else replace(model, stop_tokens=tuple(self.stop_tokens))
 
 
 @dataclass(frozen=True)

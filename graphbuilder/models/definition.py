@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from graphbuilder.core.records import Record
 from graphbuilder.core.signature import Role, Signature
-from graphbuilder.core.source import Origin
+from graphbuilder.core.source import Origin, Penalties
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.reference.interface import Reference
@@ -48,6 +48,9 @@ class Definition:
     # The tokenizer's and the chat template's files, by name.
     text_files: Mapping[str, bytes] = field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()
+    penalties: Penalties = field(default_factory=Penalties)
+    # What was merged into the source, left out of it, or not applied.
+    notes: tuple[str, ...] = ()
     # For every self-attention layer.
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None

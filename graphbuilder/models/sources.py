@@ -1,20 +1,20 @@
 """Turns whatever a user names into a Definition: an object, a path, a preset's name or a Hugging Face id."""
 
 import os
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from graphbuilder.checkpoint.config import Config
-from graphbuilder.checkpoint.documents import read_document
-from graphbuilder.checkpoint.opening import locate, refuse_quantized
-from graphbuilder.checkpoint.tensors import read_weights
+from graphbuilder.checkpoint.documents import read_document, within
+from graphbuilder.checkpoint.opening import float_weights, locate
+from graphbuilder.checkpoint.wrappers import plain_name
 from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.models.built_in import define_attention, define_checkpoint, within
+from graphbuilder.models.built_in import define_attention, define_checkpoint
 from graphbuilder.models.custom import Block, LanguageModel
 from graphbuilder.models.definition import Definition
 from graphbuilder.models.layer_weights import lift, seeded
@@ -31,16 +31,20 @@ def open_source(
     prefix: str | None = None,
     max_length: int | None = None,
     attention: MakeAttention | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    adapter: str | PathLike[str] | None = None,
 ) -> Definition:
     layer = None if isinstance(source, Block | LanguageModel) else _attention_spec(source)
     if layer is None and (weights is not None or prefix is not None):
         raise OptionError("--weights and --prefix go with an attention spec or a preset as the source")
     if layer is None and isinstance(source, str | PathLike):
-        found = locate(source)
-        origin = Origin(
-            kind="hub" if found.revision else "folder", location=found.name, revision=found.revision
+        found = locate(source, revision, subfolder)
+        return define_checkpoint(found, None if adapter is None else locate(adapter), max_length, attention)
+    if adapter is not None or (weights is None and (revision, subfolder) != (None, None)):
+        raise OptionError(
+            "--adapter needs a checkpoint as the source; --revision and --subfolder, that or --weights"
         )
-        return define_checkpoint(found.path, origin, max_length, attention)
     if attention is not None:
         raise OptionError("`attention` replaces the attention of a checkpoint, so it needs one as the source")
     if isinstance(source, Block | LanguageModel):
@@ -51,10 +55,9 @@ def open_source(
         if prefix is not None:
             raise OptionError("--prefix says where in --weights the layer is, so it needs --weights")
         return _open_layer(spec, origin.replace(seed=_SEED))
-    found = locate(weights)
-    return _open_layer(
-        spec, origin.replace(weights=found.name, revision=found.revision, prefix=prefix), found.path
-    )
+    found = locate(weights, revision, subfolder)
+    origin = origin.replace(weights=found.name, revision=found.revision, subfolder=subfolder, prefix=prefix)
+    return _open_layer(spec, origin, found.with_weights())
 
 
 def source_of_build(manifest: Manifest, given: Source | None) -> Definition | None:
@@ -75,7 +78,9 @@ def source_of_build(manifest: Manifest, given: Source | None) -> Definition | No
     elif origin.weights and Path(given).suffix not in (".toml", ".json"):
         opened = open_source(manifest.attention, weights=given, prefix=origin.prefix)
     else:
-        opened = open_source(given, weights=origin.weights, prefix=origin.prefix, max_length=length)
+        opened = open_source(
+            given, weights=origin.weights, prefix=origin.prefix, subfolder=origin.subfolder, max_length=length
+        )
     ours, theirs = manifest.signature, opened.signature
     built_in = [
         (spec, getattr(manifest, key)) for key, spec in opened.specs.items() if getattr(manifest, key)
@@ -88,7 +93,10 @@ def source_of_build(manifest: Manifest, given: Source | None) -> Definition | No
 
 
 def checkpoint_folder(origin: Origin) -> Path | None:
-    return locate(origin.location, origin.revision).path if origin.kind in ("hub", "folder") else None
+    """Where another library can load the same model from."""
+    if origin.kind not in ("hub", "folder") or origin.adapter:
+        return None
+    return locate(origin.location, origin.revision, origin.subfolder).with_weights()
 
 
 def _reopen(manifest: Manifest) -> Definition | None:
@@ -98,10 +106,14 @@ def _reopen(manifest: Manifest) -> Definition | None:
         return _open_layer(
             manifest.attention,
             origin,
-            locate(origin.weights, origin.revision).path if origin.weights else None,
+            locate(origin.weights, origin.revision, origin.subfolder).with_weights()
+            if origin.weights
+            else None,
         )
-    if (manifest.decoder or manifest.encoder) and (folder := checkpoint_folder(origin)):
-        return define_checkpoint(folder, origin, manifest.signature.max_length)
+    if manifest.decoder or manifest.encoder:
+        adapter = locate(origin.adapter, origin.adapter_revision) if origin.adapter else None
+        source = locate(origin.location, origin.revision, origin.subfolder)
+        return define_checkpoint(source, adapter, manifest.signature.max_length)
     return None
 
 
@@ -143,6 +155,12 @@ def _parse_spec(fields: dict[str, Any]) -> AttentionSpec:
 def _open_layer(spec: AttentionSpec, origin: Origin, path: Path | None = None) -> Definition:
     if path is None:
         return define_attention(spec, seeded(spec, origin.seed or 0), origin)
-    if (path / "config.json").exists():
-        refuse_quantized(Config(read_document(path / "config.json")))
-    return define_attention(spec, lift(read_weights(path), origin.prefix, spec), origin)
+    if (path / "adapter_config.json").exists():
+        raise SourceError(f"{path} has an adapter, which is merged only into a whole model")
+    notes: list[str] = []
+    layer = define_attention(
+        spec,
+        lift(float_weights(path, notes), origin.prefix and plain_name(f"{origin.prefix.rstrip('.')}."), spec),
+        origin,
+    )
+    return replace(layer, notes=tuple(notes))

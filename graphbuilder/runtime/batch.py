@@ -54,11 +54,14 @@ class Batch:
         self._expected = 0
 
     @staticmethod
-    def of_rows(sources: Sequence[tuple["Batch", int]]) -> "Batch":
-        """A new batch with a copy of each of these rows. That is how rows fork, join and leave."""
+    def of_rows(sources: Sequence[tuple["Batch", int]], lengths: Sequence[int] = ()) -> "Batch":
+        """A new batch with a copy of each of these rows, or of `lengths` of them.
+
+        So rows fork, join and leave.
+        """
         first = sources[0][0]
         batch = Batch(first.engine, len(sources), max(source._context_length for source, _ in sources))
-        batch.lengths = [source.lengths[row] for source, row in sources]
+        batch.lengths = list(lengths) or [source.lengths[row] for source, row in sources]
         batch.windows = replace(
             batch.windows, evicted=[source.windows.evicted[row] for source, row in sources]
         )

@@ -1,12 +1,11 @@
 """`gb.load` and the model that it returns."""
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from numpy.typing import ArrayLike
 
@@ -14,31 +13,22 @@ from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.source import read_text_files
 from graphbuilder.core.weights import Floats
 from graphbuilder.folder.access import unchanged
+from graphbuilder.runtime.answer import Answer, Completion, Generation
+from graphbuilder.runtime.conversation import Chat
 from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.execution.huge_pages import on_huge_pages
 from graphbuilder.runtime.generation import generate
-from graphbuilder.runtime.inputs import TokenIds
+from graphbuilder.runtime.inputs import TokenIds, token_rows
+from graphbuilder.runtime.prompts import TEMPLATE_OPTIONS, encode_prompt, is_conversation
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.joining import join_world
 from graphbuilder.runtime.retrieval import Retriever
 from graphbuilder.runtime.state import State
-from graphbuilder.runtime.text.sampling import Sampler
-from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.runtime.text.chat import Messages
+from graphbuilder.runtime.text.tokenizer import Decoder, Tokenizer, tokenizer_from
 from graphbuilder.runtime.token_rows import TokenRows
 from graphbuilder.runtime.vector_rows import VectorRows
-
-
-class Generation(TypedDict, total=False):
-    """Greedy unless `temperature`, `top_k` or `top_p` is given. `stop_tokens` replace the checkpoint's."""
-
-    max_new_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    stop_tokens: Collection[int] | None
-    lookup: bool
 
 
 def load(
@@ -123,80 +113,93 @@ class Model:
         """[texts]: a cross-encoder's logit for each. A higher one answers the query better."""
         return self._retriever.rerank(query, texts)
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """It has `encode(text)` and `decode(ids)`."""
+        if not self.is_encoder:
+            self._require_language_model()
+        return tokenizer_from(self._text_files)
+
     @overload
-    def generate(self, prompt: str, *, chat: bool = True, **options: Unpack[Generation]) -> str: ...  # type: ignore[overload-overlap]
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: str | Messages, *, chat: bool = True, **options: Unpack[Generation]
+    ) -> str: ...
 
     @overload
     def generate(
-        self, prompt: Sequence[str], *, chat: bool = True, **options: Unpack[Generation]
+        self, prompt: Sequence[str | Messages], *, chat: bool = True, **options: Unpack[Generation]
     ) -> list[str]: ...
 
-    def generate(
-        self, prompt: str | Sequence[str], *, chat: bool = True, **options: Unpack[Generation]
-    ) -> str | list[str]:
-        """The text that follows a prompt, or each of a list of them. `chat` applies the chat template."""
-        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        rows = self.generate_tokens([self._encode(text, chat) for text in prompts], **options)
-        texts = [self._tokenizer.decode(row) for row in rows]
-        return texts[0] if isinstance(prompt, str) else texts
+    def generate(self, prompt: Any, *, chat: bool = True, **options: Unpack[Generation]) -> str | list[str]:
+        """The text that follows a prompt or a conversation, or each of a list.
 
-    def stream(self, prompt: str, *, chat: bool = True, **options: Unpack[Generation]) -> Iterator[str]:
+        `chat` applies the chat template.
+        """
+        is_batch = isinstance(prompt, list | tuple) and not is_conversation(prompt)
+        answers = self._finished(self._answers_to(prompt if is_batch else [prompt], chat, options), options)
+        texts = [answer.new_text() for answer in answers]
+        return texts if is_batch else texts[0]
+
+    def complete(
+        self, prompt: str | Messages, *, chat: bool = True, **options: Unpack[Generation]
+    ) -> Completion:
+        """`generate`'s text, with its tokens, its log-probabilities and the reason that it ended."""
+        return self._finished(self._answers_to([prompt], chat, options), options)[0].completion()
+
+    def stream(
+        self, prompt: str | Messages, *, chat: bool = True, **options: Unpack[Generation]
+    ) -> Iterator[str]:
         """`generate`'s text, piece by piece as it is made."""
-        steps, decoder = self._generate([self._encode(prompt, chat)], options), self._tokenizer.decoder()
+        (answer,) = self._answers_to([prompt], chat, options)
+        return filter(None, (answer.new_text() for _ in self._steps([answer], options)))
 
-        def pieces() -> Iterator[str]:
-            for step in steps:
-                yield decoder.push(step[0])
-            yield decoder.flush()
-
-        return filter(None, pieces())
+    def chat(self, **options: Unpack[Generation]) -> Chat:
+        """A conversation that keeps its cache. The options, such as `system`, hold for every turn."""
+        self._require_language_model()
+        return Chat(self._engine, self.tokenizer, options)
 
     def generate_tokens(self, input_ids: TokenIds, **options: Unpack[Generation]) -> list[list[int]]:
-        """The token ids that follow each row, without the stop token. It needs no tokenizer."""
-        steps = list(self._generate(input_ids, options))
-        return [[step[row] for step in steps if row in step] for row in range(len(input_ids))]
+        """The token ids that follow each row, without the stop token. Only `stop` needs a tokenizer."""
+        if given := [name for name in TEMPLATE_OPTIONS if options.get(name) is not None]:
+            raise OptionError(f"{given[0]} is for the chat template, which token ids do not go through")
+        return [answer.tokens for answer in self._finished(self._answers(input_ids, options), options)]
 
-    def _generate(self, rows: TokenIds, options: Generation) -> Iterator[dict[int, int]]:
-        if unknown := options.keys() - Generation.__annotations__.keys():
-            raise OptionError(f"generation has no option '{min(unknown)}'")
-        sampler = Sampler(
-            options.get("temperature"), options.get("top_k"), options.get("top_p"), options.get("seed")
-        )
-        stop = options.get("stop_tokens")
-        stop = self._engine.manifest.stop_tokens if stop is None else stop
-        if (
-            not isinstance(stop, Collection)
-            or isinstance(stop, str | bytes)
-            or not all(isinstance(token, Integral) and not isinstance(token, bool) for token in stop)
-        ):
-            raise OptionError(f"stop_tokens must be a list of token ids, not {stop!r:.60}")
+    def _generate(self, rows: TokenIds, options: Generation) -> Iterator[None]:
+        """`generate_tokens`, a step at a time."""
+        return self._steps(self._answers(rows, options), options)
+
+    def _answers_to(self, given: Sequence[str | Messages], chat: bool, options: Generation) -> list[Answer]:
         self._require_language_model()
-        return generate(
-            self._engine,
-            rows,
-            sampler,
-            options.get("max_new_tokens"),
-            set(stop),
-            lookup=options.get("lookup", False),
+        prompts = [encode_prompt(self.tokenizer, prompt, chat, options) for prompt in given]
+        return self._answers(
+            [p.tokens for p in prompts], options, [p.decoder(self.tokenizer) for p in prompts]
         )
 
-    def _encode(self, prompt: object, chat: bool) -> list[int]:
-        if not isinstance(prompt, str):
-            raise InputError(
-                f"a prompt is text, not {type(prompt).__name__}; generate_tokens takes token ids"
-            )
-        return self._tokenizer.encode(prompt, chat=chat)
+    def _answers(
+        self, input_ids: TokenIds, options: Generation, decoders: Sequence[Decoder | None] = ()
+    ) -> list[Answer]:
+        self._require_language_model()
+        manifest = self._engine.manifest
+        rows = token_rows(input_ids, manifest.signature.vocab_size or 0)
+        decoders = decoders or [self.tokenizer.decoder(row) if options.get("stop") else None for row in rows]
+        longest = max(map(len, rows))
+        return [
+            Answer(manifest, row, options, decoders[i], row=i, longest=longest) for i, row in enumerate(rows)
+        ]
+
+    def _steps(self, answers: Sequence[Answer], options: Generation) -> Iterator[None]:
+        return generate(TokenRows(self._engine), answers, lookup=options.get("lookup", False))
+
+    def _finished(self, answers: list[Answer], options: Generation) -> list[Answer]:
+        for _ in self._steps(answers, options):
+            pass
+        return answers
 
     def _require_language_model(self) -> None:
         if self.is_encoder:
             raise InputError("this build is an encoder: it can embed and rerank texts, but not generate them")
         if not self.is_decoder:
             raise InputError("this build is a layer, not a language model: it takes tensors, not a prompt")
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        self._require_language_model()
-        return tokenizer_from(self._text_files)
 
     @cached_property
     def _retriever(self) -> Retriever:

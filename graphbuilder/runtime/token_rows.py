@@ -67,15 +67,15 @@ class TokenRows(Rows):
         return logits
 
     def likeliest_tokens(self, rows: Sequence[list[int]]) -> NDArray[np.int64]:
-        """From a graph that picks them itself, so that the logits stay on the GPU. An empty row gets 0."""
+        """From a graph that picks them itself, so that the logits stay on the GPU. An empty row gets 0,
+        and one whose logits are not finite -1.
+        """
         batch, tokens = self._batch_for(rows), np.zeros(len(rows), np.int64)
         with batch.all_or_nothing():
             for _, counts, step in self._steps(batch, rows, every_position=False):
                 np.copyto(tokens, step.output(Role.NEXT_TOKEN)[:, 0, 0], where=np.array(counts) > 0)
-            if self.engine.check_finite and tokens.min() < 0:
-                raise batch.not_finite()
             self._record(rows, [None] * len(rows))
-        return np.maximum(tokens, 0)
+        return tokens if self.engine.check_finite else np.maximum(tokens, 0)
 
     def rewind(self, lengths: Sequence[int]) -> None:
         super().rewind(lengths)
@@ -87,6 +87,22 @@ class TokenRows(Rows):
         result = super().of_rows(sources)
         result.tokens = [list(source.tokens[row]) for source, row in sources]
         result._last_logits = [source._last_logits[row] for source, row in sources]
+        return result
+
+    def reusable(self, row: int, prompt: Sequence[int]) -> int:
+        """How many of the prompt's first tokens that row can rewind to. One is left over, to give logits."""
+        assert self.batch is not None
+        count = min(len(self.tokens[row]), len(prompt) - 1)
+        differing = np.flatnonzero(np.not_equal(self.tokens[row][:count], prompt[:count]))
+        shared = int(differing[0]) if len(differing) else count
+        return shared if shared >= self.batch.windows.earliest(row) else 0
+
+    def prefix(self, row: int, length: int) -> "TokenRows":
+        """A copy of a row's first tokens."""
+        assert self.batch is not None
+        result = TokenRows(self.engine)
+        result._start_again(Batch.of_rows([(self.batch, row)], [length]))
+        result.tokens = [self.tokens[row][:length]]
         return result
 
     def _start_again(self, batch: Batch) -> None:

@@ -36,12 +36,16 @@ class Windows:
             for held in self.held(lengths)
         ]
 
+    def earliest(self, row: int) -> int:
+        """The fewest tokens, besides none, that the row can rewind to."""
+        return self.evicted[row] + self.size if self.evicted[row] else 0
+
     def after_rewinding(self, lengths: Sequence[int]) -> list[int]:
         """What is then `evicted`. A row can always start again."""
-        for row, (length, evicted) in enumerate(zip(lengths, self.evicted, strict=True)):
-            if evicted and 0 < length < evicted + self.size:
+        for row, length in enumerate(lengths):
+            if 0 < length < self.earliest(row):
                 raise InputError(
-                    f"row {row} can rewind only to {evicted + self.size} tokens or to 0, and not to {length}: "
+                    f"row {row} can rewind only to {self.earliest(row)} tokens or to 0, and not to {length}: "
                     "its sliding window has dropped the earlier ones"
                 )
         return [evicted if length else 0 for length, evicted in zip(lengths, self.evicted, strict=True)]

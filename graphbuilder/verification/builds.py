@@ -50,6 +50,7 @@ class BuildSubject:
             has_cache=self.signature.causal,
             has_int8_cache="int8" in dtypes,
             is_calibrated=options.calibrate,
+            has_only_configs_stops=manifest.format_version == 1,
             mods=manifest.mods,
             is_widened="bf16" in dtypes and device == "cpu",
         )

@@ -21,7 +21,7 @@ _MASK_PERIOD = 61
 def natural_text(text_files: Mapping[str, bytes], vocab_size: int) -> list[int] | None:
     """The sample as token ids, if there is a tokenizer that suits the model."""
     try:
-        ids = tokenizer_from(text_files).encode(sample_text(), chat=False)
+        ids = tokenizer_from(text_files).encode_prompt(sample_text(), chat=False)
     except InputError:
         return None
     # A tokenizer that knows no English would give one token over and over, which hides most faults.

@@ -75,6 +75,8 @@ class Traits:
     is_widened: bool = False
     has_int8_cache: bool = False
     is_calibrated: bool = False
+    # Format 1 did not stop at the tokenizer's own end of turn.
+    has_only_configs_stops: bool = False
     mods: RecordedMods | None = None
 
     @property

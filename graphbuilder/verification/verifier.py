@@ -154,7 +154,9 @@ def _checkpoint(source: Definition | None, world: World) -> Path:
     if world.communicators[0].rank:
         return Path()
     if source is None or (folder := checkpoint_folder(source.origin)) is None:
-        raise OptionError("transformers can be an oracle only for a whole decoder whose checkpoint is known")
+        raise OptionError(
+            "transformers can be an oracle only for a whole decoder whose checkpoint is known, without --adapter"
+        )
     return folder
 
 

@@ -116,7 +116,7 @@ from pathlib import Path
 from graphbuilder.runtime.text.tokenizer import load_tokenizer
 print(tokenizers.__version__[0])
 for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
-    for ids in (tokenizer.encode(text, chat=chat) for text in {TEXTS} for chat in (True, False)):
+    for ids in (tokenizer.encode_prompt(text, chat=chat) for text in {TEXTS} for chat in (True, False)):
         print(ids, ascii(tokenizer.decode(ids)))
 """
     old, new = (

@@ -5,7 +5,7 @@ import math
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.checkpoint.rotary import read_rotary
+from graphbuilder.checkpoint.rotary import read_rotary, rope_settings
 from graphbuilder.core.specs import DecoderSpec, ExpertsSpec, LatentSpec
 from graphbuilder.models.families.llama import llama_like
 
@@ -56,7 +56,5 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
 
 def _yarn_gain(config: Config) -> float:
     """It applies to every channel of a head, and not only to those that rotary turns."""
-    rope = Config(config.typed("rope_scaling", dict, {}) or config.typed("rope_parameters", dict, {}))
-    if rope.typed("rope_type", str, rope.typed("type", str, "default")) == "default":
-        return 1
+    rope = rope_settings(config, {})
     return 1 + 0.1 * rope.number("mscale_all_dim", 0) * math.log(max(rope.number("factor", 1), 1))

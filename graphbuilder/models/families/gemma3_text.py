@@ -17,13 +17,15 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     if by_type.values.keys() - {"full_attention", "sliding_attention"}:
         raise SourceError("rope_parameters must be given for full_attention and for sliding_attention")
 
-    def rotary(parameters: dict[str, object], theta: float) -> RotarySpec:
-        settings = Config({"rope_parameters": parameters, "rope_theta": theta})
+    def rotary(kind: str, theta_key: str, usual_theta: float, scaling: object = None) -> RotarySpec:
+        old = {"rope_theta": config.values.get(theta_key), "rope_scaling": scaling}
+        settings = Config(
+            {"rope_parameters": by_type.values.get(kind), "default_rope_theta": usual_theta, **old}
+        )
         return read_rotary(settings, config.integer("max_position_embeddings"))
 
-    scaled = by_type.typed("full_attention", dict, {}) | config.typed("rope_scaling", dict, {})
-    full = rotary(scaled, config.number("rope_theta", 1e6))
-    local = rotary(by_type.typed("sliding_attention", dict, {}), config.number("rope_local_base_freq", 1e4))
+    full = rotary("full_attention", "rope_theta", 1e6, config.values.get("rope_scaling"))
+    local = rotary("sliding_attention", "rope_local_base_freq", 1e4)
     period, eps = config.integer("sliding_window_pattern", 6), config.number("rms_norm_eps", 1e-6)
     spec = gemma_like(config, weights, period=period, rotary=full, qk_norm=True, qk_norm_eps=eps)
     return spec.replace(

@@ -14,7 +14,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         head_dim=128,
         max_position_embeddings=131072,
         num_key_value_heads=2,
-        partial_rotary_factor=0.5,
+        default_partial_rotary_factor=0.5,
         rms_norm_eps=1.5625e-7,
     )
     rotary = read_rotary(config, config.integer("max_position_embeddings"), interleaved=True)

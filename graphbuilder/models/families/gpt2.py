@@ -1,5 +1,7 @@
 """GPT-2: learned positions, layer norm, biases everywhere, and matrices stored [in, out]."""
 
+import re
+
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec, MLPSpec, NormSpec
@@ -7,6 +9,7 @@ from graphbuilder.core.specs import AttentionSpec, DecoderSpec, MLPSpec, NormSpe
 PREFIX = "transformer."
 _MODULES = {
     "ln_1": "input_layernorm",
+    "attn.q_attn": "self_attn.q_proj",
     "attn.c_proj": "self_attn.o_proj",
     "ln_2": "post_attention_layernorm",
     "mlp.c_fc": "mlp.up_proj",
@@ -21,9 +24,11 @@ _ALIASES = {
 
 
 def describe(config: Config, weights: Renamer) -> DecoderSpec:
-    for name in [name for name in weights.weights if ".c_" in name and name.endswith(".weight")]:
+    for name in [name for name in weights.weights if re.search(r"\.(c_\w+|q_attn|kv_attn)\.weight$", name)]:
         weights.transpose(name.removesuffix(".weight"))
-    return gpt2_like(config, weights, by_depth=config.flag("scale_attn_by_inverse_layer_idx", False))
+    # SantaCoder's own code is GPT-2 with one KV head, which has a matrix apart from the queries'.
+    by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+    return gpt2_like(config, weights, multi_query=weights.has("h.0.attn.kv_attn"), by_depth=by_depth)
 
 
 def gpt2_like(
@@ -55,6 +60,9 @@ def gpt2_like(
     layers = config.layers("n_layer")
     for i in layers:
         weights.unstack_qkv(f"h.{i}.attn.c_attn", f"layers.{i}.self_attn.", layer, per_head=per_head)
+        weights.unstack_qkv(
+            f"h.{i}.attn.kv_attn", f"layers.{i}.self_attn.", layer, per_head=False, parts="kv"
+        )
     weights.move_in_layers(len(layers), _MODULES, within="h")
 
     return DecoderSpec(

@@ -16,8 +16,8 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         max_position_embeddings=131072,
         num_key_value_heads=8,
         rms_norm_eps=1e-5,
-        rope_parameters=_YARN,
-        rope_theta=150000.0,
+        rope_parameters=None if config.has("rope_scaling") else _YARN,
+        default_rope_theta=150000.0,
         sliding_window=128,
     )
     config.require(hidden_act="silu")

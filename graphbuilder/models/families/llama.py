@@ -7,7 +7,16 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, LongRopeScaling, MLPSpec, NormSpec, RotarySpec
+from graphbuilder.core.specs import (
+    MAX_LENGTH,
+    AttentionSpec,
+    DecoderSpec,
+    LongRopeScaling,
+    MLPSpec,
+    NormSpec,
+    RotarySpec,
+    YarnScaling,
+)
 
 PREFIX = "model."
 
@@ -34,6 +43,8 @@ def llama_like(
             raise SourceError("partial_rotary_factor is not supported in this family")
     if isinstance(rotary.scaling, LongRopeScaling):
         length = min(length, rotary.scaling.original_length)
+    if isinstance(rotary.scaling, YarnScaling):
+        length = max(length, min(int(rotary.scaling.factor * rotary.scaling.original_length), MAX_LENGTH))
     layer = AttentionSpec(
         hidden_size=hidden,
         heads=heads,

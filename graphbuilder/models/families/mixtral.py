@@ -10,7 +10,7 @@ PREFIX = "model."
 
 
 def describe(config: Config, weights: Renamer) -> DecoderSpec:
-    config = config.with_defaults(sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5)
+    config = config.with_defaults(sliding_window=None, default_rope_theta=1e6, rms_norm_eps=1e-5)
     return mixtral_like(config, weights, mistral.describe(config, weights))
 
 

@@ -11,7 +11,7 @@ PREFIX = "model."
 
 def describe(config: Config, weights: Renamer) -> DecoderSpec:
     config = config.with_defaults(
-        max_position_embeddings=32768, num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True
+        max_position_embeddings=32768, num_key_value_heads=4, default_rope_theta=2e6, tie_word_embeddings=True
     )
     spec, interval = llama.describe(config, weights), config.integer("no_rope_layer_interval", 4)
     # In spite of its name, this has a 1 for each layer that has rotary.

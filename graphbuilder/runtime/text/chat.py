@@ -1,70 +1,96 @@
-"""Chat templates. They are a stranger's code, so they run in Jinja's sandbox."""
+"""Puts a conversation into a model's chat template."""
 
+import atexit
 import json
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache, partial
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from graphbuilder.core.errors import InputError
 
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
+MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 5, 1 << 30, 1 << 26
 
 
-def render_chat(template: str, messages: Conversation, special_tokens: Mapping[str, str]) -> str:
+def render_chat(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
     """The conversation, up to where the assistant's next answer starts.
 
-    `special_tokens` are the template's variables `bos_token`, `eos_token` and so on.
+    `variables` are the special tokens, such as `bos_token`, and options such as `tools`.
     """
+    usual = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        text = _compile(template).render(
-            special_tokens,
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
+        question = json.dumps([template, {**usual, **variables, "messages": _checked(messages)}])
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"messages and template options must be plain data, as in JSON: {error}") from None
+    answer = _renderer(os.getpid()).ask(question)
+    if not answer.get("text", "").strip():
+        raise InputError(
+            f"the chat template failed: {answer.get('error', 'it wrote nothing')}; "
+            "switch it off to send the prompt as it is"
         )
-        text.encode()  # an escape in the template can spell a lone surrogate
-    except Exception as error:  # a template's expressions can raise whatever Python's can
-        raise _failure(str(error) or type(error).__name__) from None
-    if not text.strip():
-        raise _failure("it wrote nothing")
-    return text
+    return answer["text"]
 
 
-@lru_cache(maxsize=8)
-def _compile(template: str) -> Template:
-    """Templates are written against transformers, so this is the dialect that it offers."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+def _checked(messages: Messages) -> list[dict[str, Any]]:
+    for message in messages:
+        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not (has_role and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))):
+            raise InputError(f'a message has a "role" and a "content", and {message!r:.80} does not')
+    if not messages:
+        raise InputError("the conversation has no messages")
+    return [dict(message) for message in messages]
+
+
+class _Renderer:
+    def __init__(self) -> None:
+        self._worker: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def ask(self, question: str) -> dict[str, str]:
+        with self._lock:
+            if self._worker is None or self._worker.poll() is not None:
+                self._stop()
+                self._worker = _start_worker()
+            worker, line = self._worker, ""
+            assert worker.stdin and worker.stdout
+            try:
+                with suppress(BrokenPipeError):
+                    print(question, file=worker.stdin, flush=True)
+                    line = worker.stdout.readline()
+            finally:
+                # After an interruption, its late answer must not be taken for the next question's.
+                if not line:
+                    self._stop()
+        return dict(json.loads(line)) if line else {"error": f"it did not finish within {MAX_SECONDS} s"}
+
+    def _stop(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            with suppress(OSError), worker:
+                worker.kill()
+
+
+@cache
+def _renderer(process: int) -> _Renderer:
+    """A forked child gets one of its own."""
+    return _Renderer()
+
+
+def _start_worker() -> "subprocess.Popen[str]":
+    limits = map(str, (MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS))
+    return subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("template_worker.py"), *limits],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        # Ctrl-C at the terminal is for us to handle.
+        start_new_session=True,
     )
-    # Jinja's own tojson sorts keys and escapes for HTML.
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    return environment.from_string(template, {"raise_exception": _refuse, "strftime_now": _now})
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only passes them through."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _now(format: str) -> str:
-    return datetime.now().strftime(format)
-
-
-def _failure(reason: str) -> InputError:
-    return InputError(f"the chat template failed: {reason:.300}; switch it off to send the prompt as it is")

@@ -21,6 +21,7 @@ class Sampler:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        first_row: int = 0,
     ) -> None:
         if temperature is not None and not (_is(temperature, Real) and 0 <= temperature < math.inf):
             raise OptionError(f"temperature must be a finite number from 0 up, not {temperature!r}")
@@ -35,7 +36,7 @@ class Sampler:
         self._temperature = float(temperature)
         self._top_k = top_k
         self._top_p = top_p
-        self._seed = seed
+        self._seed, self._first_row = seed, first_row
         self._streams: list[np.random.Generator] = []
 
     @property
@@ -51,7 +52,9 @@ class Sampler:
         if self.greedy:
             return best
         for row in range(len(self._streams), len(logits)):
-            self._streams.append(np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(row,))))
+            self._streams.append(
+                np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(self._first_row + row,)))
+            )
         return np.array(
             [self._draw(row, self._streams[i].random()) for i, row in enumerate(logits)], np.int64
         )

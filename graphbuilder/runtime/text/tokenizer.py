@@ -1,16 +1,15 @@
 """Text to token ids and back, from whichever tokenizer files the checkpoint had."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.source import read_text_files
+from graphbuilder.runtime.text import vocabularies
+from graphbuilder.runtime.text.chat import Messages, render_chat
 from graphbuilder.runtime.text.tokenizer_files import (
-    AddedToken,
-    Document,
     Files,
     TokenizerSettings,
     reading,
@@ -19,64 +18,87 @@ from graphbuilder.runtime.text.tokenizer_files import (
 )
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-# Protobuf for normalizer_spec { add_dummy_prefix: false }. Appended to a model, it overrides that field.
-_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
-# ChatGLM's code, not its files, numbers these from the end of the SentencePiece vocabulary.
-_CHATGLM_MARKS = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
-_CHATGLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
-
-
-class _Vocabulary(Protocol):
-    def encode(self, text: str, *, templated: bool) -> list[int]:
-        """A template writes its own BOS, so `templated` text gets none."""
-
-    def decode(self, ids: list[int]) -> str: ...
-
-    def piece(self, token: int) -> str | None:
-        """None for a token with no text: a special one, or a padding row of the model's embedding."""
+# ChatGLM2 has its format only in its code.
+_CHATGLM2_TEMPLATE = (
+    "{% set round = namespace(number=0) %}{% for message in messages %}"
+    "{% if message.role == 'user' %}{% set round.number = round.number + 1 %}"
+    "{{ '[Round %d]\\n\\n\\u95ee\\uff1a%s\\n\\n\\u7b54\\uff1a' % (round.number, message.content) }}"
+    "{% elif message.role == 'assistant' %}{{ message.content + '\\n\\n' }}"
+    "{% else %}{{ raise_exception('ChatGLM2 has only user and assistant turns') }}{% endif %}{% endfor %}"
+)
 
 
 class Tokenizer:
-    """A model's vocabulary with its chat template."""
+    """A model's vocabulary with its chat template. `encode` and `decode` are public."""
 
-    def __init__(self, vocabulary: _Vocabulary, settings: TokenizerSettings) -> None:
-        self._vocabulary = vocabulary
-        self._settings = settings
-
-    def encode(self, text: str, *, chat: bool) -> list[int]:
-        """With `chat`, the text is one user turn of the chat template, if the model has one."""
-        text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-        if not text.strip():
-            raise InputError("the prompt is empty")
-        _check_unicode(text)
-        if chat and self._settings.template:
-            return self.encode_chat([{"role": "user", "content": text}])
-        return self._vocabulary.encode(text, templated=False)
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        from graphbuilder.runtime.text.chat import render_chat
-
-        if not self._settings.template:
-            raise InputError("this model has no chat template")
-        return self._vocabulary.encode(
-            render_chat(self._settings.template, messages, self._settings.named), templated=True
+    def __init__(self, vocabulary: vocabularies.Vocabulary, settings: TokenizerSettings) -> None:
+        self._vocabulary, self._settings = vocabulary, settings
+        is_glm = isinstance(vocabulary, vocabularies.ChatGLM | vocabularies.GLM4)
+        # GLM's models end a turn by starting the next one.
+        ends = [
+            *settings.eos_tokens,
+            *(("<|user|>", "<|observation|>") if is_glm and settings.template else ()),
+        ]
+        self.ends_of_turn = [token for token in map(vocabulary.id_of, ends) if token is not None]
+        self.template = settings.template or (
+            _CHATGLM2_TEMPLATE if isinstance(vocabulary, vocabularies.ChatGLM) else None
         )
+
+    def encode(self, text: str) -> list[int]:
+        """With the tokens that the model puts before every text, if it has any."""
+        if not isinstance(text, str):
+            raise InputError(f"a tokenizer encodes text, not {type(text).__name__}")
+        _check_unicode(text)
+        return self._vocabulary.encode(text, templated=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
         return self._vocabulary.decode([token for token in map(int, ids) if self._vocabulary.piece(token)])
 
-    def decoder(self) -> "Decoder":
-        return Decoder(self._vocabulary)
+    def encode_prompt(self, text: str, *, chat: bool) -> list[int]:
+        """With `chat`, the text is one user turn of the chat template, if the model has one."""
+        text = tidied_prompt(text)
+        return (
+            self.encode_chat([{"role": "user", "content": text}])
+            if chat and self.template
+            else self.encode(text)
+        )
+
+    def encode_chat(self, messages: Messages, options: Mapping[str, Any] | None = None) -> list[int]:
+        """`options` are further variables of the template."""
+        options = options or {}
+        if not (template := (options.get("tools") and self._settings.tool_template) or self.template):
+            raise InputError("this model has no chat template, so it takes only a plain prompt")
+        if options.get("tools") and "tools" not in template:
+            raise InputError("this model's chat template has no place for tools")
+        return self._vocabulary.encode(
+            render_chat(template, messages, {**self._settings.named, **options}), templated=True
+        )
+
+    def decoder(self, after: Sequence[int] = ()) -> "Decoder":
+        return Decoder(self._vocabulary, after)
 
 
 class Decoder:
-    """Decodes token by token. Its pieces join to what `Tokenizer.decode` gives, and split no character."""
+    """Decodes token by token. Its pieces join to what `Tokenizer.decode` gives, and split no character.
 
-    def __init__(self, vocabulary: _Vocabulary) -> None:
+    If the text continues the tokens `after`, it keeps the space that it starts with.
+    """
+
+    def __init__(self, vocabulary: vocabularies.Vocabulary, after: Sequence[int] = ()) -> None:
         self._vocabulary = vocabulary
         self._window: list[int] = []
         self._sent = 0  # characters of the window's text
+        for token in reversed(after):
+            piece = vocabulary.piece(token)
+            if (
+                piece
+                and not _BYTE_PIECE.fullmatch(piece)
+                and (text := vocabulary.decode([token]))
+                and "\ufffd" not in text
+            ):
+                self._window, self._sent = [token], len(text)
+                break
 
     def push(self, token: int) -> str:
         """The text that this token settles, which may be none yet."""
@@ -107,7 +129,7 @@ class PairTokenizer:
             raise unusable("its checkpoint had no tokenizer.json or vocab.txt")
         truncation = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
         with reading("tokenizer.json"):
-            self._pipeline = _compiled(document | {"truncation": truncation})
+            self._pipeline = vocabularies.compiled(document | {"truncation": truncation})
 
     def encode(self, *texts: str) -> tuple[list[int], list[int]]:
         for text in texts:
@@ -121,12 +143,13 @@ def _check_unicode(text: str) -> None:
         raise InputError(f"the text is not valid Unicode: character {surrogate.start()} is a surrogate")
 
 
-def _compiled(document: Document) -> Any:
-    import tokenizers
-
-    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(document))
-    # From version 1.0, only a compiled tokenizer encodes.
-    return loaded.compile() if hasattr(loaded, "compile") else loaded
+def tidied_prompt(text: str) -> str:
+    """Without what editors add."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    if not text.strip():
+        raise InputError("the prompt is empty")
+    _check_unicode(text)
+    return text
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -137,99 +160,16 @@ def tokenizer_from(files: Files) -> Tokenizer:
     settings = TokenizerSettings(files)
     if (document := tokenizer_document(files, settings)) is not None:
         with reading("tokenizer.json" if "tokenizer.json" in files else "vocab.json with merges.txt"):
-            return Tokenizer(_Pipeline(document), settings)
-    if "tokenizer.model" in files:
-        with reading("tokenizer.model as a SentencePiece model"):
-            kind = _ChatGLM if settings.tokenizer_class == "ChatGLMTokenizer" else _SentencePiece
-            return Tokenizer(kind(files["tokenizer.model"], settings), settings)
-    raise unusable("its checkpoint had no tokenizer.json, tokenizer.model, or vocab.json with merges.txt")
-
-
-class _Pipeline:
-    """A pipeline of the tokenizers library."""
-
-    def __init__(self, document: Document) -> None:
-        self._pipeline = _compiled(document)
-        for token in document["added_tokens"]:
-            # The library numbers added tokens itself, whatever ids the file states.
-            if self._pipeline.token_to_id(token["content"]) != token["id"]:
-                raise ValueError(f"the added token {token['content']!r} cannot have the id {token['id']}")
-        self._silent = {token["id"] for token in document["added_tokens"] if token["special"]}
-
-    def encode(self, text: str, *, templated: bool) -> list[int]:
-        return list(self._pipeline.encode(text, add_special_tokens=not templated).ids)
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self._pipeline.decode(ids))
-
-    def piece(self, token: int) -> str | None:
-        silent = token in self._silent or not 0 <= token < 1 << 32
-        return None if silent else self._pipeline.id_to_token(token)
-
-
-class _SentencePiece:
-    """A SentencePiece model as Llama's family uses it."""
-
-    def __init__(self, content: bytes, settings: TokenizerSettings) -> None:
-        from sentencepiece import SentencePieceProcessor
-
-        self._model = model = SentencePieceProcessor(model_proto=content)
-        self._unspaced = SentencePieceProcessor(model_proto=content + _NO_DUMMY_PREFIX)
-        self._config = settings.config
-        controls = [i for i in range(len(model)) if model.is_control(i) or model.is_unknown(i)]
-        self._added = {
-            i: AddedToken(content=model.id_to_piece(i), special=True) for i in controls
-        } | settings.added
-
-    def encode(self, text: str, *, templated: bool) -> list[int]:
-        ids = []
-        # A space goes before the text, and in legacy mode after each added token too.
-        spaced = self._config.get("add_prefix_space") is not False
-        for part in _split(text, self._added):
-            if isinstance(part, int):
-                ids.append(part)
-                spaced = spaced and bool(self._config.get("legacy"))
-            else:
-                ids += (self._model if spaced and not part.startswith(" ") else self._unspaced).encode(part)
-        bos = not templated and self._config.get("add_bos_token", self._model.bos_id() >= 0)
-        eos = not templated and self._config.get("add_eos_token")
-        return [self._model.bos_id()] * bool(bos) + ids + [self._model.eos_id()] * bool(eos)
-
-    def decode(self, ids: list[int]) -> str:
-        # The model passes a piece that it does not know through as text, as added tokens need.
-        return str(self._model.decode_pieces([self.piece(token) or "" for token in ids])) if ids else ""
-
-    def piece(self, token: int) -> str | None:
-        if added := self._added.get(token):
-            return None if added.special else added.content
-        return self._model.id_to_piece(token) if 0 <= token < len(self._model) else None
-
-
-class _ChatGLM(_SentencePiece):
-    """ChatGLM2 and 3, whose every input starts with the tokens `[gMASK]` and `sop`."""
-
-    def encode(self, text: str, *, templated: bool) -> list[int]:
-        ids = {name: len(self._model) + i for i, name in enumerate(_CHATGLM_MARKS + _CHATGLM_ROLES)}
-        # Only a template's roles are looked for in the text: `sop` is also part of "philosophy".
-        roles = {ids[name]: AddedToken(content=name) for name in _CHATGLM_ROLES if templated}
-        tokens = [ids["[gMASK]"], ids["sop"]]
-        for part in _split(text.removeprefix("[gMASK]sop"), roles):
-            tokens += [part] if isinstance(part, int) else self._model.encode(part)
-        return tokens
-
-    def piece(self, token: int) -> str | None:
-        return super().piece(token) if token < len(self._model) else None
-
-
-def _split(text: str, added: dict[int, AddedToken]) -> Iterator[str | int]:
-    """The ids of the added tokens in `text`, and the stretches before, between and after them."""
-    present = [(i, token) for i, token in added.items() if token.content and token.content in text]
-    patterns = [
-        r"\s*" * token.lstrip + f"(?P<_{i}>{re.escape(token.content)})" + r"\s*" * token.rstrip
-        for i, token in sorted(present, key=lambda item: -len(item[1].content))
-    ]
-    done = 0
-    for match in re.finditer("|".join(patterns), text) if patterns else ():
-        yield from (text[done : match.start()], int(str(match.lastgroup)[1:]))
-        done = match.end()
-    yield text[done:]
+            return Tokenizer(vocabularies.Pipeline(document, settings), settings)
+    if "tokenizer.model" not in files:
+        raise unusable("its checkpoint had no tokenizer.json, tokenizer.model, or vocab.json with merges.txt")
+    if settings.tokenizer_class == "ChatGLM4Tokenizer":
+        with reading("tokenizer.model as a tiktoken file"):
+            return Tokenizer(vocabularies.GLM4(files["tokenizer.model"], settings), settings)
+    with reading("tokenizer.model as a SentencePiece model"):
+        kind = (
+            vocabularies.ChatGLM
+            if settings.tokenizer_class == "ChatGLMTokenizer"
+            else vocabularies.SentencePiece
+        )
+        return Tokenizer(kind(files["tokenizer.model"], settings), settings)

@@ -61,6 +61,9 @@ class TokenizerSettings:
 
     def __init__(self, files: Files) -> None:
         config, older = _json(files, "tokenizer_config.json"), _json(files, "special_tokens_map.json")
+        ends = [each.get("eos_token") for each in (config, older)]
+        # Where the two files disagree, either ends a turn.
+        self.eos_tokens = [str(end.get("content") if isinstance(end, dict) else end) for end in ends if end]
         self.config = config = older | config if "added_tokens_decoder" in config else config | older
         self.tokenizer_class = str(config.get("tokenizer_class"))
         with reading("the tokenizer's settings"):
@@ -86,6 +89,7 @@ class TokenizerSettings:
             token.special |= token.content in self.special
         if isinstance(template, list):
             template = {entry.name: entry.template for entry in template}
+        self.tool_template = template.get("tool_use") if isinstance(template, dict) else None
         self.template = template.get("default") if isinstance(template, dict) else template
 
 
@@ -111,12 +115,41 @@ def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | 
     if isinstance(vocabulary, list):
         vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
     known = {vocabulary[text]: AddedToken(content=text) for text in settings.special if text in vocabulary}
+    document = _with_renamed_tokens(document, tokens, settings)
     for index, token in (known | settings.added).items():
         tokens.setdefault(index, _ListedToken(id=index, **dict(token)))
     for token in tokens.values():
         token.special |= token.content in settings.special
     added = [tokens[index].model_dump() for index in sorted(tokens)]
     return document | {"added_tokens": added, "truncation": None, "padding": None}
+
+
+def _with_renamed_tokens(
+    document: Document, tokens: dict[int, _ListedToken], settings: TokenizerSettings
+) -> Document:
+    """Fine-tunes rename a spare token in only one of the two files.
+
+    The name that is put to use is the one meant.
+    """
+
+    def is_used(name: str) -> bool:
+        return name in settings.named.values() or name in (settings.template or "")
+
+    for index, stated in settings.added.items():
+        if (
+            index not in tokens
+            or (old := tokens[index].content) == stated.content
+            or not is_used(stated.content)
+        ):
+            continue
+        if is_used(old) or any(token.content == stated.content for token in tokens.values()):
+            raise unusable(
+                f"token {index} is {old!r:.40} in tokenizer.json and {stated.content!r:.40} in its config"
+            )
+        tokens[index] = _ListedToken(id=index, **dict(stated))
+        if isinstance(pieces := document["model"].get("vocab"), dict) and old in pieces:
+            pieces[stated.content] = pieces.pop(old)
+    return document
 
 
 def _byte_level_bpe(files: Files, settings: TokenizerSettings) -> Document:

@@ -84,7 +84,7 @@ def _ids(exam: Examination) -> Array:
     if exam.request.text is None:
         return exam.sample.long
     files = exam.facts.text_files or exam.subject.text_files()
-    ids = np.array(tokenizer_from(files).encode(exam.request.text, chat=False))
+    ids = np.array(tokenizer_from(files).encode_prompt(exam.request.text, chat=False))
     if len(ids) < 2 or ids.max() >= (exam.signature.vocab_size or 0):
         raise InputError("the text must have at least two tokens, all inside the model's vocabulary")
     return ids

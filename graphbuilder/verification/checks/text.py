@@ -43,13 +43,15 @@ def _compare_tokenizers(exam: Examination) -> Finding:
     # Other tools save the tokenizer through transformers, which has its own rules for spaces and digits.
     texts = [sample_text(), f"a {words}"] + ([] if exam.traits.is_foreign else [_ODD_TEXT])
     trials: dict[str, Callable[[Tokenizer], object]] = {
-        "encodes text to other ids than": lambda each: [each.encode(text, chat=False) for text in texts],
+        "encodes text to other ids than": lambda each: [
+            each.encode_prompt(text, chat=False) for text in texts
+        ],
         "decodes ids to other text than": lambda each: [each.decode([token]) for token in ids],
         "has another chat template than": lambda each: [_attempt(each, turns) for turns in _CONVERSATIONS],
     }
     if differences := [what for what, trial in trials.items() if trial(ours) != trial(theirs)]:
         return Finding(len(differences), 0, f"it {differences[0]} the source's")
-    alike = ours.encode(_ODD_TEXT, chat=False) == theirs.encode(_ODD_TEXT, chat=False)
+    alike = ours.encode_prompt(_ODD_TEXT, chat=False) == theirs.encode_prompt(_ODD_TEXT, chat=False)
     caveat = "" if alike else ", but for odd runs of spaces, digits or accents"
     return Finding(0, 0, f"it encodes, decodes and formats conversations as the source's does{caveat}")
 
@@ -71,6 +73,7 @@ def stop_tokens(exam: Examination) -> Finding:
     for file, stated in exam.subject.stop_tokens().items():
         # Other tools read only one of the source's configs, and make up a token if that names none.
         lenient = exam.traits.is_foreign and (not expected or (stated and set(stated) <= expected))
+        lenient = lenient or (exam.traits.has_only_configs_stops and set(stated) <= expected)
         if set(stated) != expected and not lenient:
             return Finding(1, 0, f"{file} stops at {list(stated)}, and the source at {sorted(expected)}")
     return Finding(0, 0, "they are the source's")
