@@ -91,3 +91,11 @@ def test_a_layer_that_does_not_fit_the_spec_is_refused(checkpoint, tmp_path, pre
     spec = gb.AttentionSpec(hidden_size=72, heads=6, kv_heads=2, head_dim=16, qkv_bias=True, out_bias=True)
     with pytest.raises(gb.Error, match=message):
         gb.build(spec.replace(**fields), tmp_path, weights=checkpoint("llama")[0], prefix=prefix)
+
+
+def test_a_layer_of_a_vision_tower_can_be_lifted(tmp_path):
+    prefix = "vision_model.encoder.layers.0.self_attn"
+    np.savez(tmp_path / "clip.npz", **{f"{prefix}.{name}_proj.weight": np.eye(8) for name in "qkvo"})
+    spec = gb.AttentionSpec(hidden_size=8, heads=2, causal=False)
+    with gb.load(gb.build(spec, tmp_path / "out", weights=tmp_path / "clip.npz", prefix=prefix)) as model:
+        assert np.allclose(model.start().feed(np.ones((1, 3, 8))), 1)

@@ -195,6 +195,12 @@ def test_ctrl_c_leaves_no_process(talker, interrupt):
         assert len(ranks) == 2 and job.returncode == 130 and "Traceback" not in errors
 
 
+def test_killing_the_launcher_ends_the_ranks(talker):
+    with talking(talker) as (job, ranks):
+        assert len(ranks) == 2
+        job.kill()
+
+
 @pytest.fixture
 def two_hosts():
     """Two network namespaces, at 10.77.0.1 and 10.77.0.2, joined only to each other."""

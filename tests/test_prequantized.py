@@ -40,7 +40,11 @@ def gptq(shape, bits=4, group=64, v2=False, **options):
     codes, scales, zeros, groups, weight = integers(shape, bits, group, **options)
     tensors = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - (not v2), bits), "scales": scales.T}
     config = {"quant_method": "gptq", "group_size": group, "checkpoint_format": "gptq_v2" if v2 else "gptq"}
-    return tensors | {"g_idx": groups.astype(np.int32)}, weight, config
+    return (
+        tensors | {"g_idx": groups.astype(np.int32), "bias": np.zeros(shape[0], np.float16)},
+        weight,
+        config,
+    )
 
 
 def awq(shape):

@@ -156,6 +156,7 @@ def test_the_shapes_of_replies(client, talker):
         ('{"prompt": [5, 101]}', {}, 400, "outside the vocabulary"),
         ('{"prompt": [[]]}', {}, 400, "no tokens"),
         ('{"prompt": "w8", "max_tokens": 100001}', {}, 400, "more than the 100001 of the model"),
+        (json.dumps({"prompt": "w8 " * 2_200_000}), {}, 400, "far longer"),
         ("{}", {"Content-Length": str(1 << 40)}, 413, "8 MiB"),
         ([b" " * (1 << 20)] * 8 + [b"{}"], {}, 413, "8 MiB"),
     ],

@@ -202,10 +202,13 @@ def test_chatglm_numbers_its_tokens_after_the_vocabulary(tmp_path, template):
         if template
         else [gmask, sop, *model.encode(f"[Round 1]\n\n问\uff1a{text}\n\n答\uff1a")]
     )
-    assert tokenizer.ends_of_turn == ([user, VOCABULARY + 8] if template else [])
+    assert tokenizer.ends_of_turn == [user, VOCABULARY + 8]
     assert tokenizer.encode_prompt(text, chat=False) == plain
     assert tokenizer.encode_prompt(text, chat=True) == chat
     assert tokenizer.decode([*plain, user, model.eos_id()]) == text
+    if template:
+        configure(tmp_path, chat_template=None, name_or_path="THUDM/chatglm3-6b")
+        assert load_tokenizer(tmp_path).encode_prompt(text, chat=True) == chat
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def open_checkpoint(
     config, notes = text_config(read_document(base.path / "config.json")), list[str]()
     with within(base.path / "config.json"):
         check(Config(config))
-    weights = float_weights(base.with_weights(), notes)
+    weights = unwrapped(float_weights(base.with_weights(), notes), notes)
     height = embedding_height(weights)
     for location, lora in zip(adapted, adapters, strict=True):
         location.with_weights()
@@ -86,7 +86,7 @@ def open_checkpoint(
 
 def float_weights(path: Path, notes: list[str]) -> dict[str, Weight]:
     """From a file or a folder."""
-    return dequantized(unwrapped(read_weights(path), notes), _quantization_settings(path), notes)
+    return dequantized(read_weights(path), _quantization_settings(path), notes)
 
 
 def locate(

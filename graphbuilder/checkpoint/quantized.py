@@ -82,7 +82,9 @@ def _in_hand(matrix: _Integers) -> tuple[NDArray[Any], ...]:
 def dequantized(stored: Mapping[str, Weight], settings: Config, notes: list[str]) -> dict[str, Weight]:
     """Each quantized module's tensors become one `weight`. `settings` is the quantization_config."""
     weights, method = dict(stored), settings.typed("quant_method", str, "").lower()
-    coded = [name for name, weight in stored.items() if isinstance(weight, Codes)]
+    coded = [
+        name for name, weight in stored.items() if isinstance(weight, Codes) and weight.dtype != np.int64
+    ]
     if method == "mxfp4" and all(name.endswith(("_blocks", "_scales")) for name in coded):
         return weights
     if not coded:

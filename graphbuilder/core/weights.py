@@ -211,6 +211,10 @@ class Weights:
 
     def check_all_taken(self) -> None:
         """A weight that nothing uses means that the model was misread."""
-        if unused := sorted(weight.name for key, weight in self.entries.items() if key not in self.taken):
+        left = {key: weight for key, weight in self.entries.items() if key not in self.taken}
+        # AutoGPTQ gives a bias of zeros to every matrix that had none.
+        if unused := sorted(
+            w.name for key, w in left.items() if not key.endswith(".bias") or w.numpy().any()
+        ):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise SourceError(f"the model does not use these weights: {', '.join(unused[:3])}{more}")

@@ -8,7 +8,6 @@ from typing import Any
 
 from graphbuilder.checkpoint.documents import read_document, within
 from graphbuilder.checkpoint.opening import float_weights, locate
-from graphbuilder.checkpoint.wrappers import plain_name
 from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
@@ -158,9 +157,5 @@ def _open_layer(spec: AttentionSpec, origin: Origin, path: Path | None = None) -
     if (path / "adapter_config.json").exists():
         raise SourceError(f"{path} has an adapter, which is merged only into a whole model")
     notes: list[str] = []
-    layer = define_attention(
-        spec,
-        lift(float_weights(path, notes), origin.prefix and plain_name(f"{origin.prefix.rstrip('.')}."), spec),
-        origin,
-    )
+    layer = define_attention(spec, lift(float_weights(path, notes), origin.prefix, spec), origin)
     return replace(layer, notes=tuple(notes))

@@ -18,6 +18,8 @@ from graphbuilder.serving.jobs import Writing
 from graphbuilder.serving.protocol import Strict
 
 MAX_BODY_BYTES = 1 << 23
+# Tokenizing holds up the other requests, so text that is far too long is refused by its characters.
+_MOST_CHARACTERS_A_TOKEN = 64
 Body = TypeVar("Body", bound=Strict)
 
 
@@ -73,13 +75,17 @@ def writing_job(
     """Without a limit of its own, the answer gets `usual_tokens`, or as many as fit."""
     manifest = model._engine.manifest
     model._require_language_model()
+    most = min(manifest.signature.max_length + 1, cache_tokens)
+    if len(str(given)) > _MOST_CHARACTERS_A_TOKEN * most:
+        raise RefusalError(
+            400, f"the prompt is far longer than {most} tokens", code="context_length_exceeded"
+        )
     if isinstance(given, str) or (given and not isinstance(given[0], int)):
         prompt = encode_prompt(model.tokenizer, given, not isinstance(given, str), options)  # type: ignore[arg-type]
     else:
         prompt = Prompt(list(given), continues=True)  # type: ignore[arg-type]
     if not token_rows([prompt.tokens], manifest.signature.vocab_size or 0)[0]:
         raise InputError("the prompt has no tokens")
-    most = min(manifest.signature.max_length + 1, cache_tokens)
     limit = options.get("max_new_tokens") or max(min(usual_tokens, most - len(prompt.tokens)), 1)
     if len(prompt.tokens) + limit > most:
         bound = "the server's --cache-memory" if most == cache_tokens else "the model"

@@ -12,6 +12,11 @@ async function inTransformersJs() {
   return results.map(([result]) => result.generated_text.at(-1).content);
 }
 
+async function embedded() {
+  const extract = await pipeline("feature-extraction", folder);
+  return (await extract(prompts, { pooling: "mean", normalize: true })).tolist();
+}
+
 // onnxruntime-web's WebAssembly backend, with the generation loop that its users write.
 async function inOnnxruntimeWeb() {
   const ort = await import("onnxruntime-web");
@@ -42,4 +47,5 @@ async function inOnnxruntimeWeb() {
   return [tokenizer.decode(answer)];
 }
 
-console.log(JSON.stringify(await (runtime === "transformers.js" ? inTransformersJs() : inOnnxruntimeWeb())));
+const ways = { "transformers.js": inTransformersJs, "onnxruntime-web": inOnnxruntimeWeb, embeddings: embedded };
+console.log(JSON.stringify(await ways[runtime]()));

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import graphbuilder as gb
@@ -67,6 +68,12 @@ def test_int4_in_javascript(exported, runtime):
 def test_a_padded_batch_in_transformers_js_gives_our_text(exported):
     folder = exported("transformers.js", None)
     assert in_node("transformers.js", folder, PROMPTS) == our_answers(folder)
+
+
+def test_an_encoder_in_transformers_js_gives_our_embeddings(tmp_path):
+    folder = gb.build("sentence-transformers/all-MiniLM-L6-v2", tmp_path, runtime="transformers.js")
+    with gb.load(folder) as model:
+        assert np.abs(in_node("embeddings", folder, PROMPTS) - model.embed(PROMPTS)).max() < 1e-5
 
 
 def test_int4_in_genai(exported):

@@ -113,11 +113,13 @@ def test_tokenizers_1_gives_the_ids_that_older_versions_give(tmp_path):
     script = f"""
 import sys, tokenizers
 from pathlib import Path
-from graphbuilder.runtime.text.tokenizer import load_tokenizer
+from graphbuilder.runtime.text.tokenizer import PairTokenizer, load_tokenizer
 print(tokenizers.__version__[0])
 for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
     for ids in (tokenizer.encode_prompt(text, chat=chat) for text in {TEXTS} for chat in (True, False)):
         print(ids, ascii(tokenizer.decode(ids)))
+pairs = PairTokenizer({{"vocab.txt": "\\n".join("[UNK] [CLS] [SEP] a b".split()).encode()}}, 8)
+print(pairs.encode("a b " * 9), pairs.encode("a", "b " * 9))
 """
     old, new = (
         subprocess.check_output(

@@ -18,7 +18,10 @@ from graphbuilder.runtime.text.tokenizer_files import (
 )
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-# ChatGLM2 has its format only in its code.
+# ChatGLM2, and the first release of ChatGLM3, have their formats only in their code.
+_CHATGLM3_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>\n {{ message.content }}{% endfor %}<|assistant|>"
+)
 _CHATGLM2_TEMPLATE = (
     "{% set round = namespace(number=0) %}{% for message in messages %}"
     "{% if message.role == 'user' %}{% set round.number = round.number + 1 %}"
@@ -37,12 +40,13 @@ class Tokenizer:
         # GLM's models end a turn by starting the next one.
         ends = [
             *settings.eos_tokens,
-            *(("<|user|>", "<|observation|>") if is_glm and settings.template else ()),
+            *(("<|user|>", "<|observation|>") if is_glm else ()),
         ]
         self.ends_of_turn = [token for token in map(vocabulary.id_of, ends) if token is not None]
-        self.template = settings.template or (
-            _CHATGLM2_TEMPLATE if isinstance(vocabulary, vocabularies.ChatGLM) else None
-        )
+        self.template = settings.template
+        if isinstance(vocabulary, vocabularies.ChatGLM) and not self.template:
+            is_third = "chatglm3" in str(settings.config.get("name_or_path")).lower()
+            self.template = _CHATGLM3_TEMPLATE if is_third else _CHATGLM2_TEMPLATE
 
     def encode(self, text: str) -> list[int]:
         """With the tokens that the model puts before every text, if it has any."""
@@ -134,7 +138,8 @@ class PairTokenizer:
     def encode(self, *texts: str) -> tuple[list[int], list[int]]:
         for text in texts:
             _check_unicode(text)
-        encoding = self._pipeline.encode(*texts)
+        # This is the one call that takes a pair both before and after tokenizers 1.0.
+        (encoding,) = self._pipeline.encode_batch([texts if len(texts) == 2 else texts[0]])
         return list(encoding.ids), list(encoding.type_ids)
 
 
