@@ -1,4 +1,4 @@
-"""`graphbuilder serve` with SmolLM2-135M in fp32, through the openai client, which shares the server's cores."""
+"""`graphbuilder serve` with SmolLM2-135M in fp32, through the openai client on the same cores."""
 
 import subprocess
 import tempfile

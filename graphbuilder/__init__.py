@@ -19,7 +19,8 @@ from graphbuilder.core.errors import (
 if TYPE_CHECKING:
     from graphbuilder import layers, ops
     from graphbuilder.checkpoint.opening import read_checkpoint
-    from graphbuilder.core.specs import AttentionSpec, LatentSpec, MLPSpec, NormSpec, RotarySpec
+    from graphbuilder.core.model_specs import MLPSpec, NormSpec
+    from graphbuilder.core.specs import AttentionSpec, LatentSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, LanguageModel
     from graphbuilder.runtime.answer import Completion
@@ -69,7 +70,8 @@ __all__ = [
 # Resolved on first use, so that `--help` is quick and importing `core` pulls in nothing above it.
 _HOMES = {
     "checkpoint.opening": ("read_checkpoint",),
-    "core.specs": ("AttentionSpec", "LatentSpec", "MLPSpec", "NormSpec", "RotarySpec"),
+    "core.model_specs": ("MLPSpec", "NormSpec"),
+    "core.specs": ("AttentionSpec", "LatentSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "LanguageModel"),
     "runtime.answer": ("Completion",),

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from graphbuilder import ops
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.model_specs import DecoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.dense import MLP, Norm
 from graphbuilder.layers.experts import Experts
@@ -47,7 +48,7 @@ def decoder(
             return (norm(scope(name), y) if spec.output_norms else y) * spec.residual_scale
 
         def kept(x: Tensor) -> Tensor:
-            """No later layer attends to the last one's tokens, so its MLP needs only those that get logits."""
+            """Nothing attends to the last layer's tokens, so its MLP needs only those that get logits."""
             return tokens.for_logits(x) if index == len(spec.layers) - 1 else x
 
         attended = attention(spec.layers[index], scope("self_attn"))(before("input_layernorm", x), tokens)

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from graphbuilder import ops
+from graphbuilder.core.model_specs import MLPSpec, NormSpec
 from graphbuilder.core.quantization import GRID
-from graphbuilder.core.specs import MLPSpec, NormSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.projections import is_quantized

@@ -1,8 +1,8 @@
 """The forward function of the built-in encoders."""
 
 from graphbuilder import ops
+from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.core.signature import Role
-from graphbuilder.core.specs import EncoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.layers.dense import MLP, Linear, Norm

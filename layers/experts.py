@@ -4,9 +4,9 @@ import math
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.quantization import GRID
 from graphbuilder.core.sharding import scaled
-from graphbuilder.core.specs import ExpertsSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.dense import MLP
 from graphbuilder.ops.mixtures import StackedLinear, mixture

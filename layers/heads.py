@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from graphbuilder import ops
+from graphbuilder.core.model_specs import NormSpec
 from graphbuilder.core.sharding import HeadPlan, Heads, scaled
-from graphbuilder.core.specs import AttentionSpec, NormSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.dense import Linear, Norm, packed
 from graphbuilder.ops.parameters import stacked_parameter

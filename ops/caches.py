@@ -201,7 +201,7 @@ class KVCache:
         )
 
     def _after_eviction(self, step: Step) -> Step:
-        """The runtime drops the oldest slots, equally many on each rank of a ring, and says how many tokens."""
+        """The runtime drops the oldest slots, alike on each rank of a ring, and says how many tokens."""
         graph, rows = self._graph, step.past.shape
         given = graph.optional_input(Role.EVICTED, ["evicted_rows"], [0])
         evicted = graph.emit("Expand", [given, sizes(rows)], INT64, rows)

@@ -6,8 +6,8 @@ from typing import Any
 
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
 from graphbuilder.core.errors import OptionError
+from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.quantization import SCHEMES, Scheme
-from graphbuilder.core.specs import ExpertsSpec
 from graphbuilder.core.target import MICROSOFT, Feature
 from graphbuilder.core.weights import Weight
 from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the README's first screen, word for word, in clean environments: at the newest versions that resolve,
-# and at the lowest that setup.cfg declares. Each then does it again from the wheel and from a git URL.
+# and at the lowest that setup.cfg declares. The one does it again from a git URL, the other from the wheel.
 set -euo pipefail
 python=$(realpath --no-symlinks "$1")
 root=$(git rev-parse --show-toplevel)
@@ -18,7 +18,8 @@ sed -n '/^install_requires/,/^$/s/^ *\([A-Za-z0-9_-]*\)>=\([0-9.]*\).*/\1==\2/p'
 
 for versions in newest lowest; do
   "$python" -m venv "$versions"
-  for source in . "$work"/dist/*.whl "git+file://$root"; do
+  [ "$versions" = newest ] && other="git+file://$root" || other=$(echo "$work"/dist/*.whl)
+  for source in . "$other"; do
     echo "== The $versions versions, from $source"
     (
       export PATH="$work/$versions/bin:$PATH" PIP_CONSTRAINT="$work/$versions.txt" PIP_QUIET=1

@@ -1,4 +1,4 @@
-"""BERT and its relatives against transformers, and `embed` and `rerank` against sentence-transformers' rules."""
+"""BERT and its relatives against transformers, with `embed` and `rerank`."""
 
 import json
 import shutil

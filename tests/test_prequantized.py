@@ -1,4 +1,4 @@
-"""GPTQ, AWQ, compressed-tensors and fp8 checkpoints, packed here number by number from their published layouts."""
+"""GPTQ, AWQ, compressed-tensors and fp8 checkpoints, packed here from their published layouts."""
 
 import numpy as np
 import onnx

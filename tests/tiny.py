@@ -10,7 +10,8 @@ import numpy as np
 VOCAB, LENGTH = 101, 256
 TEMPLATE = (
     "{% if tools %}w5 {{ tools[0].name }} {% endif %}"
-    "{% for m in messages %}{{ {'system': 'w1', 'user': 'w2', 'assistant': 'w3'}[m.role] }} {{ m.content }} {% endfor %}"
+    "{% for m in messages %}"
+    "{{ {'system': 'w1', 'user': 'w2', 'assistant': 'w3'}[m.role] }} {{ m.content }} {% endfor %}"
     "w3{% if enable_thinking is false %} w4{% endif %}"
 )
 _LLAMA = {

@@ -5,7 +5,6 @@ import gc
 import json
 import os
 import sys
-from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +14,7 @@ from typer import Argument, Option
 
 import graphbuilder as gb
 from graphbuilder.core.errors import Error, OptionError
-from graphbuilder.tools import launcher
+from graphbuilder.tools import flags, launcher
 
 FAULT, REFUSAL = 1, 2
 app = typer.Typer(
@@ -24,39 +23,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class Launcher(StrEnum):
-    THREADS = "threads"
-    MPI = "mpi"
-
-
-Folder = Annotated[Path, Argument(metavar="DIR", help="A build folder.")]
-FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build, or another tool's export.")]
-Device = Annotated[str, Option(metavar="cpu|cuda|cuda:N", help="Where to run.")]
-Threads = Annotated[int | None, Option(help="Threads for each rank. By default the ranks share the cores.")]
-How = Annotated[
-    Launcher | None, Option("--launcher", help="Run the ranks as threads (default) or processes.")
-]
-Hosts = Annotated[str | None, Option(metavar="A,B,...", help="The machines for --launcher mpi.")]
-Timeout = Annotated[float, Option(help="Seconds that a rank may wait for another.")]
-NewTokens = Annotated[int | None, Option(help="Default 256, or as many as fit.")]
-Temperature = Annotated[float | None, Option(help="Sample, instead of taking the likeliest token.")]
-TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]
-TopP = Annotated[float | None, Option(help="Sample among tokens that make up this probability.")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")]
-Stop = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="End the answer before this text. It can be repeated.")
-]
-Repetition = Annotated[
-    float | None, Option(metavar="X", help="Above 1, it discourages repeats. Default: the checkpoint's.")
-]
-Thinking = Annotated[
-    bool | None, Option("--enable-thinking/--no-enable-thinking", help="For templates that ask.")
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -150,7 +116,7 @@ def build(
 
 @app.command()
 def run(
-    folder: Folder,
+    folder: flags.Folder,
     prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for a batch.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
     query: Annotated[
@@ -161,27 +127,27 @@ def run(
     all_positions: Annotated[
         bool, Option("--all-positions", help="Logits for every token of --input.")
     ] = False,
-    max_new_tokens: NewTokens = None,
+    max_new_tokens: flags.NewTokens = None,
     chat: Annotated[bool, Option(help="Wrap the prompt in the model's chat template.")] = True,
-    system: System = None,
-    enable_thinking: Thinking = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    repetition_penalty: Repetition = None,
-    stop: Stop = None,
+    system: flags.System = None,
+    enable_thinking: flags.Thinking = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.Repetition = None,
+    stop: flags.Stop = None,
     stop_token: Annotated[
         list[int] | None, Option(metavar="ID", help="Stop at this token, not at the model's own.")
     ] = None,
     lookup: Annotated[
         bool, Option("--lookup", help="Guess ahead from earlier text. It is faster where the answer quotes.")
     ] = False,
-    device: Device = "cpu",
-    threads: Threads = None,
-    how: How = None,
-    hosts: Hosts = None,
-    timeout: Timeout = 60,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
 ) -> None:
     """Generate, embed or rerank text, or feed tensors from an .npz file."""
     from graphbuilder.runtime.answer import Generation
@@ -220,18 +186,18 @@ def run(
 
 @app.command()
 def chat(
-    folder: Folder,
-    system: System = None,
-    enable_thinking: Thinking = None,
-    max_new_tokens: NewTokens = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    repetition_penalty: Repetition = None,
-    stop: Stop = None,
-    device: Device = "cpu",
-    threads: Threads = None,
+    folder: flags.Folder,
+    system: flags.System = None,
+    enable_thinking: flags.Thinking = None,
+    max_new_tokens: flags.NewTokens = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.Repetition = None,
+    stop: flags.Stop = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
 ) -> None:
     """Talk with a model in the terminal."""
     from graphbuilder.tools.talking import talk
@@ -244,7 +210,7 @@ def chat(
 
 @app.command()
 def serve(
-    folder: Folder,
+    folder: flags.Folder,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
@@ -253,11 +219,11 @@ def serve(
     max_batch: Annotated[int, Option(min=1, help="Requests that run at once.")] = 16,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More are refused.")] = 128,
     cache_memory: Annotated[int, Option(min=1, metavar="MB", help="For all KV caches together.")] = 4096,
-    device: Device = "cpu",
-    threads: Threads = None,
-    how: How = None,
-    hosts: Hosts = None,
-    timeout: Timeout = 60,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
 ) -> None:
     """Serve a build over the OpenAI protocol."""
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
@@ -277,7 +243,7 @@ def serve(
 
 @app.command()
 def verify(
-    path: FolderOrFile,
+    path: flags.FolderOrFile,
     source: Annotated[
         str | None, Option(help="The checkpoint to compare with, if not the recorded one.")
     ] = None,
@@ -291,13 +257,13 @@ def verify(
     against: Annotated[
         Path | None, Option(metavar="DIR|FILE.onnx", help="Also compare with this graph on the text.")
     ] = None,
-    device: Device = "cpu",
-    threads: Threads = None,
-    how: How = None,
-    hosts: Hosts = None,
-    timeout: Timeout = 60,
-    as_json: Json = False,
-    html: Html = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
+    as_json: flags.Json = False,
+    html: flags.Html = None,
 ) -> None:
     """Check a graph against an independent reference. Exits with 1 if it cannot vouch for it."""
     from graphbuilder.tools import display, files, page
@@ -325,7 +291,7 @@ def verify(
 
 
 @app.command()
-def inspect(path: FolderOrFile, as_json: Json = False, html: Html = None) -> None:
+def inspect(path: flags.FolderOrFile, as_json: flags.Json = False, html: flags.Html = None) -> None:
     """Show a graph's inputs, ops, lowerings, and what each rank holds and sends."""
     from graphbuilder.tools import display, files, inspection, page
 
@@ -339,17 +305,17 @@ def inspect(path: FolderOrFile, as_json: Json = False, html: Html = None) -> Non
 
 @app.command()
 def bench(
-    folder: Folder,
+    folder: flags.Folder,
     prompt_tokens: Annotated[int | None, Option(min=1, help="Default 512, or as many as fit.")] = None,
     new_tokens: Annotated[int, Option(min=1, help="Decode steps to time.")] = 32,
     batch: Annotated[int, Option(min=1, help="Sequences to run at once.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
-    device: Device = "cpu",
-    threads: Threads = None,
-    how: How = None,
-    hosts: Hosts = None,
-    timeout: Timeout = 60,
-    as_json: Json = False,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
+    as_json: flags.Json = False,
 ) -> None:
     """Measure a build's speed and memory, and where its time goes."""
     from graphbuilder.tools import benchmark, display

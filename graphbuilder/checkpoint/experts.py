@@ -12,7 +12,7 @@ import numpy as np
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.tensors import Codes
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import DecoderSpec, ExpertsSpec
+from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
 from graphbuilder.core.weights import Floats, Weight, Weights
 
 # Gives one expert's matrix or bias, by its number.

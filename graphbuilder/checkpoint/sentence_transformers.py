@@ -6,7 +6,8 @@ from typing import Any, get_args
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document, read_list
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import MAX_LENGTH, Encoding, Pooling
+from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.specs import MAX_LENGTH, Pooling
 
 # In the order in which their results are joined.
 _POOLING_FLAGS: dict[str, Pooling] = {

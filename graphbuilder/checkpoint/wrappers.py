@@ -10,7 +10,8 @@ from graphbuilder.core.weights import Weight
 
 # What torch.compile, DDP, FSDP, PEFT and TRL put into names.
 _WRAPPERS = re.compile(
-    r"^((module|_orig_mod|base_model\.model|pretrained_model)\.)+|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\."
+    r"^((module|_orig_mod|base_model\.model|pretrained_model)\.)+"
+    r"|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\."
 )
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _TRAINING_HEADS = re.compile(r"^(model\.)?(v_head|value_head|medusa_head|mtp|mtp_layers)\.")

@@ -10,16 +10,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from graphbuilder.core.dtypes import PRECISIONS
+from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.records import Record
-from graphbuilder.core.specs import (
-    MAX_VOCABULARY,
-    AttentionSpec,
-    Encoding,
-    HeadCount,
-    Length,
-    Precision,
-    Width,
-)
+from graphbuilder.core.specs import MAX_VOCABULARY, AttentionSpec, HeadCount, Length, Precision, Width
 
 
 class Role(StrEnum):
@@ -58,8 +51,9 @@ REWIND_TOKENS = 32
 
 
 class Signature(Record):
-    """A model takes token ids and gives logits if it has a `vocab_size`. Otherwise it gives vectors of `width`:
-    from token ids if it has an `encoding`, and else from such vectors.
+    """A model takes token ids and gives logits if it has a `vocab_size`.
+
+    Otherwise it gives vectors of `width`: from token ids if it has an `encoding`, and else from such vectors.
     """
 
     vocab_size: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] | None = None

@@ -64,7 +64,7 @@ def read_text_files(folder: Path) -> dict[str, bytes]:
 
 
 def overlaid_text_files(folders: Sequence[Path]) -> dict[str, bytes]:
-    """A later folder, such as an adapter's, may bring a whole tokenizer of its own, or change some settings."""
+    """A later folder, such as an adapter's, may bring a tokenizer of its own, or only some settings."""
     files: dict[str, bytes] = {}
     for own in map(read_text_files, folders):
         if not own.keys().isdisjoint(VOCABULARY_FILES):

@@ -74,7 +74,7 @@ def calibrated(model: Definition, stored: Weights, rows: Rows, scratch: Path) ->
 
 
 def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
-    """By cache, a scale for each channel [kv_heads, head_dim] of the keys and of the values, from a sample."""
+    """By cache, the scales [kv_heads, head_dim] of the keys and of the values, from a sample."""
     signature, random = model.signature, np.random.default_rng(0)
     if not signature.causal:
         raise OptionError("--cache-dtype needs a causal model, which has a KV cache")

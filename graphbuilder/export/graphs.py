@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
+from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import ECOSYSTEM_AXES
 from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature
-from graphbuilder.core.specs import Encoding
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs

@@ -4,10 +4,11 @@ import re
 from typing import TYPE_CHECKING, Any, get_args
 
 from graphbuilder.core.annotations import Annotations, Placement, Probe, ProbeStep, Slice, probed_tokens
+from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.sharding import HeadPlan
 from graphbuilder.core.signature import Role, Signature
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import span
 
 if TYPE_CHECKING:

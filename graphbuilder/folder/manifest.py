@@ -7,11 +7,12 @@ from pydantic import AfterValidator, Field, model_validator
 
 from graphbuilder.core.annotations import Lowering, RecordedMods
 from graphbuilder.core.errors import DamageError
+from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.records import Record
 from graphbuilder.core.signature import CacheEntry, Role, Signature
 from graphbuilder.core.source import Origin, Penalties
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Storage
 
 FORMAT_VERSION = 2

@@ -12,9 +12,10 @@ from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.opening import Location, open_checkpoint
 from graphbuilder.checkpoint.sentence_transformers import with_text_settings
 from graphbuilder.core.errors import SourceError
+from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.source import Origin, read_text_files
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
 from graphbuilder.layers.decoder import MakeAttention, decoder

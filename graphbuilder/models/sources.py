@@ -9,8 +9,9 @@ from typing import Any
 from graphbuilder.checkpoint.documents import read_document, within
 from graphbuilder.checkpoint.opening import float_weights, locate
 from graphbuilder.core.errors import OptionError, SourceError
+from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, EncoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models.built_in import define_attention, define_checkpoint

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.core.specs import Activation, MLPSpec, NormSpec
+from graphbuilder.core.model_specs import MLPSpec, NormSpec
+from graphbuilder.core.specs import Activation
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.reference.interface import Arithmetic, Array
 

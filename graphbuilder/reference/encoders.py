@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from graphbuilder.core.specs import EncoderSpec
+from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, look_up, mlp, norm
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, Passage
@@ -15,7 +15,7 @@ from graphbuilder.reference.stack import Stack
 
 @dataclass(frozen=True)
 class EncoderReference:
-    """Each token's output is its hidden state, and then the whole sequence's logits if there is a classifier."""
+    """Each token's output is its hidden state, and then the sequence's logits if there is a classifier."""
 
     spec: EncoderSpec
     # Other tools' classifiers give only the logits.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphbuilder.core.specs import ExpertsSpec
+from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import activate, affine, linear, mlp
 from graphbuilder.reference.interface import Arithmetic, Array

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphbuilder.core.specs import AttentionSpec, NormSpec
+from graphbuilder.core.model_specs import NormSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, norm, unstack
 from graphbuilder.reference.interface import Arithmetic, Array, by_head, by_token

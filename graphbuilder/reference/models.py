@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec
+from graphbuilder.core.model_specs import DecoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import linear, look_up, mlp, norm

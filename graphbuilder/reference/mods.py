@@ -12,7 +12,7 @@ from graphbuilder.reference.interface import Array
 
 
 def apply_mods(mods: RecordedMods, scores: Array, start: int) -> Array:
-    """`scores` [heads, queries, keys] of the queries from position `start`, changed, and -inf where hidden."""
+    """New scores [heads, queries, keys] for the queries from position `start`, with -inf where hidden."""
     head, query, key = np.ogrid[: scores.shape[0], start : start + scores.shape[1], : scores.shape[2]]
     given = {"score": scores.astype(np.float32), "head": head, "query": query, "key": key}
 

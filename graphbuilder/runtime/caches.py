@@ -31,7 +31,7 @@ class Caches:
         self.resize(context_length, "cross")
 
     def resize(self, capacity: int, pool: Pool = "self", dropped: Sequence[int] = ()) -> None:
-        """A few layers at a time, so that it needs little extra memory. The old buffers are left as they were.
+        """A few layers at a time, so that it needs little extra memory. It never writes to the old buffers.
 
         Each row loses its oldest `dropped` tokens. Without those, it can be called again after a failure.
         """

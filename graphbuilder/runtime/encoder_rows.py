@@ -28,7 +28,7 @@ class EncoderRows(Rows):
         return self.run(input_ids, token_type_ids)[0]
 
     def run(self, input_ids: inputs.TokenIds, token_types: inputs.TokenIds | None) -> tuple[Floats, Floats]:
-        """The hidden states [batch, longest row, hidden], and the classifier's logits [batch, labels or 0]."""
+        """The hidden states [batch, longest row, hidden], and the logits [batch, labels or 0]."""
         rows = inputs.token_rows(input_ids, self.encoding.vocab_size)
         counts = list(map(len, rows))
         types = [[0] * count for count in counts]

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from starlette.requests import Request
@@ -12,8 +12,7 @@ from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.answer import Answer, Generation
 from graphbuilder.runtime.inputs import token_rows
 from graphbuilder.runtime.model import Model
-from graphbuilder.runtime.prompts import Prompt, encode_prompt
-from graphbuilder.runtime.text.chat import Messages
+from graphbuilder.runtime.prompts import Prompt, encode_prompt, is_conversation
 from graphbuilder.serving.jobs import Writing
 from graphbuilder.serving.protocol import Strict
 
@@ -66,13 +65,16 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
 
 def writing_job(
     model: Model,
-    given: str | Sequence[int] | Messages,
+    given: str | Sequence[Any],
     options: Generation,
     *,
     usual_tokens: int,
     cache_tokens: int,
 ) -> Writing:
-    """Without a limit of its own, the answer gets `usual_tokens`, or as many as fit."""
+    """`given` is text, token ids or messages.
+
+    Without a limit of its own, the answer gets `usual_tokens`, or as many as fit.
+    """
     manifest = model._engine.manifest
     model._require_language_model()
     most = min(manifest.signature.max_length + 1, cache_tokens)
@@ -80,10 +82,10 @@ def writing_job(
         raise RefusalError(
             400, f"the prompt is far longer than {most} tokens", code="context_length_exceeded"
         )
-    if isinstance(given, str) or (given and not isinstance(given[0], int)):
-        prompt = encode_prompt(model.tokenizer, given, not isinstance(given, str), options)  # type: ignore[arg-type]
+    if isinstance(given, str) or is_conversation(given):
+        prompt = encode_prompt(model.tokenizer, given, is_conversation(given), options)
     else:
-        prompt = Prompt(list(given), continues=True)  # type: ignore[arg-type]
+        prompt = Prompt(list(map(int, given)), continues=True)
     if not token_rows([prompt.tokens], manifest.signature.vocab_size or 0)[0]:
         raise InputError("the prompt has no tokens")
     limit = options.get("max_new_tokens") or max(min(usual_tokens, most - len(prompt.tokens)), 1)

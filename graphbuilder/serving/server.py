@@ -16,8 +16,7 @@ from graphbuilder.serving.app import make_app
 from graphbuilder.serving.jobs import Desk, Limits
 from graphbuilder.serving.scheduler import Scheduler, cache_tokens
 
-# Idle ranks meet this often. That is far within any deadline, and they sleep in between, since MPI's waits
-# spin.
+# Idle ranks meet this often, far within any deadline. They sleep in between, since MPI's waits spin.
 _IDLE_SECONDS = 0.02
 # After SIGTERM, the longest that open requests are waited for.
 _DRAIN_SECONDS = 600

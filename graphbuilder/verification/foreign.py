@@ -11,9 +11,10 @@ import numpy as np
 
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphbuilder.core.errors import Error, InputError, summary
+from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import read_text_files
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec, Encoding
+from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token

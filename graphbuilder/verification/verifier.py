@@ -155,7 +155,7 @@ def _checkpoint(source: Definition | None, world: World) -> Path:
         return Path()
     if source is None or (folder := checkpoint_folder(source.origin)) is None:
         raise OptionError(
-            "transformers can be an oracle only for a whole decoder whose checkpoint is known, without --adapter"
+            "transformers can be an oracle only for a known checkpoint's decoder, without --adapter"
         )
     return folder
 

@@ -1,5 +1,6 @@
 """The CUDA path without a GPU: where nodes are placed, and that steps complete. The numbers mean nothing."""
 
+from tests.test_mods import mask_mod, score_mod
 import ctypes
 
 import numpy as np
@@ -41,6 +42,9 @@ def assert_placed_and_runs(folder):
     assert {path.name: found for path in folder.glob("*.onnx") if (found := misplaced(path))} == {}
     with gb.load(folder, device="cuda", check_finite=False) as model:
         spec = model._engine.manifest.signature
+        if model.is_encoder:
+            assert model.start().feed([[5, 6, 7], [8]]).shape == (2, 3, spec.width)
+            return
         if model.is_decoder:
             state = model.start()
             for rows in ([[1, 2, 3], [4]], [[5], [6]], [[7], [8]], [[9], []], [[1, 2], [3]]):
@@ -56,6 +60,18 @@ def assert_placed_and_runs(folder):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_family(built, family, options):
     assert_placed_and_runs(built(family, target="cuda", **options))
+
+
+@pytest.mark.parametrize("options", [*PRECISIONS[:3], {"tp": 2, "ring": 2}], ids=label)
+@pytest.mark.parametrize("family", tiny.ENCODERS)
+def test_encoder(built, family, options):
+    assert_placed_and_runs(built(family, target="cuda", **options))
+
+
+@pytest.mark.parametrize("mesh", [{}, {"ring": 2, "ulysses": 2, "tp": 2}], ids=label)
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "olmo2"])
+def test_with_mods(built, family, mesh):
+    assert_placed_and_runs(built(family, target="cuda", score_mod=score_mod, mask_mod=mask_mod, **mesh))
 
 
 @pytest.mark.parametrize("options", PRECISIONS[:3], ids=label)

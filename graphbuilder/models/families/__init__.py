@@ -3,8 +3,8 @@
 from importlib import import_module
 
 _MODEL_TYPES = """
-    bert bloom chatglm deepseek_v3 falcon gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_oss granite granitemoe
-    llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_moe roberta smollm3 starcoder2
+    bert bloom chatglm deepseek_v3 falcon gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_oss granite
+    granitemoe llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_moe roberta smollm3 starcoder2
 """
 FAMILIES = {name: import_module(f"{__name__}.{name}") for name in _MODEL_TYPES.split()}
 FAMILIES["xlm-roberta"] = FAMILIES["roberta"]

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.specs import AttentionSpec, EncoderSpec, Encoding, MLPSpec, NormSpec
+from graphbuilder.core.model_specs import EncoderSpec, Encoding, MLPSpec, NormSpec
+from graphbuilder.core.specs import AttentionSpec
 
 PREFIX = "bert."
 HONOURS = ("is_causal",)

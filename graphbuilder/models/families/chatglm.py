@@ -3,7 +3,8 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, MLPSpec, NormSpec, RotarySpec
+from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
+from graphbuilder.core.specs import AttentionSpec, RotarySpec
 
 PREFIX = "transformer."
 

@@ -6,7 +6,8 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary, rope_settings
-from graphbuilder.core.specs import DecoderSpec, ExpertsSpec, LatentSpec
+from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
+from graphbuilder.core.specs import LatentSpec
 from graphbuilder.models.families.llama import llama_like
 
 PREFIX = "model."

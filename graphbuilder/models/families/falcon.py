@@ -3,7 +3,8 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, MLPSpec
+from graphbuilder.core.model_specs import DecoderSpec, MLPSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.models.families.bloom import bloom_like
 
 PREFIX = "transformer."
@@ -11,8 +12,7 @@ PREFIX = "transformer."
 
 def describe(config: Config, weights: Renamer) -> DecoderSpec:
     config = config.with_aliases(n_embed="hidden_size")
-    # transformers rounds Falcon's ALiBi to bfloat16 by absolute position, which no formula of distance
-    # follows.
+    # transformers rounds Falcon's ALiBi to bfloat16 by absolute position, which we cannot follow.
     config.refuse("alibi")
     hidden, heads, bias = (
         config.integer("hidden_size"),

@@ -4,7 +4,8 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import DecoderSpec, RotarySpec
+from graphbuilder.core.model_specs import DecoderSpec
+from graphbuilder.core.specs import RotarySpec
 from graphbuilder.models.families.gemma2 import gemma_like
 
 PREFIX = "model."

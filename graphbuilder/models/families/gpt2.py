@@ -4,7 +4,8 @@ import re
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.specs import AttentionSpec, DecoderSpec, MLPSpec, NormSpec
+from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
+from graphbuilder.core.specs import AttentionSpec
 
 PREFIX = "transformer."
 _MODULES = {

@@ -3,7 +3,7 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families import llama
 
 PREFIX = "model."

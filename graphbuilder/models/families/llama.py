@@ -7,16 +7,8 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import (
-    MAX_LENGTH,
-    AttentionSpec,
-    DecoderSpec,
-    LongRopeScaling,
-    MLPSpec,
-    NormSpec,
-    RotarySpec,
-    YarnScaling,
-)
+from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
+from graphbuilder.core.specs import MAX_LENGTH, AttentionSpec, LongRopeScaling, RotarySpec, YarnScaling
 
 PREFIX = "model."
 

@@ -3,7 +3,7 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.specs import DecoderSpec, ExpertsSpec
+from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
 from graphbuilder.models.families import mistral
 
 PREFIX = "model."

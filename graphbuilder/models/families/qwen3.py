@@ -2,7 +2,7 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.specs import DecoderSpec
+from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families.qwen2 import qwen_like
 
 PREFIX = "model."

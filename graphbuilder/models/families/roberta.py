@@ -2,7 +2,7 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.specs import EncoderSpec
+from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.models.families.bert import bert_like
 
 PREFIX = "roberta."

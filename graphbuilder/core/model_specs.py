@@ -1,0 +1,169 @@
+"""What a whole model computes, and its layers other than attention."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from graphbuilder.core.records import Record
+from graphbuilder.core.specs import (
+    MAX_LAYERS,
+    MAX_VOCABULARY,
+    Activation,
+    AttentionSpec,
+    ExpertCount,
+    Length,
+    Pooling,
+    Positive,
+    Vocabulary,
+    Width,
+    check_matrix,
+)
+
+
+class NormSpec(Record):
+    """RMS norm has a `weight`; layer norm has a `weight` and a `bias`."""
+
+    kind: Literal["rms", "layer"] = "rms"
+    eps: Annotated[float, Field(ge=0)] = 1e-5
+
+
+class MLPSpec(Record):
+    """down(activation(gate(x)) * up(x)) if gated, and otherwise down(activation(up(x)))."""
+
+    hidden_size: Width
+    inner_size: Width
+    activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_matrix(self.hidden_size, self.inner_size)
+        return self
+
+
+class ClampedGate(Record):
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), with g at most `limit`, and u within ±`limit`."""
+
+    alpha: Positive
+    limit: Positive
+
+
+class ExpertsSpec(Record):
+    """A mixture of `count` gated MLPs, of which a router picks `chosen` for each token.
+
+    An expert's weight is its softmax or sigmoid score, over the sum of the chosen ones if `normalize`, times
+    `scale`. Sigmoid scores get a learned bias for the choice alone, which is made within the `chosen_groups`
+    of `groups` whose two best scores are highest. An MLP of `shared_size` takes every token.
+    """
+
+    mlp: MLPSpec
+    count: ExpertCount
+    chosen: ExpertCount
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: Positive = 1.0
+    groups: ExpertCount = 1
+    chosen_groups: ExpertCount = 1
+    router_bias: bool = False
+    shared_size: Width | None = None
+    clamped: ClampedGate | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        group_size, left_over = divmod(self.count, self.groups)
+        if left_over or self.chosen_groups > self.groups or (self.groups > 1 and group_size < 2):
+            raise ValueError(
+                f"cannot choose {self.chosen_groups} of {self.groups} groups of {self.count} experts"
+            )
+        if self.chosen > (eligible := group_size * self.chosen_groups):
+            raise ValueError(f"cannot choose {self.chosen} experts among {eligible}")
+        if not self.mlp.gated or (self.groups > 1 and self.scoring != "sigmoid"):
+            raise ValueError("experts must be gated MLPs, and groups of them need sigmoid scoring")
+        return self
+
+
+class DecoderSpec(Record):
+    """A decoder. `layers` has one entry a layer, since windows, rotary and scales may differ.
+
+    Attention and the MLP each have a norm before them with `input_norms`, and after them with `output_norms`.
+    A `parallel` MLP reads the layer's input, and not attention's result. docs/architecture.md names the
+    weights.
+    """
+
+    family: str
+    vocab_size: Vocabulary
+    hidden_size: Width
+    max_length: Length
+    learned_positions: Length | None = None
+    embedding_scale: Positive = 1.0
+    embedding_norm: bool = False
+    norm: NormSpec
+    input_norms: bool = True
+    output_norms: bool = False
+    parallel: Literal["one norm", "two norms"] | None = None
+    residual_scale: Positive = 1.0
+    final_norm: bool = True
+    tied: bool
+    logit_scale: Positive = 1.0
+    logit_softcap: Positive | None = None
+    mlp: MLPSpec
+    # They replace the MLP in `expert_layers`.
+    experts: ExpertsSpec | None = None
+    expert_layers: tuple[int, ...] = ()
+    layers: Annotated[tuple[AttentionSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+
+    def experts_in(self, layer: int) -> ExpertsSpec | None:
+        return self.experts if layer in self.expert_layers else None
+
+    def with_max_length(self, length: int) -> Self:
+        return self.replace(
+            max_length=length, layers=[layer.replace(max_length=length) for layer in self.layers]
+        )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_matrix(self.vocab_size, self.hidden_size)
+        if self.learned_positions and self.max_length > self.learned_positions:
+            raise ValueError(
+                f"max_length {self.max_length} is past the model's {self.learned_positions} learned positions"
+            )
+        return self
+
+
+class Encoding(Record):
+    """What an encoder takes and gives, and how text reaches it and its results are pooled."""
+
+    vocab_size: Vocabulary
+    token_types: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] = 1
+    # RoBERTa counts positions from after this token's id, and skips the token itself.
+    padding_token: Annotated[int, Field(ge=0)] | None = None
+    # The outputs of its classifier, if it has one.
+    labels: Width | None = None
+    # Several are put end to end.
+    pooling: tuple[Pooling, ...] = ("mean",)
+    normalize: bool = False
+    # Longer texts are cut to this many tokens, if that is fewer than the model can take.
+    text_length: Length | None = None
+    lower_case: bool = False
+    prompt: str = ""
+
+
+class EncoderSpec(Record):
+    """BERT: learned positions, and a norm after each residual sum."""
+
+    family: str
+    hidden_size: Width
+    max_length: Length
+    learned_positions: Length
+    norm: NormSpec
+    mlp: MLPSpec
+    layers: Annotated[tuple[AttentionSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    encoding: Encoding
+
+    def with_max_length(self, length: int) -> Self:
+        if length > self.max_length:
+            raise self.error_type(
+                f"max_length {length} is past the model's {self.max_length} learned positions"
+            )
+        return self.replace(max_length=length)
