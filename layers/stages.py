@@ -38,7 +38,7 @@ def pipeline(
         x = ops.receive(
             ranks[stage - 1], every_token if own_layers else final_tokens, hidden_size, graph.dtype
         )
-    for index in own_layers:
+    for index in model.sampled_layers or own_layers:
         model.layer = index
         x = layer(index, x)
         if index == layers - 1:

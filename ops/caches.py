@@ -185,7 +185,7 @@ class KVCache:
         self.scales: list[Tensor] = []
         if scales is not None:
             own = [part[None, first_head : first_head + heads, None] for part in scales]
-            self.scales = [named_constant(*each) for each in zip(entry.scale_names(), own, strict=True)]
+            self.scales = [named_constant(*each) for each in zip(entry.scale_names(), own, strict=False)]
         if entry.window:
             self.step = self._after_eviction(step)
         graph.model.caches.append(entry)

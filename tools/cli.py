@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import graphbuilder as gb
 from graphbuilder.core.errors import Error, OptionError
@@ -42,65 +42,29 @@ def _options(
 
 @app.command()
 def build(
-    source: Annotated[
-        str, Argument(help="A checkpoint folder, an attention spec, a preset or a Hugging Face id.")
-    ],
+    source: flags.Source,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
-    runtime: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="Export for onnxruntime-X.Y (from 1.22), genai, transformers.js or openvino."
-        ),
-    ] = None,
-    target: Annotated[
-        str | None,
-        Option(metavar="cpu|cuda|portable", help="Default cpu. portable uses only standard ONNX ops."),
-    ] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")
-    ] = None,
-    quantize: Annotated[
-        str | None, Option(metavar="int8|int4", help="Store the weights in 8 or 4 bits.")
-    ] = None,
-    cache: Annotated[
-        str | None,
-        Option(
-            metavar="static|growing",
-            help="Default static; with --runtime, growing, which has the usual inputs.",
-        ),
-    ] = None,
-    cache_dtype: Annotated[str | None, Option(metavar="int8", help="Store the KV cache in 8 bits.")] = None,
-    calibrate: Annotated[
-        bool, Option("--calibrate", help="Improve int4 weights on text that the model writes itself.")
-    ] = False,
-    calibration_text: Annotated[
-        Path | None, Option(metavar="FILE", help="Calibrate on this text instead.")
-    ] = None,
-    max_length: Annotated[
-        int | None, Option(help="The longest sequence, in tokens. Default: the model's own.")
-    ] = None,
-    tp: Annotated[int, Option(help="Tensor parallel: ranks that split the heads, MLP and vocabulary.")] = 1,
-    pp: Annotated[
-        str, Option(metavar="N|A,B,...", help="Pipeline parallel: stages, or the layers of each.")
-    ] = "1",
-    ulysses: Annotated[
-        int, Option(help="Sequence parallel: ranks that each attend with some of the heads.")
-    ] = 1,
-    ring: Annotated[
-        int, Option(help="Sequence parallel: ranks that pass keys and values around a ring.")
-    ] = 1,
-    patch: Annotated[int, Option(help="Sequence parallel: ranks that each gather all keys and values.")] = 1,
+    runtime: flags.Runtime = None,
+    target: flags.Target = None,
+    dtype: flags.DType = None,
+    quantize: flags.Quantize = None,
+    cache: flags.Cache = None,
+    cache_dtype: flags.CacheDType = None,
+    calibrate: flags.Calibrate = False,
+    calibration_text: flags.CalibrationText = None,
+    max_length: flags.MaxLength = None,
+    tp: flags.TensorRanks = 1,
+    pp: flags.Stages = "1",
+    ulysses: flags.UlyssesRanks = 1,
+    ring: flags.RingRanks = 1,
+    patch: flags.PatchRanks = 1,
     weights: Annotated[
         str | None, Option(metavar="FILE|CHECKPOINT", help="The weights of a lone attention layer.")
     ] = None,
     prefix: Annotated[str | None, Option(metavar="NAME", help="That layer's name within --weights.")] = None,
-    revision: Annotated[
-        str | None, Option(metavar="R", help="A branch, tag or commit on Hugging Face.")
-    ] = None,
-    subfolder: Annotated[
-        str | None, Option(metavar="D", help="The checkpoint's folder within the source or --weights.")
-    ] = None,
-    adapter: Annotated[str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge in.")] = None,
+    revision: flags.Revision = None,
+    subfolder: flags.Subfolder = None,
+    adapter: flags.Adapter = None,
     force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
 ) -> None:
     """Compile a model or an attention layer into a build folder."""
@@ -112,6 +76,52 @@ def build(
     rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
     rest |= {"revision": revision, "subfolder": subfolder, "adapter": adapter}
     show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
+
+
+@app.command()
+def plan(
+    context: typer.Context,
+    source: flags.Source,
+    runtime: flags.Runtime = None,
+    target: flags.Target = None,
+    dtype: flags.DType = None,
+    quantize: flags.Quantize = None,
+    cache: flags.Cache = None,
+    cache_dtype: flags.CacheDType = None,
+    calibrate: flags.Calibrate = False,
+    calibration_text: flags.CalibrationText = None,
+    max_length: flags.MaxLength = None,
+    tp: flags.TensorRanks = 1,
+    pp: flags.Stages = "1",
+    ulysses: flags.UlyssesRanks = 1,
+    ring: flags.RingRanks = 1,
+    patch: flags.PatchRanks = 1,
+    revision: flags.Revision = None,
+    subfolder: flags.Subfolder = None,
+    adapter: flags.Adapter = None,
+    batch: Annotated[int, Option(min=1, help="Sequences in the cache at once.")] = 1,
+    tokens: Annotated[
+        int | None, Option("--context", min=1, help="Tokens in each. Default: the longest.")
+    ] = None,
+    devices: Annotated[int | None, Option(min=1, help="List the meshes of so many ranks that fit.")] = None,
+    device_memory: Annotated[
+        float | None, Option(min=0, metavar="GB", help="The memory of each device.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show each rank's weights, cache and traffic from the config alone, or find the meshes that fit."""
+    from graphbuilder.tools import display, planning
+
+    if (devices is None) != (device_memory is None):
+        raise OptionError("--devices and --device-memory go together")
+    own = ("source", "batch", "tokens", "devices", "device_memory", "as_json")
+    planned = planning.Plan(source, {k: v for k, v in context.params.items() if k not in own}, batch, tokens)
+    facts = (
+        planned.meshes(devices, device_memory * 1e9)
+        if devices and device_memory is not None
+        else planned.ranks()
+    )
+    print(json.dumps(facts, indent=2)) if as_json else display.show_plan(facts)
 
 
 @app.command()

@@ -65,6 +65,25 @@ def show_inspection(facts: dict[str, Any]) -> None:
         show_table(table)
 
 
+def show_plan(facts: dict[str, Any]) -> None:
+    lines = [
+        "{model}, with {batch} x {context:,} tokens".format(**facts),
+        *(f"note: {note}" for note in facts["notes"]),
+    ]
+    print(printable("\n".join(lines)) + "\n")
+    if "ranks" in facts:
+        show_table(tables.ranks_table(facts))
+        print(printable(facts["command"]))
+    elif facts["meshes"]:
+        show_table(tables.meshes_table(facts))
+    elif facts["least_bytes"]:
+        print(
+            f"No mesh fits. The smallest needs {size(facts['least_bytes'])} a device, and some room to spare."
+        )
+    else:
+        print("The model cannot be split over that many devices with these flags.")
+
+
 def show_benchmark(figures: dict[str, Any]) -> None:
     rows = [
         ("time to first token", f"{figures['time_to_first_token_s'] * 1000:.1f} ms"),

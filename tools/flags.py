@@ -38,3 +38,45 @@ Thinking = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")]
+
+# Those of `build`, which `plan` takes too.
+Source = Annotated[
+    str, Argument(help="A checkpoint folder, an attention spec, a preset or a Hugging Face id.")
+]
+Runtime = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="Export for onnxruntime-X.Y (from 1.22), genai, transformers.js or openvino."
+    ),
+]
+Target = Annotated[
+    str | None,
+    Option(metavar="cpu|cuda|portable", help="Default cpu. portable uses only standard ONNX ops."),
+]
+DType = Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")]
+Quantize = Annotated[str | None, Option(metavar="int8|int4", help="Store the weights in 8 or 4 bits.")]
+Cache = Annotated[
+    str | None,
+    Option(
+        metavar="static|growing",
+        help="Default static; with --runtime, growing, which has the usual inputs.",
+    ),
+]
+CacheDType = Annotated[str | None, Option(metavar="int8", help="Store the KV cache in 8 bits.")]
+Calibrate = Annotated[
+    bool, Option("--calibrate", help="Improve int4 weights on text that the model writes itself.")
+]
+CalibrationText = Annotated[Path | None, Option(metavar="FILE", help="Calibrate on this text instead.")]
+MaxLength = Annotated[int | None, Option(help="The longest sequence, in tokens. Default: the model's own.")]
+TensorRanks = Annotated[int, Option(help="Tensor parallel: ranks that split the heads, MLP and vocabulary.")]
+Stages = Annotated[str, Option(metavar="N|A,B,...", help="Pipeline parallel: stages, or the layers of each.")]
+UlyssesRanks = Annotated[
+    int, Option(help="Sequence parallel: ranks that each attend with some of the heads.")
+]
+RingRanks = Annotated[int, Option(help="Sequence parallel: ranks that pass keys and values around a ring.")]
+PatchRanks = Annotated[int, Option(help="Sequence parallel: ranks that each gather all keys and values.")]
+Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit on Hugging Face.")]
+Subfolder = Annotated[
+    str | None, Option(metavar="D", help="The checkpoint's folder within the source or --weights.")
+]
+Adapter = Annotated[str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge in.")]

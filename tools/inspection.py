@@ -1,7 +1,9 @@
 """Facts about a build or a graph, found without running it."""
 
 import math
+import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from onnx_ir import DataType
 
 from graphbuilder.core.dims import factors
 from graphbuilder.core.sharding import AXES, Mesh, tokens_per_rank
-from graphbuilder.core.signature import LOCAL_TOKENS
+from graphbuilder.core.signature import LOCAL_TOKENS, Role
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.access import open_build
 from graphbuilder.folder.manifest import Manifest
@@ -22,6 +24,8 @@ from graphbuilder.verification.verifier import locate_graph
 Facts = dict[str, Any]
 # Prefill traffic is worked out for a first step of this many tokens.
 PREFILL_TOKENS = 512
+# Rotary tables, ours and onnxruntime-genai's, and a graph's other constants.
+_NOT_WEIGHTS = re.compile(rf"^(rotary\.|cache_scales\.|(cos|sin)_cache|{Role.EVICTED}$)|/constant_\d+$")
 
 
 def inspect(path: Path) -> Facts:
@@ -41,6 +45,10 @@ def inspect(path: Path) -> Facts:
     }
 
 
+def is_weight(name: str) -> bool:
+    return not _NOT_WEIGHTS.search(name)
+
+
 def tensor_bytes(tensor: onnx.TensorProto) -> int:
     return math.ceil(math.prod(tensor.dims) * DataType(tensor.data_type).itemsize)
 
@@ -58,30 +66,39 @@ def _graph_facts(model: onnx.ModelProto, name: str) -> Facts:
         "inputs": [signature(value) for value in graph.input if value.name not in constants],
         "outputs": [signature(value) for value in graph.output],
         "ops": dict(ops.most_common()),
-        "weight_bytes": sum(map(tensor_bytes, graph.initializer)),
+        "weight_bytes": sum(tensor_bytes(tensor) for tensor in graph.initializer if is_weight(tensor.name)),
     }
 
 
 def _rank_facts(folder: Path, manifest: Manifest, rank: int) -> Facts:
     entry, mesh = manifest.ranks[rank], manifest.options.mesh(rank)
     model = read_model(folder / entry.graph)
-    types = value_types(model.graph)
-    calls = [Collective.parse(node, rank, types) for node in model.graph.node if node.domain == COLLECTIVES]
     own = [cache for cache in entry.caches if cache.kind == "self"]
     facts = {
         "rank": rank,
         "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
         **_graph_facts(model, entry.graph),
         "cache_bytes_per_token": sum(cache.bytes_per_token for cache in own) // mesh.ring,
-        "prefill_bytes_sent_per_token": _traffic(calls, mesh, PREFILL_TOKENS) // PREFILL_TOKENS,
-        "decode_bytes_sent_per_token": _traffic(calls, mesh, 1) if manifest.signature.causal else None,
+        **traffic(model.graph, mesh, manifest.signature.causal),
         "lowerings": [lowering.model_dump() for lowering in entry.lowerings],
     }
     spans = {"layers": entry.layers, "query_heads": entry.query_heads, "kv_heads": entry.kv_heads}
     return facts | {name: list(range(*span)) for name, span in spans.items() if span}
 
 
-def _traffic(calls: list[Collective], mesh: Mesh, seq: int) -> int:
+def traffic(
+    graph: onnx.GraphProto, mesh: Mesh, causal: bool, times: Callable[[str], int] = lambda _: 1
+) -> Facts:
+    """`times` says how many a node of that name stands for."""
+    types, nodes = value_types(graph), [node for node in graph.node if node.domain == COLLECTIVES]
+    calls = [(Collective.parse(node, mesh.rank, types), times(node.name)) for node in nodes]
+    return {
+        "prefill_bytes_sent_per_token": _bytes_sent(calls, mesh, PREFILL_TOKENS) // PREFILL_TOKENS,
+        "decode_bytes_sent_per_token": _bytes_sent(calls, mesh, 1) if causal else None,
+    }
+
+
+def _bytes_sent(calls: list[tuple[Collective, int]], mesh: Mesh, seq: int) -> int:
     """Bytes sent in a step of one row: a first step, or a decode step if `seq` is 1."""
     local = tokens_per_rank(seq, mesh)
     sizes = {"seq": seq, LOCAL_TOKENS: local, "asking": local * mesh.ulysses if seq == 1 else 1}
@@ -90,4 +107,7 @@ def _traffic(calls: list[Collective], mesh: Mesh, seq: int) -> int:
         number, names = factors(dim)
         return number * math.prod(sizes.get(name, 1) for name in names)
 
-    return sum(call.bytes_sent(math.prod(map(elements, call.shape)) * call.dtype.itemsize) for call in calls)
+    return sum(
+        count * call.bytes_sent(math.prod(map(elements, call.shape)) * call.dtype.itemsize)
+        for call, count in calls
+    )

@@ -60,6 +60,7 @@ def ranks_table(facts: dict[str, Any]) -> Table:
         "kv_heads": ("KV heads", spans),
         "weight_bytes": ("weights", size),
         "cache_bytes_per_token": ("cache/token", size),
+        "cache_bytes": ("cache", size),
         "prefill_bytes_sent_per_token": ("sent/prompt token", size),
         "decode_bytes_sent_per_token": ("sent/new token", size),
     }
@@ -67,6 +68,23 @@ def ranks_table(facts: dict[str, Any]) -> Table:
     shown = [key for key in columns if any(rank.get(key) is not None for rank in ranks)]
     rows = [[columns[key][1](rank.get(key, ())) for key in shown] for rank in ranks]  # type: ignore[operator]
     return Table("Ranks", [columns[key][0] for key in shown], rows)
+
+
+def meshes_table(facts: dict[str, Any]) -> Table:
+    rows = [
+        (
+            " x ".join(f"{axis} {count}" for axis, count in each["mesh"].items()) or "1",
+            size(each["weight_bytes"]),
+            size(each["cache_bytes"]),
+            f"{each['reason']}\n{each['command']}",
+        )
+        for each in facts["meshes"]
+    ]
+    return Table(
+        "Meshes that fit, best first, with their fullest rank",
+        ("mesh", "weights", "cache", "why, and how"),
+        rows,
+    )
 
 
 def inspection_tables(facts: dict[str, Any]) -> list[Table]:

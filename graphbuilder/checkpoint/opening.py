@@ -84,6 +84,13 @@ def open_checkpoint(
     return Checkpoint(base.path, config, weights, notes, tuple(lora.folder for lora in adapters))
 
 
+def config_of(source: Location) -> tuple[Path, dict[str, Any]]:
+    """The folder and the config that `open_checkpoint` would give, with no weights downloaded."""
+    is_adapter_alone = (source.path / ADAPTER_CONFIG).exists() and not (source.path / "config.json").exists()
+    folder = (_base_of(Adapter(source.path)) if is_adapter_alone else source).path
+    return folder, text_config(read_document(folder / "config.json"))
+
+
 def float_weights(path: Path, notes: list[str]) -> dict[str, Weight]:
     """From a file or a folder."""
     return dequantized(read_weights(path), _quantization_settings(path), notes)

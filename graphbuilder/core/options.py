@@ -1,5 +1,6 @@
 """The options of a build."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -48,6 +49,20 @@ class Options(Record):
     ulysses: RankCount = 1
     ring: RankCount = 1
     patch: RankCount = 1
+
+    @classmethod
+    def of_flags(cls, pp: int | str | Sequence[int], **flags: Any) -> Self:
+        """A flag that is None takes its default, which may depend on the others."""
+        if isinstance(pp, str):
+            try:
+                counts = [int(count) for count in pp.split(",")]
+            except ValueError:
+                raise OptionError(
+                    f"--pp takes a count, or layers per stage such as 14,14, not {pp!r}"
+                ) from None
+            pp = counts if len(counts) > 1 else counts[0]
+        stages = {"pp": len(pp), "stage_layers": tuple(pp)} if isinstance(pp, Sequence) else {"pp": pp}
+        return cls(**stages, **{name: value for name, value in flags.items() if value is not None})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -54,10 +54,11 @@ def build(
     `attention(spec, weights)` makes the layer that replaces each `layers.Attention` of a checkpoint.
     `score_mod` and `mask_mod` are those of `ops.attention`, for every self-attention layer.
     """
-    # Their defaults depend on the other options.
-    chosen = {"target": target, "dtype": dtype, "cache": cache}
-    options = Options(
+    options = Options.of_flags(
         runtime=runtime,
+        target=target,
+        dtype=dtype,
+        cache=cache,
         quantize=quantize,
         cache_dtype=cache_dtype,
         calibrate=calibrate or calibration_text is not None,
@@ -66,8 +67,7 @@ def build(
         ulysses=ulysses,
         ring=ring,
         patch=patch,
-        **{name: value for name, value in chosen.items() if value is not None},
-        **_pipeline(pp),
+        pp=pp,
     )
     text = None if calibration_text is None else read_text(Path(calibration_text))
     with replacing(Path(output).absolute(), force=force) as staging:
@@ -127,13 +127,3 @@ def _compile(model: Definition, options: Options, folder: Path, text: str | None
             trace(stored, calibration.cache_scales(model, scratch) if options.cache_dtype else None),
         )
     return folder
-
-
-def _pipeline(pp: int | str | Sequence[int]) -> dict[str, object]:
-    if isinstance(pp, str):
-        try:
-            counts = [int(count) for count in pp.split(",")]
-        except ValueError:
-            raise OptionError(f"--pp takes a count, or layers per stage such as 14,14, not {pp!r}") from None
-        pp = counts if len(counts) > 1 else counts[0]
-    return {"pp": len(pp), "stage_layers": tuple(pp)} if isinstance(pp, Sequence) else {"pp": pp}

@@ -27,12 +27,13 @@ def trace_rank(
     options: Options,
     rank: int,
     cache_scales: Mapping[int, Sequence[Floats]] | None = None,
+    sampled_layers: Sequence[int] | None = None,
 ) -> Graph:
     with Graph(
         options.graph_target, dtype=options.dtype, quantize=options.quantize, mesh=options.mesh(rank)
     ) as graph:
         graph.model.signature = signature = definition.signature
-        graph.model.cache_scales = cache_scales or {}
+        graph.model.cache_scales, graph.model.sampled_layers = cache_scales or {}, sampled_layers
         graph.model.score_mod, graph.model.mask_mod = definition.score_mod, definition.mask_mod
         with graph.model.mixing_tokens():
             inputs, places = _declare_inputs(graph, signature, options)

@@ -2,6 +2,20 @@
 
 from graphbuilder.models.custom import with_reference
 from graphbuilder.models.definition import Definition
-from graphbuilder.models.sources import Source, checkpoint_folder, open_source, source_of_build
+from graphbuilder.models.sources import (
+    Source,
+    checkpoint_folder,
+    open_source,
+    outline_source,
+    source_of_build,
+)
 
-__all__ = ["Definition", "Source", "checkpoint_folder", "open_source", "source_of_build", "with_reference"]
+__all__ = [
+    "Definition",
+    "Source",
+    "checkpoint_folder",
+    "open_source",
+    "outline_source",
+    "source_of_build",
+    "with_reference",
+]

@@ -9,7 +9,7 @@ from types import ModuleType
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.checkpoint.opening import Location, open_checkpoint
+from graphbuilder.checkpoint.opening import Checkpoint, Location, config_of, open_checkpoint
 from graphbuilder.checkpoint.sentence_transformers import with_text_settings
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
@@ -50,6 +50,27 @@ def define_checkpoint(
         adapter_revision=adapter.revision if adapter else None,
     )
     checkpoint = open_checkpoint(source, adapter, check=_family)
+    model = _define(checkpoint, origin, max_length, attention)
+    return (
+        with_text(model, [checkpoint.folder, *checkpoint.adapter_folders])
+        if model.signature.vocab_size
+        else model
+    )
+
+
+def outline_checkpoint(source: Location, max_length: int | None) -> Definition:
+    """From its config alone, so it has no weights."""
+    checkpoint = Checkpoint(*config_of(source), weights={})
+    if checkpoint.config.get("quantization_config"):
+        checkpoint.notes.append(
+            "it is pre-quantized, and a matrix that keeps its own codes may take less than this"
+        )
+    return _define(checkpoint, Origin(kind="folder", location=source.name), max_length, None)
+
+
+def _define(
+    checkpoint: Checkpoint, origin: Origin, max_length: int | None, attention: MakeAttention | None
+) -> Definition:
     folder, config = checkpoint.folder, Config(checkpoint.config)
     renamer = Renamer(checkpoint.weights, strip=_family(config).PREFIX)
     with within(folder / "config.json"):
@@ -68,8 +89,7 @@ def define_checkpoint(
             reference=DecoderReference(spec),
             specs={"decoder": spec},
         )
-        definition = with_text(definition, [folder, *checkpoint.adapter_folders])
-    definition = replace(definition, notes=(*checkpoint.notes, *renamer.notes, *definition.notes))
+    definition = replace(definition, notes=(*checkpoint.notes, *renamer.notes))
     # With another attention, the spec no longer says what the model computes.
     return replace(definition, reference=None, specs={}) if attention else definition
 

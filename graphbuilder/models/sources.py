@@ -14,7 +14,7 @@ from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.models.built_in import define_attention, define_checkpoint
+from graphbuilder.models.built_in import define_attention, define_checkpoint, outline_checkpoint
 from graphbuilder.models.custom import Block, LanguageModel
 from graphbuilder.models.definition import Definition
 from graphbuilder.models.layer_weights import lift, seeded
@@ -58,6 +58,15 @@ def open_source(
     found = locate(weights, revision, subfolder)
     origin = origin.replace(weights=found.name, revision=found.revision, subfolder=subfolder, prefix=prefix)
     return _open_layer(spec, origin, found.with_weights())
+
+
+def outline_source(
+    source: str, *, max_length: int | None, revision: str | None, subfolder: str | None
+) -> Definition:
+    """`open_source`, but a checkpoint comes without its weights."""
+    if _attention_spec(source):
+        return open_source(source, max_length=max_length, revision=revision, subfolder=subfolder)
+    return outline_checkpoint(locate(source, revision, subfolder), max_length)
 
 
 def source_of_build(manifest: Manifest, given: Source | None) -> Definition | None:

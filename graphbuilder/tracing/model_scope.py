@@ -24,6 +24,8 @@ class ModelScope:
     # The number of the layer that is being traced, and all that this rank holds. `layers.pipeline` sets them.
     layer: int = 0
     layers: range | None = None
+    # If set, these layers are traced in place of the stage's own, to foresee its sizes.
+    sampled_layers: Sequence[int] | None = None
     # Those of the first attention layer.
     heads: Heads | None = None
     caches: list[CacheEntry] = field(default_factory=list)

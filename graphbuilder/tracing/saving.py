@@ -42,16 +42,14 @@ class Traced:
             raise GraphError("the graph has no output: call graph.output(name, tensor) first")
         for value, stored in self.stored.items():
             value.const_value = data.place(stored)
-        model = self._to_proto()
-        if axis_names:
-            _rename_axes(model.graph, axis_names)
+        model = self.to_proto(axis_names or {})
         placements = [stored.placement for stored in self.stored.values() if stored.placement]
         notes = Annotations(probes=self.probes, placements=placements)
         model.metadata_props.add(key=METADATA_KEY, value=notes.model_dump_json(exclude_defaults=True))
         with writing(path):
             path.write_bytes(model.SerializeToString())
 
-    def _to_proto(self) -> onnx.ModelProto:
+    def to_proto(self, axis_names: Mapping[str, str]) -> onnx.ModelProto:
         ir_version, opset = file_format(lowest_onnxruntime(self.features))
         domains = sorted({node.domain for node in with_bodies(self.nodes)} - {""})
         whole = ir.Graph(
@@ -65,12 +63,15 @@ class Traced:
             name="graphbuilder",
         )
         try:
-            return ir.to_proto(ir.Model(whole, ir_version=ir_version, producer_name="graphbuilder"))
+            model = ir.to_proto(ir.Model(whole, ir_version=ir_version, producer_name="graphbuilder"))
         finally:
             # A node or a value belongs to one IR graph at a time, and ours may be saved again.
             whole.remove(self.nodes)
             for values in (whole.inputs, whole.outputs, whole.initializers):
                 values.clear()
+        if axis_names:
+            _rename_axes(model.graph, axis_names)
+        return model
 
 
 def live_nodes(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[ir.Node]:

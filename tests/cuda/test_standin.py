@@ -1,6 +1,5 @@
 """The CUDA path without a GPU: where nodes are placed, and that steps complete. The numbers mean nothing."""
 
-from tests.test_mods import mask_mod, score_mod
 import ctypes
 
 import numpy as np
@@ -11,6 +10,7 @@ from graphbuilder.models.presets import PRESETS
 from tests import tiny
 from tests.cuda.placement import misplaced
 from tests.test_families import label
+from tests.test_mods import mask_mod, score_mod
 from tests.test_mpi import under_mpiexec
 from tests.test_verify import LAYERS
 

@@ -82,8 +82,8 @@ def bert_like(
             vocab_size=config.integer("vocab_size"),
             token_types=config.integer("type_vocab_size", 2),
             padding_token=padding_token,
-            labels=weights.weights["classifier.weight"].height
-            if classifies and weights.has("classifier")
+            labels=config.integer("num_labels", len(config.typed("id2label", dict, {})) or 2)
+            if classifies
             else None,
         ),
     )

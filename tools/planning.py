@@ -1,0 +1,127 @@
+"""`graphbuilder plan`: what a build would take on each rank, and which meshes fit."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from graphbuilder.core.errors import OptionError
+from graphbuilder.core.options import MAX_RANKS, Options
+from graphbuilder.core.sharding import AXES, deal_heads
+from graphbuilder.core.signature import REWIND_TOKENS
+from graphbuilder.export.foresight import Foresight, Sample
+from graphbuilder.models import outline_source
+from graphbuilder.tools.inspection import Facts, is_weight, traffic
+
+# The share of a device that is left for activations, spare cache slots and the runtime itself.
+RESERVE = 0.1
+_REASONS = {
+    "tp": "tp splits the weights and speeds up decode, but talks twice a layer, so keep it within a host",
+    "pp": "pp splits the weights and talks little, but its stages take turns",
+    "ulysses": "ulysses splits the cache by head and speeds up prompts, but repeats the weights",
+    "ring": "ring splits the cache by token and speeds up prompts, but repeats the weights",
+}
+
+
+class Plan:
+    """`flags` are those of `build`."""
+
+    def __init__(self, source: str, flags: Mapping[str, Any], batch: int, context: int | None) -> None:
+        self._source, self._flags, self._batch = source, flags, batch
+        self._options = Options.of_flags(
+            **{name: flags[name] for name in flags if name in Options.model_fields}
+        )
+        where = {name: flags[name] for name in ("max_length", "revision", "subfolder")}
+        model = outline_source(source, **where)
+        self._signature, self._context = model.signature, context or model.signature.max_length
+        if self._context > model.signature.max_length:
+            raise OptionError(
+                f"--context {context} is past the model's {model.signature.max_length}; see --max-length"
+            )
+        self._foresight = Foresight(model)
+        self._head = {
+            "model": model.name,
+            "batch": batch,
+            "context": self._context,
+            "notes": list(model.notes),
+        }
+
+    def ranks(self) -> Facts:
+        ranks = [self._rank(rank) for rank in range(self._options.ranks)]
+        return self._head | {"ranks": ranks, "command": self._command({})}
+
+    def meshes(self, devices: int, memory: float) -> Facts:
+        """Those of all the devices that fit. The best has the most tp, and then the fewest stages."""
+        if self._options.ranks > 1 or devices > MAX_RANKS:
+            raise OptionError(f"--devices chooses the mesh itself, of up to {MAX_RANKS} ranks")
+        fitting, least = [], None
+        for mesh in _factorings(devices):
+            with suppress(OptionError):
+                weights, cache = self._fullest(self._options.replace(**mesh))
+                least = min(least or weights + cache, weights + cache)
+                if weights + cache <= memory * (1 - RESERVE):
+                    axes = {axis: size for axis, size in mesh.items() if size > 1}
+                    reason = "; ".join(_REASONS[axis] for axis in axes) or "one device needs no collectives"
+                    sizes = {"weight_bytes": weights, "cache_bytes": cache}
+                    fitting.append({"mesh": axes, **sizes, "reason": reason, "command": self._command(axes)})
+        return self._head | {"meshes": fitting, "least_bytes": least}
+
+    def _rank(self, rank: int) -> Facts:
+        mesh, sample = self._options.mesh(rank), self._foresight.sample(self._options, rank)
+        caches = [cache for cache in sample.caches if cache.kind == "self"]
+        return {
+            "rank": rank,
+            "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
+            "weight_bytes": _weight_bytes(sample),
+            "cache_bytes_per_token": sum(c.bytes_per_token * sample.counts[c.index] for c in caches)
+            // mesh.ring,
+            "cache_bytes": self._cache_bytes(sample) // mesh.ring,
+            **traffic(sample.graph, self._options.mesh(sample.rank), self._signature.causal, sample.times),
+        }
+
+    def _fullest(self, options: Options) -> tuple[int, int]:
+        """The weights and the cache of the rank that holds the most.
+
+        In each stage, that is the first rank or one with the most heads. A ring only divides the cache.
+        """
+        whole, layer = options.replace(ring=1), self._foresight.layers[0]
+        dealt = deal_heads(layer.heads, layer.kv_heads, options.tp * options.ulysses)
+        tp_index, ulysses_index = divmod(
+            dealt.index(max(dealt, key=lambda heads: len(heads.query))), options.ulysses
+        )
+        ranks = [
+            rank
+            for first in {0, ulysses_index * options.tp + tp_index}
+            for rank in whole.mesh(first).group("pp")
+        ]
+        samples = [self._foresight.sample(whole, rank) for rank in ranks]
+        return max(((_weight_bytes(s), self._cache_bytes(s) // options.ring) for s in samples), key=sum)
+
+    def _cache_bytes(self, sample: Sample) -> int:
+        def tokens(window: int | None) -> int:
+            return self._batch * (min(self._context, window + REWIND_TOKENS) if window else self._context)
+
+        caches = [cache for cache in sample.caches if cache.kind == "self"]
+        return sum(
+            tokens(cache.window) * cache.bytes_per_token * sample.counts[cache.index] for cache in caches
+        )
+
+    def _command(self, mesh: Mapping[str, int]) -> str:
+        words = ["graphbuilder", "build", self._source, "-o", "out"]
+        for name, value in {**self._flags, **mesh}.items():
+            if value is not None and value is not False and not (name in AXES and str(value) == "1"):
+                words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        return shlex.join(words)
+
+
+def _weight_bytes(sample: Sample) -> int:
+    return sum(size * sample.times(name) for name, size in sample.sizes.items() if is_weight(name))
+
+
+def _factorings(devices: int) -> Iterator[dict[str, int]]:
+    """Best first."""
+    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+    for tp, pp, ulysses in product(divisors[::-1], divisors, divisors[::-1]):
+        if devices % (tp * pp * ulysses) == 0:
+            yield {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": devices // (tp * pp * ulysses)}
