@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-install test-runtimes test-standin gpu test-gpu
+.PHONY: demo test lint test-install test-runtimes test-standin test-openmpi gpu test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -27,6 +27,14 @@ test-runtimes: $(VENV)/runtimes/.installed
 
 test-standin: $(VENV)/.installed-dev
 	$(BIN)/python tests/cuda/standin.py $(PYTEST) -q -n 2 -m standin $(ARGS)
+
+# An environment that has every package of the other, but not the MPICH wheel's library or mpiexec.
+test-openmpi: $(VENV)/.installed-dev
+	$(PYTHON) -m venv --without-pip $(VENV)/openmpi
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  > "$$(echo $(VENV)/openmpi/lib/*/site-packages)/packages.pth"
+	mpiexec --version | grep -E 'Open MPI|OpenRTE'
+	$(VENV)/openmpi/bin/python -m pytest -q tests/test_mpi.py $(ARGS)
 
 # The two packages install over the same files, so one must go before the other comes.
 gpu: $(VENV)/.installed

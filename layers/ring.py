@@ -1,16 +1,19 @@
 """Ring attention: no rank ever holds all of K and V."""
 
-from functools import partial, reduce
+from functools import partial
 
 from graphbuilder import ops
 from graphbuilder.core.annotations import Lowering
 from graphbuilder.core.sharding import Mesh, ring_count, ring_position
 from graphbuilder.layers.strategies import AttentionCall
+from graphbuilder.ops.collectives import fold_around_ring
 from graphbuilder.ops.partial import (
     Keys,
     finished,
     for_every_query,
     merge_partials,
+    merge_stacked,
+    nothing_seen,
     partial_attention,
     queries_if_past,
 )
@@ -26,7 +29,7 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The step's K and V pass around the ring, each block travelling while the one before is attended to."""
     graph, tokens, spec = current_graph(), call.tokens, call.spec
     mesh, sizes = graph.mesh, [int(x.shape[3]) for x in (k, v)]
-    me, positions = mesh.index("ring"), tokens.member_positions(mesh.index("ring"))
+    positions = tokens.member_positions(mesh.index("ring"))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
     graph.model.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why))
     if call.rotary:
@@ -40,21 +43,19 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         mods=call.mods,
     )
 
-    partials = []
+    def attend_to_block(block: Tensor, member: Tensor, so_far: Tensor) -> Tensor:
+        held, (block_k, block_v) = tokens.member_positions(member), ops.split(block, sizes)
+        keys = Keys(block_k, block_v, held, held < tokens.end)
+        return merge_partials(so_far, attend(q, positions, keys, lead=_CAUSAL_LEAD if spec.causal else None))
+
     block = ops.concat([k, v])
     if call.cache:
         block = ops.cast(block, call.cache.dtype)
-        partials.append(_attend_to_past(call, attend, q, *ops.split(block, sizes)))
-    for turn in range(mesh.ring):
-        arrival = ops.start_shift(block, mesh.group("ring")) if turn < mesh.ring - 1 else None
-        held = tokens.member_positions((me - turn) % mesh.ring)
-        block_k, block_v = ops.split(block, sizes)
-        keys = Keys(block_k, block_v, held, held < tokens.end)
-        partials.append(attend(q, positions, keys, lead=_CAUSAL_LEAD if spec.causal else None))
-        # Merged at once, so that memory does not grow with the ring.
-        partials = [reduce(merge_partials, partials)]
-        block = arrival() if arrival else block
-    return ops.cast(finished(partials[0], call.sinks), q.dtype)
+        start = _attend_to_past(call, attend, q, *ops.split(block, sizes))
+    else:
+        start = nothing_seen(q, sizes[1])
+    merged = fold_around_ring(attend_to_block, start, block, mesh.group("ring"))
+    return ops.cast(finished(merged, call.sinks), q.dtype)
 
 
 def _attend_to_past(
@@ -72,14 +73,12 @@ def _attend_to_past(
 
     asking = queries_if_past(tokens.step.total, tokens.seq, tokens.per_member)
     everyones = ops.all_gather(ops.narrow(q, 2, 0, asking), group, axis=2)
-    asked_at = ops.concat([ops.narrow(tokens.member_positions(m), 1, 0, asking) for m in range(members)], 1)
-    answers = attend(everyones, asked_at, keys, lead=None)
+    answers = attend(everyones, tokens.first_positions_of_all_members(asking), keys, lead=None)
 
     batch, heads, _, width = answers.shape
     by_member = ops.transpose(ops.reshape(answers, (batch, heads, members, asking, width)), (2, 0, 1, 3, 4))
-    mine = ops.split(ops.all_to_all(by_member, group, [1] * members, [1] * members), [1] * members, axis=0)
-    merged = reduce(merge_partials, [ops.reshape(answer, answer.shape[1:]) for answer in mine])
-    return for_every_query(merged, tokens.per_member)
+    mine = ops.all_to_all(by_member, group, [1] * members, [1] * members)
+    return for_every_query(merge_stacked(mine), tokens.per_member)
 
 
 def ring_step(step: ops.Step, mesh: Mesh) -> ops.Step:

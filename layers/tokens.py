@@ -77,10 +77,18 @@ class Tokens:
         """[1]: where this rank's tokens start among those of its member of the ring."""
         return size_on_device(self.local) * self._mesh.index("ulysses", "patch")
 
-    def member_positions(self, member: int) -> Tensor:
+    def member_positions(self, member: int | Tensor) -> Tensor:
         """[batch, per_member]: the positions of the tokens that a member of the ring holds in this step."""
         with self._graph.model.mixing_tokens():
             return self._positions(member, ops.arange(self.per_member))
+
+    def first_positions_of_all_members(self, count: Dim) -> Tensor:
+        """[batch, ring * count]: the first `count` of each member's positions, put end to end."""
+        ring = self._mesh.ring
+        with self._graph.model.mixing_tokens():
+            places = ops.arange(product([ring, count]))
+            members = places // size_on_device(count)
+            return self._positions(members, places - members * size_on_device(count))
 
     def positions(self) -> Tensor:
         """[batch, local]: the positions of this rank's tokens."""
@@ -132,7 +140,7 @@ class Tokens:
         summed = ops.all_reduce(ops.where(ops.unsqueeze(mine, 2), taken, 0), self._mesh.group(*SEQUENCE_AXES))
         return ops.cast(summed, x.dtype)
 
-    def _positions(self, member: int, indices: Tensor) -> Tensor:
+    def _positions(self, member: int | Tensor, indices: Tensor) -> Tensor:
         ring = self._mesh.ring
         if ring == 1:
             return self.past + indices

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from numpy.typing import DTypeLike
 
 from graphbuilder.core.dims import Shape, product, replaced
-from graphbuilder.core.dtypes import FLOAT32, UINT8, DType, as_dtype
+from graphbuilder.core.dtypes import FLOAT32, INT64, UINT8, DType, as_dtype
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.checks import axis_of, graph_of, require, require_type
@@ -75,6 +75,22 @@ def start_shift(x: Tensor, group: Group) -> Callable[[], Tensor]:
         return lambda: x
     ticket = _emit("ShiftStart", x, UINT8, (0,), group=group)
     return lambda: _emit("ShiftWait", ticket, x.dtype, x.shape)
+
+
+def fold_around_ring(
+    body: Callable[[Tensor, Tensor, Tensor], Tensor], start: Tensor, x: Tensor, group: Group
+) -> Tensor:
+    """`body(a member's x, its place in the group, the result so far)` for each member, this rank first.
+
+    Each `x` travels while the one before is worked on. The body is emitted once, and the runtime repeats it,
+    so the graph does not grow with the ring.
+    """
+    if _alone("fold_around_ring", x, group):
+        return body(x, x.graph.constant([0]), start)
+    types = [(x.dtype, x.shape), (INT64, (1,)), (start.dtype, start.shape)]
+    graph = graph_of("fold_around_ring", x)
+    result = body(*graph.emit_many("RingStart", [x, start], types, domain=COLLECTIVES, group=list(group)))
+    return _emit("RingEnd", result, start.dtype, start.shape)
 
 
 def _alone(op: str, x: Tensor, group: Group) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
 from graphbuilder.core.target import MICROSOFT
-from graphbuilder.ops.arithmetic import cast, exp, log, maximum, minimum, reduce_max, softmax, where
+from graphbuilder.ops.arithmetic import cast, exp, log, matmul, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.control import branch, scan
 from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul, log_sum_exp
@@ -175,6 +175,21 @@ def merge_partials(a: Tensor, b: Tensor) -> Tensor:
     a_weight, b_weight = exp(a_log - peak), exp(b_log - peak)
     both = a_weight + b_weight
     return concat([a_output * (a_weight / both) + b_output * (b_weight / both), peak + log(both)])
+
+
+def merge_stacked(partials: Tensor) -> Tensor:
+    """`merge_partials` of all that lie along axis 0."""
+    outputs, log_sums = parts_of(transpose(partials, (1, 2, 3, 0, 4)))
+    scores = reshape(log_sums, log_sums.shape[:4])
+    shares = softmax(scores)
+    output = reshape(matmul(unsqueeze(shares, 3), outputs), (*scores.shape[:3], outputs.shape[4]))
+    return concat([output, log_sum_exp(scores, shares)])
+
+
+def nothing_seen(q: Tensor, value_dim: int) -> Tensor:
+    """The partial result over no keys."""
+    empty = q.graph.constant([[[[0.0] * value_dim + [HIDDEN]]]], FLOAT32)
+    return expand(empty, replaced(q.shape, 3, value_dim + 1))
 
 
 def finished(partial: Tensor, sinks: Tensor | None) -> Tensor:

@@ -54,6 +54,14 @@ def test_other_settings_match_transformers(checkpoint, built, variant, options):
     assert_matches(built(variant, **options), checkpoint(variant)[1])
 
 
+@pytest.mark.parametrize("options", [{}, {"cache": "growing"}, {"tp": 2, "ulysses": 2}, {"pp": 2}], ids=label)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
+def test_the_route_of_a_gpu_without_query_lengths(checkpoint, built, family, options, monkeypatch):
+    monkeypatch.setattr("graphbuilder.runtime.engine.gains_without_query_lengths", lambda *_: True)
+    monkeypatch.setattr("graphbuilder.runtime.batch.CHUNK", 5)
+    assert_matches(built(family, **options), checkpoint(family)[1])
+
+
 def assert_matches(folder, oracle):
     rows = tiny.rows(*np.sum(FEEDS, axis=0))
     with gb.load(folder, threads=1) as model:

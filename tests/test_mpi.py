@@ -19,7 +19,48 @@ from tests.commands import GRAPHBUILDER, command, refuses, succeeds, take_ctrl_c
 from tests.tampering import editing
 from tests.test_families import label
 
-MPIEXEC = Path(sysconfig.get_path("scripts"), "mpiexec")
+# The MPICH wheel's, or in an environment without it, the system's.
+MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+IS_MPICH = b"HYDRA" in subprocess.check_output([MPIEXEC, "--version"])
+IN_PIECES = """
+import sys, numpy as np
+from mpi4py import MPI
+from graphbuilder.runtime.ranks import mpi
+mpi._PIECE = 4
+world, group, me = mpi.MPIWorld(MPI.COMM_WORLD, 30), (0, 1, 2), MPI.COMM_WORLD.Get_rank()
+floats, total = np.arange(10, dtype="f4") * (me + 1), np.zeros(10, "f4")
+world.all_reduce("", group, floats, total)
+assert total.tolist() == list(range(0, 60, 6))
+mine, everyones = np.arange(9, dtype="u1") + 9 * me, np.zeros(27, "u1")
+world.all_gather("", group, mine, everyones)
+assert everyones.tolist() == list(range(27))
+sizes, traded = [0, 2, 7], np.zeros(3 * [0, 2, 7][me], "u1")
+world.all_to_all("", group, mine, sizes, traded, [sizes[me]] * 3)
+assert traded.tolist() == [9 * peer + sum(sizes[:me]) + i for peer in group for i in range(sizes[me])]
+arrived = np.zeros(9, "u1")
+for transfer in (world.start_receive("", (me - 1) % 3, arrived), world.start_send("", (me + 1) % 3, mine)):
+    transfer.wait()
+assert arrived.tolist() == [9 * ((me - 1) % 3) + i for i in range(9)]
+"""
+SLOW_REFERENCE = """
+import sys, time, numpy as np, graphbuilder as gb
+from mpi4py import MPI
+ends = []
+def reference(tokens):
+    ends.append(time.monotonic() + 5)
+    while time.monotonic() < ends[0]:
+        sys.argv[2] == "works" or time.sleep(1000)
+    return np.zeros((len(tokens), 101))
+gb.verify(sys.argv[1], reference=reference, comm=MPI.COMM_WORLD, timeout=3, threads=1)
+"""
+BOUND = """
+import os, sys, graphbuilder as gb
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.Get_rank()
+os.sched_getaffinity = lambda _: set(range(3 * rank, 3 * rank + 3))
+os.cpu_count = lambda: 6
+assert gb.load(sys.argv[1], comm=MPI.COMM_WORLD)._engine.threads == 3
+"""
 MESHES = [
     {"tp": 3},
     {"pp": 2},
@@ -49,8 +90,28 @@ model.start().feed([[1]])
 """
 
 
+def mpiexec(ranks):
+    """Open MPI 4 would add a dozen lines to every error."""
+    return [
+        MPIEXEC,
+        "-n",
+        ranks,
+        *([] if IS_MPICH else ["--oversubscribe", "--mca", "orte_execute_quiet", "1"]),
+    ]
+
+
+def ranks_of(job):
+    """The processes of its ranks so far."""
+    found = {}
+    for process in psutil.Process(job.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if rank := process.environ().get("PMI_RANK" if IS_MPICH else "OMPI_COMM_WORLD_RANK"):
+                found.setdefault(int(rank), process)
+    return found
+
+
 def under_mpiexec(ranks, script, *arguments):
-    words = [MPIEXEC, "-n", ranks, sys.executable, "-c", script, *arguments]
+    words = [*mpiexec(ranks), sys.executable, "-c", script, *arguments]
     return subprocess.run(
         list(map(str, words)), capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
     )
@@ -73,11 +134,74 @@ def test_run_equals_transformers(built, checkpoint, tmp_path, mesh):
 
 def test_verify_by_our_launcher_and_by_the_users(built, tmp_path):
     folder = shutil.copytree(built("llama", ring=2), tmp_path / "copy")
-    report = json.loads(succeeds("verify", folder, "--json", launcher=[MPIEXEC, "-n", 2]))
+    report = json.loads(succeeds("verify", folder, "--json", launcher=mpiexec(2)))
     assert {check["status"] for check in report["checks"]} == {"passed"}
     with editing(folder / "rank1.onnx") as edit:
         edit.set(edit.nodes("FusedMatMul", "layers.1.self_attn/")[-1], alpha=0.5)
-    refuses("verify", folder, "--launcher", "mpi", saying="FAILED", status=1)
+    done = command("verify", folder, "--launcher", "mpi", "--json")
+    place = json.loads(done.stdout)["divergence"]
+    assert (done.returncode, place["rank"], place["layer"]) == (1, 1, 1)
+
+
+def test_mpiexecs_own_failure_is_not_a_fault_of_the_graph(built, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'GRAPHBUILDER_LIFELINES' in os.environ: os._exit(1)"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = command("verify", built("llama", ring=2), "--launcher", "mpi", env=env)
+    assert done.returncode == 2 and "could not start" in done.stderr
+
+
+def test_large_buffers_go_in_pieces():
+    done = under_mpiexec(3, IN_PIECES)
+    assert done.returncode == 0, done.stderr
+
+
+def test_ranks_that_are_bound_to_cores_use_them_all(built):
+    done = under_mpiexec(2, BOUND, built("llama", tp=2))
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--launcher", "mpi"]], ids=["threads", "mpi"])
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"SLURM_PTY_PORT": "4", "PMIX_RANK": "0", "PMIX_NAMESPACE": "x"}],
+    ids=["bare", "srun --pty"],
+)
+def test_a_slurm_shell_is_not_a_rank(talker, variables, flags):
+    env = os.environ | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"} | variables
+    assert succeeds("run", talker, "--prompt", "w1", "--max-new-tokens", 2, *flags, env=env).startswith("w")
+
+
+def test_the_launcher_of_another_mpi_is_named(talker):
+    """Each library is given what the other one's launcher would set."""
+    theirs = (
+        {"PMIX_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"} if IS_MPICH else {"PMI_RANK": "0", "PMI_SIZE": "2"}
+    )
+    advice = "pip uninstall mpich" if IS_MPICH else "use that library's own mpiexec"
+    refuses("run", talker, "--prompt", "w1", env=os.environ | theirs, saying=advice)
+
+
+@pytest.mark.parametrize("reference", ["works", "sleeps"])
+def test_verify_waits_for_a_reference_only_while_it_works(built, reference):
+    done = under_mpiexec(2, SLOW_REFERENCE, built("llama", tp=2), reference)
+    stalled = "rank 1 waited 3 s for rank 0 in waiting for the reference" in done.stderr
+    assert (done.returncode != 0, stalled) == (reference == "sleeps",) * 2, done.stderr
+
+
+def test_a_rank_that_stalls_before_mpi_starts_ends_the_job(talker):
+    words = [*GRAPHBUILDER, "run", talker, "--prompt", "w1", "--launcher", "mpi", "--timeout", "3"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as job:
+        while not (second := ranks_of(job).get(1)):
+            assert job.poll() is None
+        second.suspend()
+        try:
+            _, errors = job.communicate(timeout=60)
+            assert psutil.wait_procs([second], timeout=10)[1] == [] or second.status() == psutil.STATUS_ZOMBIE
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                second.kill()
+    assert job.returncode == 2 and "rank 0 waited 3 s for the other ranks to start MPI" in errors
 
 
 def test_bench(built):
@@ -112,7 +236,7 @@ def test_the_wrong_number_of_processes_is_said_once(built):
         built("llama", tp=3),
         "--prompt",
         "x",
-        launcher=[MPIEXEC, "-n", 2],
+        launcher=mpiexec(2),
         saying="has 3 ranks, but MPI started 2",
     )
     assert done.stderr.count("error") == 1
@@ -165,7 +289,7 @@ def talking(folder, *flags, launcher=(), env=None):
     try:
         assert job.stdout.read(20), job.stderr.read()
         family = psutil.Process(job.pid).children(recursive=True)
-        yield job, {int(p.environ()["PMI_RANK"]): p for p in family if "PMI_RANK" in p.environ()}
+        yield job, ranks_of(job)
         _, alive = psutil.wait_procs(family, timeout=10)
         assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     finally:
@@ -240,7 +364,7 @@ def two_hosts():
                 ip("netns", "delete", name)
 
 
-def test_two_hosts_over_tcp_and_a_cut_link(talker, two_hosts, tmp_path):
+def test_two_hosts_over_tcp_and_a_cut_link(talker, built, two_hosts, tmp_path):
     (first, second), cut_link = two_hosts
     # Stands in for ssh: it enters the host's namespace and runs the command there.
     shell = tmp_path / "enter"
@@ -257,11 +381,13 @@ def test_two_hosts_over_tcp_and_a_cut_link(talker, two_hosts, tmp_path):
         "UCX_TLS": "tcp,self",
         "UCX_NET_DEVICES": "wire",
     }
+    settings |= {"OMPI_MCA_plm_rsh_agent": str(shell), "PRTE_MCA_plm_ssh_agent": str(shell)}
     there = {"launcher": ["ip", "netns", "exec", first], "env": os.environ | settings}
     hosts = ["--hosts", "10.77.0.1,10.77.0.2"]
 
     short = ["run", talker, "--prompt", "w1", "--max-new-tokens", 8]
     assert succeeds(*short, "--launcher", "mpi", *hosts, **there) == command(*short).stdout
+    assert "OK" in succeeds("verify", built("llama", tp=3), "--launcher", "mpi", *hosts, **there)
     with talking(talker, *hosts, "--timeout", 8, **there) as (job, ranks):
         assert len({Path(f"/proc/{process.pid}/ns/net").readlink() for process in ranks.values()}) == 2
         cut_link()

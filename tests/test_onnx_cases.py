@@ -11,7 +11,8 @@ from onnx.backend.test.case import node as node_cases
 
 import graphbuilder as gb
 from graphbuilder import ops
-from graphbuilder.runtime.execution.devices import HOST, Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import HOST
 
 STAGES = ["scaled", "capped", "masked", "probabilities"]
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import graphbuilder as gb
-from graphbuilder.runtime.execution.devices import Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
 from tests import tiny
 from tests.test_families import label
 

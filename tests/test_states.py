@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.execution.devices import Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
 from graphbuilder.runtime.execution.program import Binding
 from tests import tiny
 from tests.test_families import label

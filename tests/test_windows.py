@@ -36,6 +36,11 @@ def test_long_rows_match_transformers(checkpoint, built, family, options):
             assert tiny.relative_error(logits, tiny.logits(checkpoint(family)[1], row)) < 1e-4
 
 
+def test_long_rows_on_the_route_of_a_gpu(checkpoint, built, monkeypatch):
+    monkeypatch.setattr("graphbuilder.runtime.engine.gains_without_query_lengths", lambda *_: True)
+    test_long_rows_match_transformers(checkpoint, built, "gpt_oss", {})
+
+
 def test_only_the_layers_without_a_window_grow(built):
     with gb.load(built("gemma3_text", **LONG), threads=1) as model:
         short, long = model.start(), model.start()

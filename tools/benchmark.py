@@ -20,7 +20,7 @@ from graphbuilder.core.errors import OptionError
 from graphbuilder.runtime.answer import Answer, Generation
 from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
-from graphbuilder.runtime.execution.devices import Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
 from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.execution.protos import attributes, read_model
 from graphbuilder.runtime.execution.sessions import Settings

@@ -14,9 +14,9 @@ from typer import Option
 
 import graphbuilder as gb
 from graphbuilder.core.errors import Error, OptionError
-from graphbuilder.tools import flags, launcher
+from graphbuilder.tools import flags, launcher, mpi_job
+from graphbuilder.tools.launcher import FAULT, REFUSAL
 
-FAULT, REFUSAL = 1, 2
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -166,7 +166,7 @@ def run(
     prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
     if bool(prompts) == (source is not None) or (source is None) != (output is None):
         raise OptionError("give either --prompt, or both --input and --output")
-    comm = launcher.communicator(how, folder, hosts)
+    comm = launcher.communicator(how, folder, hosts, timeout)
     speaks = comm is None or comm.Get_rank() == 0
     options = Generation(
         max_new_tokens=max_new_tokens,
@@ -245,7 +245,7 @@ def serve(
 
     if api_key == "":
         raise OptionError("--api-key is empty")
-    comm = launcher.communicator(how, folder, hosts, drains=True)
+    comm = launcher.communicator(how, folder, hosts, timeout, drains=True)
     limits = Limits(max_batch, max_queue, cache_memory << 20)
     with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
         server.serve(model, folder.resolve().name, server.Address(host, port, api_key), limits)
@@ -280,7 +280,7 @@ def verify(
 
     if html:
         files.check_output(html)
-    comm = launcher.communicator(how, path, hosts)
+    comm = launcher.communicator(how, path, hosts, timeout)
     report = gb.verify(
         path,
         source=source,
@@ -297,7 +297,7 @@ def verify(
         if html:
             page.write_page(html, path, report)
         print(report.to_json()) if as_json else display.show_report(report)
-    raise launcher.Finished(0 if report.ok else FAULT)
+    raise launcher.verdict(report.ok)
 
 
 @app.command()
@@ -330,7 +330,7 @@ def bench(
     """Measure a build's speed and memory, and where its time goes."""
     from graphbuilder.tools import benchmark, display
 
-    comm = launcher.communicator(how, folder, hosts)
+    comm = launcher.communicator(how, folder, hosts, timeout)
     work = benchmark.Workload(prompt_tokens, new_tokens, batch, repeats)
     figures = benchmark.measure(folder, work, device=device, threads=threads, comm=comm, timeout=timeout)
     if comm is None or comm.Get_rank() == 0:
@@ -342,7 +342,7 @@ def demo() -> None:
     """Build, run and verify a ChatGLM2 attention layer on two ranks, with no download."""
     from graphbuilder.tools.demo import run_demo
 
-    raise launcher.Finished(0 if run_demo() else FAULT)
+    raise launcher.verdict(run_demo())
 
 
 def _exit_status() -> int:
@@ -381,5 +381,5 @@ def main() -> None:
             f"graphbuilder or one of its libraries failed: {type(error).__name__}: {error}\n"
             "Set GRAPHBUILDER_DEBUG=1 to see where this came from."
         )
-        launcher.report_failure(str(error) if isinstance(error, Error) else unexpected)
+        mpi_job.report_failure(str(error) if isinstance(error, Error) else unexpected)
         sys.exit(REFUSAL)

@@ -8,22 +8,21 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import threading
-import time
+from collections import Counter
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from graphbuilder.core.errors import OptionError, RankError
-from graphbuilder.tools.terminal import printable
+from graphbuilder.tools import mpi_job
 
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
-# A folder of pipes, one a rank. Each rank holds its own open, so the launcher sees which dies first.
-_LIFELINES = "GRAPHBUILDER_LIFELINES"
+FAULT, REFUSAL = 1, 2
+# mpiexec exits with 1 when it fails itself, so our ranks say "verify found a fault" with this.
+_FAULT_OF_RANKS = 71
+# Unlike MPICH, Open MPI passes to other hosts only the variables that it is told to.
+_PASSED_ON = ("GRAPHBUILDER_", "HF_", "ORT_", "PYTHONPATH", "LD_LIBRARY_PATH")
 _GRACE_SECONDS, _CLEANUP_SECONDS = 3, 10
-_INSTALL = 'MPI needs mpi4py and an MPI library; pip install "graphbuilder[mpi]" brings both'
 
 
 class Finished(BaseException):
@@ -36,21 +35,30 @@ class Finished(BaseException):
         self.status = status
 
 
-def communicator(launcher: str | None, folder: Path, hosts: str | None, *, drains: bool = False) -> Any:
+def verdict(ok: bool) -> Finished:
+    return Finished(0 if ok else _FAULT_OF_RANKS if mpi_job.LIFELINES in os.environ else FAULT)
+
+
+def communicator(
+    launcher: str | None, folder: Path, hosts: str | None, timeout: float, *, drains: bool = False
+) -> Any:
     """None for threads, and MPI's world in a process that MPI started. Otherwise it launches, and exits.
 
     In a job that `drains`, a SIGTERM goes on to rank 0, and the job ends in its own time.
     """
-    sizes = [os.environ[name] for name in _SIZE_VARIABLES if name in os.environ]
-    among_others = sizes[:1] not in ([], ["1"])
-    if launcher == "threads" or (launcher is None and not among_others):
+    size = mpi_job.stated_size()
+    if launcher == "threads" or (launcher is None and size in (None, 1)):
         if hosts:
             raise OptionError("--hosts needs --launcher mpi")
         return None
     if find_spec("mpi4py") is None:
-        raise OptionError(_INSTALL)
-    if among_others or any(name in os.environ for name in _RANK_VARIABLES):
-        return _join()
+        raise OptionError(mpi_job.INSTALL)
+    if size is not None:
+        return mpi_job.join(timeout)
+    if mpi_job.LIFELINES in os.environ:
+        raise RankError(
+            "mpiexec did not tell this process its rank; start the command under your own launcher"
+        )
 
     from graphbuilder.folder.access import open_build
     from graphbuilder.folder.reading import build_holding
@@ -58,63 +66,43 @@ def communicator(launcher: str | None, folder: Path, hosts: str | None, *, drain
     raise Finished(_launch(len(open_build(build_holding(folder) or folder).ranks), hosts, drains))
 
 
-def report_failure(message: str) -> None:
-    """Says it once if every rank failed. A rank that failed alone names itself and ends the job."""
-    mpi, message = sys.modules.get("mpi4py.MPI"), printable(message)
-    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
-        print(f"error: {message}", file=sys.stderr)
-        return
-    world, deadline = mpi.COMM_WORLD, time.monotonic() + _GRACE_SECONDS
-    everyone = world.Ibarrier()
-    while not everyone.Test():
-        if time.monotonic() > deadline:
-            from graphbuilder.runtime.ranks.mpi import end_job
-
-            end_job(world, f"rank {world.Get_rank()}: {message}")
-        time.sleep(0.01)
-    if world.Get_rank() == 0:
-        print(f"error: {message}", file=sys.stderr, flush=True)
-
-
-def _join() -> Any:
-    # Python cannot raise KeyboardInterrupt inside a blocking MPI call.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError):
-        raise OptionError(_INSTALL) from None
-    lifeline = Path(os.environ.get(_LIFELINES, os.devnull), str(MPI.COMM_WORLD.Get_rank()))
-    if lifeline.is_fifo():
-        os.open(lifeline, os.O_WRONLY | os.O_NONBLOCK)
-    if _LIFELINES in os.environ and MPI.COMM_WORLD.Get_rank() == 0:
-        threading.Thread(target=_obey_launcher, name="launcher", daemon=True).start()
-    return MPI.COMM_WORLD
-
-
-def _obey_launcher() -> None:
-    """mpiexec passes our launcher's pipe on as rank 0's input, on any host.
-
-    It closes if the launcher is killed.
-    """
-    while os.read(0, 1):
-        os.kill(os.getpid(), signal.SIGTERM)
-    os._exit(2)
-
-
-def _launch(ranks: int, hosts: str | None, drains: bool) -> int:
+def _mpiexec(ranks: int, hosts: str | None, env: dict[str, str]) -> list[str]:
     # The environment's own comes first: it belongs to the MPI library that mpi4py will load.
     mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
     if mpiexec is None:
-        raise OptionError(f"there is no mpiexec on the path. {_INSTALL}")
-    command = [mpiexec, "-n", str(ranks), *(["-host", hosts] if hosts else [])]
-    command += [sys.executable, "-m", "graphbuilder", *sys.argv[1:]]
+        raise OptionError(f"there is no mpiexec on the path. {mpi_job.INSTALL}")
+    version = subprocess.run([mpiexec, "--version"], capture_output=True, stdin=subprocess.DEVNULL).stdout
+    if b"Open MPI" not in version and b"OpenRTE" not in version:
+        return [mpiexec, "-n", str(ranks), *(["-host", hosts] if hosts else [])]
+    # Left alone, Open MPI gives a rank one core, and refuses more ranks than there are cores or hosts.
+    options = ["--bind-to", "none", "--oversubscribe"]
+    options += [word for name in env if name.startswith(_PASSED_ON) for word in ("-x", name)]
+    if hosts and ":" not in hosts:
+        names = hosts.split(",")
+        slots = Counter(names[rank % len(names)] for rank in range(ranks))
+        hosts, options = ",".join(f"{name}:{n}" for name, n in slots.items()), [*options, "--map-by", "node"]
+    return [mpiexec, "-n", str(ranks), *(["--host", hosts] if hosts else []), *options]
+
+
+def _environment(lifelines: str) -> dict[str, str]:
+    """Without the variables that make an interactive Slurm shell look like a rank of another job."""
+    stale = ("PMI_", "PMIX_") if {"PMI_RANK", "PMIX_RANK"} & os.environ.keys() else ()
+    kept = {
+        name: value for name, value in os.environ.items() if "_MCA_" in name or not name.startswith(stale)
+    }
+    return kept | {mpi_job.LIFELINES: lifelines}
+
+
+def _launch(ranks: int, hosts: str | None, drains: bool) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as pipes:
         lifelines = {}
         for rank in range(ranks):
             os.mkfifo(Path(pipes, str(rank)))
             lifelines[os.open(Path(pipes, str(rank)), os.O_RDONLY | os.O_NONBLOCK)] = rank
-        job = subprocess.Popen(command, stdin=subprocess.PIPE, env={**os.environ, _LIFELINES: pipes})
+        env = _environment(pipes)
+        command = [*_mpiexec(ranks, hosts, env), sys.executable, "-m", "graphbuilder", *sys.argv[1:]]
+        job = subprocess.Popen(command, stdin=subprocess.PIPE, env=env)
         if drains:
             signal.signal(signal.SIGTERM, lambda *_: _ask_to_stop(job))
         try:
@@ -126,8 +114,8 @@ def _launch(ranks: int, hosts: str | None, drains: bool) -> int:
             ) from None
         finally:
             _stop(job)
-    if status in (0, 1, 2):
-        return status
+    if status in (0, _FAULT_OF_RANKS, REFUSAL):
+        return FAULT if status == _FAULT_OF_RANKS else status
     who = "a rank" if first_gone is None else f"rank {first_gone}"
     raise RankError(f"{who} died or could not start, so the job was ended (mpiexec gave status {status})")
 

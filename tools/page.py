@@ -27,6 +27,7 @@ _NAMES = {
     "AllGather": "all-gather",
     "AllToAll": "all-to-all",
     "ShiftStart": "pass K and V",
+    "RingStart": "pass K and V",
 }
 # The powers of ten that the plot can show. Anything worse is drawn at the top.
 _FLOOR, _CEILING = -9, 1

@@ -1,9 +1,10 @@
 """Using the processor's cores."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -11,8 +12,18 @@ T = TypeVar("T")
 _MOST_THREADS = 16
 
 
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(allowed_cores())
+
+
+def fair_share(own: set[int], everyones: Sequence[set[int]]) -> int:
+    """How many of its `own` cores a process should use, if each is split among all that may use it."""
+    users = Counter(core for cores in everyones for core in cores)
+    return max(1, int(sum(Fraction(1, users[core]) for core in own)))
 
 
 def on_all_cores(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:

@@ -143,7 +143,7 @@ def ring_count(length: Index, member: Index | int, ring: int) -> Index:
     return count
 
 
-def ring_position(slot: Index, member: int, ring: int) -> Index:
+def ring_position(slot: Index, member: Index | int, ring: int) -> Index:
     """The position of the token in `member`'s `slot`."""
     position: Index = slot * ring + member + (slot - slot // 2 * 2) * (ring - 1 - 2 * member)
     return position

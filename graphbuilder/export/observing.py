@@ -16,7 +16,8 @@ from graphbuilder.core.storage import with_storage
 from graphbuilder.core.weights import Floats
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.models import Definition
-from graphbuilder.runtime.execution.devices import HOST, Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.execution.protos import read_model
 from graphbuilder.runtime.execution.sessions import Settings

@@ -37,7 +37,9 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         files[name] = FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
     features = {feature for graph in traced for feature in graph.features}
-    has_group_query = any(node.op_type == "GroupQueryAttention" for node in with_bodies(traced[0].nodes))
+    has_group_query = any(
+        node.op_type == "GroupQueryAttention" for graph in traced for node in with_bodies(graph.nodes)
+    )
     manifest = Manifest(
         model=model.name,
         source=model.origin,

@@ -18,7 +18,8 @@ from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, ring_count,
 from graphbuilder.core.signature import Role
 from graphbuilder.runtime.caches import Caches
 from graphbuilder.runtime.engine import Engine
-from graphbuilder.runtime.execution.devices import HOST, Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.ranks.joining import together
 from graphbuilder.runtime.step import BoundStep, Inputs
 from graphbuilder.runtime.windows import Windows
@@ -28,6 +29,7 @@ CHUNK = 512
 # A windowed cache has room for a whole step, so where every cache is windowed, steps are shorter.
 _LEAST_WINDOWED_CHUNK = 128
 _SPARE_SLOTS, _MOST_EXPECTED = 64, 1024
+_SAME_FOR_ALL_ROWS = (Role.HEAD_MASK,)
 
 
 class Batch:
@@ -122,12 +124,14 @@ class Batch:
         self.reserve(max(map(add, self.lengths, counts)) - longest, longest)
         while start < longest:
             # A short row's padding must not run past the rotary table.
-            width = min(longest - start, self._signature.max_length + PADDING_SLACK - max(self.lengths))
-            if len(counts) == 1 or self.engine.manifest.batched_chunks:
-                width = min(width, self._chunk)
-            elif any(self.lengths):
-                width = 1
-            yield start, width, [min(max(count - start, 0), width) for count in counts]
+            room = self._signature.max_length + PADDING_SLACK - max(self.lengths)
+            width = min(longest - start, room, self._chunk)
+            filled = [min(max(count - start, 0), width) for count in counts]
+            if self._takes_all_rows(width):
+                yield start, width, filled
+            else:
+                for row in np.flatnonzero(filled).tolist():
+                    yield start, filled[row], [count * (other == row) for other, count in enumerate(filled)]
             start += width
 
     def step(self, given: Inputs, counts: Sequence[int], width: int, shapes: object = None) -> BoundStep:
@@ -135,33 +139,45 @@ class Batch:
 
         `shapes` stands for any other sizes in `given`.
         """
-        longest, programs = max(self.lengths), self.engine.programs
         if not self._unused_slots_are_finite:
             for caches in self.caches:
                 caches.clear_after(self.lengths, "self")
                 caches.clear_after(self.windows.held(self.lengths), "window")
             self._unused_slots_are_finite = True
+        past, fed, row = self.lengths, counts, None
+        if not self._takes_all_rows(width):
+            row = list(counts).index(width)
+            past, fed = [past[row]], [width]
+            given = {role: x if role in _SAME_FOR_ALL_ROWS else x[row : row + 1] for role, x in given.items()}
+        elif width == 1 and not self.engine.batched_chunks:
+            # An idle row's padding passes for a token, which its next step writes over.
+            fed = [1] * len(counts)
+        longest = max(past)
         self.reserve(longest, width)
         self.slide_windows(width)
+        evicted = self.windows.evicted if row is None else [self.windows.evicted[row]]
         inputs = {
             **given,
-            Role.LENGTHS: counts,
-            Role.PAST_LENGTHS: self.lengths,
-            Role.EVICTED: self.windows.evicted,
+            Role.LENGTHS: fed,
+            Role.PAST_LENGTHS: past,
+            Role.EVICTED: evicted,
             Role.TOTAL_LENGTH: [longest + width],
         }
         # Steps of one token come in long runs, so they keep their buffers.
         reusable_for = ("decode", shapes) if width == 1 and longest else None
         if Role.ATTENTION_MASK in self.engine.manifest.inputs:
-            inputs |= self._growing_inputs(counts, width)
+            inputs |= _growing_inputs(past, fed, width)
             reusable_for = None
-        elif reusable_for and programs[0].captures:
+        elif reusable_for and self.engine.programs[0].captures:
             # A captured graph keeps the value that it was captured with, so that must cover every step.
             inputs[Role.TOTAL_LENGTH] = [self.capacity]
 
         if self.last_step is None or reusable_for is None or reusable_for != self._reusable_for:
             self.last_step = None
-            self.last_step = BoundStep(self.engine, self.caches, inputs, reusable=reusable_for is not None)
+            if reusable_for:
+                self.last_step = BoundStep.for_decode(self.engine, self.caches, inputs)
+            else:
+                self.last_step = BoundStep(self.engine, self.caches, inputs, row=row)
             self._reusable_for = reusable_for
         self.last_step.run(inputs)
         if self._signature.causal:
@@ -175,7 +191,7 @@ class Batch:
             return
         # A long row stays whole even if the ones that are fed now are short.
         needed = max(needed, self._ring_slots(max(self.lengths)))
-        capacity = needed + max(self._spare_slots(needed), self._expected)
+        capacity = self._with_room_to_spare(needed, self._expected)
         capacity = max(needed, min(capacity, self._signature.max_length + PADDING_SLACK))
         # Until every cache has the new size, none counts as having any: a failure makes the next step try
         # again.
@@ -196,7 +212,7 @@ class Batch:
         dropped = windows.evictable(self.lengths) if evict else [0] * len(self.lengths)
         windows = replace(windows, evicted=list(map(add, windows.evicted, dropped)))
         needed = self._slots_needed(max(windows.held(self.lengths)), width)
-        windows, self.last_step = replace(windows, capacity=needed + self._spare_slots(needed)), None
+        windows, self.last_step = replace(windows, capacity=self._with_room_to_spare(needed)), None
         self._before_eviction = self._before_eviction or [
             caches.buffers_of("window") for caches in self.caches
         ]
@@ -228,15 +244,27 @@ class Batch:
             return past + width
         return self._ring_slots(past) + tokens_per_rank(width, self._mesh) * self._mesh.ulysses
 
-    def _spare_slots(self, needed: int) -> int:
-        """On the CPU some kernels read the spare slots too. On a GPU it is growing that is slow."""
-        return _SPARE_SLOTS + (needed // 16 if self.engine.programs[0].device == HOST else needed)
+    def _takes_all_rows(self, width: int) -> bool:
+        """Otherwise rows go one at a time.
+
+        To the kernel, a step with a windowed cache is never a first one.
+        """
+        if self.engine.batched_chunks or width == 1 or len(self.lengths) == 1:
+            return True
+        return not (any(self.lengths) or self.windows.size)
+
+    def _with_room_to_spare(self, needed: int, expected: int = 0) -> int:
+        """On the CPU some kernels read the spare slots too. On a GPU, few sizes mean few captured graphs."""
+        if self.engine.programs[0].device == HOST:
+            return needed + max(_SPARE_SLOTS + needed // 16, expected)
+        return 1 << (needed + max(_SPARE_SLOTS, expected) - 1).bit_length()
 
     def _ring_slots(self, length: int) -> int:
         """The most of so many tokens that any one rank holds."""
         return max(ring_count(length, member, self._mesh.ring) for member in {0, self._mesh.ring - 1})
 
-    def _growing_inputs(self, counts: Sequence[int], width: int) -> Inputs:
-        past, new = np.array([self.lengths, counts], np.int64)[..., None]
-        mask = np.concatenate([np.arange(past.max()) < past, np.arange(width) < new], axis=1)
-        return {Role.ATTENTION_MASK: mask, Role.POSITION_IDS: past + np.arange(width)}
+
+def _growing_inputs(lengths: Sequence[int], counts: Sequence[int], width: int) -> Inputs:
+    past, new = np.array([lengths, counts], np.int64)[..., None]
+    mask = np.concatenate([np.arange(past.max()) < past, np.arange(width) < new], axis=1)
+    return {Role.ATTENTION_MASK: mask, Role.POSITION_IDS: past + np.arange(width)}

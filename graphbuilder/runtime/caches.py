@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.dtypes import UINT8
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.sharding import ring_count, ring_position
 from graphbuilder.core.signature import CacheEntry, Pool
 from graphbuilder.folder.manifest import Manifest
-from graphbuilder.runtime.execution.devices import HOST, Buffer
+from graphbuilder.runtime.execution import cudart
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.execution.program import Program
 
 MAX_CACHE_BYTES = 1 << 40
-_ALLOCATION_BYTES = 1 << 27
+_ALLOCATION_BYTES, _ALIGNMENT = 1 << 27, 256
 
 
 class Caches:
@@ -27,7 +28,7 @@ class Caches:
         self.entries = manifest.ranks[program.rank].caches
         self.mesh = manifest.options.mesh(program.rank)
         self.buffers: dict[str, Buffer] = {}
-        self._device, self._dtypes, self._rows = program.device, program.input_dtypes, rows
+        self.rows, self._dtypes, self._allocate = rows, program.input_dtypes, program.cache_memory
         self.resize(context_length, "cross")
 
     def resize(self, capacity: int, pool: Pool = "self", dropped: Sequence[int] = ()) -> None:
@@ -59,9 +60,8 @@ class Caches:
         """Some kernels read the unused slots, where a NaN would outlive any mask."""
         ends = [ring_count(length, self.mesh.index("ring"), self.mesh.ring) for length in lengths]
         for name in self._names(pool):
-            with self.editing(name) as held:
-                for row, end in enumerate(ends):
-                    held[row, :, end:] = 0
+            for row, end in enumerate(ends):
+                _clear_slots(self.buffers[name].row(row), end)
 
     def buffers_of(self, pool: Pool) -> dict[str, Buffer]:
         pairs = (pair for entry in self.entries if entry.pool == pool for pair in entry.names())
@@ -70,19 +70,16 @@ class Caches:
     def copy_rows(self, sources: Sequence[tuple["Caches", int]]) -> None:
         """Fills each row from a row of other caches."""
         for name in self._names("self", "window", "cross"):
-            arrays = {caches: caches.buffers[name].read() for caches, _ in sources if name in caches.buffers}
-            with self.editing(name) as held:
-                for row, (caches, other_row) in enumerate(sources):
-                    if caches in arrays:
-                        kept = arrays[caches][other_row, :, : held.shape[2]]
-                        held[row, :, : kept.shape[1]] = kept
+            for row, (caches, other_row) in enumerate(sources):
+                if name in caches.buffers:
+                    _copy_slots(self.buffers[name].row(row), caches.buffers[name].row(other_row))
 
     @contextmanager
     def editing(self, name: str) -> Iterator[NDArray[Any]]:
         """The cache's memory itself, or a copy that goes back to the GPU."""
         array = self.buffers[name].read()
         yield array
-        if self._device != HOST:
+        if self.buffers[name].device != HOST:
             self.buffers[name].write(array)
 
     def _names(self, *pools: Pool) -> list[str]:
@@ -91,16 +88,49 @@ class Caches:
 
     def _bytes(self, entry: CacheEntry, capacity: int) -> int:
         itemsize: int = self._dtypes[entry.names()[0][0]].itemsize
-        return self._rows * entry.heads * capacity * sum(entry.sizes.values()) * itemsize
+        return self.rows * entry.heads * capacity * sum(entry.sizes.values()) * itemsize
 
     def _resize_together(self, entries: Sequence[CacheEntry], capacity: int, dropped: Sequence[int]) -> None:
-        memory = Buffer.zeros(HOST, UINT8, (sum(self._bytes(entry, capacity) for entry in entries),)).read()
+        layout, size = [], 0
         for entry in entries:
-            for (name, output), size in zip(entry.names(), entry.sizes.values(), strict=True):
-                shape, dtype = (self._rows, entry.heads, capacity, size), self._dtypes[name]
-                own, memory = np.split(memory, [math.prod(shape) * dtype.itemsize])
-                resized = own.view(dtype).reshape(shape)
-                for row, old in enumerate(self.buffers[name].read() if name in self.buffers else ()):
-                    kept = old[:, dropped[row] // self.mesh.ring if dropped else 0 :][:, :capacity]
-                    resized[row, :, : kept.shape[1]] = kept
-                self.buffers.update(dict.fromkeys((name, output), Buffer.holding(self._device, resized)))
+            for names, width in zip(entry.names(), entry.sizes.values(), strict=True):
+                shape, dtype = (self.rows, entry.heads, capacity, width), self._dtypes[names[0]]
+                layout.append((names, size, dtype, shape))
+                size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        memory = self._allocate(size)
+        for names, offset, dtype, shape in layout:
+            resized, old = memory.part(offset, dtype, shape), self.buffers.get(names[0])
+            if old and any(dropped):
+                for row, tokens in enumerate(dropped):
+                    _copy_slots(resized.row(row), old.row(row), tokens // self.mesh.ring)
+            elif old:
+                _copy_slots(resized, old)
+            self.buffers.update(dict.fromkeys(names, resized))
+
+
+def _copy_slots(target: Buffer, source: Buffer, first: int = 0) -> None:
+    """Fills the target's first slots from the source's `first` on, as far as both go."""
+    rows, heads, capacity, width = target.shape
+    count, slot = min(source.shape[2] - first, capacity), width * target.dtype.itemsize
+    if count <= 0:
+        return
+    if target.device == HOST:
+        target.read()[:, :, :count] = source.read()[:, :, first : first + count]
+        return
+    cudart.copy_strided(
+        target.device.index,
+        *(target.pointer, capacity * slot),
+        *(source.pointer + first * slot, source.shape[2] * slot),
+        count * slot,
+        rows * heads,
+    )
+
+
+def _clear_slots(cache: Buffer, first: int) -> None:
+    rows, heads, capacity, width = cache.shape
+    slot = width * cache.dtype.itemsize
+    if cache.device == HOST:
+        cache.read()[:, :, first:] = 0
+    elif first < capacity:
+        start, size = cache.pointer + first * slot, (capacity - first) * slot
+        cudart.zero_strided(cache.device.index, start, capacity * slot, size, rows * heads)

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.dtypes import BFLOAT16
 from graphbuilder.core.errors import DeviceError, InputError, OptionError
 from graphbuilder.core.target import Version
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.reading import check_size
 from graphbuilder.runtime.execution.devices import HOST, choose_device
+from graphbuilder.runtime.execution.fast_kernels import drop_query_lengths, gains_without_query_lengths
 from graphbuilder.runtime.execution.program import Program
 from graphbuilder.runtime.execution.protos import dtype_of, read_model
 from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.execution.sharing import Sessions
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.runtime.ranks.joining import together
 
@@ -43,9 +45,16 @@ class Engine:
                 "upgrade it, or build again with --runtime"
             )
         self.manifest, self.world, self.check_finite = manifest, world, check_finite
-        self.threads = threads or (0 if world.host_ranks == 1 else max(1, usable_cores() // world.host_ranks))
+        self.threads = threads or world.cores_per_rank or 0
         options = manifest.options
         can_capture = (options.target, options.cache, options.ranks, profile) == ("cuda", "static", 1, None)
+        without_query_lengths = gains_without_query_lengths(manifest, device)
+        # Whether several rows can each add several tokens to a filled cache in one step.
+        self.batched_chunks = manifest.batched_chunks and not without_query_lengths
+        # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
+        self.captured_steps: dict[object, Any] = {}
+        data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
+        sessions = Sessions()
 
         def load(local: int) -> Program:
             communicator = world.communicators[local]
@@ -55,6 +64,8 @@ class Engine:
             model = read_model(folder / entry.graph)
             if rewrite:
                 rewrite(communicator.rank, model)
+            if without_query_lengths:
+                drop_query_lengths(model)
             if (
                 place == HOST
                 and options.dtype == "bf16"
@@ -63,10 +74,16 @@ class Engine:
                 raise DeviceError(
                     "a bf16 build needs --device cuda: onnxruntime has no bf16 kernels for the CPU"
                 )
-            settings = Settings(place, self.threads, can_capture and place != HOST, profile)
-            return Program(model, folder / entry.graph, settings, communicator)
+            has_twins = place == HOST and data_files.count(entry.data) > 1
+            settings = Settings(place, self.threads, can_capture and place != HOST, profile, has_twins)
+            return Program(model, folder / entry.graph, settings, communicator, sessions)
 
-        self._programs = together(world, "loading", lambda: list(map(load, range(len(world.communicators)))))
+        def load_all() -> list[Program]:
+            programs = list(map(load, range(len(world.communicators))))
+            sessions.open()
+            return programs
+
+        self._programs = together(world, "loading", load_all)
 
     @property
     def programs(self) -> list[Program]:
@@ -75,4 +92,4 @@ class Engine:
         return self._programs
 
     def unload(self) -> None:
-        self._programs = []
+        self._programs, self.captured_steps = [], {}

@@ -66,7 +66,7 @@ class VectorRows(Rows):
                     y[row, columns][:count] = output[row, :count]
                     if scores is not None:
                         probabilities[row, :, columns][:, :count, :keys] = scores[row, :, :count, :keys]
-                if signature.context_is_cached:
+                if signature.context_is_cached and (all(batch.lengths) or not signature.causal):
                     context = context | {Role.CONTEXT: context[Role.CONTEXT][:, :0]}
             batch.check_finite(y)
             self._context = context

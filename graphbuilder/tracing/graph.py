@@ -1,5 +1,6 @@
 """The graph under construction. Ops find it through `current_graph` or their operands."""
 
+import hashlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -155,10 +156,12 @@ class Graph:
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = INT64) -> Tensor:
         array = np.array(values, as_dtype(dtype))
-        if array.nbytes > _INLINE_BYTES:
-            kind = ir.DataType.from_numpy(array.dtype)
-            return self.store(Stored(self._fresh("constant"), kind, array.shape, lambda: [array]))
         key = (array.dtype, array.shape, array.tobytes())
+        if array.nbytes > _INLINE_BYTES:
+            # Named by its content, since ranks that share a data file store each name once.
+            number = int.from_bytes(hashlib.sha256(repr(key[:2]).encode() + key[2]).digest()[:8])
+            kind = ir.DataType.from_numpy(array.dtype)
+            return self.store(Stored(f"/constant_{number}", kind, array.shape, lambda: [array]))
         if key not in self._constants:
             tensor = self._constants[key] = self._tensor(self._fresh("constant"), array.dtype, array.shape)
             tensor.value.const_value = ir.tensor(array)

@@ -1,5 +1,6 @@
 """What the checks share: the subject, its source, and results that several of them need."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from graphbuilder.verification.weight_errors import Judged, as_stored, judge
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 0.25
+# The processor time, in one heartbeat, that tells work from a stall.
+_BUSY_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,8 @@ class Examination:
     def on_first_process(self, work: Callable[[], T]) -> T:
         """Every process gets the result.
 
-        The first keeps answering meanwhile, so slow work is not taken for a stall.
+        The first keeps answering while it computes, so the others' deadline catches a stall but not slow
+        work.
         """
         if self.world.processes == 1:
             return work()
@@ -168,7 +172,7 @@ class Examination:
         if is_first := self.world.communicators[0].rank == 0:
             Thread(target=_settle, args=(outcome, work), daemon=True).start()
         while True:
-            done = is_first and bool(wait([outcome], _HEARTBEAT_SECONDS).done)
+            done = is_first and _is_done_after_progress(outcome)
             message = (
                 (outcome.exception(), None if outcome.exception() else outcome.result()) if done else None
             )
@@ -193,6 +197,16 @@ class Examination:
                 "the first process needs every rank's files to read a quantized build's weights"
             )
         return as_stored(self.source.weights, self.judged_weights)
+
+
+def _is_done_after_progress(outcome: "Future[T]") -> bool:
+    """It returns only once the work has ended, or has been seen to use the processor."""
+    while True:
+        before = time.process_time()
+        if wait([outcome], _HEARTBEAT_SECONDS).done:
+            return True
+        if time.process_time() - before > _BUSY_SECONDS:
+            return False
 
 
 def _settle(outcome: "Future[T]", work: Callable[[], T]) -> None:

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import FLOATS, PRECISIONS
 from graphbuilder.core.errors import InputError, summary
-from graphbuilder.runtime.execution.devices import Buffer, choose_device
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import choose_device
 from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.execution.protos import read_model
 from graphbuilder.runtime.execution.sessions import Settings

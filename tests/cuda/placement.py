@@ -8,7 +8,7 @@ import onnx
 import onnxruntime as ort
 
 from graphbuilder.runtime.execution.protos import all_nodes, read_model
-from graphbuilder.runtime.execution.segments import cut
+from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
 
 # What onnxruntime keeps on the host by design. Spelled out here, so that the runtime's own list is checked.
 ON_SHAPES = {"Add", "Cast", "Concat", "Div", "Equal", "Gather", "Mul"}
@@ -19,9 +19,10 @@ def misplaced(path):
     """Over all segments of one rank's graph."""
     model = read_model(path)
     parts = cut(model, [value.name for value in model.graph.output])
-    return sum(
-        (_misplaced(part, path.parent) for part in parts if isinstance(part, onnx.ModelProto)), Counter()
-    )
+    segments = [part for part in parts if isinstance(part, onnx.ModelProto)]
+    for segment in segments if len(parts) > 1 else ():
+        make_inputs(segment, {tensor.name for tensor in movable_weights(model.graph)})
+    return sum((_misplaced(segment, path.parent) for segment in segments), Counter())
 
 
 def _misplaced(model, folder):

@@ -7,6 +7,8 @@ Node placement, shape checks, IO binding and graph capture are real. Every compu
 It needs Linux on x86-64, gcc and nm, and keeps its own onnxruntime-gpu in ~/.cache.
 """
 
+import ctypes
+import gc
 import hashlib
 import os
 import re
@@ -29,34 +31,54 @@ _DESCRIBE = "".join(
     for offset, value in table.items()
 )
 _LOOK_UP = "".join(f"which == {key} ? {value} : " for key, value in ATTRIBUTES.items())
+_ALLOCATE = "*out = aligned_alloc(512, (n | 511) + 1);"
 # A pattern of names, their parameters, and what they do before they succeed. All others only succeed.
 BEHAVIOURS = [
     ("cudaGetDeviceProperties", "char *card", f'memset(card, 0, 700); strcpy(card, "stand-in"); {_DESCRIBE}'),
     ("cudaDeviceGetAttribute", "int *out, int which", f"*out = {_LOOK_UP}1024;"),
-    ("cudaGetDeviceCount|cudaOccupancyMaxActiveBlocks.*", "int *out", "*out = 1;"),
+    ("cudaGetDeviceCount", "int *out", '*out = getenv("STANDIN_SECOND_GPU") ? 2 : 1;'),
+    ("cudaOccupancyMaxActiveBlocks.*", "int *out", "*out = 1;"),
     ("cudaGetDevice", "int *out", "*out = 0;"),
     ("cuda(Runtime|Driver)GetVersion", "int *out", "*out = 13000;"),
     ("cudaStreamIsCapturing", "void *stream, int *out", "*out = 0;"),
     ("cudaMemGetInfo", "size_t *spare, size_t *all", f"*spare = *all = {SIZE_PROPERTIES[288]};"),
+    ("cudaMallocHost|cudaHostAlloc", "void **out, size_t n", _ALLOCATE),
+    ("cudaFreeHost", "void *memory", "free(memory);"),
+    ("cudaMalloc", "void **out, size_t n", f"{_ALLOCATE} COUNT(bytes, malloc_usable_size(*out));"),
+    ("cudaFree", "void *memory", "COUNT(bytes, -malloc_usable_size(memory)); free(memory);"),
+    ("cudaMemset", "void *to, int value, size_t n", "memset(to, value, n);"),
     (
-        "cudaMalloc|cudaMallocHost|cudaHostAlloc",
-        "void **out, size_t n",
-        "*out = aligned_alloc(512, (n | 511) + 1);",
+        "cudaMemset2DAsync",
+        "char *to, size_t stride, int value, size_t n, size_t runs",
+        "for (; runs--; to += stride) memset(to, value, n);",
     ),
-    ("cudaFree|cudaFreeHost", "void *memory", "free(memory);"),
+    (
+        "cudaMemcpy2DAsync",
+        "char *to, size_t to_stride, char *from, size_t stride, size_t n, size_t runs",
+        "for (; runs--; to += to_stride, from += stride) memmove(to, from, n);",
+    ),
+    ("cublasCreate_v2", "long *handle", "*handle = 4096; COUNT(handles, 1);"),
+    ("cublasDestroy_v2", "void", "COUNT(handles, -1);"),
     ("cudaMemcpy|cudaMemcpyAsync", "void *to, void *from, size_t n", "memmove(to, from, n);"),
-    ("cuda(Stream|Event)Create.*|cublas(Lt)?Create(_v2)?|cudnnCreate", "long *handle", "*handle = 4096;"),
+    ("cuda(Stream|Event)Create.*|cublasLtCreate|cudnnCreate", "long *handle", "*handle = 4096;"),
     ("cudaStreamEndCapture", "void *stream, long *graph", "*graph = 4096;"),
-    ("cudaGraphInstantiate.*", "long *runnable", "*runnable = 4096;"),
+    ("cudaGraphInstantiate.*", "long *runnable", "*runnable = 4096; COUNT(graphs, 1);"),
+    ("cudaGraphExecDestroy", "void", "COUNT(graphs, -1);"),
     # Hopper's matmuls ask for a function of the driver's, which need only succeed too.
     (
         "cudaGetDriverEntryPointByVersion",
         "char *name, void **function, int version, long flags, int *status",
         "*function = succeed; if (status) *status = 0;",
     ),
-    # So that tests can see that a graph was captured and replayed.
-    ("cudaGraphLaunch", "void", "standin_launches++;"),
+    ("cudaGraphLaunch", "void", "COUNT(launches, 1);"),
 ]
+
+
+def count(what):
+    """Inside the command: graph launches so far, or the bytes, graphs or cuBLAS handles that are held now."""
+    gc.collect()
+    library = ctypes.CDLL("libcublas.so.13" if what == "handles" else "libcudart.so.13")
+    return ctypes.c_long.in_dll(library, f"standin_{what}").value
 
 
 def define(name):
@@ -80,7 +102,9 @@ def install(home):
             [
                 "#include <stdlib.h>",
                 "#include <string.h>",
-                "long standin_launches;",
+                "#include <malloc.h>",
+                "long standin_launches, standin_bytes, standin_graphs, standin_handles;",
+                "#define COUNT(what, n) __sync_fetch_and_add(&standin_##what, n)",
                 "static long succeed(void) { return 0; }",
                 *map(define, names),
             ]

@@ -1,7 +1,5 @@
 """The CUDA path without a GPU: where nodes are placed, and that steps complete. The numbers mean nothing."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
@@ -9,6 +7,7 @@ import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
 from tests import tiny
 from tests.cuda.placement import misplaced
+from tests.cuda.standin import count
 from tests.test_families import label
 from tests.test_mods import mask_mod, score_mod
 from tests.test_mpi import under_mpiexec
@@ -32,10 +31,6 @@ with gb.load(sys.argv[1], device="cuda", comm=MPI.COMM_WORLD, check_finite=False
     for rows in ([[1, 2, 3]], [[4]], [[5]]):
         assert state.feed(rows).shape == (1, 101)
 """
-
-
-def graph_launches():
-    return ctypes.c_long.in_dll(ctypes.CDLL("libcudart.so.13"), "standin_launches").value
 
 
 def assert_placed_and_runs(folder):
@@ -100,19 +95,19 @@ def test_mesh(built, tmp_path, mesh, options):
 @pytest.mark.parametrize("options", PRECISIONS, ids=label)
 def test_decode_is_captured_and_replayed_across_growths_of_the_cache(built, options):
     with gb.load(built("llama", target="cuda", **options), device="cuda", check_finite=False) as model:
-        before, state = graph_launches(), model.start()
+        before, state = count("launches"), model.start()
         state.feed([[1, 2, 3]])
-        assert graph_launches() == before
+        assert count("launches") == before
         for _ in range(200):
             state.feed([[1]])
-        assert graph_launches() - before >= 195
+        assert count("launches") - before >= 195
         assert {buffer.device.kind for buffer in state._rows.batch.caches[0].buffers.values()} == {"cuda"}
         with pytest.raises(gb.Error, match="cache is full"):
             state.feed([[1] * 54])
 
 
 def test_greedy_generation_fetches_only_the_token(built, monkeypatch):
-    from graphbuilder.runtime.execution.devices import Buffer
+    from graphbuilder.runtime.execution.buffers import Buffer
 
     fetched, read = [], Buffer.read
     monkeypatch.setattr(

@@ -1,21 +1,29 @@
 """Carries out the collective nodes of a rank's graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
-from graphbuilder.core.dtypes import DType
+from graphbuilder.core.dtypes import INT64, DType
 from graphbuilder.core.errors import DamageError
-from graphbuilder.runtime.execution.devices import HOST, Buffer
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.execution.protos import attributes, dtype_of, shape_of
 from graphbuilder.runtime.ranks.communicator import Communicator, Transfer
 
 Call = Callable[[], object]
-_OPS = ("AllReduce", "AllGather", "AllToAll", "Send", "Recv", "ShiftStart", "ShiftWait")
+# How many inputs and outputs each has.
+_OPS = {
+    **dict.fromkeys(
+        ("AllReduce", "AllGather", "AllToAll", "Recv", "ShiftStart", "ShiftWait", "RingEnd"), (1, 1)
+    ),
+    "Send": (1, 0),
+    "RingStart": (2, 3),
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +33,8 @@ class Collective:
     op: str
     label: str
     rank: int
-    input: str
-    output: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
     dtype: DType
     shape: tuple[int | str, ...]
     group: tuple[int, ...]
@@ -38,15 +46,19 @@ class Collective:
         options, output = attributes(node), [*node.output, ""][0]
         moved = output if node.op_type in ("Recv", "ShiftWait") else [*node.input, ""][0]
         group = (rank, options["peer"]) if "peer" in options else tuple(options.get("group", [rank]))
-        if node.op_type not in _OPS or len(node.input) != 1 or moved not in types or rank not in group:
+        if (
+            _OPS.get(node.op_type) != (len(node.input), len(node.output))
+            or moved not in types
+            or rank not in group
+        ):
             raise DamageError(f"the node '{node.name}' is not a collective of rank {rank}")
         scope = node.name.rpartition("/")[0]
         return Collective(
             node.op_type,
             f"{node.op_type} in {scope}" if scope else node.op_type,
             rank,
-            node.input[0],
-            output,
+            tuple(node.input),
+            tuple(node.output),
             dtype_of(types[moved]),
             shape_of(types[moved]),
             group,
@@ -66,18 +78,19 @@ class Collective:
             case "AllToAll":
                 kept = self.send_sizes[self.group.index(self.rank)]
                 return operand_bytes - operand_bytes * kept // sum(self.send_sizes)
-            case "AllGather":
+            case "AllGather" | "RingStart":
                 return others * operand_bytes
         return operand_bytes if self.op in ("Send", "ShiftStart") else 0
 
 
 def prepare(node: Collective, values: dict[str, Any], communicator: Communicator) -> Call:
     """Puts the node's result, not yet filled, into `values`. The call fills it, as often as it is made."""
+    output = node.outputs[0] if node.outputs else ""
     if node.op == "ShiftWait":
-        started: tuple[Buffer, Call] = values[node.input]
-        values[node.output], wait = started
+        started: tuple[Buffer, Call] = values[node.inputs[0]]
+        values[output], wait = started
         return wait
-    x: Buffer = values[node.input]
+    x: Buffer = values[node.inputs[0]]
     y = Buffer.zeros(x.device, node.dtype, _result_shape(node, x.shape))
     staged = x.device != HOST and not communicator.takes_device_buffers
     source, target = (Buffer.zeros(HOST, b.dtype, b.shape) for b in (x, y)) if staged else (x, y)
@@ -85,7 +98,7 @@ def prepare(node: Collective, values: dict[str, Any], communicator: Communicator
     send, receive, label, group = source.flat(element), target.flat(element), node.label, node.group
     if node.op == "AllReduce" and not staged:
         # Twice a layer in every decode step, so nothing stands in between.
-        values[node.output] = y
+        values[output] = y
         return partial(communicator.all_reduce, label, group, send, receive)
     row = x.nbytes // max(sum(node.send_sizes), 1)
     send_sizes, receive_sizes = (
@@ -118,8 +131,41 @@ def prepare(node: Collective, values: dict[str, Any], communicator: Communicator
         start()
         finish()
 
-    values[node.output] = (y, finish) if node.op == "ShiftStart" else y
+    values[output] = (y, finish) if node.op == "ShiftStart" else y
     return start if node.op == "ShiftStart" else whole
+
+
+def prepare_ring(
+    start: Collective, end: Collective, body: Call, values: dict[str, Any], communicator: Communicator
+) -> Call:
+    """The same for a ring.
+
+    `body` reads the outputs of `start` from `values`, and fills the input of `end`.
+    """
+    own, initial = (values[name] for name in start.inputs)
+    held, so_far = (Buffer.zeros(x.device, x.dtype, x.shape) for x in (own, initial))
+    member = Buffer.zeros(own.device, INT64, (1,))
+    values.update(zip((*start.outputs, *end.outputs), (held, member, so_far, so_far), strict=True))
+    shifting: dict[str, Any] = {"held": held}
+    shift = replace(start, op="ShiftStart", inputs=("held",), outputs=("arriving",))
+    pass_on = prepare(shift, shifting, communicator)
+    arrived, wait = shifting["arriving"]
+    members, me = len(start.group), start.group.index(start.rank)
+
+    def go_round() -> None:
+        held.copy_from(own)
+        so_far.copy_from(initial)
+        for turn in range(members):
+            if travels := turn < members - 1:
+                pass_on()
+            member.write((me - turn) % members)
+            body()
+            so_far.copy_from(values[end.inputs[0]])
+            if travels:
+                wait()
+                held.copy_from(arrived)
+
+    return go_round
 
 
 def _result_shape(node: Collective, shape: tuple[int, ...]) -> tuple[int, ...]:

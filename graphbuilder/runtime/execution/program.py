@@ -1,9 +1,8 @@
-"""One rank's graph as sessions with collectives between them."""
+"""Runs one rank's graph: its segments on onnxruntime, and the collectives between them."""
 
 import warnings
-import weakref
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -12,64 +11,117 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from graphbuilder.core.dtypes import UINT8
 from graphbuilder.core.errors import DamageError, summary
-from graphbuilder.runtime.execution.collectives import Call, Collective, prepare
-from graphbuilder.runtime.execution.devices import Buffer
+from graphbuilder.runtime.execution.buffers import Buffer, RecycledMemory
+from graphbuilder.runtime.execution.collectives import Call, Collective, prepare, prepare_ring
+from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, value_types
-from graphbuilder.runtime.execution.segments import cut
-from graphbuilder.runtime.execution.sessions import Settings, open_session
+from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.execution.sharing import Sessions, SharedSession
 from graphbuilder.runtime.ranks.communicator import Communicator
 
 _graph_ids = count(1)
 _NO_CAPTURE = -1
 
 
+@dataclass(frozen=True)
 class _Segment:
-    def __init__(self, model: onnx.ModelProto, path: Path, settings: Settings, *, one_of_many: bool) -> None:
-        self.session = open_session(model, path, settings, one_of_many=one_of_many)
-        self.inputs = [value.name for value in model.graph.input]
-        self.outputs = [value.name for value in model.graph.output]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    shared: SharedSession
+
+
+@dataclass(frozen=True)
+class _Ring:
+    """A segment that runs once for each member of a ring."""
+
+    start: Collective
+    body: _Segment
+    end: Collective
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*self.start.inputs, *(name for name in self.body.inputs if name not in self.start.outputs)]
+
+    @property
+    def own_values(self) -> list[str]:
+        return [*self.start.outputs, *self.end.inputs]
 
 
 class Program:
-    """`path` is the file that `model` came from, beside which its weights lie."""
+    """`path` is the file that `model` came from, beside which its weights lie.
+
+    With `sessions`, it is ready once the caller has opened those.
+    """
 
     def __init__(
-        self, model: onnx.ModelProto, path: Path, settings: Settings, communicator: Communicator
+        self,
+        model: onnx.ModelProto,
+        path: Path,
+        settings: Settings,
+        communicator: Communicator,
+        sessions: Sessions | None = None,
     ) -> None:
         types = value_types(model.graph)
         self.rank, self.device, self.communicator = communicator.rank, settings.device, communicator
         self.bytes_sent = 0
         self.input_dtypes = {value.name: dtype_of(value) for value in model.graph.input}
         outputs = [value.name for value in model.graph.output]
-        parts = cut(model, outputs)
+        pieces = cut(model, outputs, indices_first=settings.has_twins)
         has_control_flow = any(node.op_type in ("If", "Scan", "Loop") for node in all_nodes(model.graph.node))
-        self.captures = settings.capture and len(parts) == 1 and not has_control_flow
+        self.captures = settings.capture and len(pieces) == 1 and not has_control_flow
         self.uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
-        settings = replace(settings, capture=self.captures)
-        self.parts = [
-            Collective.parse(part, self.rank, types)
-            if isinstance(part, onnx.NodeProto)
-            else _Segment(part, path, settings, one_of_many=len(parts) > 1)
-            for part in parts
-        ]
-        self.last_use = {name: part for part in self.parts for name in _operands(part) if name not in outputs}
+        self._recycled = RecycledMemory(self.device)
+        settings = replace(settings, capture=self.captures, one_of_many=len(pieces) > 1)
+        opener = sessions or Sessions()
+        movable = movable_weights(model.graph) if settings.one_of_many and self.device != HOST else []
+        # Those that its segments take as inputs.
+        self.weights: dict[str, Buffer] = {
+            tensor.name: opener.upload(tensor, path, self.device) for tensor in movable
+        }
+
+        def parse(piece: onnx.ModelProto | onnx.NodeProto) -> _Segment | Collective:
+            if isinstance(piece, onnx.NodeProto):
+                return Collective.parse(piece, self.rank, types)
+            make_inputs(piece, self.weights)
+            given, made = ([value.name for value in each] for each in (piece.graph.input, piece.graph.output))
+            return _Segment(given, made, opener.ask_for(piece, path, settings, self.rank))
+
+        flat = list(map(parse, pieces))
+        self._segments = [part for part in flat if isinstance(part, _Segment)]
+        self.parts = list(_with_rings(flat))
+        self.last_use = {name: part for part in self.parts for name in _touched(part) if name not in outputs}
+        if sessions is None:
+            opener.open()
 
     @property
     def sessions(self) -> list[Any]:
-        return [part.session for part in self.parts if isinstance(part, _Segment)]
+        return [segment.shared.session for segment in self._segments]
+
+    def cache_memory(self, nbytes: int) -> Buffer:
+        """It holds zeros."""
+        return (
+            self._recycled.zeros(nbytes)
+            if self.captures
+            else Buffer.lasting_zeros(self.device, UINT8, (nbytes,))
+        )
 
 
 class Binding:
     """A program tied to buffers: its inputs, and any outputs that must be written to a given place.
 
     The first run allocates the other `values`. A `reusable` binding keeps them all, so that later runs
-    allocate and bind nothing. Any other frees each as soon as it can, and runs once.
+    allocate and bind nothing, and may be `captured` as a CUDA graph. Any other frees each as soon as it can,
+    and runs once.
     """
 
-    def __init__(self, program: Program, buffers: Mapping[str, Buffer], *, reusable: bool) -> None:
-        self.values: dict[str, Any] = dict(buffers)
-        self._program, self._reusable = program, reusable
+    def __init__(
+        self, program: Program, buffers: Mapping[str, Buffer], *, reusable: bool, captured: bool = False
+    ) -> None:
+        self.values: dict[str, Any] = {**program.weights, **buffers}
+        self._program, self._reusable, self._captured = program, reusable, captured
         self._calls: list[Call] = []
         self._bytes_sent = 0
 
@@ -85,44 +137,67 @@ class Binding:
         """The shapes of a part's results are known only once it has run."""
         program, values, calls = self._program, self.values, []
         for part in program.parts:
-            if missing := [name for name in _operands(part) if name not in values]:
+            if missing := [name for name in part.inputs if name not in values]:
                 raise DamageError(f"rank {program.rank}'s graph needs '{missing[0]}', which nothing gives it")
-            if isinstance(part, _Segment):
-                call = self._run_segment(part)
-            else:
-                call = prepare(part, values, program.communicator)
-                call()
-                self._bytes_sent += (
-                    0 if part.op == "ShiftWait" else part.bytes_sent(values[part.input].nbytes)
-                )
+            call = self._run_segment(part) if isinstance(part, _Segment) else self._communicate(part)
             if self._reusable:
                 calls.append(call)
                 continue
-            for name in _operands(part):
+            for name in _touched(part):
                 if program.last_use.get(name) is part:
-                    del values[name]
+                    values.pop(name, None)
         return calls
 
     def _run_segment(self, segment: _Segment) -> Call:
-        program, session, values = self._program, segment.session, self.values
-        binding = session.io_binding()
-        for name in segment.inputs:
-            values[name].bind(binding.bind_input, name)
-        for name in segment.outputs:
-            if name in values:
-                values[name].bind(binding.bind_output, name)
-            else:
-                binding.bind_output(name, program.device.kind, program.device.index)
-        session.run_with_iobinding(binding, program.uncaptured)
-        # The binding keeps what was allocated, and writes to it again on every later run.
-        for name, value in zip(segment.outputs, binding.get_outputs(), strict=True):
-            if name not in values:
-                values[name] = Buffer.adopt(program.device, value)
-        if not (self._reusable and program.captures):
-            return partial(session.run_with_iobinding, binding, program.uncaptured)
-        graph_id = next(_graph_ids)
-        weakref.finalize(self, session.release_captured_graph, graph_id).atexit = False
-        return partial(_run_captured, program, session, binding, _capturing(graph_id))
+        program, session = self._program, segment.shared.session
+        binding = _run_and_bind(program, segment, self.values)
+        if self._captured:
+            return partial(_run_captured, program, session, binding, _capturing(next(_graph_ids)))
+        return partial(session.run_with_iobinding, binding, program.uncaptured)
+
+    def _communicate(self, part: Collective | _Ring) -> Call:
+        program, values = self._program, self.values
+        if isinstance(part, Collective):
+            node, call = part, prepare(part, values, program.communicator)
+        else:
+            node, body = part.start, _repeatable(program, part.body, values)
+            call = prepare_ring(part.start, part.end, body, values, program.communicator)
+        call()
+        if node.op != "ShiftWait":
+            self._bytes_sent += node.bytes_sent(values[node.inputs[0]].nbytes)
+        return call
+
+
+def _run_and_bind(program: Program, segment: _Segment, values: dict[str, Any]) -> Any:
+    """Adds the segment's results to `values`. The IOBinding writes to the same places on every later run."""
+    shared = segment.shared
+    binding = shared.session.io_binding()
+    for name, own_name in zip(segment.inputs, shared.inputs, strict=True):
+        values[name].bind(binding.bind_input, own_name)
+    for name, own_name in zip(segment.outputs, shared.outputs, strict=True):
+        if name in values:
+            values[name].bind(binding.bind_output, own_name)
+        else:
+            binding.bind_output(own_name, program.device.kind, program.device.index)
+    shared.session.run_with_iobinding(binding, program.uncaptured)
+    for name, value in zip(segment.outputs, binding.get_outputs(), strict=True):
+        if name not in values:
+            values[name] = Buffer.adopt(program.device, value)
+    return binding
+
+
+def _repeatable(program: Program, segment: _Segment, values: dict[str, Any]) -> Call:
+    """It binds the segment on its first call."""
+    binding = None
+
+    def run() -> None:
+        nonlocal binding
+        if binding is None:
+            binding = _run_and_bind(program, segment, values)
+        else:
+            segment.shared.session.run_with_iobinding(binding)
+
+    return run
 
 
 def _run_captured(program: Program, session: Any, binding: Any, options: Any) -> None:
@@ -143,5 +218,18 @@ def _capturing(graph_id: int) -> Any:
     return options
 
 
-def _operands(part: _Segment | Collective) -> list[str]:
-    return part.inputs if isinstance(part, _Segment) else [part.input]
+def _with_rings(parts: Sequence[_Segment | Collective]) -> Iterator[_Segment | Collective | _Ring]:
+    rest = iter(parts)
+    for part in rest:
+        if isinstance(part, _Segment) or part.op not in ("RingStart", "RingEnd"):
+            yield part
+            continue
+        match part, next(rest, None), next(rest, None):
+            case Collective(op="RingStart"), _Segment() as body, Collective(op="RingEnd") as end:
+                yield _Ring(part, body, end)
+            case _:
+                raise DamageError(f"rank {part.rank}'s {part.label} does not enclose one run of plain nodes")
+
+
+def _touched(part: _Segment | Collective | _Ring) -> Sequence[str]:
+    return [*part.inputs, *part.own_values] if isinstance(part, _Ring) else part.inputs

@@ -37,12 +37,19 @@ def data_files(model: onnx.ModelProto) -> dict[str, int]:
     tensors += [attribute.t for node in all_nodes(model.graph.node) for attribute in node.attribute]
     sizes: dict[str, int] = {}
     for tensor in tensors:
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        if "location" in place:
-            end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
-            name = place["location"].replace("\0", "")
-            sizes[name] = max(end, sizes.get(name, 0))
+        if place := external_place(tensor):
+            name, offset, size = place
+            sizes[name] = max(offset + size, sizes.get(name, 0))
     return sizes
+
+
+def external_place(tensor: onnx.TensorProto) -> tuple[str, int, int] | None:
+    """The file that the tensor lies in, and its offset and length there."""
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    if "location" not in place:
+        return None
+    offset, size = (int(place[key]) if place.get(key, "").isdecimal() else 0 for key in ("offset", "length"))
+    return place["location"].replace("\0", ""), offset, size
 
 
 def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -1,6 +1,6 @@
 """Cuts a rank's graph at its collectives, since stock onnxruntime has none."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import groupby
 
 import onnx
@@ -10,14 +10,24 @@ from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.runtime.execution.protos import all_nodes, value_types
 
 _INDEX_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
+# Their CUDA kernels may repack constant weights for speed.
+_REPACKING = ("MatMulNBits", "MoE", "QMoE")
 
 
-def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> list[onnx.ModelProto | onnx.NodeProto]:
-    """Plain models and the collectives between them, in order, which together give `outputs`."""
+def cut(
+    model: onnx.ModelProto, outputs: Sequence[str], *, indices_first: bool = False
+) -> list[onnx.ModelProto | onnx.NodeProto]:
+    """Plain models and the collectives between them, in order, which together give `outputs`.
+
+    With `indices_first`, a first model works out the sizes and positions. Ranks that differ only in their
+    tokens then have the later ones in common.
+    """
     graph, types = model.graph, value_types(model.graph)
     nodes = list(graph.node)
     pinned = {*outputs, *(name for node in nodes if node.domain == COLLECTIVES for name in node.input)}
-    cloned = _index_arithmetic(graph, types, pinned)
+    first = _index_arithmetic(graph, types, set(), any_shape=False) if indices_first else set()
+    # Each segment repeats these. Passed along instead, a size would be moved to the GPU and back.
+    cloned = _index_arithmetic(graph, types, pinned, any_shape=True) - first
     maker = {name: i for i in cloned for name in nodes[i].output}
     constants = {tensor.name: tensor for tensor in graph.initializer}
     given = {*(value.name for value in graph.input), *(name for node in nodes for name in node.output)}
@@ -25,8 +35,8 @@ def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> list[onnx.ModelProto 
     # Backwards, so that each part knows which of its results later ones need.
     parts: list[onnx.ModelProto | onnx.NodeProto] = []
     needed = set(outputs)
-    order = [i for i in reversed(range(len(nodes))) if i not in cloned]
-    for is_collective, run in groupby(order, lambda i: nodes[i].domain == COLLECTIVES):
+    order = sorted(set(range(len(nodes))) - cloned, key=lambda i: (i in first, -i))
+    for (_, is_collective), run in groupby(order, lambda i: (i in first, nodes[i].domain == COLLECTIVES)):
         members = set(run)
         if is_collective:
             parts += [nodes[i] for i in sorted(members, reverse=True)]
@@ -60,20 +70,38 @@ def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> list[onnx.ModelProto 
     return parts[::-1]
 
 
-def _index_arithmetic(
-    graph: onnx.GraphProto, types: dict[str, onnx.ValueInfoProto], pinned: set[str]
-) -> set[int]:
-    """The nodes that only work out sizes and positions from the inputs.
+def movable_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """Those that gain nothing from being constants on a GPU. As inputs, they let layers share a session."""
+    constants = {"", *(tensor.name for tensor in graph.initializer)}
+    staying = {
+        name
+        for node in all_nodes(graph.node)
+        if node.op_type in _REPACKING or constants.issuperset(node.input)
+        for name in node.input
+    }
+    return [tensor for tensor in graph.initializer if tensor.external_data and tensor.name not in staying]
 
-    Each segment that needs one repeats it. Passed along instead, a size would be moved to the GPU and back.
-    """
+
+def make_inputs(segment: onnx.ModelProto, names: Container[str]) -> None:
+    """Of these initializers."""
+    graph = segment.graph
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name in names:
+            tensor = graph.initializer.pop(index)
+            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+
+
+def _index_arithmetic(
+    graph: onnx.GraphProto, types: dict[str, onnx.ValueInfoProto], pinned: set[str], *, any_shape: bool
+) -> set[int]:
+    """The nodes that only work out sizes and positions, from the inputs or from `any_shape` of a tensor."""
     known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
     found = set()
     for i, node in enumerate(graph.node):
         integral = all(
             name in types and types[name].type.tensor_type.elem_type in _INDEX_TYPES for name in node.output
         )
-        from_inputs = node.op_type == "Shape" or known.issuperset(_operands(node))
+        from_inputs = (any_shape and node.op_type == "Shape") or known.issuperset(_operands(node))
         if integral and from_inputs and node.domain != COLLECTIVES and pinned.isdisjoint(node.output):
             found.add(i)
             known.update(node.output)

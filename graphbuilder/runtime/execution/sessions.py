@@ -2,6 +2,8 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -31,7 +33,7 @@ SHAPE_ARITHMETIC = frozenset(
         "Where",
     }
 )
-_FATAL_ONLY = 4
+_WARNINGS, _ERRORS, _FATAL_ONLY = 2, 3, 4
 # Nothing else in our graphs calls cuDNN.
 _NEEDS_CUDNN = {"BiasSoftmaxFusion"}
 
@@ -45,10 +47,19 @@ class Settings:
     capture: bool = False
     # A folder for onnxruntime's profiles.
     profile: Path | None = None
+    # Other ranks in this process have the same weights.
+    has_twins: bool = False
+    # It is one of a rank's several segments.
+    one_of_many: bool = False
 
 
-def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_of_many: bool = False) -> Any:
-    """`path` is the file that `model` came from, beside which its data lies."""
+def open_session(
+    model: onnx.ModelProto, path: Path, settings: Settings, given: Mapping[str, Any] | None = None
+) -> Any:
+    """`path` is the file that `model` came from, beside which its data lies.
+
+    The OrtValues in `given` stand in for the initializers of those names, and must outlive the session.
+    """
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
     options.log_severity_level = _FATAL_ONLY
@@ -56,9 +67,11 @@ def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_
     entries: dict[str, str | bytes] = {
         "session.model_external_initializers_file_folder_path": os.fsencode(path.parent.absolute())
     }
-    if one_of_many:
+    for name, tensor in (given or {}).items():
+        options.add_initializer(name, tensor)
+    if settings.one_of_many:
         # Sessions that take turns should neither spin against each other nor each keep their peak memory.
-        _register_shared_arena()
+        _register_shared_arena(settings.device)
         entries |= {"session.force_spinning_stop": "1", "session.use_env_allocators": "1"}
     if settings.profile:
         options.enable_profiling = True
@@ -66,15 +79,26 @@ def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_
     providers: list[Any] = ["CPUExecutionProvider"]
     if settings.device != HOST:
         entries["session.record_ep_graph_assignment_info"] = "1"
-        cuda = {"device_id": settings.device.index, "use_tf32": 0, "enable_cuda_graph": int(settings.capture)}
-        providers = [(CUDA_PROVIDER, cuda)]
+        # In the arena, the weights would be rounded up to a power of two.
+        entries["session.use_device_allocator_for_initializers"] = "1"
+        cuda = {"use_tf32": 0, "enable_cuda_graph": int(settings.capture)}
+        # One stream, and so one set of cuBLAS handles, for loading and for running.
+        cuda["use_ep_level_unified_stream"] = 1
+        providers = [
+            (CUDA_PROVIDER, cuda | ({"device_id": settings.device.index} if settings.device.index else {}))
+        ]
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
 
     try:
-        session = ort.InferenceSession(
-            model.SerializeToString(), options, providers, enable_fallback=0, disabled_optimizers=_NEEDS_CUDNN
-        )
+        with _without_plugin_warning(settings.device):
+            session = ort.InferenceSession(
+                model.SerializeToString(),
+                options,
+                providers,
+                enable_fallback=0,
+                disabled_optimizers=_NEEDS_CUDNN,
+            )
     except (MemoryError, *PROGRAMMING_ERRORS):
         raise
     except Exception as error:  # onnxruntime's errors share no base class
@@ -85,6 +109,22 @@ def open_session(model: onnx.ModelProto, path: Path, settings: Settings, *, one_
     if settings.device != HOST:
         _check_placement(session, path)
     return session
+
+
+@contextmanager
+def _without_plugin_warning(device: Device) -> Iterator[None]:
+    """Given a device_id, onnxruntime warns on the whole process's log that no plugin has that device.
+
+    That log's level cannot be read, so it is left alone for the first GPU, which needs no device_id.
+    """
+    if not device.index:
+        yield
+        return
+    ort.set_default_logger_severity(_ERRORS)
+    try:
+        yield
+    finally:
+        ort.set_default_logger_severity(_WARNINGS)
 
 
 def _check_placement(session: Any, path: Path) -> None:
@@ -105,7 +145,9 @@ def _check_placement(session: Any, path: Path) -> None:
 
 
 @cache
-def _register_shared_arena() -> None:
+def _register_shared_arena(device: Device) -> None:
     """Only sessions that ask for it use it, so other code in the process is not affected."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+    name, provider = ("Cpu", "CPUExecutionProvider") if device == HOST else ("Cuda", CUDA_PROVIDER)
+    arena = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = ort.OrtMemoryInfo(name, arena, device.index, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator_v2(provider, memory, {}, ort.OrtArenaCfg({}))

@@ -71,8 +71,8 @@ class World(Protocol):
         """How many earlier processes of the job are on this host."""
 
     @property
-    def host_ranks(self) -> int:
-        """How many ranks of the job share this host."""
+    def cores_per_rank(self) -> int | None:
+        """A fair share for each rank that runs here. None if one has the whole host to itself."""
 
     def exchange(self, label: str, value: T) -> list[T]:
         """Every process's `value`, in order. It is for small Python objects, never tensors."""

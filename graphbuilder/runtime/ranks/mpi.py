@@ -11,17 +11,20 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graphbuilder.core.cores import allowed_cores, fair_share
 from graphbuilder.core.errors import OptionError, summary
+from graphbuilder.core.sharding import consecutive
 from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
 
 T = TypeVar("T")
 _EXIT_STATUS, _ABORT_SECONDS = 2, 3
+# Before MPI 4, counts and offsets are 32-bit, so a larger buffer goes in pieces of so many items.
+_PIECE = 1 << 28
 # Variables by which each MPI is told to take device pointers. Ours overrules them.
 _CUDA_SWITCHES = (
     "GRAPHBUILDER_CUDA_AWARE_MPI",
@@ -52,14 +55,17 @@ class MPIWorld:
         self._everyone, self._timeout = tuple(range(self.size)), timeout
         self._waiting: tuple[str, Sequence[int], float] | None = None
         self._groups: dict[Group, Any] = {}
-        self._closed = threading.Event()
+        self._closed, self._wait_for_all = threading.Event(), MPI.Request.Waitall
         self._comm: Any = comm
         threading.Thread(target=self._watch, name="MPI deadline", daemon=True).start()
         # A copy of our own, so that our messages never meet the caller's.
         self._comm = self._call("start-up", self._everyone, comm.Dup)
         host = self._call("start-up", self._everyone, self._comm.Split_type, MPI.COMM_TYPE_SHARED)
         self.host_rank: int = host.Get_rank()
-        self.host_ranks: int = host.Get_size()
+        # The launcher may have bound each rank to cores of its own.
+        own = allowed_cores()
+        share = fair_share(own, self._call("start-up", self._everyone, host.allgather, own))
+        self.cores_per_rank = None if share == os.cpu_count() else share
         host.Free()
 
     def exchange(self, label: str, value: T) -> list[T]:
@@ -85,10 +91,18 @@ class MPIWorld:
         self._closed.set()
 
     def all_reduce(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
-        self._call(label, group, self._group(label, group).Allreduce, send, receive)
+        comm = self._group(label, group)
+        if send.size <= _PIECE:
+            self._call(label, group, comm.Allreduce, send, receive)
+            return
+        for pieces in zip(_pieces(send), _pieces(receive), strict=True):
+            self._call(label, group, comm.Allreduce, *pieces)
 
     def all_gather(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
-        self._call(label, group, self._group(label, group).Allgather, send, receive)
+        if receive.size <= _PIECE:
+            self._call(label, group, self._group(label, group).Allgather, send, receive)
+        else:
+            self._trade(label, group, [send] * len(group), _parts(receive, [send.size] * len(group)))
 
     def all_to_all(
         self,
@@ -99,19 +113,28 @@ class MPIWorld:
         receive: Buffer,
         receive_sizes: Sequence[int],
     ) -> None:
-        outgoing, incoming = (
-            [buffer, (list(sizes), list(accumulate(sizes[:-1], initial=0)))]
-            for buffer, sizes in ((send, send_sizes), (receive, receive_sizes))
-        )
-        self._call(label, group, self._group(label, group).Alltoallv, outgoing, incoming)
+        # Not Alltoallv: a rank cannot tell whether another's sizes are too large for it.
+        self._trade(label, group, _parts(send, send_sizes), _parts(receive, receive_sizes))
 
     def start_send(self, label: str, peer: int, buffer: Buffer) -> _Transfer:
-        request = self._call(label, [peer], self._comm.Isend, buffer, peer)
-        return _Transfer(partial(self._call, label, [peer], request.Wait))
+        return self._start(label, [peer], [(self._comm.Isend, buffer, peer)])
 
     def start_receive(self, label: str, peer: int, buffer: Buffer) -> _Transfer:
-        request = self._call(label, [peer], self._comm.Irecv, buffer, peer)
-        return _Transfer(partial(self._call, label, [peer], request.Wait))
+        return self._start(label, [peer], [(self._comm.Irecv, buffer, peer)])
+
+    def _trade(self, label: str, group: Group, outgoing: list[Buffer], incoming: list[Buffer]) -> None:
+        comm = self._group(label, group)
+        messages = [(comm.Irecv, part, member) for member, part in enumerate(incoming)]
+        messages += [(comm.Isend, part, member) for member, part in enumerate(outgoing)]
+        self._start(label, group, messages).wait()
+
+    def _start(self, label: str, peers: Sequence[int], messages: list[tuple[Any, Buffer, int]]) -> _Transfer:
+        requests = [
+            self._call(label, peers, start, piece, peer)
+            for start, buffer, peer in messages
+            for piece in _pieces(buffer)
+        ]
+        return _Transfer(partial(self._call, label, peers, self._wait_for_all, requests))
 
     def _group(self, label: str, group: Group) -> Any:
         """Made on first use, which involves only its members."""
@@ -133,6 +156,14 @@ class MPIWorld:
         while not self._closed.wait(min(self._timeout / 4, 1)):
             if (waiting := self._waiting) and time.monotonic() - waiting[2] > self._timeout:
                 end_job(self._comm, stall_message(self.rank, waiting[0], waiting[1], self._timeout))
+
+
+def _pieces(buffer: Buffer) -> list[Buffer]:
+    return [buffer[first : first + _PIECE] for first in range(0, buffer.size, _PIECE)]
+
+
+def _parts(buffer: Buffer, sizes: Sequence[int]) -> list[Buffer]:
+    return [buffer[part.start : part.stop] for part in consecutive(tuple(sizes))]
 
 
 def end_job(comm: Any, message: str) -> NoReturn:

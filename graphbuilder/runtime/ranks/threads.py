@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.errors import RankError, summary
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
@@ -48,7 +49,7 @@ class ThreadWorld:
 
     def __init__(self, size: int, timeout: float) -> None:
         self.communicators = [_Endpoint(self, rank) for rank in range(size)]
-        self.size = self.host_ranks = size
+        self.size, self.cores_per_rank = size, max(1, usable_cores() // size) if size > 1 else None
         self._timeout, self._process = timeout, os.getpid()
         self._changed = threading.Condition()
         self._round = _Round([])

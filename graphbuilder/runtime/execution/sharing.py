@@ -1,0 +1,126 @@
+"""Opens the sessions of a process's ranks together, so that none holds what another has already."""
+
+import hashlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from graphbuilder.core.errors import DamageError
+from graphbuilder.runtime.execution import cudart
+from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.execution.devices import HOST, Device
+from graphbuilder.runtime.execution.protos import all_graphs, dtype_of, external_place, shape_of
+from graphbuilder.runtime.execution.sessions import Settings, open_session
+
+
+@dataclass
+class SharedSession:
+    """`inputs` and `outputs` are the session's own names, which stand for each user's by their order."""
+
+    inputs: list[str]
+    outputs: list[str]
+    session: Any = None
+    ranks: set[int] = field(default_factory=set)
+    # A session does not keep the tensors that it was given alive.
+    given: dict[str, Any] = field(default_factory=dict)
+
+
+class Sessions:
+    """Ask for all of them, and then `open` them.
+
+    Each session keeps its own repacked weights on the CPU, and its own cuBLAS handles on a GPU, so equal
+    segments get one session. Each would upload its own tensors too, so any that several use is uploaded here.
+    """
+
+    def __init__(self) -> None:
+        self._wanted: dict[object, tuple[SharedSession, onnx.ModelProto, Path, Settings]] = {}
+        self._uploaded: dict[object, Buffer] = {}
+
+    def upload(self, tensor: onnx.TensorProto, path: Path, device: Device) -> Buffer:
+        """Once, however many ranks on that GPU ask for it."""
+        if (key := (device, external_place(tensor))) not in self._uploaded:
+            buffer = Buffer.lasting_zeros(
+                device, tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
+            )
+            _fill(device, buffer.pointer, buffer.nbytes, tensor, path)
+            self._uploaded[key] = buffer
+        return self._uploaded[key]
+
+    def ask_for(self, model: onnx.ModelProto, path: Path, settings: Settings, rank: int) -> SharedSession:
+        key: object = object()
+        if settings.one_of_many and not settings.profile:
+            # A GPU's session has one stream, so it serves one rank.
+            key = (settings, None if settings.device == HOST else rank, _structure(model.graph))
+        if key not in self._wanted:
+            given, made = (
+                [value.name for value in values] for values in (model.graph.input, model.graph.output)
+            )
+            self._wanted[key] = (SharedSession(given, made), model, path, settings)
+        shared = self._wanted[key][0]
+        shared.ranks.add(rank)
+        return shared
+
+    def open(self) -> None:
+        self._upload_common_tensors()
+        while self._wanted:
+            shared, model, path, settings = self._wanted.pop(next(iter(self._wanted)))
+            # Each rank that calls it brings one thread itself.
+            threads = settings.threads and (settings.threads - 1) * len(shared.ranks) + 1
+            shared.session = open_session(model, path, replace(settings, threads=threads), shared.given)
+
+    def _upload_common_tensors(self) -> None:
+        uses = [
+            (shared, tensor, path, (settings.device, place))
+            for shared, model, path, settings in self._wanted.values()
+            for tensor in model.graph.initializer
+            if settings.device != HOST and (place := external_place(tensor))
+        ]
+        counts, views = Counter(key for *_, key in uses), {}
+        for shared, tensor, path, key in uses:
+            if counts[key] > 1:
+                if key not in views:
+                    views[key] = _view_on(key[0], tensor, path)
+                shared.given[tensor.name] = views[key]
+
+
+def _view_on(device: Device, tensor: onnx.TensorProto, path: Path) -> Any:
+    """In place of an initializer, a session takes only an OrtValue that does not own its memory."""
+    value = ort.OrtValue.ortvalue_from_shape_and_type(
+        list(tensor.dims), tensor.data_type, device.kind, device.index
+    )
+    _fill(device, value.data_ptr(), value.tensor_size_in_bytes(), tensor, path)
+    return ort.OrtValue.from_dlpack(value)
+
+
+def _fill(device: Device, pointer: int, room: int, tensor: onnx.TensorProto, path: Path) -> None:
+    """From the tensor's file, which lies beside `path`."""
+    name, offset, size = external_place(tensor) or ("", 0, 0)
+    if not 0 < size <= room:
+        raise DamageError(f"in {path}, '{tensor.name}' has {size} bytes, which do not fit its shape")
+    content = np.memmap(path.parent / name, mode="r", offset=offset, shape=size)
+    cudart.copy(device.index, pointer, content.ctypes.data, size)
+
+
+def _structure(graph: onnx.GraphProto) -> bytes:
+    """A digest that is the same for graphs that differ only in their names."""
+    numbers = defaultdict[str, object](count().__next__, {"": None})
+    for tensor in graph.initializer:
+        content = (tensor.data_type, tuple(tensor.dims), external_place(tensor), tensor.raw_data)
+        # Only numbers that are stored raw or outside can be compared so.
+        numbers[tensor.name] = content if content[2] or content[3] else tensor.SerializeToString()
+    facts: list[object] = []
+    for each in all_graphs(graph):
+        for values in (each.input, each.output):
+            facts.append([(numbers[value.name], dtype_of(value), shape_of(value)) for value in values])
+        for node in each.node:
+            attributes = [a.name if a.HasField("g") else a.SerializeToString() for a in node.attribute]
+            operands = [[numbers[name] for name in names] for names in (node.input, node.output)]
+            facts.append((node.domain, node.op_type, attributes, operands))
+    return hashlib.sha256(repr(facts).encode()).digest()
