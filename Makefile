@@ -42,7 +42,9 @@ gpu: $(VENV)/.installed
 	$(BIN)/pip install --quiet "onnxruntime-gpu[cuda,cudnn]>=1.32"
 
 test-gpu: $(VENV)/.installed-dev
-	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) gpu; fi
+	@if nvidia-smi >/dev/null 2>&1; then \
+	  $(BIN)/pip uninstall --quiet --yes onnxruntime-genai && \
+	  $(BIN)/pip install --quiet --no-deps onnxruntime-genai-cuda && $(MAKE) gpu; fi
 	$(PYTEST) -q -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks.gpu
 

@@ -106,10 +106,11 @@ def quality(builds: Builds, names: list[str]) -> list[tuple[object, ...]]:
         rounded = torch.tensor((_our_logits if name in BUILDS else _genai_logits)(folder, ids)).log_softmax(
             -1
         )
-        divergence = float((truth.exp() * (truth - rounded)).sum(-1).mean())
+        divergences = (truth.exp() * (truth - rounded)).sum(-1)
+        means = [f"{float(part.mean()):.4f}" for part in (divergences, divergences[:, 1:])]
         agreement = float((rounded.argmax(-1) == truth.argmax(-1)).float().mean())
         size = sum(path.stat().st_size for path in folder.glob("model.onnx*"))
-        rows.append((builds.model, name, f"{divergence:.4f}", f"{agreement:.1%}", f"{size / 1e6:.1f}"))
+        rows.append((builds.model, name, *means, f"{agreement:.1%}", f"{size / 1e6:.1f}"))
     return rows
 
 
@@ -145,7 +146,7 @@ def main(models: list[str], parts: list[str], work: Path) -> None:
             names = ["genai int4", *list(BUILDS)[1:]] if builds.model in RACES else ["int4", "int8"]
             print_table(
                 "Against transformers in fp32",
-                ("model", "build", "KL divergence", "top-1", "MB"),
+                ("model", "build", "KL divergence", "without the first token", "top-1", "MB"),
                 quality(builds, names),
             )
 

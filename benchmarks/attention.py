@@ -32,9 +32,9 @@ def build_plain(spec: gb.AttentionSpec, folder: Path, **options: object) -> Path
         return gb.build(spec, folder, **options)
 
 
-def through_feed(folder: Path, cached: int, device: str = "cpu") -> Timer:
+def through_feed(folder: Path, cached: int) -> Timer:
     x = np.random.default_rng(0).standard_normal((1, cached, HIDDEN), np.float32)
-    state = gb.load(folder, threads=THREADS, device=device).start()
+    state = gb.load(folder, threads=THREADS).start()
     state.feed(x)
 
     def measure() -> list[float]:
@@ -46,16 +46,14 @@ def through_feed(folder: Path, cached: int, device: str = "cpu") -> Timer:
     return measure
 
 
-def through_torch(
-    spec: gb.AttentionSpec, cached: int, device: str = "cpu", dtype: torch.dtype = torch.float32
-) -> Timer:
+def through_torch(spec: gb.AttentionSpec, cached: int) -> Timer:
     """Only the cache's write and the attention: it is spared the projections and the rotary."""
-    keys, values = torch.randn(2, 1, spec.kv_heads, cached + 1, spec.head_dim, device=device, dtype=dtype)
-    q, new = torch.randn(1, spec.heads, 1, spec.head_dim, device=device, dtype=dtype), keys[:, :, 0].clone()
+    keys, values = torch.randn(2, 1, spec.kv_heads, cached + 1, spec.head_dim)
+    q, new = torch.randn(1, spec.heads, 1, spec.head_dim), keys[:, :, 0].clone()
 
     def step() -> None:
         keys[:, :, -1] = values[:, :, -1] = new
-        scaled_dot_product_attention(q, keys, values, enable_gqa=True).cpu()
+        scaled_dot_product_attention(q, keys, values, enable_gqa=True)
 
     return lambda: [1e3 * seconds(step, STEPS)]
 

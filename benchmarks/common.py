@@ -63,12 +63,12 @@ def seconds(work: Callable[[], object], times: int = 1) -> float:
     return (time.perf_counter() - start) / times
 
 
+def megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+
 def peak_above_idle(model: gb.Model, tokens: int, width: int) -> float:
     """The megabytes that feeding a layer takes, in a fresh process. The input and the result count."""
-
-    def megabytes(field: str) -> float:
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
-
     model.start().feed(np.zeros((1, 4, width), np.float32))
     idle = megabytes("VmRSS")
     # Resets the peak.

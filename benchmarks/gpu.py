@@ -1,53 +1,57 @@
-"""One-token decode of attention on a GPU: ours, GroupQueryAttention without graph capture, and torch."""
+"""Prefill and decode on a GPU in fp16, beside onnxruntime-genai's own graph and runtime.
+
+Each checkpoint is a few layers of a large model's shape, with random weights. `python -m benchmarks.gpu cpu`
+rehearses the same steps in fp32 without a card.
+"""
 
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
-import torch
+import numpy as np
 
 import graphbuilder as gb
-from benchmarks.attention import HIDDEN, SHAPES, through_feed, through_torch
-from benchmarks.common import in_turns, print_table
-from graphbuilder.runtime import engine
+from benchmarks import peers
+from benchmarks.common import print_table, run_process
+from benchmarks.long_context import SHAPES, VOCABULARY, write_checkpoint
 from graphbuilder.runtime.execution.devices import choose_device
-from graphbuilder.runtime.execution.sessions import Settings
+from tests.peers import genai_command
 
-ROUNDS = 7
+# For each device: the precision, the prompts' lengths, and the rounds.
+SETTINGS = {"cuda": ("fp16", (256, 4096), 7), "cpu": ("fp32", (16,), 1)}
+STEPS = 32
 
 
-def main(work: Path) -> None:
+def measure(work: Path, device: str, shape: str) -> list[tuple[object, ...]]:
+    precision, lengths, rounds = SETTINGS[device]
+    checkpoint = write_checkpoint(work / "checkpoint", *SHAPES[shape])
+    graph_capture = ["enable_cuda_graph=true"] * (device == "cuda")
+    run_process(genai_command(checkpoint, work / "genai", precision, *graph_capture))
+    starts = {
+        "ours": peers.ours(gb.build(checkpoint, work / "ours", target=device, dtype=precision), device),
+        "genai": peers.genai(work / "genai"),
+    }
     rows = []
-    for heads, kv_heads, head_dim, lengths in SHAPES:
-        spec = gb.AttentionSpec(
-            hidden_size=HIDDEN, heads=heads, kv_heads=kv_heads, head_dim=head_dim, max_length=16384, rotary={}
+    for length in lengths:
+        prompt = np.random.default_rng(0).integers(3, VOCABULARY, length)
+        phases = [rates.values() for rates in peers.race(starts, prompt, rounds, STEPS, rounds)]
+        rows.append(
+            (shape, length, *(cell for mine, theirs in phases for cell in (mine, theirs, mine.over(theirs))))
         )
-        folder = gb.build(spec, work, target="cuda", force=True)
-        for cached in lengths:
-            timers = {"ours": through_feed(folder, cached, "cuda")}
-            with mock.patch.object(engine, "Settings", lambda device, threads, *_: Settings(device, threads)):
-                timers["plain"] = through_feed(folder, cached, "cuda")
-            if torch.cuda.is_available():
-                timers["torch"] = through_torch(spec, cached, "cuda", torch.float16)
-            (mine,), (plain,), *theirs = in_turns(timers, ROUNDS).values()
-            torch_cell = theirs[0][0] if theirs else "torch has no CUDA"
-            rows.append(
-                (f"{heads}/{kv_heads} x {head_dim}", cached, mine, plain, plain.over(mine), torch_cell)
-            )
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "cuda:0"
-    print_table(
-        f"Milliseconds a step in fp16, on {card}",
-        ("heads", "cached", "graphbuilder", "plain GQA", "speed-up", "torch SDPA"),
-        rows,
-    )
+    return rows
+
+
+def main(device: str) -> None:
+    try:
+        choose_device(device)
+    except gb.Error as error:
+        print(f"Skipped, since it needs a GPU: {error}")
+        return
+    columns = ("shape", "prompt", "prefill", "genai", "ratio", "decode", "genai", "ratio")
+    for shape in SHAPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            print_table(f"Tokens a second on {device}", columns, measure(Path(scratch), device, shape))
 
 
 if __name__ == "__main__":
-    try:
-        choose_device("cuda")
-    except gb.Error as error:
-        print(f"Skipped, since it needs a GPU: {error}")
-        sys.exit()
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main(*sys.argv[1:] or ["cuda"])

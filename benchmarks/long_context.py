@@ -21,9 +21,9 @@ SHAPES = {"Llama-3-8B": (14336, 8), "ChatGLM2-6B": (13696, 2)}
 LAYERS, VOCABULARY, CACHED, STEPS, ROUNDS = 2, 2048, 8192, 8, 15
 
 
-def measure(work: Path, inner_size: int, kv_heads: int) -> tuple[object, ...]:
+def write_checkpoint(folder: Path, inner_size: int, kv_heads: int) -> Path:
     checkpoint = write_random_llama(
-        work / "checkpoint",
+        folder,
         hidden_size=4096,
         intermediate_size=inner_size,
         num_attention_heads=32,
@@ -35,6 +35,11 @@ def measure(work: Path, inner_size: int, kv_heads: int) -> tuple[object, ...]:
     # Its builder insists on a tokenizer.
     for path in download(SMOLLM).glob("tokenizer*.json"):
         shutil.copyfile(path, checkpoint / path.name)
+    return checkpoint
+
+
+def measure(work: Path, inner_size: int, kv_heads: int) -> tuple[object, ...]:
+    checkpoint = write_checkpoint(work / "checkpoint", inner_size, kv_heads)
     run_process(genai_command(checkpoint, work / "genai", "int4"))
     starts = {
         "ours": peers.ours(gb.build(checkpoint, work / "ours", quantize="int4")),

@@ -33,8 +33,8 @@ def genai(folder: Path) -> Start:
     return start
 
 
-def ours(folder: Path) -> Start:
-    model = gb.load(folder, threads=THREADS)
+def ours(folder: Path, device: str = "cpu") -> Start:
+    model = gb.load(folder, threads=THREADS, device=device)
 
     def start(prompt: NDArray[np.int64], steps: int) -> Callable[[], object]:
         # The loop behind `generate`, a step at a time.

@@ -9,13 +9,14 @@ from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.ops.collectives import fold_around_ring
 from graphbuilder.ops.partial import (
     Keys,
+    asking_queries,
     finished,
     for_every_query,
     merge_partials,
     merge_stacked,
     nothing_seen,
     partial_attention,
-    queries_if_past,
+    unless_decoding,
 )
 from graphbuilder.ops.shapes import size_on_device
 from graphbuilder.tracing.graph import current_graph
@@ -44,7 +45,8 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     )
 
     def attend_to_block(block: Tensor, member: Tensor, so_far: Tensor) -> Tensor:
-        held, (block_k, block_v) = tokens.member_positions(member), ops.split(block, sizes)
+        held = ops.narrow(tokens.member_positions(member), 1, 0, block.shape[2])
+        block_k, block_v = ops.split(block, sizes)
         keys = Keys(block_k, block_v, held, held < tokens.end)
         return merge_partials(so_far, attend(q, positions, keys, lead=_CAUSAL_LEAD if spec.causal else None))
 
@@ -52,6 +54,7 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if call.cache:
         block = ops.cast(block, call.cache.dtype)
         start = _attend_to_past(call, attend, q, *ops.split(block, sizes))
+        block = ops.narrow(block, 2, 0, unless_decoding(tokens.seq, tokens.per_member))
     else:
         start = nothing_seen(q, sizes[1])
     merged = fold_around_ring(attend_to_block, start, block, mesh.group("ring"))
@@ -61,7 +64,10 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _attend_to_past(
     call: AttentionCall, attend: "partial[Tensor]", q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    """Writes the cache. Cached tokens stay where they are: the queries, which are fewer, go to them."""
+    """Writes the cache. Cached tokens stay where they are: the queries, which are fewer, go to them.
+
+    In decode the new token counts as cached, which spares it the trip around the ring.
+    """
     cache, tokens, mesh = call.cache, call.tokens, q.graph.mesh
     assert cache is not None and tokens.step is not None
     me, members, group = mesh.index("ring"), mesh.ring, mesh.group("ring")
@@ -69,9 +75,10 @@ def _attend_to_past(
     positions = ops.unsqueeze(ring_position(ops.arange(cache.capacity), me, members), 0)
     if cache.step.evicted is not None:
         positions = positions + ops.unsqueeze(cache.step.evicted, 1)
-    keys = Keys(cached_k, cached_v, positions, positions < tokens.past)
+    end = ops.where(size_on_device(tokens.seq) > 1, tokens.past, tokens.end)
+    keys = Keys(cached_k, cached_v, positions, positions < end)
 
-    asking = queries_if_past(tokens.step.total, tokens.seq, tokens.per_member)
+    asking = asking_queries(tokens.step.total, tokens.seq, tokens.per_member)
     everyones = ops.all_gather(ops.narrow(q, 2, 0, asking), group, axis=2)
     answers = attend(everyones, tokens.first_positions_of_all_members(asking), keys, lead=None)
 

@@ -1,7 +1,7 @@
 """How attention gets from (q, k, v) to its output when other ranks hold some of the keys."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,24 +76,28 @@ def _to_heads(tokens: Tokens, plan: Sequence[Heads], q: Tensor, k: Tensor, v: Te
     # What is sent is cut into rows of one size.
     row = math.gcd(head_dim, value_dim)
 
-    def heads_of(x: Tensor, share: range, first: range) -> Tensor:
-        width = int(x.shape[3])
-        return ops.narrow(ops.merge_heads(x), 2, (share.start - first.start) * width, len(share) * width)
-
     def widths(heads: Heads) -> list[int]:
         return [len(heads.query) * head_dim, len(heads.kv) * head_dim, len(heads.kv) * value_dim]
 
-    parts = [
-        part
-        for heads in plan
-        for part in (
-            heads_of(q, heads.query, plan[0].query),
-            *(heads_of(x, heads.kv, plan[0].kv) for x in (k, v)),
-        )
-    ]
+    def rows_for(heads: Heads) -> Iterator[int]:
+        """Where they lie among the rows of Q, K and V."""
+        start, first = 0, plan[0]
+        for x, share, origin in (
+            (q, heads.query, first.query),
+            (k, heads.kv, first.kv),
+            (v, heads.kv, first.kv),
+        ):
+            each = int(x.shape[3]) // row
+            yield from range(
+                start + (share.start - origin.start) * each, start + (share.stop - origin.start) * each
+            )
+            start += int(x.shape[1]) * each
+
     counts = [sum(widths(heads)) // row for heads in plan]
     mine, count = plan[mesh.index("ulysses")], counts[mesh.index("ulysses")]
-    by_head = ops.transpose(ops.reshape(ops.concat(parts), (batch, length, -1, row)), (2, 0, 1, 3))
+    rows = ops.reshape(ops.concat([ops.merge_heads(x) for x in (q, k, v)]), (batch, length, -1, row))
+    order = ops.constant([index for heads in plan for index in rows_for(heads)])
+    by_head = ops.gather(ops.transpose(rows, (2, 0, 1, 3)), order)
     arrived = ops.all_to_all(by_head, mesh.group("ulysses"), counts, [count] * len(plan))
     by_token = ops.transpose(ops.reshape(arrived, (len(plan), count, batch, length, row)), (2, 0, 3, 1, 4))
     whole = ops.reshape(by_token, (batch, tokens.per_member, -1))

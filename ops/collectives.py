@@ -83,7 +83,7 @@ def fold_around_ring(
     """`body(a member's x, its place in the group, the result so far)` for each member, this rank first.
 
     Each `x` travels while the one before is worked on. The body is emitted once, and the runtime repeats it,
-    so the graph does not grow with the ring.
+    so the graph does not grow with the ring. An empty `x` goes nowhere, and leaves `start` as the result.
     """
     if _alone("fold_around_ring", x, group):
         return body(x, x.graph.constant([0]), start)

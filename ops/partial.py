@@ -29,6 +29,7 @@ from graphbuilder.ops.shapes import (
     transpose,
     unsqueeze,
 )
+from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 TILE = 128
@@ -36,6 +37,8 @@ TILE = 128
 HIDDEN = -1e30
 # A probability that float32 still holds with all its digits.
 _LEAST_SHARE = 1e-25
+# Above any length.
+_FAR = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -204,16 +207,26 @@ def parts_of(partial: Tensor) -> list[Tensor]:
     return split(partial, [int(partial.shape[-1]) - 1, 1])
 
 
-def queries_if_past(total: Tensor, seq: Dim, queries: Dim) -> Dim:
-    """`queries` in a step with a past, and 1 in a first step, whose cache has nothing to attend to."""
-    graph = graph_of("queries_if_past", total)
+def asking_queries(total: Tensor, seq: Dim, queries: Dim) -> Dim:
+    """How many of a rank's queries must ask the ring's caches.
+
+    One will do in a first step, which finds nothing there, and in decode, where the others are padding.
+    """
+    graph = graph_of("asking_queries", total)
     if graph.target.gpu:
         return queries
-    return graph.define("asking", where(cast(total, INT64) > size(seq), size(queries), 1))
+    needs_all = (cast(total, INT64) > size(seq)) & (size(seq) > 1)
+    return graph.define("asking", where(needs_all, size(queries), 1))
+
+
+def unless_decoding(seq: Dim, count: Dim) -> Dim:
+    """`count`, or 0 in a step of one token."""
+    # Division, since a comparison of sizes would not stay on the host under every provider.
+    return current_graph().define("travelling", size(count) * ((size(seq) + (_FAR - 2)) // _FAR))
 
 
 def for_every_query(partial: Tensor, queries: Dim) -> Tensor:
-    """Undoes `queries_if_past`: a lone query's result, in which nothing was seen, stands for them all."""
+    """Undoes `asking_queries`: a lone query's result stands for them all."""
     if partial.shape[2] == queries:
         return partial
     shape = replaced(partial.shape, 2, queries)

@@ -1,10 +1,12 @@
 """Runs the command line as a user does, in a process of its own."""
 
+import re
 import signal
 import subprocess
 import sys
 
 GRAPHBUILDER = [sys.executable, "-m", "graphbuilder"]
+_OPEN_MPI_BANNER = re.compile(r"^-{74}\n.*?^-{74}\n", re.DOTALL | re.MULTILINE)
 
 
 def take_ctrl_c():
@@ -35,5 +37,5 @@ def refuses(*arguments, saying, status=2, **options):
     assert done.returncode == status, done.stdout + done.stderr
     assert saying in (done.stderr if status == 2 else done.stdout)
     assert "Traceback" not in done.stderr and "GRAPHBUILDER_DEBUG" not in done.stderr
-    assert len(done.stderr.splitlines()) <= 5
+    assert len(_OPEN_MPI_BANNER.sub("", done.stderr).splitlines()) <= 5
     return done

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -91,13 +92,7 @@ model.start().feed([[1]])
 
 
 def mpiexec(ranks):
-    """Open MPI 4 would add a dozen lines to every error."""
-    return [
-        MPIEXEC,
-        "-n",
-        ranks,
-        *([] if IS_MPICH else ["--oversubscribe", "--mca", "orte_execute_quiet", "1"]),
-    ]
+    return [MPIEXEC, "-n", ranks, *([] if IS_MPICH else ["--oversubscribe"])]
 
 
 def ranks_of(job):
@@ -287,6 +282,7 @@ def talking(folder, *flags, launcher=(), env=None):
     )
     family = []
     try:
+        assert select.select([job.stdout], [], [], 60)[0], "no text was streamed"
         assert job.stdout.read(20), job.stderr.read()
         family = psutil.Process(job.pid).children(recursive=True)
         yield job, ranks_of(job)
@@ -366,11 +362,12 @@ def two_hosts():
 
 def test_two_hosts_over_tcp_and_a_cut_link(talker, built, two_hosts, tmp_path):
     (first, second), cut_link = two_hosts
-    # Stands in for ssh: it enters the host's namespace and runs the command there.
+    # Stands in for ssh: it enters the host's namespace, takes its name, and runs the command there.
     shell = tmp_path / "enter"
     shell.write_text(
         '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
-        f'[ "$1" = 10.77.0.1 ] && host={first} || host={second}\nshift\nexec ip netns exec $host sh -c "$*"\n'
+        f'[ "$1" = 10.77.0.1 ] && host={first} || host={second}\nshift\n'
+        'exec ip netns exec $host unshare --uts sh -c "hostname $host; $*"\n'
     )
     shell.chmod(0o755)
     settings = {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": str(shell), "HYDRA_IFACE": "wire"}

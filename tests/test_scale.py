@@ -12,13 +12,14 @@ from tests.tampering import editing
 from tests.test_families import assert_matches, label
 
 
-def test_a_ranks_graph_does_not_grow_with_its_ring(built, checkpoint):
-    four, sixteen = (
-        len(onnx.load(built("llama", ring=ring) / "rank2.onnx", load_external_data=False).graph.node)
-        for ring in (4, 16)
+@pytest.mark.parametrize(("scheme", "many"), [("ring", 16), ("ulysses", 6), ("patch", 16)])
+def test_a_ranks_graph_does_not_grow_with_its_group(built, checkpoint, scheme, many):
+    small, large = (
+        len(onnx.load(built("llama", **{scheme: ranks}) / "rank2.onnx", load_external_data=False).graph.node)
+        for ranks in (3, many)
     )
-    assert sixteen <= four + 5
-    assert_matches(built("llama", ring=16), checkpoint("llama")[1])
+    assert large <= small + 5
+    assert_matches(built("llama", **{scheme: many}), checkpoint("llama")[1])
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

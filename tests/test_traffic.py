@@ -40,7 +40,7 @@ def test_a_layer(tmp_path, scheme, ranks):
 
 def test_ring_decode_sends_the_same_however_long_the_past(tmp_path):
     ranks, slots = 4, 2
-    expected = (ranks - 1) * slots * BYTES * (2 * KV + 2 * Q + HEADS + HIDDEN)
+    expected = (ranks - 1) * BYTES * (2 * Q + HEADS + slots * HIDDEN)
     with gb.load(gb.build(layer(), tmp_path, ring=ranks)) as model:
         state = model.start()
         for _ in range(2):

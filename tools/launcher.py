@@ -1,6 +1,7 @@
 """Starts this command again under mpiexec, or joins the MPI job that started it."""
 
 import os
+import re
 import select
 import shutil
 import signal
@@ -76,6 +77,9 @@ def _mpiexec(ranks: int, hosts: str | None, env: dict[str, str]) -> list[str]:
         return [mpiexec, "-n", str(ranks), *(["-host", hosts] if hosts else [])]
     # Left alone, Open MPI gives a rank one core, and refuses more ranks than there are cores or hosts.
     options = ["--bind-to", "none", "--oversubscribe"]
+    if re.search(rb"Open MPI\) (?![1-4]\.)", version):
+        # From version 5 it would hold streamed text back until a line is complete.
+        options += ["--output", ":raw"]
     options += [word for name in env if name.startswith(_PASSED_ON) for word in ("-x", name)]
     if hosts and ":" not in hosts:
         names = hosts.split(",")
@@ -114,6 +118,8 @@ def _launch(ranks: int, hosts: str | None, drains: bool) -> int:
             ) from None
         finally:
             _stop(job)
+            if job.returncode not in (0, _FAULT_OF_RANKS):
+                _kill_stragglers(pipes)
     if status in (0, _FAULT_OF_RANKS, REFUSAL):
         return FAULT if status == _FAULT_OF_RANKS else status
     who = "a rank" if first_gone is None else f"rank {first_gone}"
@@ -135,6 +141,15 @@ def _ask_to_stop(job: "subprocess.Popen[bytes]") -> None:
     assert job.stdin is not None
     with suppress(OSError):
         os.write(job.stdin.fileno(), b"\n")
+
+
+def _kill_stragglers(lifelines: str) -> None:
+    """Open MPI leaves its ssh to a lost host behind, holding our output open. Linux shows whose it is."""
+    mark = os.fsencode(f"{mpi_job.LIFELINES}={lifelines}")
+    for variables in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if mark in variables.read_bytes().split(b"\0"):
+                os.kill(int(variables.parent.name), signal.SIGKILL)
 
 
 def _stop(job: "subprocess.Popen[bytes]") -> None:

@@ -155,7 +155,7 @@ def prepare_ring(
     def go_round() -> None:
         held.copy_from(own)
         so_far.copy_from(initial)
-        for turn in range(members):
+        for turn in range(members if own.nbytes else 0):
             if travels := turn < members - 1:
                 pass_on()
             member.write((me - turn) % members)

@@ -24,6 +24,8 @@ T = TypeVar("T")
 Channel = tuple[int, int, Group | None]
 # A channel's message, by its number.
 Key = tuple[Channel, int]
+# In a larger group, the first member sorts everyone's parts, so that wake-ups do not grow with the square.
+_MOST_PEERS = 4
 
 
 @dataclass
@@ -42,6 +44,15 @@ class _Round:
     running: set[int] = field(default_factory=set)
     failure: str | None = None
     stalled: bool = False
+    # The rank that each waiting one expects its next message from.
+    awaited: dict[int, int] = field(default_factory=dict)
+
+    def holding_up(self, rank: int) -> int:
+        """The rank at the end of the chain that this one waits for."""
+        chain = [rank]
+        while (awaited := self.awaited.get(chain[-1], rank)) not in chain:
+            chain.append(awaited)
+        return chain[-1]
 
 
 class ThreadWorld:
@@ -133,6 +144,7 @@ class ThreadWorld:
 
     def _collect(self, label: str, key: Key, size: int) -> NDArray[Any]:
         this_round, (source, target, _) = self._round, key[0]
+        this_round.awaited[target] = source
         while key not in this_round.early:
             if this_round.failure:
                 raise RankError(this_round.failure)
@@ -145,10 +157,13 @@ class ThreadWorld:
             except Empty:
                 if time.monotonic() > self._progress + self._timeout:
                     this_round.stalled = True
-                    self._fail(this_round, stall_message(target, label, [source], self._timeout))
+                    self._fail(
+                        this_round,
+                        stall_message(target, label, [this_round.holding_up(target)], self._timeout),
+                    )
+        del this_round.awaited[target]
         data = this_round.early.pop(key)
-        if data.size != size:
-            raise RankError(f"in {label}, rank {source} sent {data.size} items and {size} were expected")
+        _check_size(label, source, data, size)
         return data
 
     def _wait(self, done: Callable[[], bool], complaint: Callable[[], str | None]) -> None:
@@ -189,6 +204,11 @@ def _serve(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
         job()
         # It holds the step's buffers.
         del job
+
+
+def _check_size(label: str, source: int, data: Buffer, size: int) -> None:
+    if data.size != size:
+        raise RankError(f"in {label}, rank {source} sent {data.size} items and {size} were expected")
 
 
 @dataclass(frozen=True)
@@ -240,6 +260,11 @@ class _Endpoint:
     def _trade(self, label: str, group: Group, parts: Sequence[Buffer], sizes: Sequence[int]) -> list[Buffer]:
         """Gives each member its part, and returns the part that each has for this rank."""
         world, me = self._world, self.rank
+        if len(group) > _MOST_PEERS:
+            arrived = list(self._trade_through_first(label, group, np.fromiter(parts, object)))
+            for peer, part, size in zip(group, arrived, sizes, strict=True):
+                _check_size(label, peer, part, size)
+            return arrived
         for peer, part in zip(group, parts, strict=True):
             if peer != me:
                 world.post((me, peer, group), part)
@@ -248,3 +273,16 @@ class _Endpoint:
             own if peer == me else world.expect(label, (peer, me, group), size)()
             for peer, own, size in arrivals
         ]
+
+    def _trade_through_first(
+        self, label: str, group: Group, parts: NDArray[np.object_]
+    ) -> NDArray[np.object_]:
+        world, me, (first, *others) = self._world, self.rank, group
+        if me != first:
+            world.post((me, first, group), parts)
+            return world.expect(label, (first, me, group), len(group))()
+        by_sender = [parts, *(world.expect(label, (peer, me, group), len(group))() for peer in others)]
+        own, *theirs = np.stack(by_sender, axis=1)
+        for peer, share in zip(others, theirs, strict=True):
+            world.post((me, peer, group), share)
+        return np.asarray(own)
