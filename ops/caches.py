@@ -19,6 +19,7 @@ from graphbuilder.ops.shapes import (
     concat,
     expand,
     merge_heads,
+    one_if_positive,
     size,
     size_on_device,
     sizes,
@@ -29,8 +30,6 @@ from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import before_split_heads
 from graphbuilder.tracing.tensor import Tensor
 
-# Above any length, and still safe in OpenVINO, which computes int64 in 32 bits.
-_FAR = 1 << 30
 _CAPACITIES = {"self": "capacity", "window": "window_capacity", "cross": "context_capacity"}
 
 
@@ -219,9 +218,8 @@ class KVCache:
         held = self.keys.shape[2]
         if self.step.grows_to is None:
             return held
-        # max(), in the arithmetic that stays on the host under every provider
         missing = size(self.step.grows_to) - size(held)
-        return self._graph.define("present", size(held) + missing * ((missing + _FAR) // _FAR))
+        return self._graph.define("present", size(held) + missing * one_if_positive(missing))
 
     def written(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The cache as it is stored, with the step's keys and values in it."""

@@ -18,6 +18,7 @@ from graphbuilder.ops.shapes import (
     expand,
     merge_heads,
     narrow,
+    one_if_positive,
     pad,
     reshape,
     size,
@@ -37,8 +38,6 @@ TILE = 128
 HIDDEN = -1e30
 # A probability that float32 still holds with all its digits.
 _LEAST_SHARE = 1e-25
-# Above any length.
-_FAR = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -221,8 +220,7 @@ def asking_queries(total: Tensor, seq: Dim, queries: Dim) -> Dim:
 
 def unless_decoding(seq: Dim, count: Dim) -> Dim:
     """`count`, or 0 in a step of one token."""
-    # Division, since a comparison of sizes would not stay on the host under every provider.
-    return current_graph().define("travelling", size(count) * ((size(seq) + (_FAR - 2)) // _FAR))
+    return current_graph().define("travelling", size(count) * one_if_positive(size(seq) - 1))
 
 
 def for_every_query(partial: Tensor, queries: Dim) -> Tensor:

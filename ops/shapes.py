@@ -27,6 +27,16 @@ def arange(dim: Dim) -> Tensor:
     return _range(graph.constant([0]), graph.size(dim), dim)
 
 
+def one_if_positive(count: Tensor) -> Tensor:
+    """Or else 0, for a difference of sizes.
+
+    Unlike a comparison, this stays on the host under every provider.
+    """
+    # Above any length, and still safe in OpenVINO, which computes int64 in 32 bits.
+    far = 1 << 30
+    return (count + (far - 1)) // far
+
+
 def size_on_device(dim: Dim) -> Tensor:
     """`size`, for arithmetic with data. Sizes live on the host, and Range crosses over without a copy."""
     graph = current_graph()

@@ -110,7 +110,6 @@ def test_verify_names_a_wrong_expert(checkpoint, built, tmp_path):
         ("mixtral", {"num_local_experts": 10**9}, "less than or equal to 4096"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"n_group": 5}, "groups of 12 experts"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("gemma3_text", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("falcon", {"alibi": True}, "alibi"),

@@ -83,7 +83,7 @@ def test_the_layout_for_transformers_js_comes_and_goes_whole(checkpoint, tmp_pat
         "Opens in: transformers.js" in said and "pipeline(" in said and f"graphbuilder verify {out}" in said
     )
     assert gb.verify(out / "onnx/model_q4.onnx")["files"].status == "passed"
-    assert load_tokenizer(out).encode_prompt("the <tool>", chat=True) == load_tokenizer(source).encode(
+    assert load_tokenizer(out).encode_prompt("the <tool>", chat=True) == load_tokenizer(source).encode_prompt(
         "the <tool>", chat=True
     )
     gb.build(source, out, runtime="transformers.js", force=True)

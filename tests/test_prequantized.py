@@ -147,6 +147,7 @@ def test_the_codes_are_kept_and_verify(tmp_path, options):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
         ({"quant_method": "gptq"}, "do not fit"),
         ({"quant_method": "hqq"}, "'hqq'"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
         (..., "does not say how"),
     ],
     ids=str,

@@ -231,7 +231,7 @@ def test_cuda_is_never_quietly_the_cpu(built, monkeypatch):
     with pytest.raises(gb.Error, match="make gpu"):
         gb.load(built("llama"), device="cuda")
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr("graphbuilder.runtime.execution.devices._gpu_count", lambda: 0)
+    monkeypatch.setattr("graphbuilder.runtime.execution.cudart.gpu_count", lambda: 0)
     with pytest.raises(gb.Error, match="no GPU was found"):
         gb.load(built("llama"), device="cuda")
     with pytest.raises(gb.Error, match="bf16 build needs --device cuda"):

@@ -71,7 +71,7 @@ def test_names_that_are_not_utf_8(sources, tmp_path):
     source, out = (tmp_path / os.fsdecode(name) for name in (b"source\xff", b"out\xfe"))
     sources[0].rename(source)
     succeeds("build", source, "-o", out, "--tp", 2)
-    assert succeeds("run", out, "--prompt", "w1", "--max-new-tokens", 2).startswith("w")
+    assert succeeds("run", out, "--prompt", "w1", "--max-new-tokens", 2).startswith(" w")
     assert "OK" in succeeds("verify", out, "--html", tmp_path / "page.html")
     assert "out\\udcfe" in succeeds("inspect", out, "--json")
 

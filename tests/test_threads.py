@@ -50,8 +50,9 @@ def test_ranks_that_disagree_on_a_size_fail(ranks):
 
 
 def test_closing_a_model_ends_its_threads(built):
+    folder = built("llama", tp=3)
     before = set(threading.enumerate())
-    with gb.load(built("llama", tp=3)):
+    with gb.load(folder):
         started = set(threading.enumerate()) - before
     for thread in started:
         thread.join(30)

@@ -57,7 +57,7 @@ class Sessions:
         key: object = object()
         if settings.one_of_many and not settings.profile:
             # A GPU's session has one stream, so it serves one rank.
-            key = (settings, None if settings.device == HOST else rank, _structure(model.graph))
+            key = (settings, None if settings.device == HOST else rank, _structure(model))
         if key not in self._wanted:
             given, made = (
                 [value.name for value in values] for values in (model.graph.input, model.graph.output)
@@ -108,18 +108,19 @@ def _fill(device: Device, pointer: int, room: int, tensor: onnx.TensorProto, pat
     cudart.copy(device.index, pointer, content.ctypes.data, size)
 
 
-def _structure(graph: onnx.GraphProto) -> bytes:
+def _structure(model: onnx.ModelProto) -> bytes:
     """A digest that is the same for graphs that differ only in their names."""
     numbers = defaultdict[str, object](count().__next__, {"": None})
-    for tensor in graph.initializer:
+    graphs = all_graphs(model.graph)
+    for tensor in (tensor for graph in graphs for tensor in graph.initializer):
         content = (tensor.data_type, tuple(tensor.dims), external_place(tensor), tensor.raw_data)
         # Only numbers that are stored raw or outside can be compared so.
         numbers[tensor.name] = content if content[2] or content[3] else tensor.SerializeToString()
-    facts: list[object] = []
-    for each in all_graphs(graph):
-        for values in (each.input, each.output):
+    facts: list[object] = [(opset.domain, opset.version) for opset in model.opset_import]
+    for graph in graphs:
+        for values in (graph.input, graph.output):
             facts.append([(numbers[value.name], dtype_of(value), shape_of(value)) for value in values])
-        for node in each.node:
+        for node in graph.node:
             attributes = [a.name if a.HasField("g") else a.SerializeToString() for a in node.attribute]
             operands = [[numbers[name] for name in names] for names in (node.input, node.output)]
             facts.append((node.domain, node.op_type, attributes, operands))
