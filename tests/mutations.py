@@ -19,6 +19,8 @@ from tests.tampering import editing, refresh_checksums
 VOCAB, LENGTH, LAYERS = 384, 1024, 3
 TEMPLATE = "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}<assistant>"
 KINDS = {}
+# Which input of each quantized kernel holds its matrix's scales.
+SCALES_INPUT = {"MatMulNBits": 2, "MatMulIntegerToFloat": 3}
 
 
 def write_checkpoint(folder):
@@ -133,7 +135,7 @@ def one_layers_own_table(edit, chance):
 @kind("weights")
 def matrix_scaled(edit, chance):
     node = chance.choice(_matmuls(edit))
-    edit.change(node.input[2 if node.op_type == "MatMulNBits" else 1], _multiply(..., 1 + _size(chance)))
+    edit.change(node.input[SCALES_INPUT.get(node.op_type, 1)], _multiply(..., 1 + _size(chance)))
 
 
 @kind("weights")
@@ -166,7 +168,7 @@ def embedding_rows(edit, chance):
     tables = [
         t.name
         for t in edit.graph.initializer
-        if "embed_tokens" in t.name and "scale" not in t.name and "zero" not in t.name
+        if "embed_tokens" in t.name and len(t.dims) > 1 and "scale" not in t.name and "zero" not in t.name
     ]
 
     def erase(values):
@@ -180,12 +182,17 @@ def one_scale(edit, chance):
     def spoil(values):
         values.flat[chance.randrange(values.size)] *= 1 + 8 * _size(chance)
 
-    edit.change(chance.choice(edit.nodes("MatMulNBits")).input[2], spoil)
+    node = chance.choice([node for node in _matmuls(edit) if node.op_type in SCALES_INPUT])
+    edit.change(node.input[SCALES_INPUT[node.op_type]], spoil)
 
 
 @kind("wiring")
 def two_layers_swap_a_matrix(edit, chance):
-    first, second = chance.sample([node for node in _matmuls(edit) if "down_proj" in node.name], 2)
+    # In int8, a rotation comes before the matrix itself.
+    last_of_layer = {
+        node.name.partition("down_proj")[0]: node for node in _matmuls(edit) if "down_proj" in node.name
+    }
+    first, second = chance.sample(list(last_of_layer.values()), 2)
     first.input[1:], second.input[1:] = list(second.input[1:]), list(first.input[1:])
 
 

@@ -149,7 +149,10 @@ def test_a_module_that_we_lack_is_refused(checkpoint, tmp_path):
 
 def test_run_embeds_and_reranks(checkpoint, built, tmp_path):
     source, oracle = checkpoint("bert-reranker")
-    folder = gb.build(with_text_files(source, tmp_path / "source"), tmp_path / "out", tp=2)
+    folder = tmp_path / "out"
+    assert "--query" in succeeds(
+        "build", with_text_files(source, tmp_path / "source"), "-o", folder, "--tp", 2
+    )
     states, logits = forward(oracle, input_ids=[[2, 5, 3, 8, 9, 3]], token_type_ids=[[0, 0, 0, 1, 1, 1]])
     assert float(succeeds("run", folder, "--query", "w5", "--prompt", "w8 w9")) == pytest.approx(
         logits[0, 0], abs=1e-4

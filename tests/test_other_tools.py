@@ -125,6 +125,21 @@ def test_a_slice_of_the_mutation_benchmark(genai, source, tmp_path, tool, precis
     assert [name for name, (effect, caught) in results.items() if effect > 1 and not caught] == []
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_every_mutation_changes_our_quantized_graphs(source, tmp_path, precision):
+    """The benchmark plants them all, and their places move when the quantized kernels do."""
+
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "manifest.json"}
+
+    folder = gb.build(source[0], tmp_path / "out", quantize=precision)
+    for name, (group, plant, _) in mutations.KINDS.items():
+        if group != "side files":
+            with editing(shutil.copytree(folder, tmp_path / name) / "model.onnx") as edit:
+                plant(edit, random.Random(name))
+            assert contents(tmp_path / name) != contents(folder), name
+
+
 def test_the_gate_measures_all_of_a_text(genai, source, tmp_path):
     import torch
     from transformers import AutoTokenizer

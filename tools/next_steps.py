@@ -24,6 +24,9 @@ def next_steps(folder: Path, manifest: Manifest) -> list[str]:
     device = " --device cuda" * (options.target == "cuda" or options.dtype == "bf16")
     has_tokenizer = not manifest.files.keys().isdisjoint(VOCABULARY_FILES)
     inputs = '--prompt "Hello"' if has_tokenizer else "--input IN.npz --output OUT.npz"
+    encoding = manifest.signature.encoding
+    if has_tokenizer and encoding and encoding.labels == 1:
+        inputs = '--query "A question" --prompt "A text"'
     lines = [
         f"Opens in: {'; '.join(opens_in(manifest))}",
         "Next:",
