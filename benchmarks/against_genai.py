@@ -20,11 +20,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graphbuilder as gb
 from benchmarks import peers
-from benchmarks.common import GRAPHBUILDER, SMOLLM, print_machine, print_table, run_process
+from benchmarks.common import GRAPHBUILDER, LARGER_SMOLLM, SMOLLM, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
 from tests.peers import genai_command
 
-MODELS = {"135M": SMOLLM, "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "gpt2": "openai-community/gpt2"}
+MODELS = {"135M": SMOLLM, "1.7B": LARGER_SMOLLM, "gpt2": "openai-community/gpt2"}
 BUILDS = {
     "fp32": [],
     "int4": ["--quantize", "int4"],

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import graphbuilder as gb
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM, LARGER_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 THREADS = 2
 GRAPHBUILDER = [sys.executable, "-m", "graphbuilder"]
 # onnxruntime's threads spin for a while after a run, and would take a core from the next contender.

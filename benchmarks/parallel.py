@@ -13,10 +13,19 @@ from pathlib import Path
 import numpy as np
 
 import graphbuilder as gb
-from benchmarks.common import SMOLLM, in_turns, peak_above_idle, print_machine, print_table, seconds
+from benchmarks.common import (
+    LARGER_SMOLLM,
+    SMOLLM,
+    in_turns,
+    peak_above_idle,
+    print_machine,
+    print_table,
+    seconds,
+)
 
 TOKENS, HIDDEN, PROMPT, STEPS, ROUNDS = 4096, 1152, 128, 32, 15
 MEMORY_TOKENS = (2048, 20480)
+DECODERS = {"135M in fp32": (SMOLLM, None), "1.7B in int4": (LARGER_SMOLLM, "int4")}
 
 
 def mpiexec(*arguments: object) -> str:
@@ -66,7 +75,7 @@ def speed(work: Path) -> None:
         ]
 
     x = np.random.default_rng(0).standard_normal((1, TOKENS, HIDDEN), np.float32)
-    decoder_rows = race(decode, "smollm", 2, ["tp"])
+    decoder_rows = [row for name in DECODERS for row in race(decode, name, 2, [f"tp, {name}"])]
     layer_rows = race(
         lambda model: TOKENS / seconds(lambda: model.start().feed(x)),
         "opensora",
@@ -75,7 +84,7 @@ def speed(work: Path) -> None:
     )
     if first:
         columns = ("scheme", "2 ranks of 1 thread", "1 rank", "of", "ratio")
-        print_table("SmolLM2-135M decode, tokens a second", columns, decoder_rows)
+        print_table("SmolLM2's decode, tokens a second", columns, decoder_rows)
         print_table(f"The opensora layer at {TOKENS} tokens, tokens a second", columns, layer_rows)
 
 
@@ -91,14 +100,15 @@ def memory(folder: Path, tokens: int) -> None:
 
 def main(work: Path) -> None:
     print_machine()
-    gb.build(SMOLLM, work / "smollm")
-    gb.build(SMOLLM, work / "tp", tp=2)
+    for name, (source, quantize) in DECODERS.items():
+        gb.build(source, work / name, quantize=quantize)
+        gb.build(source, work / f"tp, {name}", quantize=quantize, tp=2)
     gb.build("opensora", work / "opensora")
     for scheme in ("ulysses", "patch", "ring"):
         gb.build("opensora", work / scheme, **{scheme: 2})
     contenders = {
         name: partial(lambda model: [decode(model)], gb.load(work / name, threads=threads))
-        for name, threads in (("tp", 1), ("smollm", 2))
+        for name, threads in (("tp, 135M in fp32", 1), ("135M in fp32", 2))
     }
     (two,), (one,) = in_turns(contenders, ROUNDS).values()
     print_table(
