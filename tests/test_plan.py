@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import graphbuilder as gb
-from graphbuilder.tools.cli import app
+from graphbuilder.tools.commands import app
 from graphbuilder.tools.inspection import inspect
 from tests import tiny
 from tests.commands import refuses, succeeds

@@ -1,0 +1,340 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import graphbuilder as gb
+from graphbuilder.core.errors import OptionError
+from graphbuilder.tools import flags, launcher
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"graphbuilder {gb.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Exports language models to ONNX, and shards, runs and verifies them."""
+
+
+@app.command()
+def build(
+    source: flags.Source,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    runtime: flags.Runtime = None,
+    target: flags.Target = None,
+    dtype: flags.DType = None,
+    quantize: flags.Quantize = None,
+    cache: flags.Cache = None,
+    cache_dtype: flags.CacheDType = None,
+    calibrate: flags.Calibrate = False,
+    calibration_text: flags.CalibrationText = None,
+    max_length: flags.MaxLength = None,
+    tp: flags.TensorRanks = 1,
+    pp: flags.Stages = "1",
+    ulysses: flags.UlyssesRanks = 1,
+    ring: flags.RingRanks = 1,
+    patch: flags.PatchRanks = 1,
+    weights: Annotated[
+        str | None, Option(metavar="FILE|CHECKPOINT", help="The weights of a lone attention layer.")
+    ] = None,
+    prefix: Annotated[str | None, Option(metavar="NAME", help="That layer's name within --weights.")] = None,
+    revision: flags.Revision = None,
+    subfolder: flags.Subfolder = None,
+    adapter: flags.Adapter = None,
+    force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
+) -> None:
+    """Compile a model or an attention layer into a build folder."""
+    from graphbuilder.tools.display import show_build
+
+    precision: dict[str, Any] = {"runtime": runtime, "target": target, "dtype": dtype, "quantize": quantize}
+    precision |= {"cache_dtype": cache_dtype, "calibrate": calibrate, "calibration_text": calibration_text}
+    mesh: dict[str, Any] = {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": ring, "patch": patch}
+    rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
+    rest |= {"revision": revision, "subfolder": subfolder, "adapter": adapter}
+    show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
+
+
+@app.command()
+def plan(
+    context: typer.Context,
+    source: flags.Source,
+    runtime: flags.Runtime = None,
+    target: flags.Target = None,
+    dtype: flags.DType = None,
+    quantize: flags.Quantize = None,
+    cache: flags.Cache = None,
+    cache_dtype: flags.CacheDType = None,
+    calibrate: flags.Calibrate = False,
+    calibration_text: flags.CalibrationText = None,
+    max_length: flags.MaxLength = None,
+    tp: flags.TensorRanks = 1,
+    pp: flags.Stages = "1",
+    ulysses: flags.UlyssesRanks = 1,
+    ring: flags.RingRanks = 1,
+    patch: flags.PatchRanks = 1,
+    revision: flags.Revision = None,
+    subfolder: flags.Subfolder = None,
+    adapter: flags.Adapter = None,
+    batch: Annotated[int, Option(min=1, help="Sequences in the cache at once.")] = 1,
+    tokens: Annotated[
+        int | None, Option("--context", min=1, help="Tokens in each. Default: the longest.")
+    ] = None,
+    devices: Annotated[int | None, Option(min=1, help="List the meshes of so many ranks that fit.")] = None,
+    device_memory: Annotated[
+        float | None, Option(min=0, metavar="GB", help="The memory of each device.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show each rank's weights, cache and traffic from the config alone, or find the meshes that fit."""
+    from graphbuilder.tools import display, planning
+
+    if (devices is None) != (device_memory is None):
+        raise OptionError("--devices and --device-memory go together")
+    own = ("source", "batch", "tokens", "devices", "device_memory", "as_json")
+    planned = planning.Plan(source, {k: v for k, v in context.params.items() if k not in own}, batch, tokens)
+    facts = (
+        planned.meshes(devices, device_memory * 1e9)
+        if devices and device_memory is not None
+        else planned.ranks()
+    )
+    print(json.dumps(facts, indent=2)) if as_json else display.show_plan(facts)
+
+
+@app.command()
+def run(
+    folder: flags.Folder,
+    prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for a batch.")] = None,
+    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    query: Annotated[
+        str | None, Option(metavar="TEXT", help="Score each prompt against this, with a cross-encoder.")
+    ] = None,
+    source: Annotated[Path | None, Option("--input", metavar="IN.npz", help="Tensors to feed.")] = None,
+    output: Annotated[Path | None, Option(metavar="OUT.npz", help="Where their results go.")] = None,
+    all_positions: Annotated[
+        bool, Option("--all-positions", help="Logits for every token of --input.")
+    ] = False,
+    max_new_tokens: flags.NewTokens = None,
+    chat: Annotated[bool, Option(help="Wrap the prompt in the model's chat template.")] = True,
+    system: flags.System = None,
+    enable_thinking: flags.Thinking = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.Repetition = None,
+    stop: flags.Stop = None,
+    stop_token: Annotated[
+        list[int] | None, Option(metavar="ID", help="Stop at this token, not at the model's own.")
+    ] = None,
+    lookup: Annotated[
+        bool, Option("--lookup", help="Guess ahead from earlier text. It is faster where the answer quotes.")
+    ] = False,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
+) -> None:
+    """Generate, embed or rerank text, or feed tensors from an .npz file."""
+    from graphbuilder.runtime.answer import Generation
+    from graphbuilder.tools import running
+
+    prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
+    if bool(prompts) == (source is not None) or (source is None) != (output is None):
+        raise OptionError("give either --prompt, or both --input and --output")
+    comm = launcher.communicator(how, folder, hosts, timeout)
+    speaks = comm is None or comm.Get_rank() == 0
+    options = Generation(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop_tokens=stop_token,
+        lookup=lookup,
+        system=system,
+        enable_thinking=enable_thinking,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
+    )
+    arrays = running.read_arrays(source, output) if source and output else {}
+    with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+        if output is None and (model.is_encoder or query is not None):
+            running.print_scores(model, prompts, query, speaks=speaks)
+            return
+        if output is None:
+            running.print_text(model, prompts, chat, options, speaks=speaks)
+            return
+        results = running.feed_arrays(model, arrays, all_positions, options)
+    if speaks:
+        running.write_arrays(output, results)
+
+
+@app.command()
+def chat(
+    folder: flags.Folder,
+    system: flags.System = None,
+    enable_thinking: flags.Thinking = None,
+    max_new_tokens: flags.NewTokens = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.Repetition = None,
+    stop: flags.Stop = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+) -> None:
+    """Talk with a model in the terminal."""
+    from graphbuilder.tools.talking import talk
+
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
+    with gb.load(folder, device=device, threads=threads) as model:
+        talk(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
+
+
+@app.command()
+def serve(
+    folder: flags.Folder,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="GRAPHBUILDER_API_KEY", help="Require this bearer token.")
+    ] = None,
+    max_batch: Annotated[int, Option(min=1, help="Requests that run at once.")] = 16,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More are refused.")] = 128,
+    cache_memory: Annotated[int, Option(min=1, metavar="MB", help="For all KV caches together.")] = 4096,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
+) -> None:
+    """Serve a build over the OpenAI protocol."""
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise OptionError(
+            'the server needs FastAPI and uvicorn; pip install "graphbuilder[serve]" brings both'
+        )
+    from graphbuilder.serving import server
+    from graphbuilder.serving.jobs import Limits
+
+    if api_key == "":
+        raise OptionError("--api-key is empty")
+    comm = launcher.communicator(how, folder, hosts, timeout, drains=True)
+    limits = Limits(max_batch, max_queue, cache_memory << 20)
+    with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+        server.serve(model, folder.resolve().name, server.Address(host, port, api_key), limits)
+
+
+@app.command()
+def verify(
+    path: flags.FolderOrFile,
+    source: Annotated[
+        str | None, Option(help="The checkpoint to compare with, if not the recorded one.")
+    ] = None,
+    transformers: Annotated[
+        bool, Option("--transformers", help="Also compare with the transformers library.")
+    ] = False,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Measure perplexity, KL and top-1 on all of this text.")
+    ] = None,
+    max_kl: Annotated[float | None, Option(metavar="X", help="Fail above this mean KL divergence.")] = None,
+    against: Annotated[
+        Path | None, Option(metavar="DIR|FILE.onnx", help="Also compare with this graph on the text.")
+    ] = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
+    as_json: flags.Json = False,
+    html: flags.Html = None,
+) -> None:
+    """Check a graph against an independent reference. Exits with 1 if it cannot vouch for it."""
+    from graphbuilder.tools import display, files, page
+
+    if html:
+        files.check_output(html)
+    comm = launcher.communicator(how, path, hosts, timeout)
+    report = gb.verify(
+        path,
+        source=source,
+        transformers=transformers,
+        text=text,
+        max_kl=max_kl,
+        against=against,
+        device=device,
+        threads=threads,
+        comm=comm,
+        timeout=timeout,
+    )
+    if comm is None or comm.Get_rank() == 0:
+        if html:
+            page.write_page(html, path, report)
+        print(report.to_json()) if as_json else display.show_report(report)
+    raise launcher.verdict(report.ok)
+
+
+@app.command()
+def inspect(path: flags.FolderOrFile, as_json: flags.Json = False, html: flags.Html = None) -> None:
+    """Show a graph's inputs, ops, lowerings, and what each rank holds and sends."""
+    from graphbuilder.tools import display, files, inspection, page
+
+    if html:
+        files.check_output(html)
+    facts = inspection.inspect(path)
+    if html:
+        page.write_page(html, path, None)
+    print(json.dumps(facts, indent=2)) if as_json else display.show_inspection(facts)
+
+
+@app.command()
+def bench(
+    folder: flags.Folder,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="Default 512, or as many as fit.")] = None,
+    new_tokens: Annotated[int, Option(min=1, help="Decode steps to time.")] = 32,
+    batch: Annotated[int, Option(min=1, help="Sequences to run at once.")] = 1,
+    repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    how: flags.How = None,
+    hosts: flags.Hosts = None,
+    timeout: flags.Timeout = 60,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure a build's speed and memory, and where its time goes."""
+    from graphbuilder.tools import benchmark, display
+
+    comm = launcher.communicator(how, folder, hosts, timeout)
+    work = benchmark.Workload(prompt_tokens, new_tokens, batch, repeats)
+    figures = benchmark.measure(folder, work, device=device, threads=threads, comm=comm, timeout=timeout)
+    if comm is None or comm.Get_rank() == 0:
+        print(json.dumps(figures, indent=2)) if as_json else display.show_benchmark(figures)
+
+
+@app.command()
+def demo() -> None:
+    """Build, run and verify a ChatGLM2 attention layer on two ranks, with no download."""
+    from graphbuilder.tools.demo import run_demo
+
+    raise launcher.verdict(run_demo())
