@@ -34,7 +34,7 @@ test-openmpi: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > "$$(echo $(VENV)/openmpi/lib/*/site-packages)/packages.pth"
 	mpiexec --version | grep -E 'Open MPI|OpenRTE'
-	$(VENV)/openmpi/bin/python -m pytest -q tests/test_mpi.py $(ARGS)
+	$(VENV)/openmpi/bin/python -m pytest -q tests/test_mpi.py tests/test_mpi_failures.py $(ARGS)
 
 # The two packages install over the same files, so one must go before the other comes.
 gpu: $(VENV)/.installed

@@ -55,3 +55,9 @@ def talker(checkpoint, tmp_path_factory):
         return gb.build(source, source.with_name("tiny"), **options)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def endless_talker(talker):
+    """A build on two ranks that never stops generating."""
+    return talker("llama", tp=2, max_length=200000)

@@ -1,28 +1,21 @@
-"""Every scheme under a real mpiexec, and how a job fails."""
+"""Every scheme and command under a real mpiexec, on one host and on two."""
 
 import json
 import os
-import select
 import shutil
-import signal
 import subprocess
-import sys
-import sysconfig
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests import tiny
-from tests.commands import GRAPHBUILDER, command, refuses, succeeds, take_ctrl_c
+from tests.commands import command, succeeds
+from tests.mpi_jobs import EVERY_RANK, mpiexec, talking, under_mpiexec
 from tests.tampering import editing
 from tests.test_families import label
 
-# The MPICH wheel's, or in an environment without it, the system's.
-MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
-IS_MPICH = b"HYDRA" in subprocess.check_output([MPIEXEC, "--version"])
 IN_PIECES = """
 import sys, numpy as np
 from mpi4py import MPI
@@ -43,17 +36,6 @@ for transfer in (world.start_receive("", (me - 1) % 3, arrived), world.start_sen
     transfer.wait()
 assert arrived.tolist() == [9 * ((me - 1) % 3) + i for i in range(9)]
 """
-SLOW_REFERENCE = """
-import sys, time, numpy as np, graphbuilder as gb
-from mpi4py import MPI
-ends = []
-def reference(tokens):
-    ends.append(time.monotonic() + 5)
-    while time.monotonic() < ends[0]:
-        sys.argv[2] == "works" or time.sleep(1000)
-    return np.zeros((len(tokens), 101))
-gb.verify(sys.argv[1], reference=reference, comm=MPI.COMM_WORLD, timeout=3, threads=1)
-"""
 BOUND = """
 import os, sys, graphbuilder as gb
 from mpi4py import MPI
@@ -72,44 +54,6 @@ MESHES = [
     {"ring": 2, "ulysses": 2},
     {"ring": 2, "tp": 2},
 ]
-EVERY_RANK = """
-import sys, numpy as np, graphbuilder as gb
-from mpi4py import MPI
-rank = MPI.COMM_WORLD.Get_rank()
-with gb.load(f"{sys.argv[1]}/{rank}", comm=MPI.COMM_WORLD, threads=1) as model:
-    logits = model.start().feed([[1, 2, 3], [4]])
-    tokens = model.generate_tokens([[1, 2, 3]], max_new_tokens=20, temperature=2.0)
-np.savez(f"{sys.argv[1]}/result{rank}.npz", logits=logits, tokens=tokens)
-"""
-RAISING = """
-import sys, graphbuilder as gb
-from mpi4py import MPI
-model = gb.load(sys.argv[1], comm=MPI.COMM_WORLD, threads=1)
-if MPI.COMM_WORLD.Get_rank() == 1:
-    model._engine.programs[0].sessions[0].run_with_iobinding = lambda *_: 1 / 0
-model.start().feed([[1]])
-"""
-
-
-def mpiexec(ranks):
-    return [MPIEXEC, "-n", ranks, *([] if IS_MPICH else ["--oversubscribe"])]
-
-
-def ranks_of(job):
-    """The processes of its ranks so far."""
-    found = {}
-    for process in psutil.Process(job.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            if rank := process.environ().get("PMI_RANK" if IS_MPICH else "OMPI_COMM_WORLD_RANK"):
-                found.setdefault(int(rank), process)
-    return found
-
-
-def under_mpiexec(ranks, script, *arguments):
-    words = [*mpiexec(ranks), sys.executable, "-c", script, *arguments]
-    return subprocess.run(
-        list(map(str, words)), capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
-    )
 
 
 @pytest.mark.parametrize("mesh", MESHES, ids=label)
@@ -138,15 +82,6 @@ def test_verify_by_our_launcher_and_by_the_users(built, tmp_path):
     assert (done.returncode, place["rank"], place["layer"]) == (1, 1, 1)
 
 
-def test_mpiexecs_own_failure_is_not_a_fault_of_the_graph(built, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif 'GRAPHBUILDER_LIFELINES' in os.environ: os._exit(1)"
-    )
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = command("verify", built("llama", ring=2), "--launcher", "mpi", env=env)
-    assert done.returncode == 2 and "could not start" in done.stderr
-
-
 def test_large_buffers_go_in_pieces():
     done = under_mpiexec(3, IN_PIECES)
     assert done.returncode == 0, done.stderr
@@ -163,40 +98,11 @@ def test_ranks_that_are_bound_to_cores_use_them_all(built):
     [{}, {"SLURM_PTY_PORT": "4", "PMIX_RANK": "0", "PMIX_NAMESPACE": "x"}],
     ids=["bare", "srun --pty"],
 )
-def test_a_slurm_shell_is_not_a_rank(talker, variables, flags):
+def test_a_slurm_shell_is_not_a_rank(endless_talker, variables, flags):
     env = os.environ | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"} | variables
-    assert succeeds("run", talker, "--prompt", "w1", "--max-new-tokens", 2, *flags, env=env).startswith("w")
-
-
-def test_the_launcher_of_another_mpi_is_named(talker):
-    """Each library is given what the other one's launcher would set."""
-    theirs = (
-        {"PMIX_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"} if IS_MPICH else {"PMI_RANK": "0", "PMI_SIZE": "2"}
-    )
-    advice = "pip uninstall mpich" if IS_MPICH else "use that library's own mpiexec"
-    refuses("run", talker, "--prompt", "w1", env=os.environ | theirs, saying=advice)
-
-
-@pytest.mark.parametrize("reference", ["works", "sleeps"])
-def test_verify_waits_for_a_reference_only_while_it_works(built, reference):
-    done = under_mpiexec(2, SLOW_REFERENCE, built("llama", tp=2), reference)
-    stalled = "rank 1 waited 3 s for rank 0 in waiting for the reference" in done.stderr
-    assert (done.returncode != 0, stalled) == (reference == "sleeps",) * 2, done.stderr
-
-
-def test_a_rank_that_stalls_before_mpi_starts_ends_the_job(talker):
-    words = [*GRAPHBUILDER, "run", talker, "--prompt", "w1", "--launcher", "mpi", "--timeout", "3"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as job:
-        while not (second := ranks_of(job).get(1)):
-            assert job.poll() is None
-        second.suspend()
-        try:
-            _, errors = job.communicate(timeout=60)
-            assert psutil.wait_procs([second], timeout=10)[1] == [] or second.status() == psutil.STATUS_ZOMBIE
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                second.kill()
-    assert job.returncode == 2 and "rank 0 waited 3 s for the other ranks to start MPI" in errors
+    assert succeeds(
+        "run", endless_talker, "--prompt", "w1", "--max-new-tokens", 2, *flags, env=env
+    ).startswith("w")
 
 
 def test_bench(built):
@@ -216,109 +122,6 @@ def test_each_process_needs_only_its_own_files_and_all_get_one_result(built, che
     first, second = (np.load(tmp_path / f"result{rank}.npz") for rank in range(2))
     assert all(np.array_equal(first[key], second[key]) for key in ("logits", "tokens"))
     assert tiny.relative_error(first["logits"][1], tiny.logits(checkpoint("llama")[1], [4])[0]) < 1e-4
-
-
-def test_ranks_with_different_builds_stop_before_any_work(built, tmp_path):
-    for rank, family in enumerate(["llama", "llama3"]):
-        shutil.copytree(built(family, pp=2), tmp_path / str(rank))
-    done = under_mpiexec(2, EVERY_RANK, tmp_path)
-    assert done.returncode != 0 and "rank 1 holds another build" in done.stderr
-
-
-def test_the_wrong_number_of_processes_is_said_once(built):
-    done = refuses(
-        "run",
-        built("llama", tp=3),
-        "--prompt",
-        "x",
-        launcher=mpiexec(2),
-        saying="has 3 ranks, but MPI started 2",
-    )
-    assert done.stderr.count("error") == 1
-
-
-def test_a_file_missing_on_one_rank_names_it(built, tmp_path):
-    folder = shutil.copytree(
-        built("llama", tp=2), tmp_path / "copy", ignore=shutil.ignore_patterns("rank1.onnx.data")
-    )
-    refuses("run", folder, "--prompt", "x", "--launcher", "mpi", saying="rank 1: ")
-
-
-def test_a_rank_that_raises_ends_the_job(built):
-    done = under_mpiexec(2, RAISING, built("llama", tp=2))
-    assert done.returncode != 0 and "rank 1 failed: division by zero" in done.stderr
-
-
-@pytest.fixture(scope="module")
-def talker(talker):
-    """A build on two ranks that never stops generating."""
-    return talker("llama", tp=2, max_length=200000)
-
-
-@contextmanager
-def talking(folder, *flags, launcher=(), env=None):
-    """Yields the command in mid-generation and its ranks' processes. Afterwards none may be left."""
-    words = [
-        *launcher,
-        *GRAPHBUILDER,
-        "run",
-        folder,
-        "--prompt",
-        "w1",
-        "--max-new-tokens",
-        199000,
-        "--launcher",
-        "mpi",
-        *flags,
-    ]
-    job = subprocess.Popen(
-        list(map(str, words)),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=env,
-        start_new_session=True,
-        preexec_fn=take_ctrl_c,
-    )
-    family = []
-    try:
-        assert select.select([job.stdout], [], [], 60)[0], "no text was streamed"
-        assert job.stdout.read(20), job.stderr.read()
-        family = psutil.Process(job.pid).children(recursive=True)
-        yield job, ranks_of(job)
-        _, alive = psutil.wait_procs(family, timeout=10)
-        assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-    finally:
-        job.kill()
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-@pytest.mark.parametrize(
-    ("fate", "message"),
-    [(signal.SIGKILL, "rank 1 died"), (signal.SIGSTOP, "rank 0 waited 8 s for rank 1 in ")],
-    ids=["dies", "stalls"],
-)
-def test_a_lost_rank_is_named_and_nothing_is_left(talker, fate, message):
-    with talking(talker, "--timeout", 8) as (job, ranks):
-        ranks[1].send_signal(fate)
-        _, errors = job.communicate(timeout=60)
-        assert job.returncode == 2 and message in errors and "Traceback" not in errors
-
-
-@pytest.mark.parametrize("interrupt", [os.killpg, os.kill], ids=["from a terminal", "to the command alone"])
-def test_ctrl_c_leaves_no_process(talker, interrupt):
-    with talking(talker) as (job, ranks):
-        interrupt(job.pid, signal.SIGINT)
-        _, errors = job.communicate(timeout=60)
-        assert len(ranks) == 2 and job.returncode == 130 and "Traceback" not in errors
-
-
-def test_killing_the_launcher_ends_the_ranks(talker):
-    with talking(talker) as (job, ranks):
-        assert len(ranks) == 2
-        job.kill()
 
 
 @pytest.fixture
@@ -360,7 +163,7 @@ def two_hosts():
                 ip("netns", "delete", name)
 
 
-def test_two_hosts_over_tcp_and_a_cut_link(talker, built, two_hosts, tmp_path):
+def test_two_hosts_over_tcp_and_a_cut_link(endless_talker, built, two_hosts, tmp_path):
     (first, second), cut_link = two_hosts
     # Stands in for ssh: it enters the host's namespace, takes its name, and runs the command there.
     shell = tmp_path / "enter"
@@ -382,10 +185,10 @@ def test_two_hosts_over_tcp_and_a_cut_link(talker, built, two_hosts, tmp_path):
     there = {"launcher": ["ip", "netns", "exec", first], "env": os.environ | settings}
     hosts = ["--hosts", "10.77.0.1,10.77.0.2"]
 
-    short = ["run", talker, "--prompt", "w1", "--max-new-tokens", 8]
+    short = ["run", endless_talker, "--prompt", "w1", "--max-new-tokens", 8]
     assert succeeds(*short, "--launcher", "mpi", *hosts, **there) == command(*short).stdout
     assert "OK" in succeeds("verify", built("llama", tp=3), "--launcher", "mpi", *hosts, **there)
-    with talking(talker, *hosts, "--timeout", 8, **there) as (job, ranks):
+    with talking(endless_talker, *hosts, "--timeout", 8, **there) as (job, ranks):
         assert len({Path(f"/proc/{process.pid}/ns/net").readlink() for process in ranks.values()}) == 2
         cut_link()
         _, errors = job.communicate(timeout=60)

@@ -8,9 +8,9 @@ from graphbuilder.models.presets import PRESETS
 from tests import tiny
 from tests.cuda.placement import misplaced
 from tests.cuda.standin import count
+from tests.mpi_jobs import under_mpiexec
 from tests.test_families import label
 from tests.test_mods import mask_mod, score_mod
-from tests.test_mpi import under_mpiexec
 from tests.test_verify import LAYERS
 
 pytestmark = pytest.mark.standin
