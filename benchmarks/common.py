@@ -67,12 +67,16 @@ def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
 
 
+def reset_peak() -> float:
+    """Returns the megabytes in use now, from which the peak starts again."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
 def peak_above_idle(model: gb.Model, tokens: int, width: int) -> float:
     """The megabytes that feeding a layer takes, in a fresh process. The input and the result count."""
     model.start().feed(np.zeros((1, 4, width), np.float32))
-    idle = megabytes("VmRSS")
-    # Resets the peak.
-    Path("/proc/self/clear_refs").write_text("5")
+    idle = reset_peak()
     model.start().feed(np.random.default_rng(0).standard_normal((1, tokens, width), np.float32))
     return megabytes("VmHWM") - idle
 

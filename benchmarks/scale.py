@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import graphbuilder as gb
-from benchmarks.common import in_turns, megabytes, print_machine, print_table
+from benchmarks.common import in_turns, megabytes, print_machine, print_table, reset_peak
 
 SCHEMES, FEW, MANY = ("tp", "pp", "ulysses", "ring", "patch"), 8, 64
 PROMPT, NEW_TOKENS, ROUNDS = 128, 4, 3
@@ -29,8 +29,7 @@ def measure(checkpoint: str, scheme: str, ranks: str) -> list[float]:
     """Seconds to build, to load, to run and in all, and the peak megabytes. Python's imports are left out."""
     with tempfile.TemporaryDirectory() as scratch:
         gb.load(gb.build(gb.AttentionSpec(hidden_size=16, heads=2), Path(scratch, "warm-up"))).close()
-        idle, times = megabytes("VmRSS"), [time.perf_counter()]
-        Path("/proc/self/clear_refs").write_text("5")
+        idle, times = reset_peak(), [time.perf_counter()]
         folder = gb.build(checkpoint, Path(scratch, "out"), **{scheme: int(ranks)})
         times.append(time.perf_counter())
         with gb.load(folder, threads=1) as model:

@@ -101,12 +101,11 @@ def traffic(
 def _bytes_sent(calls: list[tuple[Collective, int]], mesh: Mesh, seq: int) -> int:
     """Bytes sent in a step of one row: a first step, or a decode step if `seq` is 1."""
     local = tokens_per_rank(seq, mesh)
-    # Its ring is unrolled, and all of a rank's queries ask the caches in decode.
-    is_format_1 = all(call.op != "RingStart" for call, _ in calls)
-    sizes = {"seq": seq, LOCAL_TOKENS: local, "asking": 1, "travelling": local * mesh.ulysses * (seq > 1)}
-
-    if is_format_1 and seq == 1:
-        sizes["asking"] = local * mesh.ulysses
+    per_member = local * mesh.ulysses
+    # Format 1's ring is unrolled, and all of a rank's queries ask the caches in decode.
+    is_unrolled = all(call.op != "RingStart" for call, _ in calls)
+    asking = per_member if is_unrolled and seq == 1 else 1
+    sizes = {"seq": seq, LOCAL_TOKENS: local, "asking": asking, "travelling": per_member * (seq > 1)}
 
     def elements(dim: int | str) -> int:
         number, names = factors(dim)
