@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import threading
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import graphbuilder as gb
+from graphbuilder.core import cores
 from graphbuilder.folder.access import replacing
 from tests import tiny
 
@@ -95,7 +98,10 @@ def test_builds_are_reproducible(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_the_memory_of_a_build_does_not_grow_with_the_layers(tmp_path, quantize):
+def test_the_memory_of_a_build_does_not_grow_with_the_layers(tmp_path, quantize, monkeypatch):
+    # Whether two threads' chunks overlap is chance, and moves the peak by more than half a layer.
+    monkeypatch.setattr(cores, "usable_cores", lambda: 1)
+
     def peak(layers):
         sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4, "vocab_size": 50}
         tiny.make_model("llama", num_hidden_layers=layers, **sizes).save_pretrained(tmp_path / str(layers))
@@ -106,5 +112,29 @@ def test_the_memory_of_a_build_does_not_grow_with_the_layers(tmp_path, quantize)
         finally:
             tracemalloc.stop()
 
+    peak(2)  # A process's first build also pays for what is loaded on first use.
     layer_bytes = 4 * (4 * 512 + 3 * 2048) * 512
     assert peak(4) - peak(1) < layer_bytes / 2
+
+
+def test_jobs_on_all_cores_stay_in_order_and_only_a_few_run_ahead(monkeypatch):
+    monkeypatch.setattr(cores, "usable_cores", lambda: 3)
+    taken, second_ran = [], threading.Event()
+
+    def job(index):
+        if index == 0:
+            assert second_ran.wait(60)
+        if index == 1:
+            second_ran.set()
+        return index
+
+    def jobs():
+        for index in range(50):
+            taken.append(index)
+            yield partial(job, index)
+
+    results = []
+    for result in cores.on_all_cores(jobs()):
+        results.append(result)
+        assert len(taken) - len(results) <= 3
+    assert results == list(range(50))
