@@ -65,12 +65,31 @@ def build(
     """Compile a model or an attention layer into a build folder."""
     from graphbuilder.tools.display import show_build
 
-    precision: dict[str, Any] = {"runtime": runtime, "target": target, "dtype": dtype, "quantize": quantize}
-    precision |= {"cache_dtype": cache_dtype, "calibrate": calibrate, "calibration_text": calibration_text}
-    mesh: dict[str, Any] = {"tp": tp, "pp": pp, "ulysses": ulysses, "ring": ring, "patch": patch}
-    rest: dict[str, Any] = {"cache": cache, "max_length": max_length, "weights": weights, "prefix": prefix}
-    rest |= {"revision": revision, "subfolder": subfolder, "adapter": adapter}
-    show_build(gb.build(source, output, force=force, **precision, **mesh, **rest))
+    folder = gb.build(
+        source,
+        output,
+        runtime=runtime,
+        target=target,
+        dtype=dtype,
+        quantize=quantize,
+        cache=cache,
+        cache_dtype=cache_dtype,
+        calibrate=calibrate,
+        calibration_text=calibration_text,
+        max_length=max_length,
+        tp=tp,
+        pp=pp,
+        ulysses=ulysses,
+        ring=ring,
+        patch=patch,
+        weights=weights,
+        prefix=prefix,
+        revision=revision,
+        subfolder=subfolder,
+        adapter=adapter,
+        force=force,
+    )
+    show_build(folder)
 
 
 @app.command()
@@ -162,7 +181,7 @@ def run(
     if bool(prompts) == (source is not None) or (source is None) != (output is None):
         raise OptionError("give either --prompt, or both --input and --output")
     comm = launcher.communicator(how, folder, hosts, timeout)
-    speaks = comm is None or comm.Get_rank() == 0
+    speaks = launcher.speaks(comm)
     options = Generation(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -288,7 +307,7 @@ def verify(
         comm=comm,
         timeout=timeout,
     )
-    if comm is None or comm.Get_rank() == 0:
+    if launcher.speaks(comm):
         if html:
             page.write_page(html, path, report)
         print(report.to_json()) if as_json else display.show_report(report)
@@ -328,7 +347,7 @@ def bench(
     comm = launcher.communicator(how, folder, hosts, timeout)
     work = benchmark.Workload(prompt_tokens, new_tokens, batch, repeats)
     figures = benchmark.measure(folder, work, device=device, threads=threads, comm=comm, timeout=timeout)
-    if comm is None or comm.Get_rank() == 0:
+    if launcher.speaks(comm):
         print(json.dumps(figures, indent=2)) if as_json else display.show_benchmark(figures)
 
 

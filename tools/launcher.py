@@ -40,6 +40,11 @@ def verdict(ok: bool) -> Finished:
     return Finished(0 if ok else _FAULT_OF_RANKS if mpi_job.LIFELINES in os.environ else FAULT)
 
 
+def speaks(comm: Any) -> bool:
+    """Whether this process gives the results. Under MPI, only rank 0 does."""
+    return comm is None or comm.Get_rank() == 0
+
+
 def communicator(
     launcher: str | None, folder: Path, hosts: str | None, timeout: float, *, drains: bool = False
 ) -> Any:
