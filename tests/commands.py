@@ -14,16 +14,19 @@ def take_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def command(*arguments, launcher=(), **options):
-    words = [*launcher, *GRAPHBUILDER, *arguments]
+def run_process(words, *, timeout, **options):
     return subprocess.run(
         list(map(str, words)),
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         stdin=subprocess.DEVNULL,
         **options,
     )
+
+
+def command(*arguments, launcher=(), **options):
+    return run_process([*launcher, *GRAPHBUILDER, *arguments], timeout=300, **options)
 
 
 def succeeds(*arguments, **options):

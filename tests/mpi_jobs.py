@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.commands import GRAPHBUILDER, take_ctrl_c
+from tests.commands import GRAPHBUILDER, run_process, take_ctrl_c
 
 # The MPICH wheel's, or in an environment without it, the system's.
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
@@ -40,10 +40,7 @@ def ranks_of(job):
 
 
 def under_mpiexec(ranks, script, *arguments):
-    words = [*mpiexec(ranks), sys.executable, "-c", script, *arguments]
-    return subprocess.run(
-        list(map(str, words)), capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
-    )
+    return run_process([*mpiexec(ranks), sys.executable, "-c", script, *arguments], timeout=120)
 
 
 @contextmanager
