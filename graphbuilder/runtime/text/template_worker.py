@@ -24,6 +24,8 @@ def _compile(template: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
+    # Otherwise Jinja writes a repeated string out in the code that it compiles, which can take seconds.
+    environment.intercepted_binops = frozenset({"*"})
     # Jinja's own tojson sorts keys and escapes for HTML.
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     return environment.from_string(template, {"raise_exception": _refuse, "strftime_now": _now})
