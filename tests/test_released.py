@@ -12,16 +12,29 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import graphbuilder as gb
+from graphbuilder.tools.commands import app
 from tests import tiny
 from tests.commands import succeeds
 
 RELEASED = Path(__file__).with_name("released")
 BUILDS = sorted(RELEASED.glob("format-*"))
-PUBLIC_NAMES = json.loads((RELEASED / "public-names.json").read_text())
+PUBLIC_NAMES = [
+    pytest.param(name, promised, id=f"{path.stem}-{name}")
+    for path in sorted(RELEASED.glob("public-names*.json"))
+    for name, promised in json.loads(path.read_text()).items()
+]
+FLAGS = json.loads((RELEASED / "flags-2.json").read_text())
+CHECKPOINTS = {
+    "format-2-encoder": "checkpoint-bert",
+    "format-2-experts": "checkpoint-gpt_oss",
+    "format-2-latent": "checkpoint-deepseek_v3",
+}
+DOWNLOADING = ("readme_page", "own_decoder", "attention_variants")
 PROGRAMS = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * ("readme" in path.name))
+    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * (path.stem in DOWNLOADING))
     for path in sorted(RELEASED.glob("programs/*.py"))
 ]
 
@@ -40,14 +53,15 @@ def test_a_released_build_gives_what_it_gave(folder):
 @pytest.mark.parametrize("folder", [b for b in BUILDS if b.name != "format-1-decoder"], ids=lambda b: b.name)
 def test_a_released_build_verifies(folder):
     from_checkpoint = json.loads((folder / "manifest.json").read_text())["source"]["kind"] == "folder"
-    report = gb.verify(folder, source=RELEASED / "checkpoint" if from_checkpoint else None, threads=1)
+    checkpoint = RELEASED / CHECKPOINTS.get(folder.name, "checkpoint")
+    report = gb.verify(folder, source=checkpoint if from_checkpoint else None, threads=1)
     assert report.ok, report.checks
-    assert report["chunking"].status == "passed"
+    assert report["batching" if "encoder" in folder.name else "chunking"].status == "passed"
 
 
-@pytest.mark.parametrize("name", PUBLIC_NAMES)
-def test_a_released_name_keeps_its_parameters(name):
-    found, promised = reduce(getattr, name.split("."), gb), PUBLIC_NAMES[name]
+@pytest.mark.parametrize(("name", "promised"), PUBLIC_NAMES)
+def test_a_released_name_keeps_its_parameters(name, promised):
+    found = reduce(getattr, name.split("."), gb)
     if hasattr(found, "model_fields"):
         assert set(promised) <= set(found.model_fields)
     elif promised:
@@ -57,6 +71,12 @@ def test_a_released_name_keeps_its_parameters(name):
         for parameter, _, default in (entry.partition("=") for entry in promised):
             # None may stand for an old default that now depends on another argument.
             assert not default or repr(parameters[parameter].default) in (default, "None")
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_released_command_keeps_its_flags(command):
+    parameters = typer.main.get_command(app).commands[command].params
+    assert set(FLAGS[command]) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
