@@ -12,6 +12,7 @@ from graphbuilder.core.errors import DeviceError, InputError, OptionError
 from graphbuilder.core.target import Version
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.reading import check_size
+from graphbuilder.kernels.library import choose_library
 from graphbuilder.runtime.execution.devices import HOST, choose_device
 from graphbuilder.runtime.execution.fast_kernels import drop_query_lengths, gains_without_query_lengths
 from graphbuilder.runtime.execution.program import Program
@@ -33,6 +34,7 @@ class Engine:
         *,
         device: str = "cpu",
         threads: int | None = None,
+        kernels: str = "stock",
         check_finite: bool = True,
         rewrite: Callable[[int, onnx.ModelProto], None] | None = None,
         profile: Path | None = None,
@@ -46,6 +48,8 @@ class Engine:
             )
         self.manifest, self.world, self.check_finite = manifest, world, check_finite
         self.threads = threads or world.cores_per_rank or 0
+        library = together(world, "compiling the kernels", lambda: choose_library(kernels, device))
+        self.kernels = "native" if library else "stock"
         options = manifest.options
         can_capture = (options.target, options.cache, options.ranks, profile) == ("cuda", "static", 1, None)
         without_query_lengths = gains_without_query_lengths(manifest, device)
@@ -75,7 +79,8 @@ class Engine:
                     "a bf16 build needs --device cuda: onnxruntime has no bf16 kernels for the CPU"
                 )
             has_twins = place == HOST and data_files.count(entry.data) > 1
-            settings = Settings(place, self.threads, can_capture and place != HOST, profile, has_twins)
+            captures = can_capture and place != HOST
+            settings = Settings(place, self.threads, captures, profile, has_twins, library=library)
             return Program(model, folder / entry.graph, settings, communicator, sessions)
 
         def load_all() -> list[Program]:

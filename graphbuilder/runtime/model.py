@@ -13,6 +13,7 @@ from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.source import read_text_files
 from graphbuilder.core.weights import Floats
 from graphbuilder.folder.access import unchanged
+from graphbuilder.kernels.library import Kernels
 from graphbuilder.runtime.answer import Answer, Completion, Generation
 from graphbuilder.runtime.conversation import Chat
 from graphbuilder.runtime.encoder_rows import EncoderRows
@@ -39,11 +40,13 @@ def load(
     comm: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
     check_finite: bool = True,
+    kernels: Kernels = "auto",
 ) -> "Model":
     """Opens a build folder. Whatever then happens to the folder, the model stays as it was loaded.
 
     `threads` is per rank. With `comm`, an mpi4py communicator, this process runs one rank; without it, all.
     A rank waits at most `timeout` seconds for another. `check_finite` makes NaN or infinity an error.
+    `kernels` is "native" for ours, "stock" for onnxruntime's, or "auto" for ours wherever they can run.
     """
     folder = Path(path)
     manifest, world = join_world(folder, comm, timeout)
@@ -51,7 +54,7 @@ def load(
         weight_bytes = manifest.ranks[0].weight_bytes if device == "cpu" else 0
         with unchanged(folder, manifest), on_huge_pages(weight_bytes):
             engine = Engine(
-                folder, manifest, world, device=device, threads=threads, check_finite=check_finite
+                folder, manifest, world, device=device, threads=threads, kernels=kernels, check_finite=check_finite
             )
             text_files = {
                 name: content for name, content in read_text_files(folder).items() if name in manifest.files
@@ -91,6 +94,11 @@ class Model:
     def is_encoder(self) -> bool:
         """It can `embed`, and with a classifier, `rerank`."""
         return self._engine.manifest.signature.encoding is not None
+
+    @property
+    def kernels(self) -> str:
+        """Whose kernels run the model: "native" for ours, or "stock" for onnxruntime's."""
+        return self._engine.kernels
 
     @property
     def bytes_sent(self) -> dict[int, int]:

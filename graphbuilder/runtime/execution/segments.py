@@ -66,7 +66,8 @@ def cut(
                 value_info=[types[name] for name in sorted(made.difference(results)) if name in types],
             )
             opsets = [opset for opset in model.opset_import if opset.domain != COLLECTIVES]
-            parts.append(onnx.helper.make_model(part, opset_imports=opsets, ir_version=model.ir_version))
+            header = {"ir_version": model.ir_version, "producer_name": model.producer_name}
+            parts.append(onnx.helper.make_model(part, opset_imports=opsets, **header))
     return parts[::-1]
 
 

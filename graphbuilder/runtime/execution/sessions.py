@@ -12,7 +12,9 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, summary
+from graphbuilder.kernels.library import Library
 from graphbuilder.runtime.execution.devices import CUDA_PROVIDER, HOST, Device
 
 # onnxruntime keeps these on the host by design when they work on shapes.
@@ -51,6 +53,8 @@ class Settings:
     has_twins: bool = False
     # It is one of a rank's several segments.
     one_of_many: bool = False
+    # Our kernels, or None for onnxruntime's own.
+    library: Library | None = None
 
 
 def open_session(
@@ -89,6 +93,10 @@ def open_session(
         ]
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
+    packed: list[object] = []
+    if settings.library:
+        threads = settings.threads or usable_cores()
+        model, packed = settings.library.prepare(model, path.parent, options, threads)
 
     try:
         with _without_plugin_warning(settings.device):
@@ -108,6 +116,8 @@ def open_session(
         ) from None
     if settings.device != HOST:
         _check_placement(session, path)
+    # A session does not keep the tensors that it was given alive.
+    session._packed_weights = packed
     return session
 
 

@@ -1,0 +1,198 @@
+// Cuts an attention problem into tasks for the threads, and merges their partial results.
+//
+// A sequence's tasks depend on that sequence alone, so neither its batch nor the number of threads can change
+// its result.
+#include <float.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "attention.h"
+#include "elementary.h"
+
+enum {
+    // A sequence with fewer blocks than this splits their keys, to make about so many tasks.
+    WANTED_TASKS = 16,
+    MIN_SPLIT_TILES = 2,
+};
+
+// A block of rows, its keys in tiles, and the partial results of its splits.
+typedef struct {
+    RowBlock block;
+    Span keys;
+    size_t splits;
+    atomic_size_t unfinished;
+    Partial *partials[WANTED_TASKS];
+} Job;
+
+typedef struct {
+    Job *job;
+    size_t split;
+} Task;
+
+typedef struct {
+    const Attention *attention;
+    size_t job_count, key_tiles;
+    // The KV heads of one run of rows are consecutive.
+    Job *jobs;
+    Task *tasks;
+    // [job, tile]: the block mask. The jobs of one run of rows share one, unless it differs by head.
+    bool *shows_tile, mask_differs_by_head;
+} Plan;
+
+static size_t blocks_per_head(const Attention *attention, size_t sequence) {
+    return divide_up(attention->sequences[sequence].queries * group_size(attention), BLOCK_ROWS);
+}
+
+static void list_jobs(Plan *plan) {
+    const Attention *attention = plan->attention;
+    size_t group = group_size(attention), index = 0;
+    for (size_t sequence = 0; sequence < attention->batch; sequence++) {
+        // From the end, since under a causal mask the last rows take longest.
+        for (size_t run = blocks_per_head(attention, sequence); run-- > 0;) {
+            size_t first = run * BLOCK_ROWS;
+            size_t end = min_size(first + BLOCK_ROWS, attention->sequences[sequence].queries * group);
+            Span keys = {keys_in_reach(attention, sequence, first / group).first / KEY_TILE * KEY_TILE,
+                         keys_in_reach(attention, sequence, (end - 1) / group).end};
+            for (size_t kv_head = 0; kv_head < attention->kv_heads; kv_head++, index++) {
+                size_t owner = plan->mask_differs_by_head ? index : index - kv_head;
+                const bool *mask = attention->mod ? plan->shows_tile + owner * plan->key_tiles : NULL;
+                plan->jobs[index] = (Job){.block = {sequence, kv_head, first, end - first, mask}, .keys = keys};
+            }
+        }
+    }
+}
+
+static void fill_block_mask(void *given, size_t index) {
+    const Plan *plan = given;
+    const Attention *attention = plan->attention;
+    const Job *job = &plan->jobs[index];
+    const RowBlock *block = &job->block;
+    if (block->kv_head > 0 && !plan->mask_differs_by_head) {
+        return;
+    }
+    size_t group = group_size(attention);
+    bool *shows = memset(plan->shows_tile + index * plan->key_tiles, false, plan->key_tiles);
+    for (size_t row = block->first_row; row < block->first_row + block->rows; row++) {
+        if (!plan->mask_differs_by_head && row > block->first_row && row % group > 0) {
+            continue;
+        }
+        Operand operands[MAX_OPERANDS];
+        operands_at(attention, block->sequence, block->kv_head * group + row % group, row / group, operands);
+        for (size_t key = job->keys.first; key < job->keys.end; key += KEY_TILE) {
+            shows[key / KEY_TILE] = shows[key / KEY_TILE] ||
+                                    attention->mod->shows_any(operands, key, min_size(key + KEY_TILE, job->keys.end));
+        }
+    }
+}
+
+// Narrows a job's keys to what its mask shows, and decides how many ways to split them.
+static void split_job(const Attention *attention, Job *job) {
+    Span tiles = {job->keys.first / KEY_TILE, divide_up(job->keys.end, KEY_TILE)};
+    const bool *shows = job->block.shows_tile;
+    while (shows && tiles.first < tiles.end && !shows[tiles.first]) {
+        tiles.first++;
+    }
+    while (shows && tiles.first < tiles.end && !shows[tiles.end - 1]) {
+        tiles.end--;
+    }
+    job->keys.end = min_size(job->keys.end, tiles.end * KEY_TILE);
+    job->keys.first = min_size(job->keys.end, tiles.first * KEY_TILE);
+    size_t wanted = divide_up(WANTED_TASKS, blocks_per_head(attention, job->block.sequence) * attention->kv_heads);
+    job->splits = max_size(min_size(wanted, (tiles.end - tiles.first) / MIN_SPLIT_TILES), 1);
+    atomic_init(&job->unfinished, job->splits);
+}
+
+static void write_row(const Attention *attention, const Job *job, size_t row) {
+    const RowBlock *block = &job->block;
+    size_t group = group_size(attention), size = attention->v.size, width = round_up(size, LANES);
+    size_t query = (block->first_row + row) / group, head = block->kv_head * group + (block->first_row + row) % group;
+    float peak = attention->sinks ? attention->sinks[head] : -FLT_MAX, weights[WANTED_TASKS];
+    for (size_t split = 0; split < job->splits; split++) {
+        peak = job->partials[split]->peaks[row] > peak ? job->partials[split]->peaks[row] : peak;
+    }
+    float total = attention->sinks ? exp_of_negative(attention->sinks[head] - peak) : 0;
+    for (size_t split = 0; split < job->splits; split++) {
+        weights[split] = job->splits == 1 && !attention->sinks ? 1 : exp_of_negative(job->partials[split]->peaks[row] - peak);
+        total += weights[split] * sum_of_lanes(job->partials[split]->totals[row]);
+    }
+    float *restrict output = vector_at(&attention->output, block->sequence, head, query);
+    for (size_t split = 0; split < job->splits; split++) {
+        const float *values = job->partials[split]->values + row * width;
+        float share = total == 0 ? 0 : weights[split] / total;
+        for (size_t i = 0; i < size; i++) {
+            output[i] = (split > 0 ? output[i] : 0) + share * values[i];
+        }
+    }
+    for (size_t i = 0; attention->v.scales && i < size; i++) {
+        output[i] *= attention->v.scales[block->kv_head * size + i];
+    }
+    if (attention->gives_log_sum_exp) {
+        output[size] = total == 0 ? HIDDEN : peak + logf(total);
+    }
+}
+
+// Whichever split of a job ends last merges them all.
+static void run_task(void *given, size_t index) {
+    const Plan *plan = given;
+    Job *job = plan->tasks[index].job;
+    size_t split = plan->tasks[index].split, tiles = divide_up(job->keys.end - job->keys.first, KEY_TILE);
+    Span keys = {job->keys.first + tiles * split / job->splits * KEY_TILE,
+                 min_size(job->keys.first + tiles * (split + 1) / job->splits * KEY_TILE, job->keys.end)};
+    job->partials[split] = attend_block(plan->attention, &job->block, keys);
+    if (atomic_fetch_sub(&job->unfinished, 1) > 1) {
+        return;
+    }
+    for (size_t row = 0; row < job->block.rows && !plan->attention->call->failure; row++) {
+        write_row(plan->attention, job, row);
+    }
+    for (split = 0; split < job->splits; split++) {
+        free(job->partials[split]);
+    }
+}
+
+static void zero_padding(const Attention *attention) {
+    for (size_t sequence = 0; sequence < attention->batch; sequence++) {
+        for (size_t query = attention->sequences[sequence].queries; query < attention->queries; query++) {
+            for (size_t head = 0; head < attention->heads; head++) {
+                memset(vector_at(&attention->output, sequence, head, query), 0, attention->output.size * sizeof(float));
+            }
+        }
+    }
+}
+
+static void run_plan(Plan *plan) {
+    const Attention *attention = plan->attention;
+    list_jobs(plan);
+    if (attention->mod) {
+        parallel_for(attention->call, plan->job_count, fill_block_mask, plan);
+    }
+    size_t count = 0;
+    for (Job *job = plan->jobs; job < plan->jobs + plan->job_count && !attention->call->failure; job++) {
+        split_job(attention, job);
+        for (size_t split = 0; split < job->splits; split++) {
+            plan->tasks[count++] = (Task){job, split};
+        }
+    }
+    parallel_for(attention->call, count, run_task, plan);
+}
+
+void attend(const Attention *attention) {
+    Plan plan = {.attention = attention};
+    for (size_t sequence = 0; sequence < attention->batch; sequence++) {
+        plan.job_count += blocks_per_head(attention, sequence) * attention->kv_heads;
+        plan.key_tiles = max_size(plan.key_tiles, divide_up(attention->sequences[sequence].keys, KEY_TILE));
+    }
+    for (size_t i = 0; attention->mod && i < attention->mod->operand_count; i++) {
+        plan.mask_differs_by_head |= attention->mod->operands[i].is_in_mask && attention->operands[i].head_stride > 0;
+    }
+    plan.jobs = allocate(attention->call, plan.job_count, sizeof(Job));
+    plan.tasks = allocate(attention->call, plan.job_count, sizeof(Task[WANTED_TASKS]));
+    plan.shows_tile = allocate(attention->call, attention->mod ? plan.job_count : 0, plan.key_tiles);
+    if (!attention->call->failure) {
+        zero_padding(attention);
+        run_plan(&plan);
+    }
+    free(plan.jobs);
+    free(plan.tasks);
+    free(plan.shows_tile);
+}

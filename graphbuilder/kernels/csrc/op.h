@@ -1,0 +1,73 @@
+// What an op needs of onnxruntime: its attributes and tensors, threads, memory, and a way to fail.
+#pragma once
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "onnxruntime.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { MAX_RANK = 8, MAX_INPUTS = 32, MAX_OUTPUTS = 3 };
+
+// An input that was left out has the type ANY_TYPE and no data.
+typedef struct {
+    ElementType type;
+    size_t rank, dims[MAX_RANK], count;
+    void *data;
+} Tensor;
+
+// One run of one node. After a failure, inputs and outputs come back empty and no task starts.
+typedef struct {
+    OrtKernelContext *context;
+    const void *attributes;
+    // How many threads the session has. It guides the size of tasks, and never changes a result.
+    size_t threads;
+    _Atomic(OrtStatus *) failure;
+} Call;
+
+// Only the first input is required. onnxruntime checks the types that are not ANY_TYPE.
+typedef struct {
+    const char *name;
+    size_t input_count, output_count;
+    ElementType inputs[MAX_INPUTS], outputs[MAX_OUTPUTS];
+    size_t attribute_bytes;
+    void (*read_attributes)(const OrtKernelInfo *node, void *attributes);
+    void (*run)(Call *call);
+} Op;
+
+extern const Op attention_op, matmul_op, moe_op, swiglu_op;
+// One for each type of cache.
+extern const Op group_query_attention_ops[3];
+
+// A missing attribute is 0, and so is a size outside 0 to INT32_MAX.
+size_t size_attribute(const OrtKernelInfo *node, const char *name);
+float float_attribute(const OrtKernelInfo *node, const char *name);
+
+// Fails the call with this message, unless it has failed already. Any thread may call it.
+void fail(Call *call, const char *message);
+
+// Fails the call unless `condition` holds. Returns whether the call is still sound.
+static inline bool require(Call *call, bool condition, const char *message) {
+    if (!condition) {
+        fail(call, message);
+    }
+    return condition && !call->failure;
+}
+
+static inline bool is_given(const Tensor *tensor) { return tensor->type != ANY_TYPE; }
+
+static inline bool has_dims(const Tensor *tensor, size_t rank, const size_t *dims) {
+    return is_given(tensor) && tensor->rank == rank && memcmp(tensor->dims, dims, rank * sizeof(size_t)) == 0;
+}
+
+Tensor input(Call *call, size_t index);
+
+// Allocates an output with the rank and dims of `shape`, and returns its memory.
+void *output(Call *call, size_t index, const Tensor *shape);
+
+// Memory for `count` items, aligned to a cache line, to be freed with `free`. Without it, the call fails.
+void *allocate(Call *call, size_t count, size_t item_bytes);
+
+// Runs task(job, 0) to task(job, count - 1) on the session's threads, and waits for them.
+void parallel_for(Call *call, size_t count, void (*task)(void *job, size_t index), void *job);

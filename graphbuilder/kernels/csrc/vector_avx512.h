@@ -1,0 +1,45 @@
+// The primitives of vector.h for AVX-512 with VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+enum { LANES = 16, REGISTERS = 32, BYTE_ZERO = 0 };
+typedef float vfloat __attribute__((vector_size(64)));
+typedef int32_t vint __attribute__((vector_size(64)));
+
+INLINE vfloat splat(float x) { return _mm512_set1_ps(x); }
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vfloat maximum(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE float sum_of_lanes(vfloat x) { return _mm512_reduce_add_ps(x); }
+INLINE float max_of_lanes(vfloat x) { return _mm512_reduce_max_ps(x); }
+
+#define EVEN_INDICES ((vint){0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30})
+
+INLINE vfloat even_lanes(vfloat a, vfloat b) { return _mm512_permutex2var_ps(a, (__m512i)EVEN_INDICES, b); }
+
+INLINE vfloat odd_lanes(vfloat a, vfloat b) {
+    return _mm512_permutex2var_ps(a, (__m512i)(EVEN_INDICES + 1), b);
+}
+
+INLINE vfloat load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
+INLINE vfloat load_bfloat16(const void *from) {
+    return (vfloat)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+}
+
+INLINE vfloat load_int8(const void *from) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+}
+
+INLINE void store_low_bytes(void *to, vint x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE vint dot_bytes(vint sums, vint codes, vint activations) {
+    return (vint)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)activations);
+}
+
+INLINE vint dot_nibbles(vint sums, vint codes, vint activations) {
+    return dot_bytes(sums, codes, activations);
+}
+
+INLINE vint total_of_nibbles(vint sums) { return sums; }

@@ -1,0 +1,52 @@
+"""The load pass that swaps a graph's eligible nodes for ours, and leaves the rest.
+
+A rule looks at one node, and either replaces it or does nothing. It declines any attribute or input that it
+does not know, since ignoring one would be silently wrong.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from graphbuilder.core.target import MICROSOFT
+from graphbuilder.kernels.swap import attention, branches, fusions, matmuls, tiles
+from graphbuilder.kernels.swap.editing import DOMAIN, Swap
+
+Rules = Mapping[tuple[str, str], Callable[[Swap, ir.Node], None]]
+# Each round sees the nodes that the earlier ones made.
+_ROUNDS: tuple[Rules, ...] = (
+    {
+        ("", "Attention"): attention.swap_attention,
+        ("", "Gemm"): matmuls.swap_gemm,
+        ("", "MatMul"): matmuls.swap_float_matmul,
+        ("", "Softmax"): tiles.swap_tile,
+        (MICROSOFT, "FusedMatMul"): matmuls.swap_float_matmul,
+        (MICROSOFT, "GroupQueryAttention"): attention.swap_group_query_attention,
+        (MICROSOFT, "MatMulIntegerToFloat"): matmuls.swap_rotated_matmul,
+        (MICROSOFT, "MatMulNBits"): matmuls.swap_matmul_nbits,
+        (MICROSOFT, "MoE"): matmuls.swap_moe,
+        (MICROSOFT, "MultiHeadAttention"): attention.swap_multi_head_attention,
+        (MICROSOFT, "QMoE"): matmuls.swap_moe,
+    },
+    {
+        ("", "Concat"): fusions.join_matmuls,
+        ("", "If"): branches.keep_one_branch,
+        ("", "Mul"): fusions.fuse_swiglu,
+    },
+    {(DOMAIN, "GroupQueryAttention"): branches.skip_zeroing_of_padding},
+)
+
+
+def swap_nodes(
+    model: onnx.ModelProto, folder: Path, threads: int, register_mod: Callable[[str], int | None]
+) -> Swap:
+    """Edits a copy of `model`, whose weights lie in `folder`. `register_mod` numbers a mod by its C source."""
+    swap = Swap(model, folder, threads, register_mod)
+    for rules in _ROUNDS:
+        for node in list(swap.model.graph.all_nodes()):
+            if node.graph is not None and (rule := rules.get((node.domain, node.op_type))):
+                rule(swap, node)
+    swap.remove_unused()
+    return swap

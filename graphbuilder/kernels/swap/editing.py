@@ -1,0 +1,173 @@
+"""A graph while its nodes are being swapped, and the questions that the rules ask of it."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphbuilder.core.errors import DamageError
+from graphbuilder.kernels.packing import Array, Matrix
+
+DOMAIN = "graphbuilder.kernels"
+FLOAT = ir.DataType.FLOAT
+
+
+class Swap:
+    def __init__(
+        self, model: onnx.ModelProto, folder: Path, threads: int, register_mod: Callable[[str], int | None]
+    ) -> None:
+        self.model, self.register_mod = ir.from_proto(model), register_mod
+        if any(node.domain == DOMAIN for node in self.model.graph.all_nodes()):
+            raise DamageError(f"a graph in {folder} has nodes of {DOMAIN}, which exist only in memory")
+        self._folder, self._threads = folder, threads
+        self._packed: dict[Hashable, tuple[ir.Value, Matrix]] = {}
+        self._original_ops = _count_ops(self.model.graph)
+
+    @property
+    def is_our_build(self) -> bool:
+        """Whether the builder's own idioms can be trusted to mean what it means by them."""
+        return self.model.producer_name == "graphbuilder"
+
+    @property
+    def native_ops(self) -> Counter[str]:
+        """How many nodes of each of our ops the graph now has."""
+        return Counter(node.op_type for node in self.model.graph.all_nodes() if node.domain == DOMAIN)
+
+    @property
+    def replaced(self) -> Counter[str]:
+        """How many nodes of each of the file's ops are gone."""
+        return self._original_ops - _count_ops(self.model.graph)
+
+    def read(self, value: ir.Value) -> Array:
+        """A constant's numbers. A file stays mapped only as long as the array lives."""
+        tensor = value.const_value
+        assert tensor is not None
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor.numpy()
+        try:
+            path, shape = self._folder / tensor.location, tensor.shape.numpy()
+            return np.asarray(np.memmap(path, tensor.dtype.numpy(), "r", tensor.offset or 0, shape))
+        except (OSError, ValueError) as error:
+            raise DamageError(f"cannot read '{value.name}' from {path}: {error}") from None
+
+    def equals(self, value: ir.Value | None, expected: Any) -> bool:
+        """Whether the value is a constant with these numbers, in any shape."""
+        return bool(
+            value
+            and is_constant(value, size=np.size(expected))
+            and np.array_equal(self.read(value).ravel(), np.ravel(expected))
+        )
+
+    def packed(self, key: Hashable, matrix: Matrix) -> ir.Value:
+        """The initializer that will hold a matrix. Nodes that give the same `key` share one."""
+        if key not in self._packed:
+            self._packed[key] = ir.Value(name=f"{DOMAIN}/packed{len(self._packed)}"), matrix
+        return self._packed[key][0]
+
+    def replace(self, old: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Node:
+        """Puts one of our nodes in the place of `old`, with the same outputs."""
+        attributes = {key: int(x) if isinstance(x, bool) else x for key, x in attributes.items()}
+        outputs = [value for value in old.outputs if value.name]
+        new = ir.node(
+            op, inputs, attributes | {"threads": self._threads}, domain=DOMAIN, num_outputs=len(outputs), name=old.name
+        )
+        assert old.graph is not None
+        ir.convenience.replace_nodes_and_values(old.graph, old, [old], [new], outputs, new.outputs)
+        return new
+
+    def remove_unused(self) -> None:
+        graphs = [self.model.graph, *self.model.graph.subgraphs()]
+        for node in reversed(list(self.model.graph.all_nodes())):
+            if node.graph is not None and not any(x.uses() or x.is_graph_output() for x in node.outputs):
+                remove(node)
+        for graph in graphs:
+            for name, value in list(graph.initializers.items()):
+                if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                    del graph.initializers[name]
+        self._packed = {key: entry for key, entry in self._packed.items() if entry[0].uses()}
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        """The matrices to pack, by the names of the initializers that stand for them."""
+        return {str(value.name): matrix for value, matrix in self._packed.values()}
+
+    def to_proto(self) -> onnx.ModelProto:
+        """The edited model. Its packed matrices are empty initializers, for `add_initializer` to override.
+
+        Declared at their real size, they would need their bytes in the model, or in a file.
+        """
+        self.model.opset_imports[DOMAIN] = 1
+        model = ir.to_proto(self.model)
+        for name in self.matrices:
+            model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[0])
+        return model
+
+
+def remove(node: ir.Node) -> None:
+    """Takes a node out of its graph, so that neither it nor its branches use any value."""
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            attribute.as_graph().outputs.clear()
+            for inner in reversed(attribute.as_graph()):
+                remove(inner)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+
+
+def is_constant(value: ir.Value | None, dtype: ir.DataType | None = None, size: int | None = None) -> bool:
+    """Whether the value is an initializer that no caller can override, of this type and number of elements."""
+    if value is None or (tensor := value.const_value) is None or value.is_graph_input():
+        return False
+    return dtype in (None, tensor.dtype) and size in (None, tensor.size) and tensor.size > 0
+
+
+def shape_of_constant(value: ir.Value) -> tuple[int, ...]:
+    assert value.const_value is not None
+    return value.const_value.shape.numpy()
+
+
+def inputs_of(node: ir.Node, count: int) -> list[ir.Value | None]:
+    """The node's first inputs, with None for those that it leaves out."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def has_only(node: ir.Node, *, inputs: Sequence[int], outputs: int = 1) -> bool:
+    """Whether the node has no inputs but at these places, and just its first `outputs` outputs."""
+    named = [index for index, value in enumerate(node.outputs) if value.name]
+    return named == [*range(outputs)] and all(i in inputs for i, value in enumerate(node.inputs) if value)
+
+
+def attributes_of(node: ir.Node, defaults: dict[str, Any], **required: Any) -> dict[str, Any] | None:
+    """The node's attributes over their defaults, or None if it has one that is in neither list.
+
+    A `required` attribute may be left out, or have the value given here.
+    """
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    is_known = all(name in defaults or (name, value) in required.items() for name, value in given.items())
+    return defaults | given if is_known else None
+
+
+def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that makes the value, if it is one of these ops."""
+    node = value.producer() if value else None
+    return node if node and node.op_type in ops else None
+
+
+def before(value: ir.Value | None, op: str) -> ir.Value | None:
+    """The first input of the node that makes the value, if it is this op, and else the value itself."""
+    return node.inputs[0] if (node := made_by(value, op)) else value
+
+
+def only_user(value: ir.Value, op: str) -> ir.Node | None:
+    """The one node that uses the value, if it is this op and lies in the same graph."""
+    users = [usage.node for usage in value.uses()]
+    is_alone = len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph
+    return users[0] if is_alone and (users[0].domain, users[0].op_type) == ("", op) else None
+
+
+def _count_ops(graph: ir.Graph) -> Counter[str]:
+    return Counter(node.op_type for node in graph.all_nodes() if node.domain != DOMAIN)
