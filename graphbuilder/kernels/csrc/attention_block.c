@@ -106,10 +106,10 @@ INLINE void exponentiate(Partial *partial, size_t row, float *restrict scores) {
     UNROLL for (size_t i = 0; i < KEY_TILE; i += LANES) { partial->totals[row] += load(scores + i); }
 }
 
-// The tile after this one, if it is one stretch of memory.
-static Upcoming after(const Heads *heads, const RowBlock *block, Span tile, size_t end) {
-    size_t tokens = heads->token_stride == heads->size ? min_size(end - tile.end, KEY_TILE) : 0;
-    return (Upcoming){tokens ? vector_at(heads, block->sequence, block->kv_head, tile.end) : NULL,
+// The tile that starts at `first`, if it is one stretch of memory.
+static Upcoming tile_at(const Heads *heads, const RowBlock *block, size_t first, size_t end_of_keys) {
+    size_t tokens = heads->token_stride == heads->size ? min_size(end_of_keys - first, KEY_TILE) : 0;
+    return (Upcoming){tokens ? vector_at(heads, block->sequence, block->kv_head, first) : NULL,
                       tokens * heads->size * element_bytes(heads->type)};
 }
 
@@ -128,7 +128,7 @@ static void attend_tile(const Workspace *work, Span tile, size_t end_of_keys) {
     Rows keys = load_tile(&attention->k, block->sequence, block->kv_head, tile, work->converted);
     float *scores = work->scores + first * KEY_TILE;
     score_tile(queries, end - first, keys, work->key_width, scores, work->transposed,
-               after(&attention->k, block, tile, end_of_keys));
+               tile_at(&attention->v, block, tile.first, end_of_keys));
     for (size_t row = first; row < end; row++) {
         finish_scores(work, row, tile, work->scores + row * KEY_TILE);
         raise_peak(work, row, work->scores + row * KEY_TILE);
@@ -138,7 +138,7 @@ static void attend_tile(const Workspace *work, Span tile, size_t end_of_keys) {
     }
     Rows values = load_tile(&attention->v, block->sequence, block->kv_head, tile, work->converted);
     weigh_tile(scores, end - first, tile.end - tile.first, values, work->value_width,
-               work->partial->values + first * work->value_width, after(&attention->v, block, tile, end_of_keys));
+               work->partial->values + first * work->value_width, tile_at(&attention->k, block, tile.end, end_of_keys));
 }
 
 Partial *attend_block(const Attention *attention, const RowBlock *block, Span keys) {

@@ -6,6 +6,9 @@ enum {
     PATCH_VECTORS = REGISTERS == 32 ? 4 : 2,
     // From so many rows, transposing the keys costs less than summing across lanes for every score.
     TRANSPOSING_ROWS = 6,
+    KEYS_AT_ONCE = 4,
+    // A product prefetches after so many steps along its depth.
+    STEP_DEPTH = 4,
 };
 
 // Spreads the prefetches of an Upcoming evenly over the steps of a loop.
@@ -20,8 +23,8 @@ INLINE Prefetcher spread(Upcoming upcoming, size_t steps) {
 }
 
 INLINE void advance(Prefetcher *ahead) {
-    for (size_t end = min_size(ahead->done + ahead->step_bytes, ahead->bytes); ahead->done < end;
-         ahead->done += CACHE_LINE) {
+    size_t end = min_size(ahead->done + ahead->step_bytes, ahead->bytes);
+    for (; ahead->done < end; ahead->done += CACHE_LINE) {
         prefetch(ahead->start, ahead->done, CACHE_LINE);
     }
 }
@@ -65,8 +68,6 @@ typedef struct {
     size_t depth;
     bool adds;
 } Product;
-
-enum { STEP_DEPTH = 8 };
 
 INLINE void multiply_patch(const size_t rows, const size_t vectors, const Product *product, size_t first_row,
                            size_t column, Prefetcher *ahead) {
@@ -127,21 +128,24 @@ static void transpose_tile(Rows keys, size_t width, float *to) {
     }
 }
 
-// For few rows: the dot products of LANES keys at a time, straight from their own layout.
+// For few rows: dot products straight from the keys' own layout, which they read in order.
 static void dot_tile(Rows queries, size_t rows, Rows keys, size_t width, float *scores, Upcoming upcoming) {
-    Prefetcher ahead = spread(upcoming, rows * (KEY_TILE / LANES) * (width / LANES));
-    for (size_t key = 0; key < KEY_TILE; key += LANES) {
+    Prefetcher ahead = spread(upcoming, rows * (KEY_TILE / KEYS_AT_ONCE));
+    for (size_t first = 0; first < KEY_TILE; first += LANES) {
         for (size_t row = 0; row < rows; row++) {
+            const float *query = queries.data + row * queries.stride;
             vfloat sums[LANES];
-            UNROLL for (size_t i = 0; i < LANES; i++) { sums[i] = splat(0); }
-            for (size_t channel = 0; channel < width; channel += LANES) {
+            UNROLL for (size_t key = 0; key < LANES; key += KEYS_AT_ONCE) {
                 advance(&ahead);
-                vfloat query = load(queries.data + row * queries.stride + channel);
-                UNROLL for (size_t i = 0; i < LANES; i++) {
-                    sums[i] = multiply_add(query, load(keys.data + (key + i) * keys.stride + channel), sums[i]);
+                UNROLL for (size_t i = key; i < key + KEYS_AT_ONCE; i++) { sums[i] = splat(0); }
+                for (size_t channel = 0; channel < width; channel += LANES) {
+                    UNROLL for (size_t i = key; i < key + KEYS_AT_ONCE; i++) {
+                        vfloat x = load(keys.data + (first + i) * keys.stride + channel);
+                        sums[i] = multiply_add(load(query + channel), x, sums[i]);
+                    }
                 }
             }
-            store(scores + row * KEY_TILE + key, sums_of_lanes(sums));
+            store(scores + row * KEY_TILE + first, sums_of_lanes(sums));
         }
     }
 }

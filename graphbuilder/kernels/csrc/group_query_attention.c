@@ -9,9 +9,6 @@ enum {
     VALUE_SCALES, QUERY_LENGTHS, INPUT_COUNT,
 };
 
-// A step with fewer new numbers than this writes the cache on one thread.
-enum { PARALLEL_WRITE = 1 << 14 };
-
 typedef struct {
     size_t heads, kv_heads, window;
     // A scale of 0 stands for 1 / sqrt(head size).
@@ -65,7 +62,7 @@ static void carry_over(const Step *step, const Heads *past, const Heads *present
     }
 }
 
-static void write_head(void *job, size_t task) {
+static void write_head(const void *job, size_t task) {
     const Step *step = job;
     const Attention *attention = &step->attention;
     size_t sequence = task / attention->kv_heads, head = task % attention->kv_heads, size = attention->k.size;
@@ -82,17 +79,10 @@ static void write_head(void *job, size_t task) {
     free(turned);
 }
 
-static void write_cache(Step *step) {
+static void write_cache(const Step *step) {
     const Attention *attention = &step->attention;
-    size_t heads = attention->batch * attention->kv_heads;
-    bool copies = step->past_keys.data != attention->k.data;
-    if (heads * (copies ? step->capacity : attention->queries) * attention->k.size >= PARALLEL_WRITE) {
-        parallel_for(attention->call, heads, write_head, step);
-        return;
-    }
-    for (size_t head = 0; head < heads; head++) {
-        write_head(step, head);
-    }
+    size_t tokens = step->past_keys.data == attention->k.data ? attention->queries : step->capacity;
+    for_each_row(attention->call, attention->batch * attention->kv_heads, tokens * attention->k.size, write_head, step);
 }
 
 // Without k and v, q holds all three side by side.

@@ -18,9 +18,9 @@ enum {
     PANEL = PANEL_VECTORS * LANES,
     PANEL_HEAD_BYTES = 2 * sizeof(float[PANEL]),
     MAX_TILE_ROWS = 12,
-    // Reading this many panels in turn keeps more cache misses in flight than one stream does.
-    STREAMS = 4,
-    PREFETCH_BYTES = 1024,
+    // Reading several panels in turn keeps more cache misses in flight than one stream does.
+    STREAMS = LANES == 16 ? 2 : 4,
+    PREFETCH_BYTES = 4096 / STREAMS,
     MAX_MATRICES = 4,
 };
 

@@ -112,7 +112,7 @@ INLINE vint load_codes(const Codes codes, const uint8_t *words, size_t word, siz
 void unpack_int4(const Matrix *matrix, const uint8_t *blocks, uint8_t *unpacked) {
     size_t head = scale_bytes(matrix);
     for (size_t block = 0; block < matrix->blocks; block++, blocks += matrix->block_bytes) {
-        prefetch(blocks, 4UL * PREFETCH_BYTES, HALVES_BYTES + CHUNK_WORDS / 2 * WORDS_BYTES);
+        prefetch(blocks, (size_t)STREAMS * PREFETCH_BYTES, HALVES_BYTES + CHUNK_WORDS / 2 * WORDS_BYTES);
         for (size_t at = 0; at < head; at += sizeof(vfloat), unpacked += sizeof(vfloat)) {
             store(unpacked, load(blocks + at));
         }
@@ -151,11 +151,14 @@ INLINE BlockShape block_shape(const Codes codes, const Matrix *matrix) {
     return (BlockShape){chunks, head, head + chunks * CHUNK_WORDS / (codes == NIBBLES ? 2 : 1) * WORDS_BYTES};
 }
 
-INLINE void add_block(const Codes codes, const size_t rows, BlockShape shape, const uint8_t *block,
+INLINE void add_block(const Codes codes, const size_t rows, const bool prefetches, BlockShape shape, const uint8_t *block,
                       const Chunk *chunks, Sums *sums) {
     vint dots[TILE_ROWS][PANEL_VECTORS] = {0};
     for (size_t chunk = 0; chunk < shape.chunks; chunk++) {
         const uint8_t *words = block + shape.scale_bytes + chunk * CHUNK_WORDS * WORDS_BYTES;
+        if (prefetches) {
+            prefetch(words, PREFETCH_BYTES, CHUNK_WORDS / (codes == NIBBLES ? 2 : 1) * WORDS_BYTES + HALVES_BYTES);
+        }
         dot_chunk(codes, rows, words, chunks + chunk * rows, dots);
     }
     UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
@@ -184,10 +187,7 @@ INLINE void multiply_streams(const size_t rows, const Codes codes, const Matrix 
     for (size_t block = 0; block < matrix->blocks; block++, chunks += shape.chunks * rows) {
         for (size_t i = 0; i < panels.count; i++) {
             const uint8_t *weights = panels.blocks + i * panels.stride + block * shape.bytes;
-            for (size_t at = 0; at < shape.bytes; at += CACHE_LINE) {
-                prefetch(weights + at, PREFETCH_BYTES, CACHE_LINE);
-            }
-            add_block(codes, rows, shape, weights, chunks, &sums[i]);
+            add_block(codes, rows, true, shape, weights, chunks, &sums[i]);
         }
     }
 }
@@ -201,7 +201,7 @@ INLINE void multiply_tile(const Codes codes, const Matrix *matrix, const uint8_t
         UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) { local.rows[row][v] = splat(0); }
     }
     for (size_t block = 0; block < matrix->blocks; block++) {
-        add_block(codes, TILE_ROWS, shape, weights + block * shape.bytes,
+        add_block(codes, TILE_ROWS, false, shape, weights + block * shape.bytes,
                   chunks + block * shape.chunks * TILE_ROWS, &local);
     }
     UNROLL for (size_t row = 0; row < TILE_ROWS; row++) {

@@ -7,7 +7,7 @@
 
 #include "vector.h"
 
-static const Op *const ops[] = {&attention_op, &group_query_attention_ops[0], &group_query_attention_ops[1], &group_query_attention_ops[2], &matmul_op, &moe_op, &swiglu_op};
+static const Op *const ops[] = {&attention_op, &group_query_attention_ops[0], &group_query_attention_ops[1], &group_query_attention_ops[2], &matmul_op, &moe_op, &rms_norm_op, &swiglu_op};
 enum { OP_COUNT = sizeof ops / sizeof ops[0] };
 
 static const OrtApi *api;
@@ -106,6 +106,25 @@ void parallel_for(Call *call, size_t count, void (*task)(void *job, size_t index
     }
 }
 
+typedef struct {
+    void (*work)(const void *job, size_t row);
+    const void *job;
+    size_t rows, task_rows;
+} RowTasks;
+
+static void run_rows(void *given, size_t task) {
+    const RowTasks *tasks = given;
+    for (size_t row = task * tasks->task_rows; row < min_size((task + 1) * tasks->task_rows, tasks->rows); row++) {
+        tasks->work(tasks->job, row);
+    }
+}
+
+void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void *job, size_t row), const void *job) {
+    enum { TASK_NUMBERS = 1 << 14 };
+    RowTasks tasks = {work, job, rows, divide_up(TASK_NUMBERS, max_size(width, 1))};
+    parallel_for(call, divide_up(rows, tasks.task_rows), run_rows, &tasks);
+}
+
 static const Op *op_of(const OrtCustomOp *entry) { return ops[entry - registered]; }
 static const char *name_of(const OrtCustomOp *entry) { return op_of(entry)->name; }
 static const char *provider_of(const OrtCustomOp *entry) { return "CPUExecutionProvider"; }
@@ -113,8 +132,7 @@ static size_t input_count(const OrtCustomOp *entry) { return op_of(entry)->input
 static size_t output_count(const OrtCustomOp *entry) { return op_of(entry)->output_count; }
 static ElementType input_type(const OrtCustomOp *entry, size_t i) { return op_of(entry)->inputs[i]; }
 static ElementType output_type(const OrtCustomOp *entry, size_t i) { return op_of(entry)->outputs[i]; }
-static Presence input_presence(const OrtCustomOp *entry, size_t i) { return i == 0 ? REQUIRED : OPTIONAL; }
-static Presence output_presence(const OrtCustomOp *entry, size_t i) { return REQUIRED; }
+static Presence presence(const OrtCustomOp *entry, size_t i) { return i == 0 ? REQUIRED : OPTIONAL; }
 static int default_memory(const OrtCustomOp *entry, size_t i) { return 0; }
 
 static OrtStatus *create(const OrtCustomOp *entry, const OrtApi *same_api, const OrtKernelInfo *node,
@@ -155,8 +173,8 @@ static OrtStatus *create_domain(void) {
             .GetInputTypeCount = input_count,
             .GetOutputType = output_type,
             .GetOutputTypeCount = output_count,
-            .GetInputCharacteristic = input_presence,
-            .GetOutputCharacteristic = output_presence,
+            .GetInputCharacteristic = presence,
+            .GetOutputCharacteristic = presence,
             .GetInputMemoryType = default_memory,
             .CreateKernelV2 = create,
             .KernelComputeV2 = compute,

@@ -26,7 +26,7 @@ typedef struct {
     _Atomic(OrtStatus *) failure;
 } Call;
 
-// Only the first input is required. onnxruntime checks the types that are not ANY_TYPE.
+// Only the first input and output are required. onnxruntime checks the types that are not ANY_TYPE.
 typedef struct {
     const char *name;
     size_t input_count, output_count;
@@ -36,7 +36,7 @@ typedef struct {
     void (*run)(Call *call);
 } Op;
 
-extern const Op attention_op, matmul_op, moe_op, swiglu_op;
+extern const Op attention_op, matmul_op, moe_op, rms_norm_op, swiglu_op;
 // One for each type of cache.
 extern const Op group_query_attention_ops[3];
 
@@ -71,3 +71,6 @@ void *allocate(Call *call, size_t count, size_t item_bytes);
 
 // Runs task(job, 0) to task(job, count - 1) on the session's threads, and waits for them.
 void parallel_for(Call *call, size_t count, void (*task)(void *job, size_t index), void *job);
+
+// The same for light work on rows of `width` numbers, of which each task takes enough to be worth its start.
+void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void *job, size_t row), const void *job);

@@ -1,26 +1,19 @@
 // The SwiGLU op: silu(gate) * up in one pass.
 #include "elementary.h"
 #include "op.h"
-#include "vector.h"
-
-enum { TASK_NUMBERS = 1 << 14 };
 
 typedef struct {
     const float *gate, *up;
     float *y;
-    size_t rows, width, input_stride, task_rows;
+    size_t width, input_stride;
 } Gating;
 
-static void gate_rows(void *job, size_t task) {
+static void gate_row(const void *job, size_t row) {
     const Gating *gating = job;
-    size_t first = task * gating->task_rows, width = gating->width;
-    for (size_t row = first; row < min_size(first + gating->task_rows, gating->rows); row++) {
-        const float *gate = gating->gate + row * gating->input_stride;
-        const float *up = gating->up + row * gating->input_stride;
-        float *restrict y = gating->y + row * width;
-        for (size_t i = 0; i < width; i++) {
-            y[i] = gate[i] * sigmoid(gate[i]) * up[i];
-        }
+    const float *gate = gating->gate + row * gating->input_stride, *up = gating->up + row * gating->input_stride;
+    float *restrict y = gating->y + row * gating->width;
+    for (size_t i = 0; i < gating->width; i++) {
+        y[i] = gate[i] * sigmoid(gate[i]) * up[i];
     }
 }
 
@@ -40,11 +33,9 @@ static void run(Call *call) {
         Gating gating = {.gate = gate.data,
                          .up = is_given(&up) ? up.data : (const float *)gate.data + width,
                          .y = y.data,
-                         .rows = gate.count / stride,
                          .width = width,
-                         .input_stride = stride,
-                         .task_rows = divide_up(TASK_NUMBERS, width)};
-        parallel_for(call, divide_up(gating.rows, gating.task_rows), gate_rows, &gating);
+                         .input_stride = stride};
+        for_each_row(call, gate.count / stride, width, gate_row, &gating);
     }
 }
 

@@ -69,10 +69,10 @@ INLINE vint splat_word(const void *from) {
     return (vint){0} + word;
 }
 
-// Asks for `bytes` bytes, `distance` past `from`. A prefetch cannot fault, so they need not exist.
+// Asks the L2 cache for `bytes` bytes, `distance` past `from`. A prefetch cannot fault, so they need not exist.
 INLINE void prefetch(const void *from, size_t distance, const size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
-        __builtin_prefetch((const void *)((uintptr_t)from + distance + at)); // NOLINT(*-int-to-ptr)
+        __builtin_prefetch((const void *)((uintptr_t)from + distance + at), 0, 2); // NOLINT(*-int-to-ptr)
     }
 }
 

@@ -17,18 +17,22 @@ from graphbuilder.kernels.swap.editing import DOMAIN, Swap
 Rules = Mapping[tuple[str, str], Callable[[Swap, ir.Node], None]]
 # Each round sees the nodes that the earlier ones made.
 _ROUNDS: tuple[Rules, ...] = (
+    # Before its rotation can be taken for a product of its own.
+    {(MICROSOFT, "MatMulIntegerToFloat"): matmuls.swap_rotated_matmul},
     {
         ("", "Attention"): attention.swap_attention,
         ("", "Gemm"): matmuls.swap_gemm,
         ("", "MatMul"): matmuls.swap_float_matmul,
+        ("", "RMSNormalization"): fusions.swap_rms_norm,
+        ("", "SimplifiedLayerNormalization"): fusions.swap_rms_norm,
         ("", "Softmax"): tiles.swap_tile,
         (MICROSOFT, "FusedMatMul"): matmuls.swap_float_matmul,
         (MICROSOFT, "GroupQueryAttention"): attention.swap_group_query_attention,
-        (MICROSOFT, "MatMulIntegerToFloat"): matmuls.swap_rotated_matmul,
         (MICROSOFT, "MatMulNBits"): matmuls.swap_matmul_nbits,
         (MICROSOFT, "MoE"): matmuls.swap_moe,
         (MICROSOFT, "MultiHeadAttention"): attention.swap_multi_head_attention,
         (MICROSOFT, "QMoE"): matmuls.swap_moe,
+        (MICROSOFT, "SkipSimplifiedLayerNormalization"): fusions.swap_skip_rms_norm,
     },
     {
         ("", "Concat"): fusions.join_matmuls,
@@ -48,5 +52,5 @@ def swap_nodes(
         for node in list(swap.model.graph.all_nodes()):
             if node.graph is not None and (rule := rules.get((node.domain, node.op_type))):
                 rule(swap, node)
-    swap.remove_unused()
+        swap.remove_unused()
     return swap

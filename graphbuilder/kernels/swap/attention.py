@@ -24,7 +24,7 @@ def swap_group_query_attention(swap: Swap, node: ir.Node) -> None:
         node, known, causal=1, qk_output=0, sliding_window_cache=0, smooth_softmax=0, kv_cache_bit_width=8, **scaling
     )
     dtype = q and q.dtype if is_int8 else cache_type
-    if not (options and dtype in (FLOAT, _HALF) and has_only(node, inputs=_GROUP_QUERY_INPUTS, outputs=3)):
+    if not (options and dtype in (FLOAT, _HALF) and has_only(node, inputs=_GROUP_QUERY_INPUTS, outputs=range(3))):
         return
     if options["local_window_size"] == 0 or bool(options["do_rotary"]) > bool(inputs[_ROTARY[0]]):
         return

@@ -135,10 +135,10 @@ def inputs_of(node: ir.Node, count: int) -> list[ir.Value | None]:
     return [*node.inputs, *[None] * count][:count]
 
 
-def has_only(node: ir.Node, *, inputs: Sequence[int], outputs: int = 1) -> bool:
-    """Whether the node has no inputs but at these places, and just its first `outputs` outputs."""
+def has_only(node: ir.Node, *, inputs: Sequence[int], outputs: Sequence[int] = (0,)) -> bool:
+    """Whether the node has no inputs but at these places, and exactly these outputs."""
     named = [index for index, value in enumerate(node.outputs) if value.name]
-    return named == [*range(outputs)] and all(i in inputs for i, value in enumerate(node.inputs) if value)
+    return named == [*outputs] and all(i in inputs for i, value in enumerate(node.inputs) if value)
 
 
 def attributes_of(node: ir.Node, defaults: dict[str, Any], **required: Any) -> dict[str, Any] | None:

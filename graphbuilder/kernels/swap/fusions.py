@@ -1,11 +1,13 @@
-"""The rules that make one node of several."""
+"""The rules for the light nodes between the products, whose overhead counts in a small model."""
 
 import onnx_ir as ir
 
-from graphbuilder.kernels.swap.editing import DOMAIN, FLOAT, Swap, made_by, only_user
+from graphbuilder.kernels.swap.editing import DOMAIN, FLOAT, Swap, attributes_of, has_only, inputs_of, is_constant, made_by, only_user, shape_of_constant
 
 # As in csrc/matmul.h.
 _MAX_MATRICES = 4
+# The output of SkipSimplifiedLayerNormalization that is the sum of its inputs.
+_SUM = 3
 
 
 def join_matmuls(swap: Swap, node: ir.Node) -> None:
@@ -27,6 +29,28 @@ def fuse_swiglu(swap: Swap, node: ir.Node) -> None:
             are_halves = split and list(split.outputs) == [gate, up] and _is_along_last_axis(split)
             swap.replace(node, "SwiGLU", split.inputs[:1] if split and are_halves else [gate, up])
             return
+
+
+def swap_rms_norm(swap: Swap, node: ir.Node) -> None:
+    x, weight = inputs_of(node, 2)
+    options = attributes_of(node, {"epsilon": 1e-5}, axis=-1, stash_type=int(FLOAT))
+    if options and has_only(node, inputs=range(2)) and _is_weight_of(x, weight):
+        swap.replace(node, "RMSNorm", [x, weight], epsilon=options["epsilon"])
+
+
+def swap_skip_rms_norm(swap: Swap, node: ir.Node) -> None:
+    x, residual, weight = inputs_of(node, 3)
+    options, gives_sum = attributes_of(node, {"epsilon": 1e-12}), bool(node.outputs[_SUM:] and node.outputs[_SUM].name)
+    is_plain = has_only(node, inputs=range(3), outputs=(0, _SUM) if gives_sum else (0,))
+    if options and is_plain and x and residual and _have_one_shape(x, residual) and _is_weight_of(x, weight):
+        swap.replace(node, "RMSNorm", [x, weight, residual], epsilon=options["epsilon"], gives_sum=gives_sum)
+
+
+def _is_weight_of(x: ir.Value | None, weight: ir.Value | None) -> bool:
+    """Whether `weight` is a constant with a number for each channel of `x`, and both are float32."""
+    if not (x and x.dtype == FLOAT and x.shape and weight and is_constant(weight, FLOAT)):
+        return False
+    return shape_of_constant(weight) == (x.shape[-1],)
 
 
 def _input_of_silu(value: ir.Value) -> ir.Value | None:
