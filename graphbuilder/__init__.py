@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from graphbuilder.runtime.answer import Completion
     from graphbuilder.runtime.conversation import Chat
     from graphbuilder.runtime.model import Model, load
+    from graphbuilder.runtime.plain_session import open_session
     from graphbuilder.runtime.state import State
     from graphbuilder.tracing.graph import Graph, current_mesh
     from graphbuilder.tracing.tensor import Tensor
@@ -62,6 +63,7 @@ __all__ = [
     "current_mesh",
     "layers",
     "load",
+    "open_session",
     "ops",
     "read_checkpoint",
     "verify",
@@ -77,6 +79,7 @@ _HOMES = {
     "runtime.answer": ("Completion",),
     "runtime.conversation": ("Chat",),
     "runtime.model": ("Model", "load"),
+    "runtime.plain_session": ("open_session",),
     "runtime.state": ("State",),
     "tracing.graph": ("Graph", "current_mesh"),
     "tracing.tensor": ("Tensor",),

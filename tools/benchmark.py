@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,6 +18,8 @@ import onnx
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
+from graphbuilder.kernels.library import Kernels
+from graphbuilder.kernels.swap.editing import DOMAIN
 from graphbuilder.runtime.answer import Answer, Generation
 from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
@@ -55,7 +58,14 @@ class Workload:
 
 
 def measure(
-    folder: Path, work: Workload, *, device: str, threads: int | None, comm: Any, timeout: float
+    folder: Path,
+    work: Workload,
+    *,
+    device: str,
+    threads: int | None,
+    kernels: Kernels,
+    comm: Any,
+    timeout: float,
 ) -> dict[str, Any]:
     manifest, world = join_world(folder, comm, timeout)
     try:
@@ -66,7 +76,8 @@ def measure(
             raise OptionError(f"{prompt} + {steps} tokens do not fit in the build's {spec.max_length}")
         work = replace(work, prompt_tokens=prompt, new_tokens=steps)
 
-        engine = Engine(folder, manifest, world, device=device, threads=threads)
+        load = partial(Engine, folder, manifest, world, device=device, threads=threads, kernels=kernels)
+        engine = load()
         runs = [list(_timed_steps(engine, work)) for _ in range(work.repeats + 1)][1:]
         peak = max(world.exchange("comparing memory", _peak_memory()))
         streamed = sum(world.exchange("counting bytes", _bytes_per_step(folder, engine, work)))
@@ -74,7 +85,7 @@ def measure(
         engine.unload()
         bandwidth = _bandwidth(engine, settings) if steps else None
         with tempfile.TemporaryDirectory() as scratch:
-            engine = Engine(folder, manifest, world, device=device, threads=threads, profile=Path(scratch))
+            engine = load(profile=Path(scratch))
             by_op = _time_by_op(engine, replace(work, new_tokens=min(steps, _PROFILED_STEPS)))
     finally:
         world.close()
@@ -83,6 +94,7 @@ def measure(
     step = median(sum(run[1:]) / steps for run in runs) if steps else None
     return {
         "device": device,
+        "kernels": engine.kernels,
         "ranks": len(manifest.ranks),
         "batch": work.batch,
         "prompt_tokens": prompt,
@@ -188,7 +200,7 @@ def _bandwidth(engine: Engine, settings: list[Settings]) -> float:
 
 
 def _time_by_op(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
-    """Each op's share of the time that this process's ranks spend in kernels."""
+    """Each op's share of the time that this process's ranks spend in kernels. Our ops have their domain."""
     for _ in range(2):
         list(_timed_steps(engine, work))
     phases: dict[str, Counter[str]] = defaultdict(Counter)
@@ -200,6 +212,7 @@ def _time_by_op(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
             run = bisect_right(starts, event["ts"]) - 1
             # The first half warmed up, and the nodes inside a branch or a loop report themselves.
             if event["cat"] == "Node" and op not in (None, "If", "Scan") and run >= len(starts) // 2:
+                op = f"{DOMAIN}.{op}" if event["name"].startswith(DOMAIN) else op
                 phases["decode" if run >= len(starts) - work.new_tokens else "prefill"][op] += event["dur"]
     return {
         phase: {op: spent / (times.total() or 1) for op, spent in times.most_common()}

@@ -169,6 +169,7 @@ def run(
     ] = False,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
+    kernels: flags.Kernels = flags.KernelChoice.AUTO,
     how: flags.How = None,
     hosts: flags.Hosts = None,
     timeout: flags.Timeout = 60,
@@ -196,7 +197,9 @@ def run(
         stop=stop,
     )
     arrays = running.read_arrays(source, output) if source and output else {}
-    with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+    with gb.load(
+        folder, device=device, threads=threads, kernels=kernels.value, comm=comm, timeout=timeout
+    ) as model:
         if output is None and (model.is_encoder or query is not None):
             running.print_scores(model, prompts, query, speaks=speaks)
             return
@@ -222,13 +225,14 @@ def chat(
     stop: flags.Stop = None,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
+    kernels: flags.Kernels = flags.KernelChoice.AUTO,
 ) -> None:
     """Talk with a model in the terminal."""
     from graphbuilder.tools.talking import talk
 
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
-    with gb.load(folder, device=device, threads=threads) as model:
+    with gb.load(folder, device=device, threads=threads, kernels=kernels.value) as model:
         talk(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
 
 
@@ -245,6 +249,7 @@ def serve(
     cache_memory: Annotated[int, Option(min=1, metavar="MB", help="For all KV caches together.")] = 4096,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
+    kernels: flags.Kernels = flags.KernelChoice.AUTO,
     how: flags.How = None,
     hosts: flags.Hosts = None,
     timeout: flags.Timeout = 60,
@@ -261,7 +266,9 @@ def serve(
         raise OptionError("--api-key is empty")
     comm = launcher.communicator(how, folder, hosts, timeout, drains=True)
     limits = Limits(max_batch, max_queue, cache_memory << 20)
-    with gb.load(folder, device=device, threads=threads, comm=comm, timeout=timeout) as model:
+    with gb.load(
+        folder, device=device, threads=threads, kernels=kernels.value, comm=comm, timeout=timeout
+    ) as model:
         server.serve(model, folder.resolve().name, server.Address(host, port, api_key), limits)
 
 
@@ -283,6 +290,7 @@ def verify(
     ] = None,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
+    kernels: flags.Kernels = flags.KernelChoice.AUTO,
     how: flags.How = None,
     hosts: flags.Hosts = None,
     timeout: flags.Timeout = 60,
@@ -304,6 +312,7 @@ def verify(
         against=against,
         device=device,
         threads=threads,
+        kernels=kernels.value,
         comm=comm,
         timeout=timeout,
     )
@@ -336,6 +345,7 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
+    kernels: flags.Kernels = flags.KernelChoice.AUTO,
     how: flags.How = None,
     hosts: flags.Hosts = None,
     timeout: flags.Timeout = 60,
@@ -346,14 +356,16 @@ def bench(
 
     comm = launcher.communicator(how, folder, hosts, timeout)
     work = benchmark.Workload(prompt_tokens, new_tokens, batch, repeats)
-    figures = benchmark.measure(folder, work, device=device, threads=threads, comm=comm, timeout=timeout)
+    figures = benchmark.measure(
+        folder, work, device=device, threads=threads, kernels=kernels.value, comm=comm, timeout=timeout
+    )
     if launcher.speaks(comm):
         print(json.dumps(figures, indent=2)) if as_json else display.show_benchmark(figures)
 
 
 @app.command()
-def demo() -> None:
+def demo(kernels: flags.Kernels = flags.KernelChoice.AUTO) -> None:
     """Build, run and verify a ChatGLM2 attention layer on two ranks, with no download."""
     from graphbuilder.tools.demo import run_demo
 
-    raise launcher.verdict(run_demo())
+    raise launcher.verdict(run_demo(kernels.value))

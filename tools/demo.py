@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import graphbuilder as gb
+from graphbuilder.kernels.library import Kernels
 from graphbuilder.models.presets import PRESETS
 from graphbuilder.tools import display, tables
 from graphbuilder.tools.inspection import inspect
@@ -13,7 +14,7 @@ from graphbuilder.tools.inspection import inspect
 _PROMPT, _STEPS = 16, 4
 
 
-def run_demo() -> bool:
+def run_demo(kernels: Kernels) -> bool:
     """Whether the build verified."""
     with tempfile.TemporaryDirectory() as scratch:
         print("1. Build ChatGLM2's multi-query attention on 2 ranks, with seeded random weights")
@@ -26,7 +27,7 @@ def run_demo() -> bool:
         x = np.random.default_rng(0).standard_normal(
             (1, _PROMPT + _STEPS, PRESETS["chatglm2"]["hidden_size"])
         )
-        with gb.load(folder) as model:
+        with gb.load(folder, kernels=kernels) as model:
             state = model.start()
             for step in np.split(x, range(_PROMPT, _PROMPT + _STEPS), axis=1):
                 y = state.feed(step)
@@ -35,6 +36,6 @@ def run_demo() -> bool:
 
         print("\n3. Verify it against a float64 reference")
         print("   graphbuilder verify DIR\n")
-        report = gb.verify(folder)
+        report = gb.verify(folder, kernels=kernels)
         display.show_report(report)
     return report.ok

@@ -99,7 +99,9 @@ def show_benchmark(figures: dict[str, Any]) -> None:
             ),
         ]
     rows.append(("peak host memory", size(figures["peak_memory_bytes"])))
-    title = "{batch} x {prompt_tokens} tokens on {device}, {ranks} rank(s)".format(**figures)
+    title = "{batch} x {prompt_tokens} tokens on {device}, {ranks} rank(s), {kernels} kernels".format(
+        **figures
+    )
     show_table(Table(title, ("measure", f"median of {figures['repeats']}"), rows))
     phases = figures["time_by_op"]
     ops = dict.fromkeys(op for shares in phases.values() for op, share in shares.items() if share >= 0.005)

@@ -12,10 +12,19 @@ class Launcher(StrEnum):
     MPI = "mpi"
 
 
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    NATIVE = "native"
+    STOCK = "stock"
+
+
 Folder = Annotated[Path, Argument(metavar="DIR", help="A build folder.")]
 FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build, or another tool's export.")]
 Device = Annotated[str, Option(metavar="cpu|cuda|cuda:N", help="Where to run.")]
 Threads = Annotated[int | None, Option(help="Threads for each rank. By default the ranks share the cores.")]
+Kernels = Annotated[
+    KernelChoice, Option(help="native is graphbuilder's CPU kernels, and stock is onnxruntime's own.")
+]
 How = Annotated[
     Launcher | None, Option("--launcher", help="Run the ranks as threads (default) or processes.")
 ]

@@ -16,6 +16,7 @@ from graphbuilder.core.signature import LOCAL_TOKENS, Role
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.access import open_build
 from graphbuilder.folder.manifest import Manifest
+from graphbuilder.kernels.swap import preview_swap
 from graphbuilder.runtime.execution.collectives import Collective
 from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of, value_types
 from graphbuilder.tools.next_steps import opens_in
@@ -30,7 +31,7 @@ _NOT_WEIGHTS = re.compile(rf"^(rotary\.|cache_scales\.|(cos|sin)_cache|{Role.EVI
 
 def inspect(path: Path) -> Facts:
     if (found := locate_graph(path)).is_file():
-        return {"path": str(path), "ranks": [{"rank": 0, **_graph_facts(read_model(found), found.name)}]}
+        return {"path": str(path), "ranks": [{"rank": 0, **_graph_facts(read_model(found), found)}]}
     folder, manifest = found, open_build(found)
     return {
         "path": str(path),
@@ -53,8 +54,8 @@ def tensor_bytes(tensor: onnx.TensorProto) -> int:
     return math.ceil(math.prod(tensor.dims) * DataType(tensor.data_type).itemsize)
 
 
-def _graph_facts(model: onnx.ModelProto, name: str) -> Facts:
-    graph = model.graph
+def _graph_facts(model: onnx.ModelProto, path: Path) -> Facts:
+    graph, swap = model.graph, preview_swap(model, path.parent)
     constants = {tensor.name for tensor in graph.initializer}
 
     def signature(value: onnx.ValueInfoProto) -> Facts:
@@ -62,10 +63,12 @@ def _graph_facts(model: onnx.ModelProto, name: str) -> Facts:
 
     ops = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in all_nodes(graph.node))
     return {
-        "file": name,
+        "file": path.name,
         "inputs": [signature(value) for value in graph.input if value.name not in constants],
         "outputs": [signature(value) for value in graph.output],
         "ops": dict(ops.most_common()),
+        "replaced_ops": dict(swap.replaced.most_common()),
+        "native_ops": dict(swap.native_ops.most_common()),
         "weight_bytes": sum(tensor_bytes(tensor) for tensor in graph.initializer if is_weight(tensor.name)),
     }
 
@@ -77,7 +80,7 @@ def _rank_facts(folder: Path, manifest: Manifest, rank: int) -> Facts:
     facts = {
         "rank": rank,
         "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
-        **_graph_facts(model, entry.graph),
+        **_graph_facts(model, folder / entry.graph),
         "cache_bytes_per_token": sum(cache.bytes_per_token for cache in own) // mesh.ring,
         **traffic(model.graph, mesh, manifest.signature.causal),
         "lowerings": [lowering.model_dump() for lowering in entry.lowerings],

@@ -89,7 +89,10 @@ def meshes_table(facts: dict[str, Any]) -> Table:
 
 def inspection_tables(facts: dict[str, Any]) -> list[Table]:
     ranks = facts["ranks"]
-    ops = sum((Counter(rank["ops"]) for rank in ranks), Counter[str]())
+    ops, replaced, native = (
+        sum((Counter(rank[key]) for rank in ranks), Counter[str]())
+        for key in ("ops", "replaced_ops", "native_ops")
+    )
     tables = [
         ranks_table(facts),
         Table("Lowerings", ("layer", "ranks", "lowering", "why"), _lowerings(ranks)),
@@ -97,7 +100,16 @@ def inspection_tables(facts: dict[str, Any]) -> list[Table]:
         Table(
             "Outputs" + " of rank 0" * (len(ranks) > 1), ("name", "type"), _signatures(ranks[0]["outputs"])
         ),
-        Table("Ops", ("op", "count"), [(op, str(count)) for op, count in ops.most_common()]),
+        Table(
+            "Ops",
+            ("op", "count", "replaced by native ops"),
+            [(op, str(count), str(replaced[op] or "")) for op, count in ops.most_common()],
+        ),
+        Table(
+            "Native ops, when graphbuilder runs it on a CPU",
+            ("op", "count"),
+            [(op, str(count)) for op, count in native.most_common()],
+        ),
     ]
     return [table for table in tables if table.rows]
 

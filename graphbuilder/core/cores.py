@@ -7,9 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from typing import TypeVar
 
+from graphbuilder.core.errors import OptionError
+
 T = TypeVar("T")
 # Past this, Python's own share of the work leaves the other threads waiting.
 _MOST_THREADS = 16
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, int) or threads < 1):
+        raise OptionError(f"threads must be a whole number from 1 up, not {threads!r}")
 
 
 def allowed_cores() -> set[int]:

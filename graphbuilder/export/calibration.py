@@ -46,7 +46,11 @@ def calibration_rows(model: Definition, text: str | None, build_plain: Callable[
     # Tokenizers number the common tokens first, and those start the most ordinary texts.
     firsts = np.random.default_rng(0).integers(0, max(signature.vocab_size // 8, 1), (ROWS, 1))
     rows = []
-    with load(build_plain()) as plain, progress("Writing a calibration text", ROWS) as advance:
+    # On stock kernels, so that a build does not depend on whether there was a compiler.
+    with (
+        load(build_plain(), kernels="stock") as plain,
+        progress("Writing a calibration text", ROWS) as advance,
+    ):
         for seed, batch in enumerate(np.split(firsts, ROWS // _ROWS_AT_ONCE)):
             written = plain.generate_tokens(
                 batch, max_new_tokens=length - 1, temperature=1.0, top_p=0.95, seed=seed, stop_tokens=()

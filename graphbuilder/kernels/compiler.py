@@ -60,7 +60,9 @@ def shared_library(sources: Mapping[str, str], isa: InstructionSet, description:
 
 def compilers() -> list[list[str]]:
     """The commands to try, in order: $CC or else the system's compiler, and then ziglang's."""
-    named = [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["cc"], ["gcc"], ["clang"]]
+    named = (
+        [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["cc"], ["gcc"], ["clang"]]
+    )
     system = [command for command in named if shutil.which(command[0])][:1]
     return system + ([[sys.executable, "-m", "ziglang", "cc"]] if find_spec("ziglang") else [])
 
@@ -80,7 +82,9 @@ def _cache_folder() -> Path:
     return folder
 
 
-def _compile_with_any(sources: Mapping[str, str], isa: InstructionSet, description: str, library: Path) -> None:
+def _compile_with_any(
+    sources: Mapping[str, str], isa: InstructionSet, description: str, library: Path
+) -> None:
     problem = "there is no C compiler"
     for compiler in compilers():
         try:

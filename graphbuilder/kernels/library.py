@@ -15,6 +15,7 @@ from graphbuilder.kernels.isa import InstructionSet, host_instruction_set
 from graphbuilder.kernels.packing import pack_all
 from graphbuilder.kernels.self_test import self_test
 from graphbuilder.kernels.swap import swap_nodes
+from graphbuilder.kernels.swap.editing import Swap
 
 Kernels = Literal["auto", "native", "stock"]
 
@@ -34,10 +35,12 @@ class Library:
 
         The second result is its packed weights, which must outlive the session.
         """
-        swap = swap_nodes(model, folder, threads, self._register_mod)
+        swap = swap_nodes(Swap(model, folder, threads, self._register_mod))
         if not swap.native_ops:
             return model, []
-        packed = list(map(ort.OrtValue.ortvalue_from_numpy, pack_all([*swap.matrices.values()], self.isa.lanes)))
+        packed = list(
+            map(ort.OrtValue.ortvalue_from_numpy, pack_all([*swap.matrices.values()], self.isa.lanes))
+        )
         options.register_custom_ops_library(str(self.path))
         for name, value in zip(swap.matrices, packed, strict=True):
             options.add_initializer(name, value)
@@ -77,7 +80,9 @@ def _host_library() -> Library | str:
     try:
         library = Library(host_instruction_set())
         if problem := self_test(library.prepare):
-            return f"{library.path} failed its self-test ({problem}); delete it, and set CC to another compiler"
+            return (
+                f"{library.path} failed its self-test ({problem}); set CC to another compiler"
+            )
     except DeviceError as error:
         return str(error)
     return library

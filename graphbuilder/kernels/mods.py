@@ -136,7 +136,11 @@ class _Function:
         node = value.producer()
         if value is self._scores:
             return "score"
-        if node and (self.depends_on_scores(value) or _is_pairwise(value)) and (text := self._expression(node)):
+        if (
+            node
+            and (self.depends_on_scores(value) or _is_pairwise(value))
+            and (text := self._expression(node))
+        ):
             return self._declare(self.steps, value, text)
         if self.depends_on_scores(value):
             raise _CannotCompileError
@@ -154,7 +158,9 @@ class _Function:
             return self._lookup(*inputs)
         template = (_FOR_FLOATS if inputs[-1].dtype == _FLOAT else _FOR_INTEGERS).get(node.op_type)
         if node.op_type == "Cast" and made != _FLOAT:
-            template = "{0} != 0" if made == _BOOL else "to_integer({0})" if inputs[0].dtype == _FLOAT else "{0}"
+            template = (
+                "{0} != 0" if made == _BOOL else "to_integer({0})" if inputs[0].dtype == _FLOAT else "{0}"
+            )
         takes_all = template and f"{{{len(inputs) - 1}}}" in template and not node.attributes.get_int("fmod")
         return template.format(*map(self.variable, inputs)) if template and takes_all else None
 

@@ -64,9 +64,8 @@ class Matrix:
         return {Format.INT4: 4, Format.INT8: 8}.get(self.format, 16)
 
 
-def half_format(weights: Array) -> Format | None:
+def half_format(flat: Array) -> Format | None:
     """The 16-bit format that holds these float32 numbers exactly, if there is one."""
-    flat = weights.reshape(-1)
     parts = [flat[start : start + _CHECKED_AT_ONCE] for start in range(0, len(flat), _CHECKED_AT_ONCE)]
     if not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts):
         return Format.BFLOAT16

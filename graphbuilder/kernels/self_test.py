@@ -31,7 +31,9 @@ def self_test(prepare: Prepare) -> str | None:
         )
         for rows in _ROWS:
             feeds = {"x": np.random.default_rng(0).standard_normal((1, rows, _WIDTH), np.float32)}
-            for name, got, wanted in zip(_TOLERANCES, ours.run(None, feeds), stock.run(None, feeds), strict=True):
+            for name, got, wanted in zip(
+                _TOLERANCES, ours.run(None, feeds), stock.run(None, feeds), strict=True
+            ):
                 if not np.abs(got - wanted).max() <= _TOLERANCES[name] * np.abs(wanted).max():
                     return f"its {name} kernel gave a wrong result"
     except (MemoryError, *PROGRAMMING_ERRORS):
@@ -59,12 +61,23 @@ def _model() -> onnx.ModelProto:
             f"codes{bits}": random.integers(0, 256, (_WIDTH, 2, 4 * bits), np.uint8),
             f"scales{bits}": random.random((_WIDTH, 2), np.float32),
         }
-        sizes: dict[str, Any] = {"K": _WIDTH, "N": _WIDTH, "bits": bits, "block_size": 32, "accuracy_level": 4}
-        nodes.append(helper.make_node("MatMulNBits", ["x", *operands], [f"int{bits}"], domain=MICROSOFT, **sizes))
-        weights |= operands  # type: ignore[arg-type]
+        sizes: dict[str, Any] = {
+            "K": _WIDTH,
+            "N": _WIDTH,
+            "bits": bits,
+            "block_size": 32,
+            "accuracy_level": 4,
+        }
+        nodes.append(
+            helper.make_node("MatMulNBits", ["x", *operands], [f"int{bits}"], domain=MICROSOFT, **sizes)
+        )
+        weights |= operands
     x, *outputs = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, "rows", _WIDTH]) for name in ("x", *_TOLERANCES)
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, "rows", _WIDTH])
+        for name in ("x", *_TOLERANCES)
     )
     tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
-    return helper.make_model(helper.make_graph(nodes, "self_test", [x], outputs, tensors), opset_imports=opsets, ir_version=10)
+    return helper.make_model(
+        helper.make_graph(nodes, "self_test", [x], outputs, tensors), opset_imports=opsets, ir_version=10
+    )

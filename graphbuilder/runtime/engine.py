@@ -7,12 +7,13 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from graphbuilder.core.cores import check_threads
 from graphbuilder.core.dtypes import BFLOAT16
-from graphbuilder.core.errors import DeviceError, InputError, OptionError
+from graphbuilder.core.errors import DeviceError, InputError
 from graphbuilder.core.target import Version
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.reading import check_size
-from graphbuilder.kernels.library import choose_library
+from graphbuilder.kernels.library import Kernels, choose_library
 from graphbuilder.runtime.execution.devices import HOST, choose_device
 from graphbuilder.runtime.execution.fast_kernels import drop_query_lengths, gains_without_query_lengths
 from graphbuilder.runtime.execution.program import Program
@@ -34,13 +35,12 @@ class Engine:
         *,
         device: str = "cpu",
         threads: int | None = None,
-        kernels: str = "stock",
+        kernels: Kernels = "auto",
         check_finite: bool = True,
         rewrite: Callable[[int, onnx.ModelProto], None] | None = None,
         profile: Path | None = None,
     ) -> None:
-        if threads is not None and (isinstance(threads, bool) or not isinstance(threads, int) or threads < 1):
-            raise OptionError(f"threads must be a whole number from 1 up, not {threads!r}")
+        check_threads(threads)
         if Version.parse(ort.__version__) < Version.parse(manifest.lowest_onnxruntime):
             raise DeviceError(
                 f"this build needs onnxruntime {manifest.lowest_onnxruntime}, not {ort.__version__}; "

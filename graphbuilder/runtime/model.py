@@ -54,7 +54,13 @@ def load(
         weight_bytes = manifest.ranks[0].weight_bytes if device == "cpu" else 0
         with unchanged(folder, manifest), on_huge_pages(weight_bytes):
             engine = Engine(
-                folder, manifest, world, device=device, threads=threads, kernels=kernels, check_finite=check_finite
+                folder,
+                manifest,
+                world,
+                device=device,
+                threads=threads,
+                kernels=kernels,
+                check_finite=check_finite,
             )
             text_files = {
                 name: content for name, content in read_text_files(folder).items() if name in manifest.files

@@ -17,6 +17,7 @@ from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import MANIFEST, Manifest
+from graphbuilder.kernels.library import Kernels
 from graphbuilder.reference.interface import Array, Past, by_token
 from graphbuilder.runtime.encoder_rows import EncoderRows
 from graphbuilder.runtime.engine import Engine
@@ -67,7 +68,8 @@ class BuildSubject:
             for engine in self._loaded.values():
                 engine.unload()
             self._loaded.clear()
-            self._loaded[mode] = self._load(rewrite=partial(self._rewrite, mode))
+            kernels: Kernels = "native" if mode == Mode.NATIVE else "stock"
+            self._loaded[mode] = self._load(kernels=kernels, rewrite=partial(self._rewrite, mode))
         return [
             partial(
                 _BuildRun, self._loaded[mode], self._probes if mode == Mode.INSIDE else {}, self._cache_scales
@@ -133,7 +135,7 @@ class BuildSubject:
         if mode == Mode.INSIDE:
             self._probes[rank] = self._annotations(model, {}).probes
             rewrites.expose(model, [probe.value for probe in self._probes[rank]])
-        if mode != Mode.AS_SHIPPED:
+        if mode in (Mode.EXACT, Mode.INSIDE):
             rewrites.keep_activations_exact(model)
         if self.traits.is_widened:
             rewrites.widen(model)

@@ -36,6 +36,8 @@ class Request:
     text: str | None = None
     max_kl: float | None = None
     against: Subject | None = None
+    # Whether to hold our kernels to onnxruntime's.
+    native_kernels: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import read_text_files
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec
 from graphbuilder.core.weights import Weights
+from graphbuilder.kernels.library import choose_library
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token
 from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of
@@ -88,19 +90,21 @@ class ForeignSubject:
             # onnxruntime's NumPy interface cannot feed bfloat16 to a GPU either.
             is_widened=BFLOAT16 in dtypes,
         )
-        self._sessions: dict[bool, Any] = {}
+        self._sessions: dict[Mode, Any] = {}
 
     def starts(self, mode: Mode) -> Sequence[Callable[[int], Run]]:
-        exact = mode != Mode.AS_SHIPPED and self.traits.bits is not None
-        if exact not in self._sessions:
+        if mode in (Mode.EXACT, Mode.INSIDE):
+            mode = Mode.EXACT if self.traits.bits else Mode.AS_SHIPPED
+        if mode not in self._sessions:
             self._sessions.clear()
             model = read_model(self.path)
-            if exact:
+            if mode == Mode.EXACT:
                 rewrites.keep_activations_exact(model)
             if self.traits.is_widened:
                 rewrites.widen(model)
-            self._sessions[exact] = open_session(model, self.path, self._settings)
-        return [partial(_ForeignRun, self, self._sessions[exact], left) for left in (False, True)]
+            library = choose_library("native") if mode == Mode.NATIVE else None
+            self._sessions[mode] = open_session(model, self.path, replace(self._settings, library=library))
+        return [partial(_ForeignRun, self, self._sessions[mode], left) for left in (False, True)]
 
     def graph_files(self) -> Mapping[int | None, Path]:
         return {None: self.path}

@@ -27,6 +27,8 @@ class CannotRunError(Exception):
 
 class Mode(Enum):
     AS_SHIPPED = auto()
+    # The same on our kernels. Every other mode runs on onnxruntime's own.
+    NATIVE = auto()
     # Quantized kernels keep their activations in floats. A model can magnify their rounding into a seeming
     # fault.
     EXACT = auto()

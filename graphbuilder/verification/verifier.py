@@ -17,6 +17,7 @@ from graphbuilder.core.signature import Signature
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import MANIFEST
 from graphbuilder.folder.reading import build_holding
+from graphbuilder.kernels.library import Kernels, choose_library
 from graphbuilder.models import (
     Definition,
     Source,
@@ -58,6 +59,7 @@ def verify(
     transformers: bool = False,
     comm: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
+    kernels: Kernels = "auto",
 ) -> Report:
     """Checks a build, or anyone's decoder or encoder. A fault fails a check and raises nothing.
 
@@ -91,6 +93,8 @@ def verify(
                     world, "finding the checkpoint", lambda: _checkpoint(definition, world)
                 ),
             )
+        has_library = together(world, "compiling the kernels", lambda: bool(choose_library(kernels, device)))
+        request = replace(request, native_kernels=all(world.exchange("comparing kernels", has_library)))
         exam = Examination(subject, definition, world, request)
         _check_request(request, exam.signature, exam.facts.has_reference)
         return _examine(str(path), exam, structure)

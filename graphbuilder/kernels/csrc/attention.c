@@ -34,7 +34,8 @@ static bool view_operand(Attention *attention, size_t index, size_t *keys) {
     Tensor tensor = input(call, FIRST_OPERAND + index);
     OperandView *view = &attention->operands[index];
     *view = (OperandView){.whole = {tensor.data, tensor.count}};
-    if (!require(call, tensor.type == spec.type && tensor.rank <= 4, "a mask or a mod's operand has a wrong type")) {
+    if (!require(call, tensor.type == spec.type && tensor.rank <= 4,
+                 "a mask or a mod's operand has a wrong type")) {
         return false;
     }
     if (spec.kind == TABLE) {
@@ -59,21 +60,30 @@ static void run(Call *call) {
     Tensor key_lengths = input(call, KEY_LENGTHS);
     size_t batch = q.dims[0], heads = q.rank == 4 ? q.dims[1] : attributes->heads;
     size_t kv_heads = k.rank == 4 ? k.dims[1] : attributes->kv_heads;
-    if (!require(call, has_heads(&q, batch, heads) && has_heads(&k, batch, kv_heads) && has_heads(&v, batch, kv_heads) && heads % kv_heads == 0,
+    if (!require(call,
+                 has_heads(&q, batch, heads) && has_heads(&k, batch, kv_heads) &&
+                     has_heads(&v, batch, kv_heads) && heads % kv_heads == 0,
                  "q, k and v do not fit together in batch and heads")) {
         return;
     }
-    Attention attention = {.call = call, .batch = batch, .heads = heads, .kv_heads = kv_heads,
+    Attention attention = {.call = call,
+                           .batch = batch,
+                           .heads = heads,
+                           .kv_heads = kv_heads,
                            .queries = tokens_of(&q),
-                           .q = heads_of(&q, heads), .k = heads_of(&k, kv_heads), .v = heads_of(&v, kv_heads),
+                           .q = heads_of(&q, heads),
+                           .k = heads_of(&k, kv_heads),
+                           .v = heads_of(&v, kv_heads),
                            .softcap = attributes->softcap,
                            .is_causal = attributes->is_causal,
                            .gives_log_sum_exp = attributes->gives_log_sum_exp,
                            .mod = mod_numbered(attributes->mod)};
     attention.scale = attributes->scale != 0 ? attributes->scale : 1 / sqrtf((float)attention.q.size);
     size_t keys = tokens_of(&k);
-    require(call, attention.q.size == attention.k.size && tokens_of(&v) == keys, "q, k and v do not fit together in size");
-    require(call, !is_given(&key_lengths) || key_lengths.count == batch, "there must be one key length for each row");
+    require(call, attention.q.size == attention.k.size && tokens_of(&v) == keys,
+            "q, k and v do not fit together in size");
+    require(call, !is_given(&key_lengths) || key_lengths.count == batch,
+            "there must be one key length for each row");
     require(call, attention.mod || !attributes->mod, "the mod is not registered");
     for (size_t i = 0; attention.mod && i < attention.mod->operand_count; i++) {
         view_operand(&attention, i, &keys);
@@ -96,8 +106,8 @@ static void run(Call *call) {
     free(sequences);
 }
 
-// Attention(q, k, v, key lengths, the mod's operands...). Each of q, k and v is [batch, heads, tokens, size] or
-// [batch, tokens, heads * size], and the output is laid out as q is.
+// Attention(q, k, v, key lengths, the mod's operands...). Each of q, k and v is [batch, heads, tokens, size]
+// or [batch, tokens, heads * size], and the output is laid out as q is.
 const Op attention_op = {
     .name = "Attention",
     .input_count = FIRST_OPERAND + MAX_OPERANDS,

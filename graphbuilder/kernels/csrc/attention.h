@@ -110,15 +110,19 @@ INLINE void operands_at(const Attention *attention, size_t sequence, size_t head
 INLINE Heads heads_of(const Tensor *tensor, size_t heads) {
     const size_t *dims = tensor->dims;
     if (tensor->rank == 4) {
-        return (Heads){tensor->type, tensor->data, dims[3], heads * dims[2] * dims[3], dims[2] * dims[3], dims[3], NULL};
+        return (Heads){tensor->type,      tensor->data, dims[3], heads * dims[2] * dims[3],
+                       dims[2] * dims[3], dims[3],      NULL};
     }
-    return (Heads){tensor->type, tensor->data, dims[2] / heads, dims[1] * dims[2], dims[2] / heads, dims[2], NULL};
+    return (Heads){tensor->type, tensor->data, dims[2] / heads, dims[1] * dims[2], dims[2] / heads,
+                   dims[2],      NULL};
 }
 
 // Whether `heads_of` can see the tensor as so many heads, of at least one channel each.
 INLINE bool has_heads(const Tensor *tensor, size_t batch, size_t heads) {
     const size_t *dims = tensor->dims;
-    return heads > 0 && dims[0] == batch && (tensor->rank == 4 ? dims[1] == heads && dims[3] > 0 : tensor->rank == 3 && dims[2] > 0 && dims[2] % heads == 0);
+    return heads > 0 && dims[0] == batch &&
+           (tensor->rank == 4 ? dims[1] == heads && dims[3] > 0
+                              : tensor->rank == 3 && dims[2] > 0 && dims[2] % heads == 0);
 }
 
 INLINE size_t tokens_of(const Tensor *tensor) { return tensor->dims[tensor->rank - 2]; }

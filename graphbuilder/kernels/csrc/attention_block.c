@@ -19,7 +19,8 @@ typedef struct {
     Span reach[BLOCK_ROWS];
 } Workspace;
 
-void rotate_vector(const Rotary *rotary, size_t position, const float *from, size_t size, float *restrict to) {
+void rotate_vector(const Rotary *rotary, size_t position, const float *from, size_t size,
+                   float *restrict to) {
     size_t pairs = rotary->pairs;
     memcpy(to + 2 * pairs, from + 2 * pairs, (size - 2 * pairs) * sizeof(float));
     if (pairs == 0) {
@@ -51,7 +52,8 @@ static void load_queries(Workspace *work) {
         size_t head = work->head[row] = block->kv_head * group + (block->first_row + row) % group;
         work->reach[row] = keys_in_reach(attention, block->sequence, query);
         float *restrict to = work->queries + row * work->key_width, scale = attention->scale;
-        rotate_vector(&attention->rotary, first_position + query, vector_at(&attention->q, block->sequence, head, query), size, to);
+        rotate_vector(&attention->rotary, first_position + query,
+                      vector_at(&attention->q, block->sequence, head, query), size, to);
         for (size_t i = 0; i < size; i++) {
             to[i] *= key_scales ? scale * key_scales[i] : scale;
         }
@@ -138,7 +140,8 @@ static void attend_tile(const Workspace *work, Span tile, size_t end_of_keys) {
     }
     Rows values = load_tile(&attention->v, block->sequence, block->kv_head, tile, work->converted);
     weigh_tile(scores, end - first, tile.end - tile.first, values, work->value_width,
-               work->partial->values + first * work->value_width, tile_at(&attention->k, block, tile.end, end_of_keys));
+               work->partial->values + first * work->value_width,
+               tile_at(&attention->k, block, tile.end, end_of_keys));
 }
 
 Partial *attend_block(const Attention *attention, const RowBlock *block, Span keys) {
@@ -149,7 +152,8 @@ Partial *attend_block(const Attention *attention, const RowBlock *block, Span ke
     work.key_width = round_up(attention->k.size, LANES);
     work.value_width = round_up(attention->v.size, LANES);
     size_t tile_floats = KEY_TILE * max_size(work.key_width, work.value_width);
-    work.queries = allocate(attention->call, rows * (work.key_width + KEY_TILE) + 2 * tile_floats, sizeof(float));
+    work.queries =
+        allocate(attention->call, rows * (work.key_width + KEY_TILE) + 2 * tile_floats, sizeof(float));
     work.partial = allocate(attention->call, 1, sizeof(Partial) + rows * work.value_width * sizeof(float));
     if (!work.queries || !work.partial) {
         free(work.queries);

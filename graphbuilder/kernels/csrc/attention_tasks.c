@@ -56,7 +56,8 @@ static void list_jobs(Plan *plan) {
             for (size_t kv_head = 0; kv_head < attention->kv_heads; kv_head++, index++) {
                 size_t owner = plan->mask_differs_by_head ? index : index - kv_head;
                 const bool *mask = attention->mod ? plan->shows_tile + owner * plan->key_tiles : NULL;
-                plan->jobs[index] = (Job){.block = {sequence, kv_head, first, end - first, mask}, .keys = keys};
+                plan->jobs[index] =
+                    (Job){.block = {sequence, kv_head, first, end - first, mask}, .keys = keys};
             }
         }
     }
@@ -79,8 +80,9 @@ static void fill_block_mask(void *given, size_t index) {
         Operand operands[MAX_OPERANDS];
         operands_at(attention, block->sequence, block->kv_head * group + row % group, row / group, operands);
         for (size_t key = job->keys.first; key < job->keys.end; key += KEY_TILE) {
-            shows[key / KEY_TILE] = shows[key / KEY_TILE] ||
-                                    attention->mod->shows_any(operands, key, min_size(key + KEY_TILE, job->keys.end));
+            shows[key / KEY_TILE] =
+                shows[key / KEY_TILE] ||
+                attention->mod->shows_any(operands, key, min_size(key + KEY_TILE, job->keys.end));
         }
     }
 }
@@ -97,7 +99,8 @@ static void split_job(const Attention *attention, Job *job) {
     }
     job->keys.end = min_size(job->keys.end, tiles.end * KEY_TILE);
     job->keys.first = min_size(job->keys.end, tiles.first * KEY_TILE);
-    size_t wanted = divide_up(WANTED_TASKS, blocks_per_head(attention, job->block.sequence) * attention->kv_heads);
+    size_t wanted =
+        divide_up(WANTED_TASKS, blocks_per_head(attention, job->block.sequence) * attention->kv_heads);
     job->splits = max_size(min_size(wanted, (tiles.end - tiles.first) / MIN_SPLIT_TILES), 1);
     atomic_init(&job->unfinished, job->splits);
 }
@@ -105,14 +108,17 @@ static void split_job(const Attention *attention, Job *job) {
 static void write_row(const Attention *attention, const Job *job, size_t row) {
     const RowBlock *block = &job->block;
     size_t group = group_size(attention), size = attention->v.size, width = round_up(size, LANES);
-    size_t query = (block->first_row + row) / group, head = block->kv_head * group + (block->first_row + row) % group;
+    size_t query = (block->first_row + row) / group,
+           head = block->kv_head * group + (block->first_row + row) % group;
     float peak = attention->sinks ? attention->sinks[head] : -FLT_MAX, weights[WANTED_TASKS];
     for (size_t split = 0; split < job->splits; split++) {
         peak = job->partials[split]->peaks[row] > peak ? job->partials[split]->peaks[row] : peak;
     }
     float total = attention->sinks ? exp_of_negative(attention->sinks[head] - peak) : 0;
     for (size_t split = 0; split < job->splits; split++) {
-        weights[split] = job->splits == 1 && !attention->sinks ? 1 : exp_of_negative(job->partials[split]->peaks[row] - peak);
+        weights[split] = job->splits == 1 && !attention->sinks
+                             ? 1
+                             : exp_of_negative(job->partials[split]->peaks[row] - peak);
         total += weights[split] * sum_of_lanes(job->partials[split]->totals[row]);
     }
     float *restrict output = vector_at(&attention->output, block->sequence, head, query);
@@ -154,7 +160,8 @@ static void zero_padding(const Attention *attention) {
     for (size_t sequence = 0; sequence < attention->batch; sequence++) {
         for (size_t query = attention->sequences[sequence].queries; query < attention->queries; query++) {
             for (size_t head = 0; head < attention->heads; head++) {
-                memset(vector_at(&attention->output, sequence, head, query), 0, attention->output.size * sizeof(float));
+                memset(vector_at(&attention->output, sequence, head, query), 0,
+                       attention->output.size * sizeof(float));
             }
         }
     }
@@ -183,7 +190,8 @@ void attend(const Attention *attention) {
         plan.key_tiles = max_size(plan.key_tiles, divide_up(attention->sequences[sequence].keys, KEY_TILE));
     }
     for (size_t i = 0; attention->mod && i < attention->mod->operand_count; i++) {
-        plan.mask_differs_by_head |= attention->mod->operands[i].is_in_mask && attention->operands[i].head_stride > 0;
+        plan.mask_differs_by_head |=
+            attention->mod->operands[i].is_in_mask && attention->operands[i].head_stride > 0;
     }
     plan.jobs = allocate(attention->call, plan.job_count, sizeof(Job));
     plan.tasks = allocate(attention->call, plan.job_count, sizeof(Task[WANTED_TASKS]));

@@ -37,7 +37,9 @@ INLINE void convert(const ElementType type, const char *from, size_t size, float
         if (i + LANES > size) {
             source = memcpy(&tail, source, (size - i) * bytes);
         }
-        store(to + i, type == INT8 ? load_int8(source) : type == FLOAT16 ? load_float16(source) : load(source));
+        store(to + i, type == INT8      ? load_int8(source)
+                      : type == FLOAT16 ? load_float16(source)
+                                        : load(source));
     }
 }
 
@@ -93,7 +95,9 @@ INLINE void multiply_patch(const size_t rows, const size_t vectors, const Produc
         }
     }
     UNROLL for (size_t row = 0; row < rows; row++) {
-        UNROLL for (size_t v = 0; v < vectors; v++) { store(c + row * product->c.stride + v * LANES, sums[row][v]); }
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            store(c + row * product->c.stride + v * LANES, sums[row][v]);
+        }
     }
 }
 
@@ -121,9 +125,13 @@ static void transpose_tile(Rows keys, size_t width, float *to) {
     for (size_t key = 0; key < KEY_TILE; key += LANES) {
         for (size_t channel = 0; channel < width; channel += LANES) {
             vfloat square[LANES];
-            UNROLL for (size_t i = 0; i < LANES; i++) { square[i] = load(keys.data + (key + i) * keys.stride + channel); }
+            UNROLL for (size_t i = 0; i < LANES; i++) {
+                square[i] = load(keys.data + (key + i) * keys.stride + channel);
+            }
             transpose(square);
-            UNROLL for (size_t i = 0; i < LANES; i++) { store(to + (channel + i) * KEY_TILE + key, square[i]); }
+            UNROLL for (size_t i = 0; i < LANES; i++) {
+                store(to + (channel + i) * KEY_TILE + key, square[i]);
+            }
         }
     }
 }
@@ -157,7 +165,8 @@ void score_tile(Rows queries, size_t rows, Rows keys, size_t width, float *score
         return;
     }
     transpose_tile(keys, width, scratch);
-    multiply((Product){queries, {scratch, KEY_TILE}, {scores, KEY_TILE}, width, false}, rows, KEY_TILE, upcoming);
+    multiply((Product){queries, {scratch, KEY_TILE}, {scores, KEY_TILE}, width, false}, rows, KEY_TILE,
+             upcoming);
 }
 
 void weigh_tile(float *weights, size_t rows, size_t count, Rows values, size_t width, float *sums,

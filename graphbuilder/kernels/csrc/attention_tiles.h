@@ -14,8 +14,8 @@ typedef struct {
     size_t bytes;
 } Upcoming;
 
-// Vectors `first` to `first + count` of a head, as KEY_TILE rows of floats. They are read in place if they can
-// be, and else converted into `scratch` and padded with zeros.
+// Vectors `first` to `first + count` of a head, as KEY_TILE rows of floats. They are read in place if they
+// can be, and else converted into `scratch` and padded with zeros.
 Rows load_tile(const Heads *heads, size_t sequence, size_t head, Span tokens, float *scratch);
 
 // scores[rows, KEY_TILE] = queries[rows, width] @ keys.T. `scratch` holds a tile.

@@ -5,8 +5,20 @@
 #include "attention.h"
 
 enum {
-    QUERIES, KEYS, VALUES, PAST_KEYS, PAST_VALUES, LAST_POSITIONS, TOTAL_LENGTH, COS, SIN, SINKS, KEY_SCALES,
-    VALUE_SCALES, QUERY_LENGTHS, INPUT_COUNT,
+    QUERIES,
+    KEYS,
+    VALUES,
+    PAST_KEYS,
+    PAST_VALUES,
+    LAST_POSITIONS,
+    TOTAL_LENGTH,
+    COS,
+    SIN,
+    SINKS,
+    KEY_SCALES,
+    VALUE_SCALES,
+    QUERY_LENGTHS,
+    INPUT_COUNT,
 };
 
 typedef struct {
@@ -21,6 +33,8 @@ typedef struct {
     Attention attention;
     Heads new_keys, new_values, past_keys, past_values;
     size_t past_capacity, capacity;
+    // The step has no keys of its own, since another layer has written them to this cache.
+    bool shares_cache;
 } Step;
 
 static void read_attributes(const OrtKernelInfo *node, void *attributes) {
@@ -49,11 +63,16 @@ static void store_vector(const Heads *cache, size_t sequence, size_t head, size_
     }
 }
 
+static size_t tokens_cached(const Step *step, const Sequence *sequence) {
+    return step->shares_cache ? sequence->keys : sequence->first_position;
+}
+
 // A cache that is not updated in place is copied, and zero past its new end.
-static void carry_over(const Step *step, const Heads *past, const Heads *present, size_t sequence, size_t head) {
+static void carry_over(const Step *step, const Heads *past, const Heads *present, size_t sequence,
+                       size_t head) {
     if (past->data != present->data) {
         size_t bytes = present->size * element_bytes(present->type);
-        size_t kept = step->attention.sequences[sequence].first_position;
+        size_t kept = tokens_cached(step, &step->attention.sequences[sequence]);
         char *to = vector_at(present, sequence, head, 0);
         if (kept > 0) {
             memcpy(to, vector_at(past, sequence, head, 0), kept * bytes);
@@ -70,11 +89,13 @@ static void write_head(const void *job, size_t task) {
     float *turned = allocate(attention->call, size, sizeof(float));
     carry_over(step, &step->past_keys, &attention->k, sequence, head);
     carry_over(step, &step->past_values, &attention->v, sequence, head);
-    for (size_t token = 0; token < own->queries && turned; token++) {
+    for (size_t token = 0; token < own->queries && turned && !step->shares_cache; token++) {
         size_t slot = own->first_position + token;
-        rotate_vector(&attention->rotary, slot, vector_at(&step->new_keys, sequence, head, token), size, turned);
+        rotate_vector(&attention->rotary, slot, vector_at(&step->new_keys, sequence, head, token), size,
+                      turned);
         store_vector(&attention->k, sequence, head, slot, turned);
-        store_vector(&attention->v, sequence, head, slot, vector_at(&step->new_values, sequence, head, token));
+        store_vector(&attention->v, sequence, head, slot,
+                     vector_at(&step->new_values, sequence, head, token));
     }
     free(turned);
 }
@@ -82,7 +103,8 @@ static void write_head(const void *job, size_t task) {
 static void write_cache(const Step *step) {
     const Attention *attention = &step->attention;
     size_t tokens = step->past_keys.data == attention->k.data ? attention->queries : step->capacity;
-    for_each_row(attention->call, attention->batch * attention->kv_heads, tokens * attention->k.size, write_head, step);
+    for_each_row(attention->call, attention->batch * attention->kv_heads, tokens * attention->k.size,
+                 write_head, step);
 }
 
 // Without k and v, q holds all three side by side.
@@ -91,7 +113,8 @@ static bool read_projections(Call *call, Step *step) {
     Tensor q = input(call, QUERIES), k = input(call, KEYS), v = input(call, VALUES);
     size_t batch = attention->batch = q.dims[0], heads = attention->heads, kv_heads = attention->kv_heads;
     bool is_packed = !is_given(&k) && !is_given(&v);
-    if (!require(call, kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && q.rank == 3 &&
+    if (!require(call,
+                 kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && q.rank == 3 &&
                      has_heads(&q, batch, is_packed ? heads + 2 * kv_heads : heads) && q.count > 0,
                  "q does not divide into its heads")) {
         return false;
@@ -103,7 +126,8 @@ static bool read_projections(Call *call, Step *step) {
         step->new_values.data = vector_at(&attention->q, 0, heads + kv_heads, 0);
         return true;
     }
-    size_t dims[MAX_RANK] = {batch, q.dims[1], kv_heads * attention->q.size};
+    step->shares_cache = k.count == 0;
+    size_t dims[MAX_RANK] = {batch, step->shares_cache ? 0 : q.dims[1], kv_heads * attention->q.size};
     step->new_keys = heads_of(&k, kv_heads);
     step->new_values = heads_of(&v, kv_heads);
     return require(call, has_dims(&k, 3, dims) && has_dims(&v, 3, dims), "k and v do not fit q");
@@ -144,17 +168,20 @@ static size_t read_rotary(Call *call, Attention *attention) {
 static bool read_lengths(Call *call, const Step *step, size_t total, size_t positions, Sequence *sequences) {
     Tensor last_positions = input(call, LAST_POSITIONS), query_lengths = input(call, QUERY_LENGTHS);
     size_t batch = step->attention.batch, width = step->attention.queries;
-    require(call, last_positions.count == batch && (!is_given(&query_lengths) || query_lengths.count == batch),
+    require(call,
+            last_positions.count == batch && (!is_given(&query_lengths) || query_lengths.count == batch),
             "there must be one length for each row");
     for (size_t row = 0; row < batch && !call->failure; row++) {
         size_t keys = (size_t)((const int32_t *)last_positions.data)[row] + 1;
         size_t queries = is_given(&query_lengths) ? (size_t)((const int32_t *)query_lengths.data)[row]
                          : width == total         ? keys
                                                   : width;
-        require(call, queries <= width && queries <= keys, "a row has more new tokens than the step or the row holds");
-        require(call, keys <= total && keys - queries <= step->past_capacity, "a row is longer than the cache");
-        require(call, keys <= positions, "a row is longer than the rotary tables");
+        require(call, queries <= width && queries <= keys,
+                "a row has more new tokens than the step or the row holds");
         sequences[row] = (Sequence){queries, keys, keys - queries};
+        require(call, keys <= total && tokens_cached(step, &sequences[row]) <= step->past_capacity,
+                "a row is longer than the cache");
+        require(call, keys <= positions, "a row is longer than the rotary tables");
     }
     return !call->failure;
 }
@@ -171,8 +198,10 @@ static void run(Call *call) {
     Attention *attention = &step.attention;
     Tensor total = input(call, TOTAL_LENGTH), sinks = input(call, SINKS);
     if (!read_projections(call, &step) ||
-        !require(call, total.count == 1 && *(const int32_t *)total.data > 0, "the total length must be one positive number") ||
-        !require(call, !is_given(&sinks) || sinks.count == attention->heads, "there must be one sink for each head")) {
+        !require(call, total.count == 1 && *(const int32_t *)total.data > 0,
+                 "the total length must be one positive number") ||
+        !require(call, !is_given(&sinks) || sinks.count == attention->heads,
+                 "there must be one sink for each head")) {
         return;
     }
     size_t total_length = (size_t)*(const int32_t *)total.data, size = attention->q.size;
@@ -183,7 +212,8 @@ static void run(Call *call) {
 
     Sequence *sequences = allocate(call, attention->batch, sizeof(Sequence));
     attention->sequences = sequences;
-    Tensor y = {.type = FLOAT32, .rank = 3, .dims = {attention->batch, attention->queries, attention->heads * size}};
+    Tensor y = {
+        .type = FLOAT32, .rank = 3, .dims = {attention->batch, attention->queries, attention->heads * size}};
     y.data = output(call, 0, &y);
     attention->output = heads_of(&y, attention->heads);
     if (read_lengths(call, &step, total_length, read_rotary(call, attention), sequences) &&
@@ -199,11 +229,13 @@ static void run(Call *call) {
 #define OP_FOR_CACHE_OF(type) \
     {.name = "GroupQueryAttention", \
      .input_count = INPUT_COUNT, \
-     .inputs = {FLOAT32, FLOAT32, FLOAT32, type, type, INT32, INT32, FLOAT32, FLOAT32, FLOAT32, FLOAT32, FLOAT32, INT32}, \
+     .inputs = {FLOAT32, FLOAT32, FLOAT32, type, type, INT32, INT32, FLOAT32, FLOAT32, FLOAT32, FLOAT32, \
+                FLOAT32, INT32}, \
      .output_count = 3, \
      .outputs = {FLOAT32, type, type}, \
      .attribute_bytes = sizeof(Attributes), \
      .read_attributes = read_attributes, \
      .run = run}
 
-const Op group_query_attention_ops[] = {OP_FOR_CACHE_OF(FLOAT32), OP_FOR_CACHE_OF(FLOAT16), OP_FOR_CACHE_OF(INT8)};
+const Op group_query_attention_ops[] = {OP_FOR_CACHE_OF(FLOAT32), OP_FOR_CACHE_OF(FLOAT16),
+                                        OP_FOR_CACHE_OF(INT8)};

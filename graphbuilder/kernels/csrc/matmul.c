@@ -126,7 +126,8 @@ static void sweep_panels(const Product *product, const Part *part, size_t first,
     bool unpacks = matrix->header.format == INT4_WEIGHTS;
     uint8_t *unpacked = unpacks ? allocate(product->call, 2, matrix->panel_bytes) : NULL;
     for (size_t panel = first; panel < end && (unpacked || !unpacks); panel++) {
-        Panels panels = {.blocks = unpacks ? unpacked : blocks_of(matrix, panel), .count = 1, .is_unpacked = unpacks};
+        Panels panels = {
+            .blocks = unpacks ? unpacked : blocks_of(matrix, panel), .count = 1, .is_unpacked = unpacks};
         if (unpacks) {
             unpack_int4(matrix, blocks_of(matrix, panel), unpacked);
         }
@@ -163,8 +164,10 @@ static Part plan_part(Call *call, const Matrix *matrix, size_t rows, size_t firs
     Part part = {.matrix = matrix, .first_output = first_output, .row_runs = divide_up(rows, TASK_ROWS)};
     part.tiles = divide_up(rows, matrix->kernel->tile_rows);
     part.activations = allocate(call, rows, matrix->row_bytes);
-    size_t tasks_by_memory = round_up(divide_up(matrix->panels * matrix->panel_bytes, TASK_BYTES), call->threads);
-    part.panel_runs = min_size(matrix->panels, part.tiles <= FEW_TILES ? tasks_by_memory : 32 * call->threads);
+    size_t tasks_by_memory =
+        round_up(divide_up(matrix->panels * matrix->panel_bytes, TASK_BYTES), call->threads);
+    part.panel_runs =
+        min_size(matrix->panels, part.tiles <= FEW_TILES ? tasks_by_memory : 32 * call->threads);
     return part;
 }
 

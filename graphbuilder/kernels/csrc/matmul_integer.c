@@ -1,10 +1,13 @@
 // 4-bit and 8-bit weights, times activations that are rounded to 8 bits with one scale for each block.
 //
-//   block    | scale[PANEL], fp16 | offset[PANEL], fp16, if it has zero points | word[PANEL] | word[PANEL] | ...
+//   block    | scale[PANEL] | offset[PANEL] | word[PANEL] | word[PANEL] | ...
+//
+// The scales and offsets are fp16, and only a matrix with zero points has offsets.
 //
 // A word is four bytes of one output's codes, in the order of MatMulNBits: four inputs at 8 bits, or eight at
-// 4 bits, with the even ones in the low nibbles. A weight is (code - middle + offset) * scale, where the middle
-// code is 8 or 128. So one dot instruction takes a vector of words and the same four activations in every lane.
+// 4 bits, with the even ones in the low nibbles. A weight is (code - middle + offset) * scale, where the
+// middle code is 8 or 128. So one dot instruction takes a vector of words and the same four activations in
+// every lane.
 #include "elementary.h"
 #include "matmul.h"
 
@@ -29,14 +32,17 @@ typedef struct {
 
 typedef enum { NIBBLES, UNPACKED_NIBBLES, BYTES } Codes;
 
-static size_t scale_bytes(const Matrix *matrix) { return HALVES_BYTES * (matrix->header.has_zero_points ? 2UL : 1); }
+static size_t scale_bytes(const Matrix *matrix) {
+    return HALVES_BYTES * (matrix->header.has_zero_points ? 2UL : 1);
+}
 
 static bool measure(Matrix *matrix) {
     size_t block = matrix->header.block_inputs;
     bool is_int4 = matrix->header.format == INT4_WEIGHTS;
     matrix->block_bytes = scale_bytes(matrix) + block / (is_int4 ? 8 : 4) * WORDS_BYTES;
     matrix->row_bytes = matrix->blocks * (block / CHUNK) * sizeof(Chunk);
-    return block % (matrix->header.is_rotated ? HADAMARD : CHUNK) == 0 && block <= (is_int4 ? CHUNK : MAX_BLOCK);
+    return block % (matrix->header.is_rotated ? HADAMARD : CHUNK) == 0 &&
+           block <= (is_int4 ? CHUNK : MAX_BLOCK);
 }
 
 // The fast Walsh-Hadamard transform of HADAMARD numbers, scaled to keep their length.
@@ -151,13 +157,14 @@ INLINE BlockShape block_shape(const Codes codes, const Matrix *matrix) {
     return (BlockShape){chunks, head, head + chunks * CHUNK_WORDS / (codes == NIBBLES ? 2 : 1) * WORDS_BYTES};
 }
 
-INLINE void add_block(const Codes codes, const size_t rows, const bool prefetches, BlockShape shape, const uint8_t *block,
-                      const Chunk *chunks, Sums *sums) {
+INLINE void add_block(const Codes codes, const size_t rows, const bool prefetches, BlockShape shape,
+                      const uint8_t *block, const Chunk *chunks, Sums *sums) {
     vint dots[TILE_ROWS][PANEL_VECTORS] = {0};
     for (size_t chunk = 0; chunk < shape.chunks; chunk++) {
         const uint8_t *words = block + shape.scale_bytes + chunk * CHUNK_WORDS * WORDS_BYTES;
         if (prefetches) {
-            prefetch(words, PREFETCH_BYTES, CHUNK_WORDS / (codes == NIBBLES ? 2 : 1) * WORDS_BYTES + HALVES_BYTES);
+            prefetch(words, PREFETCH_BYTES,
+                     CHUNK_WORDS / (codes == NIBBLES ? 2 : 1) * WORDS_BYTES + HALVES_BYTES);
         }
         dot_chunk(codes, rows, words, chunks + chunk * rows, dots);
     }
@@ -192,9 +199,10 @@ INLINE void multiply_streams(const size_t rows, const Codes codes, const Matrix 
     }
 }
 
-// A whole tile and one panel, whose sums can stay in registers. It adds in the same order as multiply_streams.
-INLINE void multiply_tile(const Codes codes, const Matrix *matrix, const uint8_t *weights, const Chunk *chunks,
-                          Sums *sums) {
+// A whole tile and one panel, whose sums can stay in registers. It adds in the same order as
+// multiply_streams.
+INLINE void multiply_tile(const Codes codes, const Matrix *matrix, const uint8_t *weights,
+                          const Chunk *chunks, Sums *sums) {
     BlockShape shape = block_shape(codes, matrix);
     Sums local;
     UNROLL for (size_t row = 0; row < TILE_ROWS; row++) {

@@ -45,7 +45,8 @@ static bool add_bias(const Operand *operands, size_t first, size_t end, float *r
 static const Mod boolean_mask = {1, {{BOOL, PER_KEY, true}}, any_true, hide_false};
 static const Mod additive_mask = {1, {{FLOAT32, PER_KEY, true}}, any_above_minus_infinity, add_bias};
 
-static _Atomic(const Mod *) mods[MAX_MODS] = {[BOOLEAN_MASK] = &boolean_mask, [ADDITIVE_MASK] = &additive_mask};
+static _Atomic(const Mod *) mods[MAX_MODS] = {[BOOLEAN_MASK] = &boolean_mask,
+                                              [ADDITIVE_MASK] = &additive_mask};
 static atomic_size_t next_number = FIRST_REGISTERED;
 
 const Mod *mod_numbered(size_t number) { return number < MAX_MODS ? mods[number] : NULL; }

@@ -1,4 +1,5 @@
-// The MoE op: each token goes through the gated MLPs of its top-k experts, weighed by the softmax of their logits.
+// The MoE op: each token goes through the gated MLPs of its top-k experts, weighed by the softmax of their
+// logits.
 //
 // An expert's tokens are gathered into one matrix, so its weights are read once. The outputs of its first
 // matrix alternate between the gate and the up projection.
@@ -62,7 +63,8 @@ static void activate(const Expert *expert) {
     }
 }
 
-static void add_expert(Call *call, const Expert *expert, Matrix gate_up, Matrix down, const float *x, float *y) {
+static void add_expert(Call *call, const Expert *expert, Matrix gate_up, Matrix down, const float *x,
+                       float *y) {
     size_t hidden = expert->hidden;
     for (size_t i = 0; i < expert->count; i++) {
         memcpy(expert->inputs + i * hidden, x + expert->tokens[i] * hidden, hidden * sizeof(float));
@@ -103,7 +105,8 @@ static void mix(Call *call, const Matrix *gate_up, const Matrix *down, const flo
                 }
             }
             if (expert.count > 0) {
-                add_expert(call, &expert, matrix_in_stack(gate_up, index), matrix_in_stack(down, index), x, y);
+                add_expert(call, &expert, matrix_in_stack(gate_up, index), matrix_in_stack(down, index), x,
+                           y);
             }
         }
     }

@@ -70,8 +70,8 @@ struct OrtApi {
     SKIP(94, 98);
     void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorInfo *);
     SKIP(100, 273);
-    OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*)(void *, size_t), size_t, size_t,
-                                            void *);
+    OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*)(void *, size_t), size_t,
+                                            size_t, void *);
 };
 
 typedef struct {

@@ -7,7 +7,14 @@
 
 #include "vector.h"
 
-static const Op *const ops[] = {&attention_op, &group_query_attention_ops[0], &group_query_attention_ops[1], &group_query_attention_ops[2], &matmul_op, &moe_op, &rms_norm_op, &swiglu_op};
+static const Op *const ops[] = {&attention_op,
+                                &group_query_attention_ops[0],
+                                &group_query_attention_ops[1],
+                                &group_query_attention_ops[2],
+                                &matmul_op,
+                                &moe_op,
+                                &rms_norm_op,
+                                &swiglu_op};
 enum { OP_COUNT = sizeof ops / sizeof ops[0] };
 
 static const OrtApi *api;
@@ -114,12 +121,14 @@ typedef struct {
 
 static void run_rows(void *given, size_t task) {
     const RowTasks *tasks = given;
-    for (size_t row = task * tasks->task_rows; row < min_size((task + 1) * tasks->task_rows, tasks->rows); row++) {
+    for (size_t row = task * tasks->task_rows; row < min_size((task + 1) * tasks->task_rows, tasks->rows);
+         row++) {
         tasks->work(tasks->job, row);
     }
 }
 
-void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void *job, size_t row), const void *job) {
+void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void *job, size_t row),
+                  const void *job) {
     enum { TASK_NUMBERS = 1 << 14 };
     RowTasks tasks = {work, job, rows, divide_up(TASK_NUMBERS, max_size(width, 1))};
     parallel_for(call, divide_up(rows, tasks.task_rows), run_rows, &tasks);

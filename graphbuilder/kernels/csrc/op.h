@@ -73,4 +73,5 @@ void *allocate(Call *call, size_t count, size_t item_bytes);
 void parallel_for(Call *call, size_t count, void (*task)(void *job, size_t index), void *job);
 
 // The same for light work on rows of `width` numbers, of which each task takes enough to be worth its start.
-void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void *job, size_t row), const void *job);
+void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void *job, size_t row),
+                  const void *job);

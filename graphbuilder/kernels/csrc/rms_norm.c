@@ -16,7 +16,8 @@ typedef struct {
 } Norm;
 
 static void read_attributes(const OrtKernelInfo *node, void *attributes) {
-    *(Attributes *)attributes = (Attributes){float_attribute(node, "epsilon"), size_attribute(node, "gives_sum")};
+    *(Attributes *)attributes =
+        (Attributes){float_attribute(node, "epsilon"), size_attribute(node, "gives_sum")};
 }
 
 static float mean_square(const float *x, size_t width) {
@@ -53,12 +54,19 @@ static void normalize_row(const void *job, size_t row) {
 static void run(Call *call) {
     const Attributes *attributes = call->attributes;
     Tensor x = input(call, 0), weight = input(call, 1), residual = input(call, 2);
-    if (!require(call, x.rank > 0 && weight.count > 0 && weight.count == x.dims[x.rank - 1], "the norm's weight does not have the width of x") ||
-        !require(call, is_given(&residual) ? has_dims(&residual, x.rank, x.dims) : !attributes->gives_sum, "the residual does not have the shape of x")) {
+    if (!require(call, x.rank > 0 && weight.count > 0 && weight.count == x.dims[x.rank - 1],
+                 "the norm's weight does not have the width of x") ||
+        !require(call, is_given(&residual) ? has_dims(&residual, x.rank, x.dims) : !attributes->gives_sum,
+                 "the residual does not have the shape of x")) {
         return;
     }
-    Norm norm = {.x = x.data, .residual = residual.data, .weight = weight.data, .y = output(call, 0, &x),
-                 .sum = attributes->gives_sum ? output(call, 1, &x) : NULL, .epsilon = attributes->epsilon, .width = weight.count};
+    Norm norm = {.x = x.data,
+                 .residual = residual.data,
+                 .weight = weight.data,
+                 .y = output(call, 0, &x),
+                 .sum = attributes->gives_sum ? output(call, 1, &x) : NULL,
+                 .epsilon = attributes->epsilon,
+                 .width = weight.count};
     for_each_row(call, x.count / norm.width, norm.width, normalize_row, &norm);
 }
 

@@ -10,7 +10,8 @@ typedef struct {
 
 static void gate_row(const void *job, size_t row) {
     const Gating *gating = job;
-    const float *gate = gating->gate + row * gating->input_stride, *up = gating->up + row * gating->input_stride;
+    const float *gate = gating->gate + row * gating->input_stride,
+                *up = gating->up + row * gating->input_stride;
     float *restrict y = gating->y + row * gating->width;
     for (size_t i = 0; i < gating->width; i++) {
         y[i] = gate[i] * sigmoid(gate[i]) * up[i];

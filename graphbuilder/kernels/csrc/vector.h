@@ -24,15 +24,18 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-// Calls function(n, ...) with n as a constant, so that there is a copy of the template for each n up to `most`.
+// Calls function(n, ...) with n as a constant, which makes a copy of the template for each n up to `most`.
 #define WITH_CONSTANT(n, most, function, ...) \
     do { \
-        CASE(1, n, most, function, __VA_ARGS__) CASE(2, n, most, function, __VA_ARGS__) \
-        CASE(3, n, most, function, __VA_ARGS__) CASE(4, n, most, function, __VA_ARGS__) \
-        CASE(5, n, most, function, __VA_ARGS__) CASE(6, n, most, function, __VA_ARGS__) \
+        CALL_IF(1, n, most, function, __VA_ARGS__); \
+        CALL_IF(2, n, most, function, __VA_ARGS__); \
+        CALL_IF(3, n, most, function, __VA_ARGS__); \
+        CALL_IF(4, n, most, function, __VA_ARGS__); \
+        CALL_IF(5, n, most, function, __VA_ARGS__); \
+        CALL_IF(6, n, most, function, __VA_ARGS__); \
     } while (0)
-#define CASE(constant, n, most, function, ...) \
-    if ((constant) <= (most) && (n) == (constant)) { function(constant, __VA_ARGS__); }
+#define CALL_IF(constant, n, most, function, ...) \
+    ((constant) <= (most) && (n) == (constant) ? function(constant, __VA_ARGS__) : (void)0)
 
 #if defined(ISA_AVX512_VNNI)
 #include "vector_avx512.h"
@@ -69,7 +72,7 @@ INLINE vint splat_word(const void *from) {
     return (vint){0} + word;
 }
 
-// Asks the L2 cache for `bytes` bytes, `distance` past `from`. A prefetch cannot fault, so they need not exist.
+// Asks the L2 cache for `bytes` bytes, `distance` past `from`. They need not exist.
 INLINE void prefetch(const void *from, size_t distance, const size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
         __builtin_prefetch((const void *)((uintptr_t)from + distance + at), 0, 2); // NOLINT(*-int-to-ptr)

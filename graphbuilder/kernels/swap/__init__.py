@@ -43,14 +43,16 @@ _ROUNDS: tuple[Rules, ...] = (
 )
 
 
-def swap_nodes(
-    model: onnx.ModelProto, folder: Path, threads: int, register_mod: Callable[[str], int | None]
-) -> Swap:
-    """Edits a copy of `model`, whose weights lie in `folder`. `register_mod` numbers a mod by its C source."""
-    swap = Swap(model, folder, threads, register_mod)
+def swap_nodes(swap: Swap) -> Swap:
+    """Applies every rule, and returns `swap`."""
     for rules in _ROUNDS:
         for node in list(swap.model.graph.all_nodes()):
             if node.graph is not None and (rule := rules.get((node.domain, node.op_type))):
                 rule(swap, node)
         swap.remove_unused()
     return swap
+
+
+def preview_swap(model: onnx.ModelProto, folder: Path) -> Swap:
+    """What loading would swap, found without a compiler, and without reading all of the weights."""
+    return swap_nodes(Swap(model, folder, 1, lambda _: 1, is_preview=True))

@@ -7,31 +7,40 @@ from graphbuilder.kernels.swap.editing import FLOAT, Swap, attributes_of, has_on
 _HALF = ir.DataType.FLOAT16
 # As in csrc/mod.c.
 _MASK_MODS = {ir.DataType.BOOL: 1, FLOAT: 2}
-# The inputs of onnxruntime's GroupQueryAttention, in the order in which ours takes them: q, k and v, the cache,
-# seqlens_k and the total length, cos and sin, the sinks, the cache's scales, and query_seqlens.
+# The inputs of onnxruntime's GroupQueryAttention, in the order in which ours takes them: q, k and v, the
+# cache, seqlens_k and the total length, cos and sin, the sinks, the cache's scales, and query_seqlens.
 _GROUP_QUERY_INPUTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 12, 13, 16)
-_CACHE, _ROTARY = (3, 4), (7, 8)
+_PAST_KEYS, _ROTARY, _SINKS = 3, (7, 8), 11
 
 
 def swap_group_query_attention(swap: Swap, node: ir.Node) -> None:
     known = {"num_heads": 0, "kv_num_heads": 0, "scale": 0.0, "softcap": 0.0, "local_window_size": -1}
     known |= {"do_rotary": 0, "rotary_interleaved": 0}
     inputs = inputs_of(node, max(_GROUP_QUERY_INPUTS) + 1)
-    q, cache_type = inputs[0], inputs[_CACHE[0]] and inputs[_CACHE[0]].dtype
+    q_type, cache_type = (value.dtype if value else None for value in (inputs[0], inputs[_PAST_KEYS]))
     is_int8 = cache_type == ir.DataType.INT8
     scaling = dict.fromkeys(("k_quant_type", "v_quant_type"), "PER_CHANNEL" if is_int8 else "NONE")
     options = attributes_of(
-        node, known, causal=1, qk_output=0, sliding_window_cache=0, smooth_softmax=0, kv_cache_bit_width=8, **scaling
+        node,
+        known,
+        causal=1,
+        qk_output=0,
+        sliding_window_cache=0,
+        smooth_softmax=0,
+        kv_cache_bit_width=8,
+        **scaling,
     )
-    dtype = q and q.dtype if is_int8 else cache_type
-    if not (options and dtype in (FLOAT, _HALF) and has_only(node, inputs=_GROUP_QUERY_INPUTS, outputs=range(3))):
+    dtype = q_type if is_int8 else cache_type
+    if not (
+        options and dtype in (FLOAT, _HALF) and has_only(node, inputs=_GROUP_QUERY_INPUTS, outputs=range(3))
+    ):
         return
     if options["local_window_size"] == 0 or bool(options["do_rotary"]) > bool(inputs[_ROTARY[0]]):
         return
 
     def operand(index: int) -> ir.Value | None:
         value = None if index in _ROTARY and not options["do_rotary"] else inputs[index]
-        is_half = value and dtype == _HALF and index in (0, 1, 2, *_ROTARY, 11)
+        is_half = value and dtype == _HALF and index in (0, 1, 2, *_ROTARY, _SINKS)
         return _cast(value, FLOAT, before=node) if value and is_half else value
 
     new = swap.replace(
@@ -52,7 +61,13 @@ def swap_group_query_attention(swap: Swap, node: ir.Node) -> None:
 def swap_multi_head_attention(swap: Swap, node: ir.Node) -> None:
     options = attributes_of(node, {"num_heads": 0, "scale": 0.0, "mask_filter_value": 0.0}, unidirectional=0)
     q, k, v = inputs_of(node, 3)
-    if options and has_only(node, inputs=range(3)) and _has_rank(q, 3) and _has_rank(k, 3, 4) and _has_rank(v, 3, 4):
+    if (
+        options
+        and has_only(node, inputs=range(3))
+        and _has_rank(q, 3)
+        and _has_rank(k, 3, 4)
+        and _has_rank(v, 3, 4)
+    ):
         heads = options["num_heads"]
         swap.replace(node, "Attention", [q, k, v], heads=heads, kv_heads=heads, scale=options["scale"])
 
@@ -62,10 +77,16 @@ def swap_attention(swap: Swap, node: ir.Node) -> None:
     known = {"q_num_heads": 0, "kv_num_heads": 0, "scale": None, "softcap": 0.0, "is_causal": 0}
     options = attributes_of(node, known, qk_matmul_output_mode=0, softmax_precision=int(FLOAT))
     q, k, v, mask, _, _, key_lengths = inputs_of(node, 7)
-    if not (options and has_only(node, inputs=(0, 1, 2, 3, 6)) and all(_has_rank(x, 3, 4) for x in (q, k, v))):
+    if not (
+        options and has_only(node, inputs=(0, 1, 2, 3, 6)) and all(_has_rank(x, 3, 4) for x in (q, k, v))
+    ):
         return
     # Beside key lengths, the causal diagonal lies differently from one release of onnxruntime to the next.
-    if options["scale"] == 0 or (options["is_causal"] and key_lengths) or (mask and mask.dtype not in _MASK_MODS):
+    if (
+        options["scale"] == 0
+        or (options["is_causal"] and key_lengths)
+        or (mask and mask.dtype not in _MASK_MODS)
+    ):
         return
     swap.replace(
         node,

@@ -41,6 +41,7 @@ def skip_zeroing_of_padding(swap: Swap, node: ir.Node) -> None:
 
 def _takes_every_size(branch: ir.Graph) -> bool:
     return any(
-        node.domain == DOMAIN and (node.op_type == "GroupQueryAttention" or "gives_log_sum_exp" in node.attributes)
+        node.domain == DOMAIN
+        and (node.op_type == "GroupQueryAttention" or "gives_log_sum_exp" in node.attributes)
         for node in branch.all_nodes()
     )

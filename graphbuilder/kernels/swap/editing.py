@@ -10,17 +10,30 @@ import onnx
 import onnx_ir as ir
 
 from graphbuilder.core.errors import DamageError
+from graphbuilder.core.target import MICROSOFT
 from graphbuilder.kernels.packing import Array, Matrix
 
 DOMAIN = "graphbuilder.kernels"
 FLOAT = ir.DataType.FLOAT
+_WITHOUT_SIDE_EFFECTS = ("", MICROSOFT, DOMAIN)
 
 
 class Swap:
+    """A copy of `model`, whose weights lie in `folder`, and the matrices that its new nodes need.
+
+    `register_mod` numbers a mod by its C source. A preview judges each float matrix by its first numbers.
+    """
+
     def __init__(
-        self, model: onnx.ModelProto, folder: Path, threads: int, register_mod: Callable[[str], int | None]
+        self,
+        model: onnx.ModelProto,
+        folder: Path,
+        threads: int,
+        register_mod: Callable[[str], int | None],
+        *,
+        is_preview: bool = False,
     ) -> None:
-        self.model, self.register_mod = ir.from_proto(model), register_mod
+        self.model, self.register_mod, self.is_preview = ir.from_proto(model), register_mod, is_preview
         if any(node.domain == DOMAIN for node in self.model.graph.all_nodes()):
             raise DamageError(f"a graph in {folder} has nodes of {DOMAIN}, which exist only in memory")
         self._folder, self._threads = folder, threads
@@ -73,8 +86,10 @@ class Swap:
         attributes = {key: int(x) if isinstance(x, bool) else x for key, x in attributes.items()}
         outputs = [value for value in old.outputs if value.name]
         new = ir.node(
-            op, inputs, attributes | {"threads": self._threads}, domain=DOMAIN, num_outputs=len(outputs), name=old.name
+            op, inputs, attributes | {"threads": self._threads}, domain=DOMAIN, num_outputs=len(outputs)
         )
+        # A profile shows a node's name, but not its domain.
+        new.name = f"{DOMAIN}/{outputs[0].name}"
         assert old.graph is not None
         ir.convenience.replace_nodes_and_values(old.graph, old, [old], [new], outputs, new.outputs)
         return new
@@ -82,7 +97,8 @@ class Swap:
     def remove_unused(self) -> None:
         graphs = [self.model.graph, *self.model.graph.subgraphs()]
         for node in reversed(list(self.model.graph.all_nodes())):
-            if node.graph is not None and not any(x.uses() or x.is_graph_output() for x in node.outputs):
+            is_used = any(value.uses() or value.is_graph_output() for value in node.outputs)
+            if node.graph is not None and node.domain in _WITHOUT_SIDE_EFFECTS and not is_used:
                 remove(node)
         for graph in graphs:
             for name, value in list(graph.initializers.items()):
@@ -119,7 +135,7 @@ def remove(node: ir.Node) -> None:
 
 
 def is_constant(value: ir.Value | None, dtype: ir.DataType | None = None, size: int | None = None) -> bool:
-    """Whether the value is an initializer that no caller can override, of this type and number of elements."""
+    """Whether the value is an initializer that no caller can override, of this type and size."""
     if value is None or (tensor := value.const_value) is None or value.is_graph_input():
         return False
     return dtype in (None, tensor.dtype) and size in (None, tensor.size) and tensor.size > 0
@@ -127,7 +143,7 @@ def is_constant(value: ir.Value | None, dtype: ir.DataType | None = None, size: 
 
 def shape_of_constant(value: ir.Value) -> tuple[int, ...]:
     assert value.const_value is not None
-    return value.const_value.shape.numpy()
+    return tuple(value.const_value.shape.numpy())
 
 
 def inputs_of(node: ir.Node, count: int) -> list[ir.Value | None]:
@@ -170,4 +186,4 @@ def only_user(value: ir.Value, op: str) -> ir.Node | None:
 
 
 def _count_ops(graph: ir.Graph) -> Counter[str]:
-    return Counter(node.op_type for node in graph.all_nodes() if node.domain != DOMAIN)
+    return Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in graph.all_nodes())

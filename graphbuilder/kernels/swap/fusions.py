@@ -2,7 +2,18 @@
 
 import onnx_ir as ir
 
-from graphbuilder.kernels.swap.editing import DOMAIN, FLOAT, Swap, attributes_of, has_only, inputs_of, is_constant, made_by, only_user, shape_of_constant
+from graphbuilder.kernels.swap.editing import (
+    DOMAIN,
+    FLOAT,
+    Swap,
+    attributes_of,
+    has_only,
+    inputs_of,
+    is_constant,
+    made_by,
+    only_user,
+    shape_of_constant,
+)
 
 # As in csrc/matmul.h.
 _MAX_MATRICES = 4
@@ -40,7 +51,10 @@ def swap_rms_norm(swap: Swap, node: ir.Node) -> None:
 
 def swap_skip_rms_norm(swap: Swap, node: ir.Node) -> None:
     x, residual, weight = inputs_of(node, 3)
-    options, gives_sum = attributes_of(node, {"epsilon": 1e-12}), bool(node.outputs[_SUM:] and node.outputs[_SUM].name)
+    options, gives_sum = (
+        attributes_of(node, {"epsilon": 1e-12}),
+        bool(node.outputs[_SUM:] and node.outputs[_SUM].name),
+    )
     is_plain = has_only(node, inputs=range(3), outputs=(0, _SUM) if gives_sum else (0,))
     if options and is_plain and x and residual and _have_one_shape(x, residual) and _is_weight_of(x, weight):
         swap.replace(node, "RMSNorm", [x, weight, residual], epsilon=options["epsilon"], gives_sum=gives_sum)

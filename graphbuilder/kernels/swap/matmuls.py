@@ -7,7 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from graphbuilder.core.quantization import GRID, hadamard
-from graphbuilder.kernels.packing import INT4_BLOCK, MAX_INT8_BLOCK, Array, Format, Matrix, Numbers, half_format
+from graphbuilder.kernels.packing import (
+    INT4_BLOCK,
+    MAX_INT8_BLOCK,
+    Array,
+    Format,
+    Matrix,
+    Numbers,
+    half_format,
+)
 from graphbuilder.kernels.swap.editing import (
     FLOAT,
     Swap,
@@ -24,13 +32,18 @@ from graphbuilder.kernels.swap.editing import (
 _UINT8 = ir.DataType.UINT8
 # At this accuracy_level a node allows its activations to be rounded to 8 bits, as our kernel does.
 _INT8_ARITHMETIC = 4
+_PREVIEWED = 4096
 
 
 def swap_matmul_nbits(swap: Swap, node: ir.Node) -> None:
     known = {"K": 0, "N": 0, "bits": 4, "block_size": 0, "accuracy_level": 0}
     options = attributes_of(node, known, weight_prepacked=0)
     x, codes, scales, zero_points, _, bias = inputs_of(node, 6)
-    if not options or options["accuracy_level"] != _INT8_ARITHMETIC or not has_only(node, inputs=(0, 1, 2, 3, 5)):
+    if (
+        not options
+        or options["accuracy_level"] != _INT8_ARITHMETIC
+        or not has_only(node, inputs=(0, 1, 2, 3, 5))
+    ):
         return
     shape = (1, options["N"], options["K"])
     matrix = _blockwise(swap, shape, options["bits"], options["block_size"], codes, scales, zero_points)
@@ -44,7 +57,11 @@ def swap_float_matmul(swap: Swap, node: ir.Node) -> None:
     if options is None:
         return
     is_transposed = bool(options["transB"])
-    if (transpose := made_by(weights, "Transpose")) and transpose.attributes.get_ints("perm") in (None, (1, 0), [1, 0]):
+    if (transpose := made_by(weights, "Transpose")) and transpose.attributes.get_ints("perm") in (
+        None,
+        (1, 0),
+        [1, 0],
+    ):
         weights, is_transposed = transpose.inputs[0], not is_transposed
     matrix = _halves(swap, weights, 2, outputs_first=is_transposed, alpha=options["alpha"])
     _replace(swap, node, x, matrix, (weights, is_transposed, options["alpha"]))
@@ -58,7 +75,7 @@ def swap_gemm(swap: Swap, node: ir.Node) -> None:
 
 
 def swap_rotated_matmul(swap: Swap, node: ir.Node) -> None:
-    """All the nodes of our int8 projection: the Hadamard rotation, the rounding, the product and its scale."""
+    """All nodes of our int8 projection: the Hadamard rotation, the rounding, the product and its scale."""
     rounded, codes, step, scales, *zero_points = inputs_of(node, 6)
     scaling, division = only_user(node.outputs[0], "Mul"), made_by(before(rounded, "QuantizeLinear"), "Div")
     if not (swap.is_our_build and scaling and division and has_only(node, inputs=range(6))):
@@ -89,7 +106,11 @@ def swap_rotated_matmul(swap: Swap, node: ir.Node) -> None:
     block = max(size for size in range(GRID, MAX_INT8_BLOCK + 1, GRID) if shape[0] % size == 0)
     matrix = Matrix(Format.INT8, shape[1], shape[0], read, block, is_rotated=True)
     # A Reshape is there only if the rotation's shape differs from x's.
-    x = before(rotation.inputs[0], "Reshape") if made_by(division.inputs[0], "Reshape") else rotation.inputs[0]
+    x = (
+        before(rotation.inputs[0], "Reshape")
+        if made_by(division.inputs[0], "Reshape")
+        else rotation.inputs[0]
+    )
     _replace(swap, scaling, x, matrix, (codes, scales))
 
 
@@ -117,7 +138,9 @@ def swap_moe(swap: Swap, node: ir.Node) -> None:
             return
         packed.append(swap.packed((weights, *scales, bias), _with_bias(swap, matrix, bias)))
     activation = {name: options[f"activation_{name}"] for name in ("alpha", "beta")}
-    swap.replace(node, "MoE", [x, logits, *packed], top_k=options["k"], limit=options["swiglu_limit"], **activation)
+    swap.replace(
+        node, "MoE", [x, logits, *packed], top_k=options["k"], limit=options["swiglu_limit"], **activation
+    )
 
 
 def _replace(
@@ -131,7 +154,9 @@ def _replace(
     """An Add of a constant vector that follows the node becomes the bias."""
 
     def is_bias(value: ir.Value | None) -> bool:
-        return bool(matrix and value and is_constant(value, FLOAT) and shape_of_constant(value) == (matrix.outputs,))
+        return bool(
+            matrix and value and is_constant(value, FLOAT) and shape_of_constant(value) == (matrix.outputs,)
+        )
 
     if matrix is None or (bias and not is_bias(bias)):
         return
@@ -150,7 +175,9 @@ def _halves(
 ) -> Matrix | None:
     if not (weights and is_constant(weights, FLOAT) and len(shape := shape_of_constant(weights)) == rank):
         return None
-    if (half := half_format(swap.read(weights))) is None:
+    if (
+        half := half_format(swap.read(weights).reshape(-1)[: _PREVIEWED if swap.is_preview else None])
+    ) is None:
         return None
     *stack, outputs, inputs = shape if outputs_first else shape[::-1]
 

@@ -80,6 +80,12 @@ def _mask_in(swap: Swap, masked: ir.Value) -> ir.Value | None:
 
 def _uncut(swap: Swap, value: ir.Value, body: ir.Graph) -> ir.Value:
     cut = made_by(value, "Slice")
-    if cut and cut.graph is body and len(cut.inputs) == 4 and swap.equals(cut.inputs[1], 0) and swap.equals(cut.inputs[3], 2):
+    if (
+        cut
+        and cut.graph is body
+        and len(cut.inputs) == 4
+        and swap.equals(cut.inputs[1], 0)
+        and swap.equals(cut.inputs[3], 2)
+    ):
         return cut.inputs[0] or value
     return value

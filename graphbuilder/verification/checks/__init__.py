@@ -1,9 +1,8 @@
 """The checks. Each says when it applies, runs, and judges."""
 
-from graphbuilder.verification.checks import consistency, outputs, positions, quality, text, weights
+from graphbuilder.verification.checks import consistency, kernels, outputs, positions, quality, text, weights
 
-# In this order the graph is loaded once as it ships, once with exact activations, and once with its inside
-# shown.
+# This order loads the graph the fewest times.
 CHECKS = (
     weights.weights,
     positions.tables_and_windows,
@@ -21,5 +20,6 @@ CHECKS = (
     outputs.layers,
     positions.far_positions,
     positions.last_slot,
+    kernels.kernels,
     consistency.finite,
 )

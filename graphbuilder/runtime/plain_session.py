@@ -1,0 +1,28 @@
+"""`gb.open_session`: anyone's graph, on our kernels."""
+
+from os import PathLike
+from pathlib import Path
+
+import onnxruntime as ort
+
+from graphbuilder.core.cores import check_threads
+from graphbuilder.core.errors import InputError
+from graphbuilder.core.target import COLLECTIVES
+from graphbuilder.kernels.library import Kernels, choose_library
+from graphbuilder.runtime.execution import sessions
+from graphbuilder.runtime.execution.protos import read_model
+
+
+def open_session(
+    path: str | PathLike[str], *, threads: int | None = None, kernels: Kernels = "auto"
+) -> ort.InferenceSession:
+    """A plain session of an .onnx file on the CPU, in which our kernels run the nodes that they can.
+
+    `threads` and `kernels` are as for `gb.load`.
+    """
+    check_threads(threads)
+    model = read_model(Path(path))
+    if any(node.domain == COLLECTIVES for node in model.graph.node):
+        raise InputError(f"{path} is one rank of a sharded build; open its folder with gb.load")
+    settings = sessions.Settings(threads=threads or 0, library=choose_library(kernels))
+    return sessions.open_session(model, Path(path), settings)
