@@ -3,9 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+C := graphbuilder/kernels/csrc
+KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx_vnni header)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-install test-runtimes test-standin test-openmpi gpu test-gpu
+.PHONY: demo test lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -18,9 +20,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C)/*
+	$(BIN)/clang-tidy --quiet $(C)/*.c -- -std=gnu11 -DISA_AVX2 -mavx2 -mfma -mf16c -Wall -Wextra -Wno-unused-parameter
 
 test-install: $(VENV)/.installed-dev
 	bash tests/install.sh $(BIN)/python
+
+# These need micromamba, qemu-user and gcc-aarch64-linux-gnu.
+test-kernels: $(KERNEL_SWEEPS)
+
+test-kernels-%: $(VENV)/kernels/.installed
+	bash tests/kernels/sweep.sh $(BIN)/python $(VENV)/kernels $*
 
 test-runtimes: $(VENV)/runtimes/.installed
 	$(PYTEST) -q -n 2 --dist worksteal -m runtimes tests/runtimes $(ARGS)
@@ -61,4 +71,8 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/python
 
 $(VENV)/runtimes/.installed: tests/runtimes/install.sh tests/runtimes/package.json $(VENV)/.installed-dev
 	bash tests/runtimes/install.sh $(BIN)/pip $(VENV)/runtimes
+	touch $@
+
+$(VENV)/kernels/.installed: tests/kernels/install.sh $(VENV)/.installed-dev
+	bash tests/kernels/install.sh $(BIN)/pip $(abspath $(VENV))/kernels
 	touch $@

@@ -80,9 +80,7 @@ def _host_library() -> Library | str:
     try:
         library = Library(host_instruction_set())
         if problem := self_test(library.prepare):
-            return (
-                f"{library.path} failed its self-test ({problem}); set CC to another compiler"
-            )
+            return f"{library.path} failed its self-test ({problem}); set CC to another compiler"
     except DeviceError as error:
         return str(error)
     return library

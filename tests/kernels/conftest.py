@@ -1,0 +1,22 @@
+"""These tests hold the kernels to NumPy. sweep.sh runs them again on each other instruction set."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from graphbuilder.kernels.isa import INSTRUCTION_SETS, host_instruction_set
+from graphbuilder.kernels.library import Library
+
+EMULATION = Path(__file__).with_name("emulation")
+
+
+@pytest.fixture(scope="session")
+def library():
+    """The kernels for $TEST_ISA, or else for this processor. $TEST_EMULATED runs them through SIMDe."""
+    name = os.environ.get("TEST_ISA")
+    isa = INSTRUCTION_SETS[name] if name else host_instruction_set()
+    if os.environ.get("TEST_EMULATED"):
+        isa = replace(isa, compiler_flags=(*INSTRUCTION_SETS["avx2"].compiler_flags, f"-I{EMULATION}"))
+    return Library(isa)

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Installs under FOLDER what sweep.sh needs: SIMDe, onnxruntime's own header, and a Python for Arm.
+set -euo pipefail
+pip=$1 folder=$2
+create() { micromamba create --quiet --yes --channel conda-forge "$@" >/dev/null; }
+create --prefix "$folder/headers" --no-deps "simde>=0.8" onnxruntime-cpp
+create --prefix "$folder/arm" --platform linux-aarch64 python=3.11
+"$pip" install --quiet --no-compile --upgrade --target "$folder/arm/lib/python3.11/site-packages" --only-binary :all: \
+  --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+  $(sed -n '/^install_requires/,/^$/s/^ *\([A-Za-z0-9_-]*>=.*\)/\1/p' setup.cfg) hypothesis pytest

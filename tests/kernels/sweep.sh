@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Runs the kernels' tests in one more way, on an x86 host. FOLDER is what install.sh filled.
+set -euo pipefail
+python=$1 folder=$(realpath "$2") way=$3
+pytest=(-m pytest -q -p no:cacheprovider tests/kernels)
+echo "== The kernels: $way"
+case $way in
+  sanitized)
+    # On AVX2, and on this processor's best. Python leaks by design, and onnxruntime throws C++ exceptions.
+    export CC="gcc -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0
+    preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
+    for isa in $(printf '%s\n' avx2 "$("$python" -c 'from graphbuilder.kernels.isa import *; print(host_instruction_set().name)')" | uniq); do
+      TEST_ISA=$isa LD_PRELOAD=$preload "$python" "${pytest[@]}" --capture=sys
+    done
+    ;;
+  avx_vnni | avx512_vnni)
+    CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATED=1 "$python" "${pytest[@]}"
+    ;;
+  neon)
+    CC=aarch64-linux-gnu-gcc TEST_ISA=neon qemu-aarch64 -L /usr/aarch64-linux-gnu "$folder/arm/bin/python3.11" "${pytest[@]}"
+    ;;
+  header)
+    CPATH=$folder/headers/include/onnxruntime/core/session "$python" "${pytest[@]}" -m header
+    ;;
+esac
