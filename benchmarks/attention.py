@@ -1,7 +1,8 @@
-"""One-token decode of attention alone, cache write included: ours, plain GroupQueryAttention, and torch."""
+"""Attention alone: a decode step beside GroupQueryAttention and torch, and a prompt under each kind of mask."""
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,19 +12,31 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import graphbuilder as gb
 from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
-from graphbuilder.folder.reading import read_manifest
+from graphbuilder.kernels.library import Kernels
 from graphbuilder.ops.lowerings import folded
 
 # Query heads, KV heads, head size, and the numbers of tokens cached.
 SHAPES = [
     (32, 2, 128, (256, 4096)),
     (48, 1, 128, (256, 4096)),
-    (14, 2, 64, (256, 4096)),
-    (32, 8, 128, (256, 2048, 8192)),
-    (9, 3, 64, (256, 2048, 8192)),
+    (32, 8, 128, (256, 4096)),
+    (32, 32, 64, (2048,)),
+    (9, 3, 64, (256, 4096)),
 ]
 # So narrow that the projections do not count.
 HIDDEN, STEPS, ROUNDS = 64, 20, 21
+PROMPT, DOCUMENT, PROMPT_ROUNDS = 8192, 512, 5
+# Each is the fields of a spec, and the options of its build.
+PROMPTS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
+    "causal": ({}, {}),
+    f"documents of {DOCUMENT}": (
+        {},
+        {"mask_mod": lambda head, query, key: query // DOCUMENT == key // DOCUMENT},
+    ),
+    "soft cap and ALiBi": ({"softcap": 30.0, "alibi": True}, {}),
+    "not causal": ({"causal": False}, {}),
+    "latent": ({"latent": {"kv_rank": 128, "rotary_dim": 16}, "rotary": {}}, {}),
+}
 Timer = Callable[[], list[float]]
 
 
@@ -32,9 +45,9 @@ def build_plain(spec: gb.AttentionSpec, folder: Path, **options: object) -> Path
         return gb.build(spec, folder, **options)
 
 
-def through_feed(folder: Path, cached: int) -> Timer:
+def through_feed(folder: Path, cached: int, kernels: Kernels) -> Timer:
     x = np.random.default_rng(0).standard_normal((1, cached, HIDDEN), np.float32)
-    state = gb.load(folder, threads=THREADS).start()
+    state = gb.load(folder, threads=THREADS, kernels=kernels).start()
     state.feed(x)
 
     def measure() -> list[float]:
@@ -58,38 +71,49 @@ def through_torch(spec: gb.AttentionSpec, cached: int) -> Timer:
     return lambda: [1e3 * seconds(step, STEPS)]
 
 
-def main(work: Path) -> None:
-    print_machine()
-    torch.set_num_threads(THREADS)
+def decode(work: Path) -> None:
     rows = []
     for heads, kv_heads, head_dim, lengths in SHAPES:
         spec = gb.AttentionSpec(
             hidden_size=HIDDEN, heads=heads, kv_heads=kv_heads, head_dim=head_dim, max_length=16384, rotary={}
         )
         ours, plain = gb.build(spec, work / "ours", force=True), build_plain(spec, work / "plain", force=True)
-        chosen = read_manifest(ours).ranks[0].lowerings[0].chosen
         for cached in lengths:
             timers = {
-                "ours": through_feed(ours, cached),
-                "plain": through_feed(plain, cached),
+                "native": through_feed(ours, cached, "native"),
+                "stock": through_feed(ours, cached, "stock"),
+                "plain": through_feed(plain, cached, "stock"),
                 "torch": through_torch(spec, cached),
             }
-            (mine,), (baseline,), (theirs,) = in_turns(timers, ROUNDS).values()
+            (native,), (stock,), (baseline,), (theirs,) = in_turns(timers, ROUNDS).values()
+            shape = f"{heads}/{kv_heads} x {head_dim}"
             rows.append(
-                (
-                    f"{heads}/{kv_heads} x {head_dim}",
-                    cached,
-                    chosen,
-                    mine,
-                    baseline,
-                    baseline.over(mine),
-                    theirs,
-                )
+                (shape, cached, native, baseline, baseline.over(native), baseline.over(stock), theirs)
             )
-    columns = ("heads", "cached", "chosen", "graphbuilder", "plain GQA", "speed-up", "torch SDPA")
+    columns = ("heads", "cached", "graphbuilder", "plain GQA", "speed-up", "on stock kernels", "torch SDPA")
     print_table("Milliseconds a step", columns, rows)
 
 
+def prefill(work: Path) -> None:
+    x, timers = np.random.default_rng(0).standard_normal((1, PROMPT, HIDDEN), np.float32), {}
+    for name, (fields, options) in PROMPTS.items():
+        spec = gb.AttentionSpec(hidden_size=HIDDEN, heads=8, head_dim=64, max_length=PROMPT, **fields)
+        folder = gb.build(spec, work / name, **options)
+        for kernels in ("native", "stock"):
+            model = gb.load(folder, threads=THREADS, kernels=kernels)
+            timers[f"{name}/{kernels}"] = partial(lambda m: [1e3 * seconds(lambda: m.start().feed(x))], model)
+    times = {name: figure for name, (figure,) in in_turns(timers, PROMPT_ROUNDS).items()}
+    rows = []
+    for name in PROMPTS:
+        native, stock = times[f"{name}/native"], times[f"{name}/stock"]
+        rows.append((name, native, stock, stock.over(native), times["causal/native"].over(native)))
+    columns = ("attention", "graphbuilder", "on stock kernels", "speed-up", "over our causal")
+    print_table(f"Milliseconds for {PROMPT} tokens, in 8 heads of 64", columns, rows)
+
+
 if __name__ == "__main__":
+    print_machine()
+    torch.set_num_threads(THREADS)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        decode(Path(scratch))
+        prefill(Path(scratch))

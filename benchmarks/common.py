@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import graphbuilder as gb
+from graphbuilder.kernels.library import choose_library
 
 SMOLLM, LARGER_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 THREADS = 2
@@ -105,3 +106,4 @@ def print_machine() -> None:
     vector = [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8") if flag in flags]
     cores = len(os.sched_getaffinity(0))
     print(f"{name} ({', '.join(vector)}), {cores} cores, onnxruntime {onnxruntime.__version__}")
+    print(f"graphbuilder's kernels: {choose_library('native').isa.name}")

@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import onnxruntime_genai as og
 from numpy.typing import NDArray
 
 import graphbuilder as gb
 from benchmarks.common import THREADS, Figure, in_turns, seconds
+from graphbuilder.kernels.library import Kernels
 
 # Feeds a prompt and picks a token, and returns the function that makes each later token.
 Start = Callable[[NDArray[np.int64], int], Callable[[], object]]
@@ -33,8 +35,8 @@ def genai(folder: Path) -> Start:
     return start
 
 
-def ours(folder: Path, device: str = "cpu") -> Start:
-    model = gb.load(folder, threads=THREADS, device=device)
+def ours(folder: Path, device: str = "cpu", kernels: Kernels = "auto") -> Start:
+    model = gb.load(folder, threads=THREADS, device=device, kernels=kernels)
 
     def start(prompt: NDArray[np.int64], steps: int) -> Callable[[], object]:
         # The loop behind `generate`, a step at a time.
@@ -43,6 +45,12 @@ def ours(folder: Path, device: str = "cpu") -> Start:
         return tokens.__next__
 
     return start
+
+
+def prompt_feeds(session: ort.InferenceSession, ids: NDArray[np.int64]) -> dict[str, NDArray[np.generic]]:
+    """The inputs of genai's graph of SmolLM2, with an empty cache."""
+    pasts = {x.name: np.zeros((len(ids), x.shape[1], 0, 64), np.float32) for x in session.get_inputs()[2:]}
+    return pasts | {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
 def race(

@@ -11,7 +11,7 @@ import graphbuilder as gb
 from graphbuilder.checkpoint.hub import download
 from tests import tiny
 from tests.commands import refuses, succeeds
-from tests.test_families import label
+from tests.test_families import KERNELS, label
 from tests.test_verify import assert_all_passed
 
 BUILDS = [{}, {"target": "portable"}, {"tp": 4, "pp": 2}, {"ring": 2, "ulysses": 3}, {"patch": 2}]
@@ -32,12 +32,13 @@ def forward(oracle, **inputs):
 
 @pytest.mark.parametrize("options", BUILDS, ids=label)
 @pytest.mark.parametrize("family", tiny.ENCODERS)
-def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options):
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options, kernels):
     oracle, rows = checkpoint(family)[1], tiny.rows(64, 1, 13)
     # RoBERTa skips its padding token when it counts positions.
     rows[2][4] = 1
     types = [[token % oracle.config.type_vocab_size for token in row] for row in rows]
-    with gb.load(built(family, **options), threads=1) as model:
+    with gb.load(built(family, **options), threads=1, kernels=kernels) as model:
         states = model.start().feed(rows, token_type_ids=types)
     for index, row in enumerate(rows):
         expected = forward(oracle, input_ids=[row], token_type_ids=[types[index]])[0][0]

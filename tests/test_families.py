@@ -19,6 +19,7 @@ BUILDS = [
     {"patch": 2},
     {"ring": 2, "ulysses": 2, "tp": 2, "target": "portable"},
 ]
+KERNELS = ("native", "stock")
 # How many tokens each of three rows gets in each call: prefill, decode, a second chunk, and idle rows.
 FEEDS = [(13, 4, 1), (1, 1, 1), (1, 1, 1), (2, 9, 0), (1, 0, 1), (1, 1, 1)]
 
@@ -62,12 +63,13 @@ def test_the_route_of_a_gpu_without_query_lengths(checkpoint, built, family, opt
     assert_matches(built(family, **options), checkpoint(family)[1])
 
 
-def assert_matches(folder, oracle):
+def assert_matches(folder, oracle, kinds=KERNELS):
     rows = tiny.rows(*np.sum(FEEDS, axis=0))
-    with gb.load(folder, threads=1) as model:
-        stepwise = feed_in_steps(model, rows)
-        last = model.start().feed(rows)
-    for index, row in enumerate(rows):
-        expected = tiny.logits(oracle, row)
-        assert tiny.relative_error(stepwise[index], expected) < 1e-4
-        assert tiny.relative_error(last[index], expected[-1]) < 1e-4
+    logits = [tiny.logits(oracle, row) for row in rows]
+    for kernels in kinds:
+        with gb.load(folder, threads=1, kernels=kernels) as model:
+            stepwise = feed_in_steps(model, rows)
+            last = model.start().feed(rows)
+        for index, expected in enumerate(logits):
+            assert tiny.relative_error(stepwise[index], expected) < 1e-4, kernels
+            assert tiny.relative_error(last[index], expected[-1]) < 1e-4, kernels

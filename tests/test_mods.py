@@ -12,7 +12,7 @@ from graphbuilder import layers, ops
 from graphbuilder.tools.inspection import inspect
 from tests import tiny
 from tests.layer_cases import layer_error
-from tests.test_families import BUILDS, FEEDS, feed_in_steps, label
+from tests.test_families import BUILDS, FEEDS, KERNELS, feed_in_steps, label
 from tests.test_verify import assert_all_passed
 
 SLOPES = [0.3, -0.1, 0.05, 0.2, 0.0, 0.6]
@@ -39,17 +39,23 @@ def with_explicit_mask(oracle, row, window=10**6):
 
 
 @pytest.mark.parametrize("options", [*BUILDS, {"runtime": "onnxruntime-1.22"}], ids=label)
-def test_on_every_target_cache_and_mesh(checkpoint, built, options):
-    rows = tiny.rows(*np.sum(FEEDS, axis=0))
-    with gb.load(built("llama", score_mod=score_mod, mask_mod=mask_mod, **options), threads=1) as model:
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_on_every_target_cache_and_mesh(checkpoint, built, options, kernels):
+    rows, folder = (
+        tiny.rows(*np.sum(FEEDS, axis=0)),
+        built("llama", score_mod=score_mod, mask_mod=mask_mod, **options),
+    )
+    with gb.load(folder, threads=1, kernels=kernels) as model:
         for row, logits in zip(rows, feed_in_steps(model, rows), strict=True):
             assert tiny.relative_error(logits, with_explicit_mask(checkpoint("llama")[1], row)) < 1e-4
 
 
 @pytest.mark.parametrize("options", [{}, {"ring": 2}], ids=label)
-def test_positions_stay_absolute_in_later_tiles_and_after_eviction(checkpoint, built, options):
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_positions_stay_absolute_in_later_tiles_and_after_eviction(checkpoint, built, options, kernels):
     (row,), feeds = tiny.rows(250), [(100,), (140,), (9,), (1,)]
-    with gb.load(built("mistral", score_mod=score_mod, mask_mod=mask_mod, **options), threads=1) as model:
+    folder = built("mistral", score_mod=score_mod, mask_mod=mask_mod, **options)
+    with gb.load(folder, threads=1, kernels=kernels) as model:
         (logits,) = feed_in_steps(model, [row], feeds)
     assert tiny.relative_error(logits, with_explicit_mask(checkpoint("mistral")[1], row, window=5)) < 1e-4
 
@@ -165,9 +171,10 @@ SPECS = {
     "options", [{}, {"tp": 2, "ulysses": 2, "ring": 2}, {"patch": 2, "tp": 5}], ids=label
 )
 @pytest.mark.parametrize("name", SPECS)
-def test_the_specs_variants(tmp_path, name, options):
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_the_specs_variants(tmp_path, name, options, kernels):
     spec = gb.AttentionSpec(**{"hidden_size": 20, "heads": 6, "head_dim": 8, "max_length": 64} | SPECS[name])
-    with gb.load(gb.build(spec, tmp_path, **options), threads=1) as model:
+    with gb.load(gb.build(spec, tmp_path, **options), threads=1, kernels=kernels) as model:
         assert layer_error(model, spec, [[9, 4], [2, 3], [1, 1], [1, 1]]) < 2e-5
 
 

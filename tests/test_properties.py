@@ -2,6 +2,7 @@
 
 import tempfile
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 import graphbuilder as gb
 from graphbuilder.core.sharding import Mesh, deal_heads, ring_count, ring_position, tokens_per_rank
 from tests.layer_cases import layer_error, schedules, specs
+from tests.test_families import KERNELS
 
 TARGETS = st.sampled_from(["cpu", "cpu", "portable", "cuda"])
 CACHES = st.sampled_from(["static", "static", "growing"])
@@ -26,8 +28,11 @@ SCHEMES = {
 def error_of(spec, schedule, magnitude=1.0, **options):
     with tempfile.TemporaryDirectory() as folder:
         gb.build(spec, folder, dtype="fp32", **options)
-        with gb.load(folder, threads=1) as model:
-            return layer_error(model, spec, schedule, magnitude)
+        errors = []
+        for kernels in KERNELS:
+            with gb.load(folder, threads=1, kernels=kernels) as model:
+                errors.append(layer_error(model, spec, schedule, magnitude))
+        return np.max(errors)
 
 
 @settings(max_examples=150)

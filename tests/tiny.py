@@ -215,11 +215,16 @@ def write_checkpoint(name, folder):
         return model
     kind, config = (CONFIGS | VARIANTS)[name]
     model = make_model(kind, **json.loads(json.dumps(config)))
+    save_checkpoint(name, model, folder)
+    return model
+
+
+def save_checkpoint(name, model, folder):
     if name == "chatglm":
+        folder.mkdir(exist_ok=True)
         _save_as_chatglm(model, folder)
     else:
         model.save_pretrained(folder)
-    return model
 
 
 def write_word_tokenizer(folder, shift=0):

@@ -85,7 +85,7 @@ def _cache_folder() -> Path:
 def _compile_with_any(
     sources: Mapping[str, str], isa: InstructionSet, description: str, library: Path
 ) -> None:
-    problem = "there is no C compiler"
+    problems = []
     for compiler in compilers():
         try:
             with progress(description, len(sources)) as advance:
@@ -93,10 +93,10 @@ def _compile_with_any(
         except subprocess.CalledProcessError as error:
             lines = error.stderr.splitlines()
             said = next((line for line in lines if "error" in line), " ".join(lines))
-            problem = f"{shlex.join(compiler)} cannot compile them ({said[:200] or 'it gave no reason'})"
+            problems.append(f"{shlex.join(compiler)} cannot compile them ({said[:200] or 'no reason given'})")
         else:
             return
-    raise DeviceError(f"{problem}; {_INSTALL}")
+    raise DeviceError("; ".join([*(problems or ["there is no C compiler"]), _INSTALL]))
 
 
 def _compile(
@@ -110,7 +110,7 @@ def _compile(
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
 
         def run(*arguments: str) -> None:
-            words = [*compiler, *_target_flags(compiler, isa), *FLAGS, *arguments]
+            words = [*compiler, *FLAGS, *_target_flags(compiler, isa), *arguments]
             subprocess.run(words, cwd=scratch, check=True, capture_output=True, text=True, errors="replace")
 
         for name, text in sources.items():

@@ -76,7 +76,7 @@ def choose_library(kernels: str, device: str = "cpu") -> Library | None:
 
 @cache
 def _host_library() -> Library | str:
-    """The library for this processor, once it has passed its self-test, or else the reason that there is none."""
+    """The library for this processor, once it has passed its self-test, or else why there is none."""
     try:
         library = Library(host_instruction_set())
         if problem := self_test(library.prepare):

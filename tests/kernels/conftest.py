@@ -18,5 +18,7 @@ def library():
     name = os.environ.get("TEST_ISA")
     isa = INSTRUCTION_SETS[name] if name else host_instruction_set()
     if os.environ.get("TEST_EMULATED"):
-        isa = replace(isa, compiler_flags=(*INSTRUCTION_SETS["avx2"].compiler_flags, f"-I{EMULATION}"))
+        # Optimizing the unrolled emulation would take minutes.
+        flags = (*INSTRUCTION_SETS["avx2"].compiler_flags, f"-I{EMULATION}", "-O0")
+        isa = replace(isa, compiler_flags=flags)
     return Library(isa)

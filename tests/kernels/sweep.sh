@@ -17,7 +17,7 @@ case $way in
     CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATED=1 "$python" "${pytest[@]}"
     ;;
   neon)
-    CC=aarch64-linux-gnu-gcc TEST_ISA=neon qemu-aarch64 -L /usr/aarch64-linux-gnu "$folder/arm/bin/python3.11" "${pytest[@]}"
+    CC=aarch64-linux-gnu-gcc qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/arm/bin/python3.11" "${pytest[@]}"
     ;;
   header)
     CPATH=$folder/headers/include/onnxruntime/core/session "$python" "${pytest[@]}" -m header

@@ -9,3 +9,17 @@
 
 // AVX-VNNI's instruction computes what AVX-512's does at 256 bits.
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+// SIMDe lacks these.
+typedef int8_t bytes16 __attribute__((vector_size(16)));
+typedef int32_t ints16 __attribute__((vector_size(64)));
+#define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((bytes16)(x), ints16))
+#define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((ints16)(x), bytes16))
+#define _mm512_reduce_add_ps(x) \
+    ({ \
+        float sum = 0; \
+        for (int lane = 0; lane < 16; lane++) { \
+            sum += (x)[lane]; \
+        } \
+        sum; \
+    })
