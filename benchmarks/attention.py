@@ -1,4 +1,4 @@
-"""Attention alone: a decode step beside GroupQueryAttention and torch, and a prompt under each kind of mask."""
+"""Attention alone: a decode step beside GroupQueryAttention and torch, and a prompt under each mask."""
 
 import tempfile
 from collections.abc import Callable

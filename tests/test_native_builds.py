@@ -55,8 +55,10 @@ def test_a_16_bit_checkpoint_gives_fp32_results(checkpoint, tmp_path, family, ha
 def test_bench_finds_no_heavy_node_on_stock_kernels(built, family, options):
     settings = {"device": "cpu", "threads": 1, "kernels": "native", "comm": None, "timeout": 60}
     report = measure(built(family, **options), Workload(20, 2, 2, 1), **settings)
+    # The ring also merges its ranks' results with a softmax.
+    heavy = STOCK_WORK - {"Softmax"} if "ring" in options else STOCK_WORK
     for shares in report["time_by_op"].values():
-        assert not STOCK_WORK & set(shares)
+        assert not heavy & set(shares)
         assert {"graphbuilder.kernels.Attention", "graphbuilder.kernels.GroupQueryAttention"} & set(shares)
 
 

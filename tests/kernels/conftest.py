@@ -14,10 +14,10 @@ EMULATION = Path(__file__).with_name("emulation")
 
 @pytest.fixture(scope="session")
 def library():
-    """The kernels for $TEST_ISA, or else for this processor. $TEST_EMULATED runs them through SIMDe."""
+    """The kernels for $TEST_ISA, or else for this processor. $TEST_EMULATOR may name SIMDe."""
     name = os.environ.get("TEST_ISA")
     isa = INSTRUCTION_SETS[name] if name else host_instruction_set()
-    if os.environ.get("TEST_EMULATED"):
+    if os.environ.get("TEST_EMULATOR") == "simde":
         # Optimizing the unrolled emulation would take minutes.
         flags = (*INSTRUCTION_SETS["avx2"].compiler_flags, f"-I{EMULATION}", "-O0")
         isa = replace(isa, compiler_flags=flags)

@@ -1,9 +1,11 @@
 """Small graphs of stock nodes, and running them on our kernels."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+from hypothesis import settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
@@ -12,6 +14,11 @@ from graphbuilder.kernels.swap.editing import DOMAIN
 
 THREADS = st.sampled_from([1, 2, 5])
 RANDOM = st.integers(0, 2**16).map(np.random.default_rng)
+
+
+def examples(count):
+    """The settings of a property test. An emulator is slow, and runs a third of the examples."""
+    return settings(max_examples=count // 3 if os.environ.get("TEST_EMULATOR") else count)
 
 
 def node(op, inputs, outputs=("y",), **attributes):

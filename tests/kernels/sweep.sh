@@ -14,10 +14,11 @@ case $way in
     done
     ;;
   avx_vnni | avx512_vnni)
-    CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATED=1 "$python" "${pytest[@]}"
+    CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATOR=simde "$python" "${pytest[@]}"
     ;;
   neon)
-    CC=aarch64-linux-gnu-gcc qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/arm/bin/python3.11" "${pytest[@]}"
+    export CC=aarch64-linux-gnu-gcc TEST_EMULATOR=qemu OMP_NUM_THREADS=1
+    qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/arm/bin/python3.11" "${pytest[@]}"
     ;;
   header)
     CPATH=$folder/headers/include/onnxruntime/core/session "$python" "${pytest[@]}" -m header

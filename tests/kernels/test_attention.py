@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kernels.graphs import (
     RANDOM,
     THREADS,
     assert_close,
+    examples,
     model_of,
     node,
     normal,
@@ -64,7 +65,7 @@ def group_query_model(feeds, **attributes):
     )
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(RANDOM, st.integers(1, 3), GROUPS, SIZES, QUERIES, SOFTCAPS, THREADS, st.data())
 def test_with_a_cache(library, random, kv_heads, group, size, width, softcap, threads, data):
     pasts = np.array(data.draw(st.lists(KEYS, min_size=1, max_size=3)))
@@ -138,7 +139,7 @@ def test_lengths_mean_what_they_mean_to_the_stock_kernel(library, lengths, width
             )
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(
     RANDOM, st.integers(1, 2), GROUPS, SIZES, SIZES, QUERIES, KEYS.filter(bool), SOFTCAPS, THREADS, st.data()
 )

@@ -1,16 +1,16 @@
 """The light kernels between the products."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from onnx import shape_inference
 
-from tests.kernels.graphs import RANDOM, THREADS, assert_close, model_of, node, normal, run_native
+from tests.kernels.graphs import RANDOM, THREADS, assert_close, examples, model_of, node, normal, run_native
 
 ROWS, WIDTHS = st.sampled_from([1, 3, 400]), st.integers(1, 130)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(RANDOM, ROWS, WIDTHS, st.sampled_from([None, ["y"], ["y", "", "", "sum"]]), THREADS)
 def test_rms_norm(library, random, rows, width, skip_outputs, threads):
     feeds = {name: normal(random, 1, rows, width) for name in ["x", "residual"][: 1 + bool(skip_outputs)]}
@@ -23,7 +23,7 @@ def test_rms_norm(library, random, rows, width, skip_outputs, threads):
     assert all(np.array_equal(each, x) for each in sums)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(RANDOM, ROWS, WIDTHS, st.sampled_from([1, 200]), st.booleans(), THREADS)
 def test_swiglu(library, random, rows, width, magnitude, is_one_tensor, threads):
     gate, up = normal(random, 2, rows, width) * magnitude

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import graphbuilder as gb
@@ -15,6 +15,7 @@ from tests.kernels.graphs import (
     RANDOM,
     THREADS,
     assert_close,
+    examples,
     model_of,
     node,
     normal,
@@ -62,7 +63,7 @@ def whole_steps(random, rows, inputs):
     return (steps * 2.0 ** random.integers(-12, 8, (rows, 1))).astype(np.float32)
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(RANDOM, ROWS, st.integers(1, 300), st.integers(1, 150), BITS, BLOCKS, st.booleans(), THREADS)
 def test_integer_weights(library, random, rows, inputs, outputs, bits, block, has_zero_points, threads):
     operands, weights = quantized(random, (outputs, inputs), bits, block, has_zero_points)
@@ -118,7 +119,7 @@ def test_a_row_depends_on_neither_its_batch_nor_the_threads(library, bits):
         assert_close(y, results[0][0][: len(y)], 1e-6)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(RANDOM, ROWS, st.integers(1, 100), st.integers(1, 150), HALVES, st.booleans(), THREADS)
 def test_float_weights_that_fit_16_bits(library, random, rows, inputs, outputs, half, is_gemm, threads):
     x, bias = normal(random, rows, inputs), normal(random, outputs)
@@ -155,7 +156,7 @@ def test_a_node_that_asks_for_more_is_left_alone(library, operand, block, change
     assert not swapped_ops(library, nbits_model(x, operands | operand, 4, block, **changes))
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(RANDOM, ROWS.filter(bool), st.sampled_from([64, 192, 256, 320, 512]), st.integers(1, 70))
 def test_our_int8_with_its_rotation(library, tmp_path_factory, random, rows, inputs, outputs):
     weights, x = normal(random, outputs, inputs), normal(random, 1, rows, inputs)
@@ -181,7 +182,7 @@ def mixture(x, logits, top_k, gate_up, down, biases, alpha, beta, limit):
     return y
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(RANDOM, st.integers(1, 50), st.integers(1, 6), st.sampled_from([4, 8, 16]), THREADS, st.data())
 def test_experts(library, random, tokens, experts, bits, threads, data):
     sizes = st.integers(1, 70) if bits == 16 else st.sampled_from([32, 96])

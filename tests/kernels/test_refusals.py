@@ -3,14 +3,14 @@
 import numpy as np
 import onnxruntime as ort
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from graphbuilder.kernels.packing import Format, Matrix, Numbers, pack_all
 from graphbuilder.kernels.swap.editing import DOMAIN
-from tests.kernels.graphs import model_of, node, session_options
+from tests.kernels.graphs import examples, model_of, node, session_options
 
 
 def ones(*shape, dtype=np.float32):
@@ -113,7 +113,7 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
 
 
 @pytest.mark.parametrize("op", ["GroupQueryAttention", "Attention", "MatMul", "MoE", "RMSNorm", "SwiGLU"])
-@settings(max_examples=80)
+@examples(80)
 @given(st.data())
 def test_any_shape_is_refused_or_read_within_its_bounds(library, op, data):
     feeds, attributes = sound_node(library, op)
