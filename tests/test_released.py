@@ -39,14 +39,28 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("folder", BUILDS, ids=lambda folder: folder.name)
-def test_a_released_build_gives_what_it_gave(folder):
-    with np.load(folder / "expected.npz") as saved, gb.load(folder) as model:
+def is_quantized(folder):
+    return bool(json.loads((folder / "manifest.json").read_text())["options"]["quantize"])
+
+
+def error_from_release(folder, kernels):
+    with np.load(folder / "expected.npz") as saved, gb.load(folder, kernels=kernels) as model:
         inputs, expected = saved["input"], saved["output"]
         state, options = model.start(), {"all_positions": True} if model.is_decoder else {}
         steps = [state.feed(step, **options) for step in np.split(inputs, [4, 5], 1)]
-    assert tiny.relative_error(np.concatenate(steps, 1), expected) < 1e-4
+    return tiny.relative_error(np.concatenate(steps, 1), expected)
+
+
+@pytest.mark.parametrize("folder", BUILDS, ids=lambda folder: folder.name)
+def test_a_released_build_gives_what_it_gave(folder):
+    assert error_from_release(folder, "stock") < 1e-4
     assert json.loads(succeeds("inspect", folder, "--json"))["ranks"]
+
+
+# Our kernels round a quantized build's activations in another way, so `verify` judges those, below.
+@pytest.mark.parametrize("folder", [b for b in BUILDS if not is_quantized(b)], ids=lambda b: b.name)
+def test_a_released_float_build_gives_the_same_on_our_kernels(folder):
+    assert error_from_release(folder, "native") < 1e-4
 
 
 # The checkpoint of format-1-decoder was not kept.
@@ -56,6 +70,7 @@ def test_a_released_build_verifies(folder):
     checkpoint = RELEASED / CHECKPOINTS.get(folder.name, "checkpoint")
     report = gb.verify(folder, source=checkpoint if from_checkpoint else None, threads=1)
     assert report.ok, report.checks
+    assert report["kernels"].status == "passed"
     assert report["batching" if "encoder" in folder.name else "chunking"].status == "passed"
 
 

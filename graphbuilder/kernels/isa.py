@@ -24,7 +24,7 @@ class InstructionSet:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 
 def _x86(name: str, lanes: int, features: tuple[str, ...], *more: str) -> InstructionSet:
@@ -36,7 +36,8 @@ def _x86(name: str, lanes: int, features: tuple[str, ...], *more: str) -> Instru
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        _x86("avx512_vnni", 16, _AVX512, "-mprefer-vector-width=512"),
+        _x86("avx512_vnni", 16, (*_AVX512, "avx512_vnni"), "-mprefer-vector-width=512"),
+        _x86("avx512", 16, _AVX512, "-mprefer-vector-width=512"),
         _x86("avx_vnni", 8, (*_AVX2, "avx_vnni")),
         _x86("avx2", 8, _AVX2),
         InstructionSet("neon", 4, ("asimddp",), ("-march=armv8.2-a+dotprod",)),

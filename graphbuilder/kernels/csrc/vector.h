@@ -37,14 +37,14 @@
 #define CALL_IF(constant, n, most, function, ...) \
     ((constant) <= (most) && (n) == (constant) ? function(constant, __VA_ARGS__) : (void)0)
 
-#if defined(ISA_AVX512_VNNI)
+#if defined(ISA_AVX512) || defined(ISA_AVX512_VNNI)
 #include "vector_avx512.h"
 #elif defined(ISA_AVX2) || defined(ISA_AVX_VNNI)
 #include "vector_avx2.h"
 #elif defined(ISA_NEON)
 #include "vector_neon.h"
 #else
-#error "define ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512_VNNI or ISA_NEON"
+#error "define ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512, ISA_AVX512_VNNI or ISA_NEON"
 #endif
 
 enum { CACHE_LINE = 64 };

@@ -1,9 +1,9 @@
-// The primitives of vector.h for AVX-512 with VNNI.
+// The primitives of vector.h for AVX-512, with or without VNNI.
 #pragma once
 
 #include <immintrin.h>
 
-enum { LANES = 16, REGISTERS = 32, BYTE_ZERO = 0 };
+enum { LANES = 16, REGISTERS = 32 };
 typedef float vfloat __attribute__((vector_size(64)));
 typedef int32_t vint __attribute__((vector_size(64)));
 
@@ -34,6 +34,10 @@ INLINE vfloat load_int8(const void *from) {
 INLINE void store_low_bytes(void *to, vint x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
+#ifdef ISA_AVX512_VNNI
+
+enum { BYTE_ZERO = 0 };
+
 INLINE vint dot_bytes(vint sums, vint codes, vint activations) {
     return (vint)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)activations);
 }
@@ -43,3 +47,30 @@ INLINE vint dot_nibbles(vint sums, vint codes, vint activations) {
 }
 
 INLINE vint total_of_nibbles(vint sums) { return sums; }
+
+#else
+
+// These follow vector_avx2.h, which says why they cannot overflow.
+enum { BYTE_ZERO = 128 };
+
+INLINE vint in_order(vint sums) {
+    __asm__("" : "+v"(sums));
+    return sums;
+}
+
+INLINE vint dot_nibbles(vint sums, vint codes, vint activations) {
+    __m512i pairs = _mm512_maddubs_epi16((__m512i)codes, (__m512i)activations);
+    return in_order((vint)_mm512_add_epi16((__m512i)sums, pairs));
+}
+
+INLINE vint total_of_nibbles(vint sums) {
+    return (vint)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+}
+
+INLINE vint dot_bytes(vint sums, vint codes, vint activations) {
+    __m512i centred = (__m512i)codes ^ _mm512_set1_epi8(INT8_MIN), plain = (__m512i)activations;
+    __m512i flipped = _mm512_mask_sub_epi8(plain, _mm512_movepi8_mask(centred), (__m512i){0}, plain);
+    return in_order(sums + total_of_nibbles((vint)_mm512_maddubs_epi16(_mm512_abs_epi8(centred), flipped)));
+}
+
+#endif
