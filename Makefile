@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 C := graphbuilder/kernels/csrc
-KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx_vnni header)
+KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx_vnni header)
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu

@@ -25,7 +25,7 @@ class Library:
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self.path = isa, shared_library(kernel_sources(), isa, "Compiling the kernels")
-        self._loaded = _load(self.path)
+        self.exports = _load(self.path)
         self._mods: dict[str, int | None] = {}
 
     def prepare(
@@ -51,7 +51,7 @@ class Library:
         if source not in self._mods:
             try:
                 compiled = _load(shared_library({"mod.c": source}, self.isa, "Compiling a mod"))
-                self._mods[source] = self._loaded.register_mod(compiled.mod) or None
+                self._mods[source] = self.exports.register_mod(compiled.mod) or None
             except DeviceError as error:
                 self._mods[source] = None
                 _say_once(f"a mod runs on onnxruntime's kernels, and not on graphbuilder's: {error}")

@@ -14,6 +14,7 @@ from graphbuilder.core.target import Version
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.reading import check_size
 from graphbuilder.kernels.library import Kernels, choose_library
+from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
 from graphbuilder.runtime.execution.devices import HOST, choose_device
 from graphbuilder.runtime.execution.fast_kernels import drop_query_lengths, gains_without_query_lengths
 from graphbuilder.runtime.execution.program import Program
@@ -58,7 +59,7 @@ class Engine:
         # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
         self.captured_steps: dict[object, Any] = {}
         data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
-        sessions = Sessions()
+        sessions, all_reduces = Sessions(), SharedAllReduce.for_ranks(library, world)
 
         def load(local: int) -> Program:
             communicator = world.communicators[local]
@@ -81,7 +82,8 @@ class Engine:
             has_twins = place == HOST and data_files.count(entry.data) > 1
             captures = can_capture and place != HOST
             settings = Settings(place, self.threads, captures, profile, has_twins, library=library)
-            return Program(model, folder / entry.graph, settings, communicator, sessions)
+            all_reduce = all_reduces.get(communicator.rank)
+            return Program(model, folder / entry.graph, settings, communicator, sessions, all_reduce)
 
         def load_all() -> list[Program]:
             programs = list(map(load, range(len(world.communicators))))

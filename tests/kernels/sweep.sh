@@ -16,6 +16,10 @@ case $way in
   avx_vnni | avx512_vnni)
     CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATOR=simde "$python" "${pytest[@]}"
     ;;
+  avx512)
+    # Only its integer products differ from those of avx512_vnni.
+    CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATOR=simde "$python" "${pytest[@]}" -k test_matmul
+    ;;
   neon)
     export CC=aarch64-linux-gnu-gcc TEST_EMULATOR=qemu OMP_NUM_THREADS=1
     qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/arm/bin/python3.11" "${pytest[@]}"

@@ -7,7 +7,8 @@
 
 #include "vector.h"
 
-static const Op *const ops[] = {&attention_op,
+static const Op *const ops[] = {&all_reduce_op,
+                                &attention_op,
                                 &group_query_attention_ops[0],
                                 &group_query_attention_ops[1],
                                 &group_query_attention_ops[2],

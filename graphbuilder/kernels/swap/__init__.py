@@ -10,8 +10,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.target import MICROSOFT
-from graphbuilder.kernels.swap import attention, branches, fusions, matmuls, tiles
+from graphbuilder.core.target import COLLECTIVES, MICROSOFT
+from graphbuilder.kernels.swap import attention, branches, collectives, fusions, matmuls, tiles
 from graphbuilder.kernels.swap.editing import DOMAIN, Swap
 
 Rules = Mapping[tuple[str, str], Callable[[Swap, ir.Node], None]]
@@ -39,7 +39,10 @@ _ROUNDS: tuple[Rules, ...] = (
         ("", "If"): branches.keep_one_branch,
         ("", "Mul"): fusions.fuse_swiglu,
     },
-    {(DOMAIN, "GroupQueryAttention"): branches.skip_zeroing_of_padding},
+    {
+        (COLLECTIVES, "AllReduce"): collectives.swap_all_reduce,
+        (DOMAIN, "GroupQueryAttention"): branches.skip_zeroing_of_padding,
+    },
 )
 
 

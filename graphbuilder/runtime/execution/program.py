@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -13,6 +14,7 @@ import onnxruntime as ort
 
 from graphbuilder.core.dtypes import UINT8
 from graphbuilder.core.errors import DamageError, summary
+from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
 from graphbuilder.runtime.execution.buffers import Buffer, RecycledMemory
 from graphbuilder.runtime.execution.collectives import Call, Collective, prepare, prepare_ring
 from graphbuilder.runtime.execution.devices import HOST
@@ -63,13 +65,18 @@ class Program:
         settings: Settings,
         communicator: Communicator,
         sessions: Sessions | None = None,
+        all_reduce: SharedAllReduce | None = None,
     ) -> None:
         types = value_types(model.graph)
         self.rank, self.device, self.communicator = communicator.rank, settings.device, communicator
-        self.bytes_sent = 0
+        self.all_reduce, self.bytes_sent_between_segments = all_reduce, 0
         self.input_dtypes = {value.name: dtype_of(value) for value in model.graph.input}
         outputs = [value.name for value in model.graph.output]
-        pieces = cut(model, outputs, indices_first=settings.has_twins)
+
+        def stays(node: onnx.NodeProto) -> bool:
+            return bool(all_reduce and all_reduce.adopts(Collective.parse(node, self.rank, types)))
+
+        pieces = cut(model, outputs, indices_first=settings.has_twins, stays=stays)
         has_control_flow = any(node.op_type in ("If", "Scan", "Loop") for node in all_nodes(model.graph.node))
         self.captures = settings.capture and len(pieces) == 1 and not has_control_flow
         self.uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
@@ -95,6 +102,10 @@ class Program:
         self.last_use = {name: part for part in self.parts for name in _touched(part) if name not in outputs}
         if sessions is None:
             opener.open()
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.bytes_sent_between_segments + (self.all_reduce.bytes_sent if self.all_reduce else 0)
 
     @property
     def sessions(self) -> list[Any]:
@@ -126,12 +137,14 @@ class Binding:
         self._bytes_sent = 0
 
     def run(self) -> None:
-        if self._calls:
-            for call in self._calls:
-                call()
-        else:
-            self._calls = self._bind_while_running()
-        self._program.bytes_sent += self._bytes_sent
+        program = self._program
+        with program.all_reduce.attached() if program.all_reduce else nullcontext():
+            if self._calls:
+                for call in self._calls:
+                    call()
+            else:
+                self._calls = self._bind_while_running()
+        program.bytes_sent_between_segments += self._bytes_sent
 
     def _bind_while_running(self) -> list[Call]:
         """The shapes of a part's results are known only once it has run."""

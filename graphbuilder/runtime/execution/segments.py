@@ -1,6 +1,6 @@
 """Cuts a rank's graph at its collectives, since stock onnxruntime has none."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import groupby
 
 import onnx
@@ -15,15 +15,20 @@ _REPACKING = ("MatMulNBits", "MoE", "QMoE")
 
 
 def cut(
-    model: onnx.ModelProto, outputs: Sequence[str], *, indices_first: bool = False
+    model: onnx.ModelProto,
+    outputs: Sequence[str],
+    *,
+    indices_first: bool = False,
+    stays: Callable[[onnx.NodeProto], bool] = lambda _: False,
 ) -> list[onnx.ModelProto | onnx.NodeProto]:
     """Plain models and the collectives between them, in order, which together give `outputs`.
 
     With `indices_first`, a first model works out the sizes and positions. Ranks that differ only in their
-    tokens then have the later ones in common.
+    tokens then have the later ones in common. A collective that `stays` is left inside its model.
     """
     graph, types = model.graph, value_types(model.graph)
     nodes = list(graph.node)
+    cuts = {i for i, node in enumerate(nodes) if node.domain == COLLECTIVES and not stays(node)}
     pinned = {*outputs, *(name for node in nodes if node.domain == COLLECTIVES for name in node.input)}
     first = _index_arithmetic(graph, types, set(), any_shape=False) if indices_first else set()
     # Each segment repeats these. Passed along instead, a size would be moved to the GPU and back.
@@ -36,12 +41,14 @@ def cut(
     parts: list[onnx.ModelProto | onnx.NodeProto] = []
     needed = set(outputs)
     order = sorted(set(range(len(nodes))) - cloned, key=lambda i: (i in first, -i))
-    for (_, is_collective), run in groupby(order, lambda i: (i in first, nodes[i].domain == COLLECTIVES)):
+    for (_, is_collective), run in groupby(order, lambda i: (i in first, i in cuts)):
         members = set(run)
         if is_collective:
             parts += [nodes[i] for i in sorted(members, reverse=True)]
             needed.update(name for i in members for name in nodes[i].input)
             continue
+        # The other ranks wait for a collective, even if this one has no use for its result.
+        needed.update([nodes[i].output[0] for i in sorted(members) if nodes[i].domain == COLLECTIVES][-1:])
         results = [name for i in sorted(members) for name in nodes[i].output if name in needed]
         waiting = list(members)
         while waiting:

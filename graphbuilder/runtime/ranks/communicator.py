@@ -1,12 +1,13 @@
 """What the runtime needs of a transport between ranks. Threads and MPI both provide it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 DEFAULT_TIMEOUT = 60.0
+CACHE_LINE = 64
 
 T = TypeVar("T")
 # World ranks, in the order in which a collective lays out their parts.
@@ -74,6 +75,20 @@ class World(Protocol):
     def cores_per_rank(self) -> int | None:
         """A fair share for each rank that runs here. None if one has the whole host to itself."""
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that a rank may wait for another."""
+
+    def shared_memory(self, nbytes: int) -> NDArray[np.uint8] | None:
+        """Zeroed memory that all ranks see, or None if they are on several hosts. A world has only one.
+
+        It starts on a cache line. A world that outlives a failed `run` sets the first byte to tell the other
+        ranks, and zeroes all of it before the next.
+        """
+
+    def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
+        """Ends the `run` in which `rank` has waited too long for `peer`."""
+
     def exchange(self, label: str, value: T) -> list[T]:
         """Every process's `value`, in order. It is for small Python objects, never tensors."""
 
@@ -87,6 +102,11 @@ class World(Protocol):
         """Rank 0's values, on every process."""
 
     def close(self) -> None: ...
+
+
+def aligned(memory: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The memory from its first whole cache line on."""
+    return memory[-memory.ctypes.data % CACHE_LINE :]
 
 
 def stall_message(rank: int, label: str, peers: Sequence[int], timeout: float) -> str:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.cores import allowed_cores, fair_share
 from graphbuilder.core.errors import OptionError, summary
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
+from graphbuilder.runtime.ranks.communicator import CACHE_LINE, Buffer, Group, aligned, stall_message
 
 T = TypeVar("T")
 _EXIT_STATUS, _ABORT_SECONDS = 2, 3
@@ -52,7 +52,7 @@ class MPIWorld:
         self.communicators, self.processes = [self], self.size
         switches = [os.environ[name] for name in _CUDA_SWITCHES if name in os.environ]
         self.takes_device_buffers = bool(switches) and switches[0].lower() in ("1", "true")
-        self._everyone, self._timeout = tuple(range(self.size)), timeout
+        self._everyone, self.timeout = tuple(range(self.size)), timeout
         self._waiting: tuple[str, Sequence[int], float] | None = None
         self._groups: dict[Group, Any] = {}
         self._closed, self._wait_for_all = threading.Event(), MPI.Request.Waitall
@@ -66,10 +66,25 @@ class MPIWorld:
         own = allowed_cores()
         share = fair_share(own, self._call("start-up", self._everyone, host.allgather, own))
         self.cores_per_rank = None if share == os.cpu_count() else share
+        self._is_one_host, self._window = host.Get_size() == self.size, MPI.WIN_NULL
         host.Free()
 
     def exchange(self, label: str, value: T) -> list[T]:
         return list(self._call(label, self._everyone, self._comm.allgather, value))
+
+    def shared_memory(self, nbytes: int) -> NDArray[np.uint8] | None:
+        if not self._is_one_host:
+            return None
+        if not self._window:
+            own_bytes = (nbytes + CACHE_LINE) * (self.rank == 0)
+            allocate = partial(self._window.Allocate_shared, own_bytes, comm=self._comm)
+            self._window = self._call("start-up", self._everyone, allocate)
+            np.frombuffer(self._window.tomemory(), np.uint8)[:] = 0
+            self._call("start-up", self._everyone, self._comm.Barrier)
+        return aligned(np.frombuffer(self._window.Shared_query(0)[0], np.uint8))
+
+    def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
+        end_job(self._comm, stall_message(rank, label, [peer], self.timeout))
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         try:
@@ -86,8 +101,8 @@ class MPIWorld:
         from mpi4py import MPI
 
         if not self._closed.is_set() and not MPI.Is_finalized():
-            for comm in (*self._groups.values(), self._comm):
-                self._call("shutdown", self._everyone, comm.Free)
+            for handle in filter(None, (self._window, *self._groups.values(), self._comm)):
+                self._call("shutdown", self._everyone, handle.Free)
         self._closed.set()
 
     def all_reduce(self, label: str, group: Group, send: Buffer, receive: Buffer) -> None:
@@ -153,9 +168,9 @@ class MPIWorld:
             self._waiting = None
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(self._timeout / 4, 1)):
-            if (waiting := self._waiting) and time.monotonic() - waiting[2] > self._timeout:
-                end_job(self._comm, stall_message(self.rank, waiting[0], waiting[1], self._timeout))
+        while not self._closed.wait(min(self.timeout / 4, 1)):
+            if (waiting := self._waiting) and time.monotonic() - waiting[2] > self.timeout:
+                end_job(self._comm, stall_message(self.rank, waiting[0], waiting[1], self.timeout))
 
 
 def _pieces(buffer: Buffer) -> list[Buffer]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.errors import RankError, summary
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
+from graphbuilder.runtime.ranks.communicator import CACHE_LINE, Buffer, Group, aligned, stall_message
 
 T = TypeVar("T")
 # The sender, the receiver, and the group of a collective, or None for a message between the two alone.
@@ -61,11 +61,12 @@ class ThreadWorld:
     def __init__(self, size: int, timeout: float) -> None:
         self.communicators = [_Endpoint(self, rank) for rank in range(size)]
         self.size, self.cores_per_rank = size, max(1, usable_cores() // size) if size > 1 else None
-        self._timeout, self._process = timeout, os.getpid()
+        self.timeout, self._process = timeout, os.getpid()
         self._changed = threading.Condition()
         self._round = _Round([])
         self._progress = time.monotonic()
         self._closed = False
+        self._shared = np.zeros(0, np.uint8)
         self._jobs: list[SimpleQueue[Callable[[], None] | None]] = [SimpleQueue() for _ in range(size)]
         if size > 1:
             # Daemons, so that a stalled rank cannot keep the process alive.
@@ -75,6 +76,16 @@ class ThreadWorld:
 
     def exchange(self, label: str, value: T) -> list[T]:
         return [value]
+
+    def shared_memory(self, nbytes: int) -> NDArray[np.uint8]:
+        if not self._shared.size:
+            self._shared = aligned(np.zeros(nbytes + CACHE_LINE, np.uint8))
+        return self._shared
+
+    def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
+        self._round.stalled = True
+        self._fail(self._round, stall_message(rank, label, [peer], self.timeout))
+        raise RankError(self._round.failure)
 
     def from_first_rank(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
         return values
@@ -89,6 +100,8 @@ class ThreadWorld:
             raise RankError(
                 "the model is closed" if self._closed else "a rank is still stalled; load the model again"
             )
+        if self._round.failure:
+            self._shared[:] = 0
         results: dict[int, T] = {}
         this_round = self._round = _Round([SimpleQueue() for _ in ranks])
 
@@ -110,7 +123,7 @@ class ThreadWorld:
         def late() -> str | None:
             # While no rank has finished, slowness is only work.
             missing = [str(rank) for rank in ranks if rank not in results]
-            return f"rank {', '.join(missing)} made no progress for {self._timeout:g} s" if results else None
+            return f"rank {', '.join(missing)} made no progress for {self.timeout:g} s" if results else None
 
         try:
             with self._changed:
@@ -148,19 +161,15 @@ class ThreadWorld:
         while key not in this_round.early:
             if this_round.failure:
                 raise RankError(this_round.failure)
-            left = self._progress + self._timeout - time.monotonic()
+            left = self._progress + self.timeout - time.monotonic()
             try:
                 if message := this_round.inboxes[target].get(
                     timeout=min(max(left, 0), threading.TIMEOUT_MAX)
                 ):
                     this_round.early[message[0]] = message[1]
             except Empty:
-                if time.monotonic() > self._progress + self._timeout:
-                    this_round.stalled = True
-                    self._fail(
-                        this_round,
-                        stall_message(target, label, [this_round.holding_up(target)], self._timeout),
-                    )
+                if time.monotonic() > self._progress + self.timeout:
+                    self.fail_stalled(target, label, this_round.holding_up(target))
         del this_round.awaited[target]
         data = this_round.early.pop(key)
         _check_size(label, source, data, size)
@@ -170,12 +179,12 @@ class ThreadWorld:
         while not done():
             if self._round.failure:
                 raise RankError(self._round.failure)
-            left = self._progress + self._timeout - time.monotonic()
+            left = self._progress + self.timeout - time.monotonic()
             if left <= 0 and (message := complaint()):
                 self._round.stalled = True
                 self._fail(self._round, message)
             else:
-                self._changed.wait(min(left if left > 0 else self._timeout, threading.TIMEOUT_MAX))
+                self._changed.wait(min(left if left > 0 else self.timeout, threading.TIMEOUT_MAX))
 
     def _end_round(self) -> None:
         """Waits for the ranks to leave onnxruntime.
@@ -184,7 +193,7 @@ class ThreadWorld:
         """
         self._fail(self._round, "the step was interrupted")
         with self._changed:
-            patience = 0 if self._round.stalled else min(self._timeout, threading.TIMEOUT_MAX)
+            patience = 0 if self._round.stalled else min(self.timeout, threading.TIMEOUT_MAX)
             self._changed.wait_for(lambda: not self._round.running, patience)
 
     def _announce(self) -> None:
@@ -194,6 +203,7 @@ class ThreadWorld:
     def _fail(self, failed: _Round, message: str) -> None:
         with self._changed:
             failed.failure = failed.failure or message
+            self._shared[:1] = 1
             for inbox in failed.inboxes:
                 inbox.put(None)
             self._changed.notify_all()

@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that the VNNI kernels run on any processor that has AVX2.
+// Stands in for the compiler's header, so that every x86 kernel runs on any processor that has AVX2.
 #pragma once
 #pragma GCC system_header
 
@@ -9,6 +9,9 @@
 
 // AVX-VNNI's instruction computes what AVX-512's does at 256 bits.
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+// The kernels' only assembly is a hint to the optimizer, which names a 512-bit register.
+#define __asm__(...)
 
 // SIMDe lacks these.
 typedef int8_t bytes16 __attribute__((vector_size(16)));
