@@ -44,6 +44,14 @@ os.sched_getaffinity = lambda _: set(range(3 * rank, 3 * rank + 3))
 os.cpu_count = lambda: 6
 assert gb.load(sys.argv[1], comm=MPI.COMM_WORLD)._engine.threads == 3
 """
+OWN_KERNELS = """
+import sys, numpy as np, graphbuilder as gb
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.Get_rank()
+model = gb.load(sys.argv[1], comm=MPI.COMM_WORLD, threads=1, kernels=sys.argv[3 + rank])
+logits = model.start().feed([[1, 2, 3]])[0]
+np.savez(f"{sys.argv[2]}/{rank}.npz", logits=logits, sessions=len(model._engine.programs[0].sessions))
+"""
 MESHES = [
     {"tp": 3},
     {"pp": 2},
@@ -85,6 +93,17 @@ def test_verify_by_our_launcher_and_by_the_users(built, tmp_path):
 def test_large_buffers_go_in_pieces():
     done = under_mpiexec(3, IN_PIECES)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("second", ["native", "stock"])
+def test_ranks_sum_through_shared_memory_only_if_all_have_our_kernels(built, checkpoint, tmp_path, second):
+    done = under_mpiexec(2, OWN_KERNELS, built("llama", tp=2), tmp_path, "native", second)
+    assert (done.returncode, done.stderr) == (0, "")
+    for result in (np.load(tmp_path / f"{rank}.npz") for rank in range(2)):
+        assert (
+            tiny.relative_error(result["logits"], tiny.logits(checkpoint("llama")[1], [1, 2, 3])[-1]) < 1e-4
+        )
+        assert (result["sessions"] <= 2) == (second == "native")
 
 
 def test_ranks_that_are_bound_to_cores_use_them_all(built):

@@ -79,9 +79,9 @@ class MPIWorld:
             own_bytes = (nbytes + CACHE_LINE) * (self.rank == 0)
             allocate = partial(self._window.Allocate_shared, own_bytes, comm=self._comm)
             self._window = self._call("start-up", self._everyone, allocate)
-            np.frombuffer(self._window.tomemory(), np.uint8)[:] = 0
+            np.asarray(self._window.tomemory())[:] = 0
             self._call("start-up", self._everyone, self._comm.Barrier)
-        return aligned(np.frombuffer(self._window.Shared_query(0)[0], np.uint8))
+        return aligned(np.asarray(self._window.Shared_query(0)[0]))
 
     def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
         end_job(self._comm, stall_message(rank, label, [peer], self.timeout))
