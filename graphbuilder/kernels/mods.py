@@ -55,6 +55,7 @@ _FOR_FLOATS = _FOR_ANY_TYPE | {
     "Sin": "sinf({0})",
     "Sqrt": "sqrtf({0})",
     "Tanh": "hyperbolic_tangent({0})",
+    "Where": "choose({0}, {1}, {2})",
 }
 _SOURCE = """\
 #include "mod_functions.h"

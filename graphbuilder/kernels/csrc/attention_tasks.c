@@ -13,6 +13,8 @@ enum {
     // A sequence with fewer blocks than this splits their keys, to make about so many tasks.
     WANTED_TASKS = 16,
     MIN_SPLIT_TILES = 2,
+    // One mask may serve every job, so its tiles are dealt out to so many tasks.
+    MASK_PARTS = 8,
 };
 
 // A block of rows, its keys in tiles, and the partial results of its splits.
@@ -66,23 +68,28 @@ static void list_jobs(Plan *plan) {
 static void fill_block_mask(void *given, size_t index) {
     const Plan *plan = given;
     const Attention *attention = plan->attention;
-    const Job *job = &plan->jobs[index];
+    const Job *job = &plan->jobs[index / MASK_PARTS];
     const RowBlock *block = &job->block;
     if (block->kv_head > 0 && !plan->mask_differs_by_head) {
         return;
     }
-    size_t group = group_size(attention);
-    bool *shows = memset(plan->shows_tile + index * plan->key_tiles, false, plan->key_tiles);
+    size_t group = group_size(attention), part = index % MASK_PARTS;
+    size_t first_tile = job->keys.first / KEY_TILE, tiles = divide_up(job->keys.end, KEY_TILE) - first_tile;
+    Span own = {first_tile + tiles * part / MASK_PARTS, first_tile + tiles * (part + 1) / MASK_PARTS};
+    bool *shows = plan->shows_tile + index / MASK_PARTS * plan->key_tiles;
+    memset(shows + own.first, false, own.end - own.first);
     for (size_t row = block->first_row; row < block->first_row + block->rows; row++) {
         if (!plan->mask_differs_by_head && row > block->first_row && row % group > 0) {
             continue;
         }
         Operand operands[MAX_OPERANDS];
         operands_at(attention, block->sequence, block->kv_head * group + row % group, row / group, operands);
-        for (size_t key = job->keys.first; key < job->keys.end; key += KEY_TILE) {
-            shows[key / KEY_TILE] =
-                shows[key / KEY_TILE] ||
-                attention->mod->shows_any(operands, key, min_size(key + KEY_TILE, job->keys.end));
+        for (size_t tile = own.first; tile < own.end; tile++) {
+            size_t end = min_size((tile + 1) * KEY_TILE, job->keys.end);
+            // A store for every row would fight the next part's thread for the cache line.
+            if (!shows[tile] && attention->mod->shows_any(operands, tile * KEY_TILE, end)) {
+                shows[tile] = true;
+            }
         }
     }
 }
@@ -171,7 +178,7 @@ static void run_plan(Plan *plan) {
     const Attention *attention = plan->attention;
     list_jobs(plan);
     if (attention->mod) {
-        parallel_for(attention->call, plan->job_count, fill_block_mask, plan);
+        parallel_for(attention->call, plan->job_count * MASK_PARTS, fill_block_mask, plan);
     }
     size_t count = 0;
     for (Job *job = plan->jobs; job < plan->jobs + plan->job_count && !attention->call->failure; job++) {

@@ -17,6 +17,17 @@ static inline int64_t modulo(int64_t a, int64_t b, int *fault) {
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// By masking bits. gcc turns `?:` into a branch where a comparison follows, and then does not vectorize.
+static inline float choose(int32_t condition, float if_true, float if_false) {
+    union {
+        float value;
+        int32_t bits;
+    } a = {if_true}, b = {if_false};
+    int32_t mask = -(condition != 0);
+    a.bits = (a.bits & mask) | (b.bits & ~mask);
+    return a.value;
+}
+
 // A negative index counts from the end. The kernel refuses an empty table.
 static inline size_t table_index(int64_t index, size_t count, int *fault) {
     size_t place = (size_t)index + (index < 0 ? count : 0);

@@ -107,15 +107,17 @@ def _has_rank(value: ir.Value | None, *ranks: int) -> bool:
 
 
 def _cast(value: ir.Value, dtype: ir.DataType, *, before: ir.Node) -> ir.Value:
-    cast = ir.node("Cast", [value], {"to": int(dtype)})
+    # A default name is unique only within its branch, out of which the node may be lifted.
+    name = f"{value.name}/for/{before.outputs[0].name}"
+    cast = ir.node("Cast", [value], {"to": int(dtype)}, name=name)
     before.prepend(cast)
-    cast.outputs[0].name = f"{value.name}/for/{before.outputs[0].name}"
+    cast.outputs[0].name = name
     return cast.outputs[0]
 
 
 def _narrow_output(node: ir.Node) -> None:
     """Makes the node's users take its first output in fp16."""
-    wide, cast = node.outputs[0], ir.node("Cast", [None], {"to": int(_HALF)})
+    wide, cast = node.outputs[0], ir.node("Cast", [None], {"to": int(_HALF)}, name=f"{node.name}/narrow")
     node.append(cast)
     narrow, name = cast.outputs[0], wide.name
     wide.replace_all_uses_with(narrow, replace_graph_outputs=True)
