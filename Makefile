@@ -5,15 +5,21 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 C := graphbuilder/kernels/csrc
 KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx_vnni header)
+SLOW := slow or download
+# These have targets of their own.
+ELSEWHERE := standin or runtimes or header or gpu
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu
+.PHONY: demo test test-all lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -q -n 2 --dist worksteal -m "not ($(SLOW)) and not ($(ELSEWHERE))" $(ARGS)
+
+test-all: test
+	$(PYTEST) -q -n 2 --dist worksteal -m "($(SLOW)) and not ($(ELSEWHERE))" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -44,7 +50,7 @@ test-openmpi: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > "$$(echo $(VENV)/openmpi/lib/*/site-packages)/packages.pth"
 	mpiexec --version | grep -E 'Open MPI|OpenRTE'
-	$(VENV)/openmpi/bin/python -m pytest -q tests/test_mpi.py tests/test_mpi_failures.py $(ARGS)
+	$(VENV)/openmpi/bin/python -m pytest -q tests/runtime/test_mpi.py tests/runtime/test_mpi_failures.py $(ARGS)
 
 # The two packages install over the same files, so one must go before the other comes.
 gpu: $(VENV)/.installed

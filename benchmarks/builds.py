@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.common import GRAPHBUILDER, LARGER_SMOLLM, SMOLLM, run_process
 from graphbuilder.checkpoint.hub import download
-from tests.peers import genai_command
+from tests.support.peers import genai_command
 
 MODELS = {"135M": SMOLLM, "1.7B": LARGER_SMOLLM, "gpt2": "openai-community/gpt2"}
 OURS = {

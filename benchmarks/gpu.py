@@ -15,7 +15,7 @@ from benchmarks import peers
 from benchmarks.common import print_table, run_process
 from benchmarks.long_context import SHAPES, VOCABULARY, write_checkpoint
 from graphbuilder.runtime.execution.devices import choose_device
-from tests.peers import genai_command
+from tests.support.peers import genai_command
 
 # For each device: the precision, the prompts' lengths, and the rounds.
 SETTINGS = {"cuda": ("fp16", (256, 4096), 7), "cpu": ("fp32", (16,), 1)}

@@ -9,7 +9,7 @@ import graphbuilder as gb
 from benchmarks import peers
 from benchmarks.common import SMOLLM, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
-from tests.peers import genai_command
+from tests.support.peers import genai_command
 
 PROMPT, STEPS, ROUNDS = 256, 12, 9
 

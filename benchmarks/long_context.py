@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.checkpoints import write_random_llama
 from benchmarks.common import SMOLLM, print_machine, print_table, run_process
 from graphbuilder.checkpoint.hub import download
-from tests.peers import genai_command
+from tests.support.peers import genai_command
 
 # The MLP's width and the KV heads. Both have 32 query heads of 128.
 SHAPES = {"Llama-3-8B": (14336, 8), "ChatGLM2-6B": (13696, 2)}

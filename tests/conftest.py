@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -9,10 +10,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import functools
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-import graphbuilder as gb
-from tests import tiny
+pytest.register_assert_rewrite("tests.support")
+
+import graphbuilder as gb  # noqa: E402
+from tests.support import tiny  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,24 +25,47 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
+def made_once(tmp_path_factory):
+    """made_once(key, make) is a folder that `make(folder)` filled, in whichever worker asked first."""
+    base = tmp_path_factory.getbasetemp()
+    home = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+    home.mkdir(exist_ok=True)
+
+    def folder_for(key, make):
+        folder = home / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.with_suffix(".done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                folder.with_suffix(".done").touch()
+        return folder
+
+    return folder_for
+
+
+@pytest.fixture(scope="session")
+def checkpoint(made_once):
     """checkpoint(name) is a tiny checkpoint's folder, and the transformers model that is its oracle."""
 
     @functools.cache
     def write(name):
-        folder = tmp_path_factory.mktemp(name)
-        return folder, tiny.write_checkpoint(name, folder)
+        oracle = tiny.oracle(name)
+        return made_once(name, lambda folder: tiny.save_checkpoint(name, oracle, folder)), oracle
 
     return write
 
 
 @pytest.fixture(scope="session")
-def built(checkpoint, tmp_path_factory):
+def built(checkpoint, made_once):
     """built(name, **options) is a build of a tiny checkpoint. Tests share it, so they must not change it."""
+    # A function is known by its address, which must not be used again.
+    kept = []
 
-    @functools.cache
     def build(name, **options):
-        return gb.build(checkpoint(name)[0], tmp_path_factory.mktemp("build"), **options)
+        kept.append(options)
+        key = (name, sorted(options.items()), any(map(callable, options.values())) and os.getpid())
+        return made_once(key, lambda folder: gb.build(checkpoint(name)[0], folder, **options))
 
     return build
 
@@ -61,3 +88,13 @@ def talker(checkpoint, tmp_path_factory):
 def endless_talker(talker):
     """A build on two ranks that never stops generating."""
     return talker("llama", tp=2, max_length=200000)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """How many tokens the first row gets in each step."""
+    from graphbuilder.runtime.batch import Batch
+
+    counts, step = [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda batch, *rest: counts.append(rest[1][0]) or step(batch, *rest))
+    return counts

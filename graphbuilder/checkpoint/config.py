@@ -1,6 +1,6 @@
 """A checkpoint's config.json, read by type."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
@@ -80,8 +80,12 @@ class Config:
     def require(self, **only: object) -> None:
         """Any other value of these keys changes the arithmetic in a way that we do not follow."""
         for key, value in only.items():
-            if self.has(key) and self.values[key] != value:
-                raise SourceError(f"{key} = {self.values[key]!r:.60} is not supported, only {value!r}")
+            self.require_one_of(key, [value])
+
+    def require_one_of(self, key: str, allowed: Sequence[object]) -> None:
+        if self.has(key) and self.values[key] not in allowed:
+            only = " or ".join(map(repr, allowed))
+            raise SourceError(f"{key} = {self.values[key]!r:.60} is not supported, only {only}")
 
     def _read(self, key: str, kind: Any, default: object) -> Any:
         value = self.values[key] if self.has(key) else default

@@ -53,8 +53,27 @@ class _Layer:
             gate_up, down = self._of_gpt_oss()
         else:
             gate_up, down = self._stacked() if self._has("experts.gate_up_proj") else self._one_by_one()
+        gate_up = self._adapted("gate_up_proj", gate_up, 2 * self._inner, self._hidden)
+        down = self._adapted("down_proj", down, self._hidden, self._inner)
         self._put("gate_up_proj.weight", gate_up, 2 * self._inner, self._hidden)
         self._put("down_proj.weight", down, self._hidden, self._inner)
+
+    def _adapted(self, name: str, expert: Expert, rows: int, columns: int) -> Expert:
+        """The experts with a LoRA's update, if an adapter left its factors here."""
+        if not self._has(f"experts.{name}.lora_A"):
+            return expert
+        count = self._count
+        rank = self._weights[f"{self._scope}experts.{name}.lora_A"].height // count
+        a = self._take(f"experts.{name}.lora_A", count * rank, columns)
+        b = self._take(f"experts.{name}.lora_B", rows, rank * count)
+        is_in_halves = name == "gate_up_proj" and not self._spec.clamped
+
+        def merged(index: int) -> Floats:
+            # A has each expert's ranks together, and B each rank's experts.
+            update = b.numpy()[:, index::count] @ a.read(index * rank, (index + 1) * rank)
+            return expert(index) + (_alternated(*np.split(update, 2)) if is_in_halves else update)
+
+        return merged
 
     def _one_by_one(self) -> tuple[Expert, Expert]:
         names = (

@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating text."""
+"""What a checkpoint's configs say about generating text, and about special tokens and labels."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +18,17 @@ _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     **dict.fromkeys(("stop_strings", "max_new_tokens")),
 }
+# What other runtimes read of a config, besides the sizes and the stop tokens.
+_RUNTIME_KEYS = ("bos_token_id", "pad_token_id", "id2label", "label2id", "problem_type")
+
+
+def read_runtime_config(folders: Sequence[Path]) -> dict[str, Any]:
+    """The keys that an export must keep. A later folder's, and a generation config's, overrule the others."""
+    kept: dict[str, Any] = {}
+    for path in (folder / name for folder in folders for name in ("config.json", GENERATION_CONFIG)):
+        config = Config(text_config(read_document(path)) if path.is_file() else {})
+        kept |= {key: config.values[key] for key in filter(config.has, _RUNTIME_KEYS)}
+    return kept
 
 
 def read_stop_tokens(folders: Sequence[Path]) -> tuple[int, ...]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
 
-from graphbuilder.checkpoint.tensors import ADAPTER_FILES, WEIGHT_FILES, files_of
+from graphbuilder.checkpoint.quantization_config import OWN_FILES
+from graphbuilder.checkpoint.tensors import ADAPTER_FILES, WEIGHT_FILES, files_of, has_weights
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.source import TEXT_FILES
 
@@ -18,14 +19,14 @@ _SETTINGS = [
         "config.json",
         "generation_config.json",
         "adapter_config.json",
-        "quantize_config.json",
-        "quant_config.json",
+        *OWN_FILES,
     ),
     *(
         "modules.json",
-        "sentence_bert_config.json",
+        "sentence_*_config.json",
         "config_sentence_transformers.json",
-        "[0-9]_Pooling/config.json",
+        "[0-9]_*/config.json",
+        "[0-9]_Dense/model.safetensors",
     ),
 ]
 _FILE_SUFFIXES = (".toml", ".json", ".safetensors", ".npz", ".bin", ".onnx")
@@ -60,6 +61,12 @@ def download(model_id: str, revision: str | None = None, subfolder: str = "") ->
                 _snapshot(model_id, snapshot.name, subfolder, list(map(glob.escape, files_of(folder, name))))
             if _has_all(folder, name):
                 break
+    if not (has_weights(folder) or (folder / "adapter_config.json").exists()):
+        # AutoGPTQ, for one, names its file for its settings. Those in subfolders belong to other models.
+        _snapshot(model_id, snapshot.name, subfolder, ["*.safetensors"], ignored=["*/*"])
+    for module in folder.glob("[0-9]_Dense"):
+        if not has_weights(module):
+            _snapshot(model_id, snapshot.name, subfolder, [f"{module.name}/pytorch_model.bin"])
     return snapshot
 
 
@@ -67,14 +74,21 @@ def _has_all(folder: Path, name: str) -> bool:
     return all((folder / file).exists() for file in files_of(folder, name))
 
 
-def _snapshot(model_id: str, revision: str | None, subfolder: str, patterns: Sequence[str]) -> Path:
+def _snapshot(
+    model_id: str, revision: str | None, subfolder: str, patterns: Sequence[str], ignored: Sequence[str] = ()
+) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    allowed = [str(PurePosixPath(glob.escape(subfolder), pattern)) for pattern in patterns]
+    allowed, denied = (
+        [str(PurePosixPath(glob.escape(subfolder), pattern)) for pattern in each]
+        for each in (patterns, ignored)
+    )
     try:
         with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(model_id, revision=revision, allow_patterns=allowed))
+            return Path(
+                snapshot_download(model_id, revision=revision, allow_patterns=allowed, ignore_patterns=denied)
+            )
     except Exception as error:
         # The hub client raises its own kinds, and those of its HTTP library. No other is the hub's fault.
         if type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):

@@ -11,7 +11,8 @@ from graphbuilder.checkpoint import hub
 from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG, Adapter, embedding_height
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document, within
-from graphbuilder.checkpoint.quantized import dequantized
+from graphbuilder.checkpoint.quantization_config import check_method, read_quantization_config
+from graphbuilder.checkpoint.quantized import dequantized, quantized_names
 from graphbuilder.checkpoint.tensors import has_weights, read_weights
 from graphbuilder.checkpoint.wrappers import text_config, unwrapped
 from graphbuilder.core.errors import OptionError, SourceError
@@ -47,6 +48,11 @@ class Checkpoint:
     notes: list[str] = field(default_factory=list)
     adapter_folders: tuple[Path, ...] = ()
 
+    @property
+    def folders(self) -> list[Path]:
+        """Where its side files are. A later folder's overrule an earlier one's."""
+        return [self.folder, *self.adapter_folders]
+
 
 def read_checkpoint(
     source: str | PathLike[str],
@@ -65,35 +71,47 @@ def open_checkpoint(
     """`check` may refuse the config before any weights are downloaded."""
     adapted = [source] if (source.path / ADAPTER_CONFIG).exists() else []
     adapted += [adapter] if adapter and all(adapter.path != other.path for other in adapted) else []
-    adapters = [Adapter(location.path) for location in adapted]
+    notes: list[str] = []
+    adapters = [Adapter(location.path, notes) for location in adapted]
     base = source
     if source in adapted and not (
         (source.path / "config.json").exists() and has_weights(source.with_weights())
     ):
         base = _base_of(adapters[0])
-    config, notes = text_config(read_document(base.path / "config.json")), list[str]()
+    config = text_config(read_document(base.path / "config.json"))
     with within(base.path / "config.json"):
         check(Config(config))
     weights = unwrapped(float_weights(base.with_weights(), notes), notes)
     height = embedding_height(weights)
     for location, lora in zip(adapted, adapters, strict=True):
         location.with_weights()
-        weights = lora.merged(weights, has_conv1d=config.get("model_type") == "gpt2", notes=notes)
+        weights = lora.merged(weights, config.get("model_type"))
     if embedding_height(weights) != height:
         config["vocab_size"] = embedding_height(weights)
     return Checkpoint(base.path, config, weights, notes, tuple(lora.folder for lora in adapters))
 
 
-def config_of(source: Location) -> tuple[Path, dict[str, Any]]:
-    """The folder and the config that `open_checkpoint` would give, with no weights downloaded."""
-    is_adapter_alone = (source.path / ADAPTER_CONFIG).exists() and not (source.path / "config.json").exists()
-    folder = (_base_of(Adapter(source.path)) if is_adapter_alone else source).path
-    return folder, text_config(read_document(folder / "config.json"))
+def outline_checkpoint(source: Location, adapter: Location | None) -> Checkpoint:
+    """What `open_checkpoint` would give, without the weights. It refuses whatever the settings alone show."""
+    notes: list[str] = []
+    adapted = [source] if (source.path / ADAPTER_CONFIG).exists() else []
+    adapters = [Adapter(location.path, notes) for location in (*adapted, *filter(None, [adapter]))]
+    folder = (
+        _base_of(adapters[0]) if adapted and not (source.path / "config.json").exists() else source
+    ).path
+    settings = read_quantization_config(folder, notes)
+    if settings.values:
+        # A config may be left over from before the weights were merged to floats, and only they can tell.
+        if source.revision or not has_weights(folder) or quantized_names(read_weights(folder)):
+            check_method(settings)
+        notes.append("it is pre-quantized, and a matrix that keeps its own codes may take less than this")
+    config = text_config(read_document(folder / "config.json"))
+    return Checkpoint(folder, config, {}, notes, tuple(lora.folder for lora in adapters))
 
 
 def float_weights(path: Path, notes: list[str]) -> dict[str, Weight]:
-    """From a file or a folder."""
-    return dequantized(read_weights(path), _quantization_settings(path), notes)
+    """The weights of a file or a folder, with pre-quantized ones read as floats."""
+    return dequantized(read_weights(path), read_quantization_config(path, notes), notes)
 
 
 def locate(
@@ -135,16 +153,3 @@ def _base_of(adapter: Adapter) -> Location:
         if (base.path / ADAPTER_CONFIG).exists():
             raise SourceError("its base has an adapter of its own; build from that base, with --adapter")
     return base
-
-
-def _quantization_settings(folder: Path) -> Config:
-    config = Config(read_document(folder / "config.json") if (folder / "config.json").is_file() else {})
-    for key in filter(config.has, ("quantization_config", "compression_config", "quantization")):
-        return Config({"quant_method": key} | config.typed(key, dict))
-    if config.values.get("quantization_bit"):
-        return Config({"quant_method": "quantization_bit"})
-    # AutoGPTQ and AutoAWQ once wrote files of their own.
-    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if (folder / name).is_file():
-            return Config({"quant_method": method} | read_document(folder / name))
-    return Config({})

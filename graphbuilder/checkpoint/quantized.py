@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.quantization_config import check_method
 from graphbuilder.checkpoint.tensors import Codes
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.weights import BLOCK_SIZES, Floats, Rounded, Rounding, Segment, Storage, Weight
 
 Bytes = NDArray[np.uint8]
-_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8")
 # Where each of eight neighbouring outputs lies in one of AWQ's words.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+_AWQ_DIVISORS = re.compile(r"(.+\.mlp)\.(act|gelu_impl)\.scales")
 # These describe how another runtime rounds activations and caches.
 _ACTIVATION_SCALES = re.compile(
     r"\.((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub)$"
@@ -79,12 +81,14 @@ def _in_hand(matrix: _Integers) -> tuple[NDArray[Any], ...]:
     return matrix.codes(), matrix.scales(), matrix.zeros()
 
 
+def quantized_names(stored: Mapping[str, Weight]) -> list[str]:
+    return [name for name, weight in stored.items() if isinstance(weight, Codes) and weight.dtype != np.int64]
+
+
 def dequantized(stored: Mapping[str, Weight], settings: Config, notes: list[str]) -> dict[str, Weight]:
     """Each quantized module's tensors become one `weight`. `settings` is the quantization_config."""
-    weights, method = dict(stored), settings.typed("quant_method", str, "").lower()
-    coded = [
-        name for name, weight in stored.items() if isinstance(weight, Codes) and weight.dtype != np.int64
-    ]
+    weights, method = dict(stored), settings.typed("quant_method", str, "")
+    coded = quantized_names(stored)
     if method == "mxfp4" and all(name.endswith(("_blocks", "_scales")) for name in coded):
         return weights
     if not coded:
@@ -92,15 +96,12 @@ def dequantized(stored: Mapping[str, Weight], settings: Config, notes: list[str]
             f"its quantization_config ({method!r:.40}) was ignored, since its weights are floats"
         ] * bool(settings.values)
         return weights
-    if method and method not in _METHODS:
-        raise SourceError(
-            f"the checkpoint is pre-quantized ({method!r:.40}), and only {', '.join(_METHODS)} are read; "
-            "build from the unquantized one, with --quantize"
-        )
-    settings.refuse("transform_config")
+    check_method(settings)
     for module, _, part in (name.rpartition(".") for name in coded):
         if part in ("qweight", "weight_packed", "weight"):
             weights[f"{module}.weight"] = _Module(weights, module, settings).read(part, method)
+    if method == "awq":
+        _fold_activation_divisors(weights)
     if unused := [name for name in weights if _ACTIVATION_SCALES.search(name)]:
         notes.append(
             f"{len(unused)} scales of activations and caches were left out, such as {unused[0]!r:.100}"
@@ -108,9 +109,27 @@ def dequantized(stored: Mapping[str, Weight], settings: Config, notes: list[str]
     return {name: weight for name, weight in weights.items() if not _ACTIVATION_SCALES.search(name)}
 
 
+def _fold_activation_divisors(weights: dict[str, Weight]) -> None:
+    """Moves the vector by which AutoAWQ divides an ungated MLP's activation into the next matrix."""
+    for match in list(filter(None, map(_AWQ_DIVISORS.fullmatch, weights))):
+        for name in (f"{match[1]}.{module}.weight" for module in ("c_proj", "dense_4h_to_h")):
+            if name in weights and weights[match[0]].shape == (weights[name].width,):
+                read = partial(_divided, weights[name], weights.pop(match[0]))
+                weights[name] = Weight(weights[name].name, weights[name].shape, read)
+                break
+
+
+def _divided(matrix: Weight, divisors: Weight, start: int, stop: int) -> Floats:
+    return matrix.read(start, stop) / divisors.numpy()
+
+
 class _Module:
     def __init__(self, weights: dict[str, Weight], module: str, settings: Config) -> None:
         self._weights, self._module, self._settings = weights, module, settings
+        # compressed-tensors states sizes by group of modules. They matter where the last block is short.
+        groups = settings.typed("config_groups", dict, {}).values()
+        schemes = (group["weights"] for group in groups if isinstance(group, dict) and group.get("weights"))
+        self._scheme: dict[str, Any] = next(schemes, {})
 
     def read(self, part: str, method: str) -> Weight:
         if part == "qweight" and method in ("gptq", "awq"):
@@ -126,15 +145,11 @@ class _Module:
 
     def _gptq_or_awq(self, is_awq: bool) -> _Integers:
         """Both store [in, out]. GPTQ packs its codes along the inputs, and AWQ along the outputs."""
-        settings = self._settings
-        layout = (
-            settings.typed("version", str, "gemm")
-            if is_awq
-            else settings.typed("checkpoint_format", str, "gptq")
-        )
+        keys = ("checkpoint_format", "version", "format") if is_awq else ("checkpoint_format", "format")
+        stated = (self._settings.typed(key, str, "").lower() for key in keys)
+        layout = next(filter(None, stated), "gemm" if is_awq else "gptq")
         self._require(
-            layout.lower() in ("gemm", "gptq", "gptq_v2"),
-            f"has the layout {layout!r:.40}, which is not supported",
+            layout in ("gemm", "gptq", "gptq_v2"), f"has the layout {layout!r:.40}, which is not supported"
         )
         packed, zeros, scales = (
             self._codes("qweight", np.int32),
@@ -154,23 +169,23 @@ class _Module:
             packed.width == (zeros.width if is_awq else rows), "has codes that do not fit its scales"
         )
 
-        def along_outputs(words: Codes) -> Bytes:
-            fields = _fields(words.whole(), bits)
+        def along_outputs(words: NDArray[Any]) -> Bytes:
+            fields = _fields(words, bits)
             return (
                 (fields.reshape(len(fields), -1, 8)[..., _AWQ_PLACES] if is_awq else fields)
                 .reshape(-1, rows)
                 .T
             )
 
-        # GPTQ's first format stores each zero less one.
-        offset = np.uint8(layout.lower() == "gptq")
+        # GPTQ's first format takes one from every zero by subtracting from the whole word, so a 0 borrows.
+        ones = np.int32(sum(1 << shift for shift in range(0, 32, bits)) if layout == "gptq" else 0)
         return _Integers(
             bits,
             (rows, columns),
             self._groups("g_idx", columns, scales.height),
-            lambda: along_outputs(packed) if is_awq else _fields(packed.whole().T, bits),
+            lambda: along_outputs(packed.whole()) if is_awq else _fields(packed.whole().T, bits),
             lambda: scales.numpy().T,
-            lambda: (along_outputs(zeros) + offset) & np.uint8((1 << bits) - 1),
+            lambda: along_outputs(zeros.whole() + ones),
         )
 
     def _packed(self) -> _Integers:
@@ -216,7 +231,9 @@ class _Module:
         grid = (scales.height, scales.width)
         even = [-(-size // count) for size, count in zip(codes.shape, grid, strict=True)]
         # The last block may be short, so the shapes alone do not give the size.
-        stated = self._settings.typed("weight_block_size", list, [128, 128])
+        stated = self._settings.typed(
+            "weight_block_size", list, self._scheme.get("block_structure") or [128, 128]
+        )
         fits = len(stated) == 2 and all(isinstance(size, int) and size > 0 for size in stated)
         fits = (
             fits and tuple(-(-size // block) for size, block in zip(codes.shape, stated, strict=True)) == grid
@@ -228,11 +245,7 @@ class _Module:
         height, width = stated if fits else even
 
         def read(start: int, stop: int) -> Floats:
-            factors = (
-                (scales.whole() if isinstance(scales, Codes) else scales.numpy())
-                .astype(np.float32)
-                .reshape(grid)
-            )
+            factors = _fp8_scales(scales).reshape(grid)
             own = factors[np.arange(start, stop) // height][:, np.arange(codes.width) // width]
             values: Floats = codes.raw(start, stop).astype(np.float32) * own
             return values
@@ -241,7 +254,8 @@ class _Module:
 
     def _groups(self, name: str, columns: int, count: int) -> NDArray[np.intp]:
         """Each column's group: as stored, or else in order."""
-        stated = self._settings.integer("group_size", -1, least=-1)
+        sizes = Config({**self._scheme, **self._settings.with_aliases(q_group_size="group_size").values})
+        stated = sizes.integer("group_size", -1, least=-1)
         size = stated if stated > 0 and -(-columns // stated) == count else -(-columns // count)
         groups = self._codes(name).whole().astype(np.intp) if self._has(name) else np.arange(columns) // size
         self._require(
@@ -268,6 +282,15 @@ class _Module:
     def _require(self, holds: bool, problem: str) -> None:
         if not holds:
             raise SourceError(f"the pre-quantized '{self._module}' {problem}")
+
+
+def _fp8_scales(scales: Weight) -> Floats:
+    """The scales as floats. MXFP8 stores a byte `e` that means 2 ** (e - 127)."""
+    if isinstance(scales, Codes) and scales.dtype == np.uint8:
+        return np.asarray(scales.whole().view(ml_dtypes.float8_e8m0fnu), np.float32)
+    if isinstance(scales, Codes) and scales.dtype.kind not in "iu":
+        return scales.whole().astype(np.float32)
+    return scales.numpy()
 
 
 def _fields(words: NDArray[Any], bits: int) -> Bytes:

@@ -48,7 +48,11 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     inner = Config(outer.typed("text_config", dict, dict(config)))
     kind = inner.typed("model_type", str, wrapper)
     kind = _MULTIMODAL[wrapper] if kind in (wrapper, f"{wrapper}_text") else kind
-    inherited = {key: config[key] for key in ("eos_token_id", "quantization_config") if outer.has(key)}
+    inherited = {
+        key: config[key]
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
+        if outer.has(key)
+    }
     values = dict(zip(_SIZES, _USUAL_SIZES.get(kind, ()), strict=False)) | dict(inner.values) | inherited
     if outer.flag("tie_word_embeddings", False):
         values["tie_word_embeddings"] = True

@@ -131,6 +131,17 @@ class DecoderSpec(Record):
         return self
 
 
+DenseActivation = Literal["identity", "tanh", "relu"]
+
+
+class DenseSpec(Record):
+    """activation(weight @ x + bias) of a pooled embedding, as sentence-transformers' Dense module has it."""
+
+    size: Width
+    activation: DenseActivation
+    bias: bool
+
+
 class Encoding(Record):
     """What an encoder takes and gives, and how text reaches it and its results are pooled."""
 
@@ -142,7 +153,10 @@ class Encoding(Record):
     labels: Width | None = None
     # Several are put end to end.
     pooling: tuple[Pooling, ...] = ("mean",)
+    # These three follow the pooling, in this order.
+    dense: tuple[DenseSpec, ...] = ()
     normalize: bool = False
+    truncate_dim: Width | None = None
     # Longer texts are cut to this many tokens, if that is fewer than the model can take.
     text_length: Length | None = None
     lower_case: bool = False

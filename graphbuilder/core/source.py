@@ -1,6 +1,6 @@
 """Where a build came from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,8 +11,12 @@ from graphbuilder.core.records import Record
 from graphbuilder.core.specs import NOT_BOOLEAN, Positive
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+# An embedder's Dense modules, which follow the pooling and so are not in the graph.
+DENSE_WEIGHTS = "dense.safetensors"
 # The files of a tokenizer and its chat template, which a build keeps.
 TEXT_FILES = (
+    TOOL_TEMPLATE,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -56,9 +60,10 @@ class Penalties(Record):
     no_repeat_ngram_size: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0
 
 
-def read_text_files(folder: Path) -> dict[str, bytes]:
+def read_text_files(folder: Path, names: Iterable[str] = TEXT_FILES) -> dict[str, bytes]:
+    """The content of those of the files that the folder has."""
     try:
-        return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).is_file()}
+        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     except OSError as error:
         raise SourceError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -70,6 +75,6 @@ def overlaid_text_files(folders: Sequence[Path]) -> dict[str, bytes]:
         if not own.keys().isdisjoint(VOCABULARY_FILES):
             files = {}
         if b'"chat_template"' in own.get("tokenizer_config.json", b""):
-            files = {name: content for name, content in files.items() if not name.startswith("chat_template")}
+            files = {name: content for name, content in files.items() if "chat_template" not in name}
         files |= own
     return files

@@ -1,79 +1,82 @@
-"""Decides how each weight is stored. The builder applies this once, before any layer runs."""
+"""Decides how each weight is stored, from what the layers take it for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
 from graphbuilder.core.options import Options
-from graphbuilder.core.weights import Floats, Rounded, Rounding, Segment, Storage, Weight, Weights
+from graphbuilder.core.weights import Floats, Purpose, Rounded, Rounding, Segment, Storage, Weight, Weights
 
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
-# These stay in floats: they are small and sensitive, or no quantized kernel multiplies by them.
-_IN_FLOATS = re.compile(
-    r"^(embed_positions|embed_types|pooler|classifier)\.|(\.router|(^|\.)kv_b_proj)\.weight$"
-)
-_MLP_LAYER = re.compile(r"(?:^|\.)(\d+)\.mlp\.")
-# The norm whose result a matrix multiplies, by their names.
+# These are small and sensitive.
+_IN_FLOATS: set[Purpose] = {"positions", "router", "classifier"}
+_VOCABULARY: set[Purpose] = {"embedding", "head"}
+_LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
+# The norm whose result a matrix multiplies, by their names. A miss only makes the rounding a little coarser.
 _NORMS = {
     r"self_attn\.[qkv]_proj\.weight$": "input_layernorm.weight",
     r"mlp\.(gate|up)_proj\.weight$": "post_attention_layernorm.weight",
-    r"(embed_tokens|lm_head)\.weight$": "norm.weight",
 }
+_FINAL_NORMS = ("norm.weight", "model.norm.weight")
 
 
-def with_storage(weights: Weights, options: Options, vocab_size: int | None) -> Weights:
-    layers = 1 + max(
-        (int(match[1]) for name in weights.entries if (match := _MLP_LAYER.search(name))), default=0
+def needs_purposes(weights: Weights, options: Options) -> bool:
+    """True unless every weight stays in floats, whatever it is for."""
+    segments = (segment for weight in weights.entries.values() for segment in weight.segments)
+    return options.quantize is not None or any(segment.rounding.prepared for segment in segments)
+
+
+def with_storage(weights: Weights, options: Options, purposes: Mapping[str, set[Purpose]]) -> Weights:
+    """The weights, each marked with its storage. `purposes` is what a trace left in `Weights.taken`."""
+    last_layer = max(
+        (_layer_of(name) for name, uses in purposes.items() if uses & {"mlp", "experts"}), default=0
     )
 
     def decided(name: str, weight: Weight) -> Weight:
-        runs = storage_of(name, weight, options, vocab_size, layers)
-        rounding = _rounding(name, weight, weights) if runs else Rounding()
-        if stored_as := _own_storage(name, weight, options, vocab_size):
+        uses, rounding = purposes.get(name, set()), Rounding()
+        runs: list[tuple[range, Storage]] = [(range(weight.height), "float")]
+        if stored_as := _own_storage(weight, uses, options):
             runs = [(range(weight.height), stored_as)]
             rounding = Rounding(prepared=partial(_own_codes, weight), prepared_as=stored_as)
-        runs = runs or [(range(weight.height), "float")]
-        return replace(
-            weight,
-            segments=tuple(
-                Segment(name, rows, range(weight.width), how, rounding) for rows, how in runs if rows
-            ),
-        )
+        elif options.quantize and len(weight.shape) == 2 and not uses & _IN_FLOATS:
+            is_last = last_layer + 1 >= _DEEP and _layer_of(name) == last_layer
+            runs, rounding = _quantized_runs(weight, uses, options, is_last), _rounding(name, uses, weights)
+        segments = (Segment(name, rows, range(weight.width), how, rounding) for rows, how in runs if rows)
+        return replace(weight, segments=tuple(segments))
 
     return Weights({name: decided(name, weight) for name, weight in weights.entries.items()})
 
 
-def storage_of(
-    name: str, weight: Weight, options: Options, vocab_size: int | None, layers: int
-) -> list[tuple[range, Storage]]:
-    """How each run of a weight's rows is quantized. Empty for a weight that stays in floats.
+def _layer_of(name: str) -> int:
+    return int(match[1]) if (match := _LAYER_NUMBER.search(name)) else 0
 
-    Under int4, three parts keep 8 bits, because they matter most for their size.
-    """
-    quantize, rows = options.quantize, weight.height
-    if quantize is None or len(weight.shape) != 2 or _IN_FLOATS.search(name):
-        return []
-    if ".experts." in name:
+
+def _quantized_runs(
+    weight: Weight, uses: set[Purpose], options: Options, ends_a_deep_model: bool
+) -> list[tuple[range, Storage]]:
+    """How each run of a matrix's rows is quantized. Under int4, the parts that matter most keep 8 bits."""
+    quantize, rows = options.quantize or "float", weight.height
+    if "experts" in uses:
         return [(range(rows), quantize)]
-    if rows == vocab_size:
+    if uses & _VOCABULARY:
         # Tokenizers number the common tokens first.
         return [(range(rows // 8), "int8"), (range(rows // 8, rows), quantize)]
     if quantize == "int8":
         return [(range(rows), "int8-rotated" if options.target == "cpu" else "int8")]
     # The errors of a deep model's last MLP reach the logits undiluted.
-    in_last_mlp = layers >= _DEEP and (match := _MLP_LAYER.search(name)) and int(match[1]) == layers - 1
-    return [(range(rows), "int8" if in_last_mlp or name.endswith("v_proj.weight") else quantize)]
+    keeps_8_bits = "value projection" in uses or ("mlp" in uses and ends_a_deep_model)
+    return [(range(rows), "int8" if keeps_8_bits else quantize)]
 
 
-def _own_storage(name: str, weight: Weight, options: Options, vocab_size: int | None) -> Storage | None:
+def _own_storage(weight: Weight, uses: set[Purpose], options: Options) -> Storage | None:
     """How a pre-quantized matrix is stored, if it keeps its checkpoint's codes."""
     kinds = {segment.rounding.prepared_as for segment in weight.segments}
     is_cut = any(segment.columns.start for segment in weight.segments)
-    if len(kinds) > 1 or is_cut or weight.height == vocab_size or _IN_FLOATS.search(name):
+    if len(kinds) > 1 or is_cut or uses & (_VOCABULARY | _IN_FLOATS):
         return None
     (kind,) = kinds
     return None if kind and options.quantize == "int4" and kind.startswith("int8") else kind
@@ -84,15 +87,12 @@ def _own_codes(weight: Weight, rows: range) -> Rounded:
     return Rounded.stack([part.rounding.prepared(part.rows) for part in segments if part.rounding.prepared])
 
 
-def _rounding(name: str, weight: Weight, weights: Weights) -> Rounding:
-    """The gain of the norm before a matrix is the best guess at its inputs' sizes, short of running it."""
-    norms = [re.sub(pattern, norm, name) for pattern, norm in _NORMS.items() if re.search(pattern, name)]
-    # In a checkpoint's own names, the head is outside the "model." that holds its norm.
-    gain = (weights.entries.get(norms[0]) or weights.entries.get(f"model.{norms[0]}")) if norms else None
-    is_only_a_table = name.endswith("embed_tokens.weight") and any(
-        key.endswith("lm_head.weight") for key in weights.entries
-    )
-    if gain is None or gain.shape != (weight.width,) or is_only_a_table:
+def _rounding(name: str, uses: set[Purpose], weights: Weights) -> Rounding:
+    """Hints for the quantizer. The gain of the norm before a matrix stands in for its inputs' sizes."""
+    weight = weights.entries[name]
+    before = (re.sub(pattern, norm, name) for pattern, norm in _NORMS.items() if re.search(pattern, name))
+    gain = next(filter(None, map(weights.entries.get, _FINAL_NORMS if "head" in uses else before)), None)
+    if gain is None or gain.shape != (weight.width,):
         return Rounding()
 
     @cache
@@ -107,7 +107,7 @@ def _rounding(name: str, weight: Weight, weights: Weights) -> Rounding:
     def vector(part: str, values: Callable[[], Floats]) -> Weight:
         return Weight(f"{name}.{part}", gain.shape, lambda start, stop: values()[start:stop])
 
-    if not name.endswith(("embed_tokens.weight", "lm_head.weight")):
+    if "head" not in uses:
         return Rounding(vector("importance", lambda: sizes() ** 2))
     # A few huge channels can feed a head, and its rows have much in common. It runs once a step, so the nodes
     # that undo this cost little.

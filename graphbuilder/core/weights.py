@@ -4,15 +4,27 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphbuilder.core.errors import SourceError
+from graphbuilder.core.errors import GraphError, SourceError
 
 Floats = NDArray[np.float32]
 Storage = Literal["float", "int8", "int8-rotated", "int4", "int8-asymmetric", "int4-asymmetric"]
+# What a layer uses a matrix for, which decides how it is stored. `storage.py` has the rules.
+Purpose = Literal[
+    "projection",
+    "value projection",
+    "mlp",
+    "experts",
+    "embedding",
+    "head",
+    "positions",
+    "router",
+    "classifier",
+]
 # By bits, how many neighbours in a row share a scale.
 BLOCK_SIZES = {4: 32, 8: 64}
 _CHUNK_ELEMENTS = 1 << 20
@@ -176,11 +188,14 @@ class Weight:
 
 @dataclass(frozen=True)
 class Weights:
-    """A model's weights by name, seen from `path`. It remembers which have been taken."""
+    """A model's weights by name, seen from `path`.
+
+    `taken` has the names of those that layers have taken, each with what it was taken for.
+    """
 
     entries: Mapping[str, Weight]
     path: str = ""
-    taken: set[str] = field(default_factory=set)
+    taken: dict[str, set[Purpose]] = field(default_factory=dict)
 
     @staticmethod
     def of(given: Mapping[str, "ArrayLike | Weight"]) -> "Weights":
@@ -195,8 +210,12 @@ class Weights:
     def qualified(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path else name
 
-    def take(self, name: str, shape: Sequence[int]) -> Weight:
+    def take(self, name: str, shape: Sequence[int], purpose: Purpose = "projection") -> Weight:
         """The weight `name`, which must exist and have this shape."""
+        if purpose not in get_args(Purpose):
+            raise GraphError(
+                f"a weight's purpose is one of {', '.join(get_args(Purpose))}, not {purpose!r:.40}"
+            )
         key = self.qualified(name)
         if key not in self.entries:
             raise SourceError(f"the weight '{key}' is missing")
@@ -206,7 +225,7 @@ class Weights:
                 f"the weight '{weight.name}' has shape {list(weight.shape)}, "
                 f"but the model needs {list(shape)}"
             )
-        self.taken.add(key)
+        self.taken.setdefault(key, set()).add(purpose)
         return replace(weight, name=key)
 
     def check_all_taken(self) -> None:

@@ -10,9 +10,10 @@ from tempfile import TemporaryDirectory
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.storage import with_storage
+from graphbuilder.core.storage import needs_purposes, with_storage
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.export.graphs import trace_rank
+from graphbuilder.export.requirements import options_for
 from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
@@ -81,20 +82,22 @@ def build(
             subfolder=subfolder,
             adapter=adapter,
         )
-        for note in model.notes:
-            logging.getLogger("graphbuilder").warning("note: %s", note)
-        signature = model.signature
-        is_taken = signature.input_vocabulary if runtime == "transformers.js" else signature.vocab_size
-        if options.runtime_generates and not is_taken:
-            raise OptionError(
-                f"{runtime} runs only language models; for a layer, use --runtime onnxruntime-X.Y"
-            )
-        _compile(replace(model, score_mod=score_mod, mask_mod=mask_mod), options, staging, text)
+        options = options_for(model, options, dtype_was_given=dtype is not None)
+        _warn(model.notes)
+        compile_model(replace(model, score_mod=score_mod, mask_mod=mask_mod), options, staging, text)
     return Path(output)
 
 
-def _compile(model: Definition, options: Options, folder: Path, text: str | None = None) -> Path:
-    stored = with_storage(model.weights, options, model.signature.input_vocabulary)
+def compile_model(model: Definition, options: Options, folder: Path, text: str | None = None) -> Path:
+    """Writes the model's build into an empty folder. `text` is the calibration text."""
+    declared = Weights(model.weights.entries)
+    if needs_purposes(declared, options):
+        # A trace in floats shows what the layers take each weight for.
+        for rank in options.mesh().group("pp"):
+            trace_rank(
+                model, declared, options.replace(quantize=None, calibrate=False, cache_dtype=None), rank
+            )
+    stored = with_storage(declared, options, declared.taken)
 
     def trace(weights: Weights, cache_scales: Mapping[int, Sequence[Floats]] | None = None) -> list[Graph]:
         return [trace_rank(model, weights, options, rank, cache_scales) for rank in range(options.ranks)]
@@ -106,6 +109,9 @@ def _compile(model: Definition, options: Options, folder: Path, text: str | None
         raise OptionError(
             "score_mod and mask_mod apply to self attention by layers.Attention, and this model has none"
         )
+    found = list(dict.fromkeys(note for graph in graphs for note in graph.model.notes))
+    _warn(found)
+    model = replace(model, notes=(*model.notes, *found))
     if not (options.calibrate or options.cache_dtype):
         write_build(folder, model, options, graphs)
         return folder
@@ -117,7 +123,7 @@ def _compile(model: Definition, options: Options, folder: Path, text: str | None
         if options.calibrate:
             (scratch / "plain").mkdir()
             rows = calibration.calibration_rows(
-                model, text, lambda: _compile(model, Options(quantize="int4"), scratch / "plain")
+                model, text, lambda: compile_model(model, Options(quantize="int4"), scratch / "plain")
             )
             stored = calibration.calibrated(model, stored, rows, scratch)
         write_build(
@@ -127,3 +133,8 @@ def _compile(model: Definition, options: Options, folder: Path, text: str | None
             trace(stored, calibration.cache_scales(model, scratch) if options.cache_dtype else None),
         )
     return folder
+
+
+def _warn(notes: Sequence[str]) -> None:
+    for note in notes:
+        logging.getLogger("graphbuilder").warning("note: %s", note)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.error_feedback import Feedback
-from graphbuilder.core.errors import InputError, OptionError, writing
+from graphbuilder.core.errors import InputError, writing
+from graphbuilder.core.gptq import GPTQ
 from graphbuilder.core.progress import progress
 from graphbuilder.core.quantization import SCHEMES
 from graphbuilder.core.sample import sample_text
 from graphbuilder.core.weights import Floats, Rounded, Weight, Weights
-from graphbuilder.export.observing import observe
+from graphbuilder.export.activation_stats import collect_stats
 from graphbuilder.models import Definition
 from graphbuilder.ops.parameters import prepared_rows
 from graphbuilder.runtime.model import load
@@ -25,6 +25,7 @@ from graphbuilder.runtime.text.tokenizer import tokenizer_from
 
 # The model reads so many rows of so many tokens, and writes this many of them at once.
 ROWS, ROW_TOKENS, _ROWS_AT_ONCE = 32, 256, 8
+_ROW_CHARACTERS = 16 * ROW_TOKENS
 _CACHE_TOKENS = 512
 # Room for keys and values that are larger than any that the sample brought.
 _HEADROOM = 1.3
@@ -33,12 +34,11 @@ Rows = list[NDArray[Any]]
 
 
 def calibration_rows(model: Definition, text: str | None, build_plain: Callable[[], Path]) -> Rows:
-    """Spread evenly over the text. Without one, a plain build of the model writes its own."""
+    """Rows of tokens from all over the text. Without one, a plain build of the model writes them."""
     signature, length = model.signature, min(ROW_TOKENS, model.signature.max_length)
-    if signature.vocab_size is None:
-        raise OptionError("--calibrate is for language models")
+    assert signature.vocab_size is not None
     if text is not None:
-        ids = np.array(tokenizer_from(model.text_files).encode_prompt(text, chat=False))
+        ids = np.array(tokenizer_from(model.text_files).encode(_excerpts(text)))
         if len(ids) < length or ids.max() >= signature.vocab_size:
             raise InputError(f"the calibration text needs at least {length} tokens of the model's vocabulary")
         starts = np.linspace(0, len(ids) - length, min(ROWS, -(-len(ids) // length))).astype(int)
@@ -61,27 +61,25 @@ def calibration_rows(model: Definition, text: str | None, build_plain: Callable[
 
 
 def calibrated(model: Definition, stored: Weights, rows: Rows, scratch: Path) -> Weights:
-    """`stored`, with its int4 matrices already rounded. Their codes wait in `scratch`."""
+    """The stored weights, with their int4 matrices rounded by GPTQ. Their codes wait in `scratch`."""
     entries, numbers = dict(stored.entries), count()
-    for observed in observe(model, rows, scratch, moments=True):
-        while observed.moments:
-            names, moments = observed.moments.popitem()
+    for stats in collect_stats(model, rows, scratch, moments=True):
+        while stats.moments:
+            names, moments = stats.moments.popitem()
             if not (matrices := [name for name in names if name in entries and _has_int4(entries[name])]):
                 continue
             if scales := entries[matrices[0]].segments[0].rounding.column_scales:
                 moments *= np.outer(scales.numpy(), scales.numpy())
-            feedback = Feedback(moments, SCHEMES["int4"])
+            gptq = GPTQ(moments, SCHEMES["int4"])
             for name in matrices:
-                entries[name] = _rounded(entries[name], feedback, scratch / str(next(numbers)))
-            del feedback, moments
+                entries[name] = _rounded(entries[name], gptq, scratch / str(next(numbers)))
+            del gptq, moments
     return Weights(entries)
 
 
 def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
     """By cache, the scales [kv_heads, head_dim] of the keys and of the values, from a sample."""
     signature, random = model.signature, np.random.default_rng(0)
-    if not signature.causal:
-        raise OptionError("--cache-dtype needs a causal model, which has a KV cache")
     length = min(_CACHE_TOKENS, signature.max_length)
     rows: Rows
     if signature.vocab_size is None:
@@ -94,26 +92,34 @@ def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
             )
             rows = [english, rows[0][: length // 4]] if english.max() < signature.vocab_size else rows
     scales = {}
-    for observed in observe(model, rows, scratch, moments=False):
-        for index, seen in observed.caches.items():
+    for stats in collect_stats(model, rows, scratch, moments=False):
+        for index, seen in stats.caches.items():
             parts = [np.concatenate(part, axis=1) for part in zip(*seen, strict=True)]
             # At later positions, rotary may turn the whole of a pair of key channels into either one.
             keys = parts[0]
-            for first, second in observed.rotary_pairs.get(index, ()):
+            for first, second in stats.rotary_pairs.get(index, ()):
                 keys[..., first] = keys[..., second] = np.hypot(keys[..., first], keys[..., second])
             step = np.float32(_HEADROOM / 127)
             scales[index] = [np.abs(part).max(axis=1) * step + np.float32(1e-8) for part in parts]
     return scales
 
 
+def _excerpts(text: str) -> str:
+    """Enough of a long text for every row, from all over. Tokenizing it whole could take gigabytes."""
+    if len(text) <= ROWS * _ROW_CHARACTERS:
+        return text
+    starts = np.linspace(0, len(text) - _ROW_CHARACTERS, ROWS).astype(int)
+    return "\n".join(text[start : start + _ROW_CHARACTERS] for start in starts)
+
+
 def _has_int4(weight: Weight) -> bool:
     return any(segment.storage == "int4" and not segment.rounding.prepared for segment in weight.segments)
 
 
-def _rounded(weight: Weight, feedback: Feedback, stem: Path) -> Weight:
+def _rounded(weight: Weight, gptq: GPTQ, stem: Path) -> Weight:
     step = max(1, _ELEMENTS_AT_ONCE // weight.width)
     parts = [
-        feedback.round(prepared_rows(weight, range(first, min(first + step, weight.height))))
+        gptq.round(prepared_rows(weight, range(first, min(first + step, weight.height))))
         for first in range(0, weight.height, step)
     ]
     paths = stem.with_suffix(".codes.npy"), stem.with_suffix(".scales.npy")

@@ -1,30 +1,35 @@
 """`genai_config.json`, with which onnxruntime-genai loads a growing-cache build."""
 
 import json
+from collections.abc import Sequence
 
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.signature import Signature
+from graphbuilder.core.signature import CacheEntry, Signature
 from graphbuilder.folder.manifest import RankEntry
 from graphbuilder.models import Definition
 
 GENAI_CONFIG = "genai_config.json"
 
 
-def has_usual_caches(rank: RankEntry) -> bool:
-    """The ecosystem's configs assume that layers 0, 1, ... each have keys and values of one shape."""
-    shapes = {(cache.heads, cache.head_dim, cache.value_dim) for cache in rank.caches}
-    in_order = [cache.index for cache in rank.caches] == [*range(len(rank.caches))]
-    return in_order and len(shapes) == 1 and rank.caches[0].value_dim is None
+def has_usual_caches(caches: Sequence[CacheEntry]) -> bool:
+    """True if layers 0, 1, ... each have keys and values of one shape, as other runtimes' configs assume."""
+    shapes = {(cache.heads, cache.head_dim, cache.value_dim) for cache in caches}
+    in_order = [cache.index for cache in caches] == [*range(len(caches))]
+    return in_order and len(shapes) == 1 and caches[0].value_dim is None
 
 
-def cache_layout(rank: RankEntry) -> dict[str, int]:
-    """As the ecosystem's configs state it."""
-    if not has_usual_caches(rank):
+def require_usual_caches(caches: Sequence[CacheEntry]) -> None:
+    if not has_usual_caches(caches):
         raise OptionError(
             "this runtime needs a KV cache of one shape in every layer, with keys and values of one size; "
             "use --runtime onnxruntime-X.Y"
         )
+
+
+def cache_layout(rank: RankEntry) -> dict[str, int]:
+    """The cache's sizes, under the keys of genai's and transformers.js's configs."""
+    require_usual_caches(rank.caches)
     kv_heads, head_dim = rank.caches[0].heads, rank.caches[0].head_dim
     heads = len(range(*rank.query_heads)) if rank.query_heads else kv_heads
     return {
@@ -38,8 +43,7 @@ def cache_layout(rank: RankEntry) -> dict[str, int]:
 
 def genai_config(model: Definition, signature: Signature, options: Options, rank: RankEntry) -> bytes:
     assert signature.vocab_size is not None
-    # It requires a stop token and a padding token, and in a batch it masks every token that equals the
-    # second.
+    # genai requires a stop token and a padding token, and takes any token that equals the second for padding.
     stops = list(model.stop_tokens) or [signature.vocab_size - 1]
     providers: list[object] = [{"cuda": {}}] if options.target == "cuda" else []
     description = {
@@ -48,6 +52,7 @@ def genai_config(model: Definition, signature: Signature, options: Options, rank
         "context_length": signature.max_length,
         "eos_token_id": stops,
         "pad_token_id": stops[0],
+        **{key: value for key, value in model.runtime_config.items() if key.endswith("_token_id")},
         "decoder": {
             "filename": rank.graph,
             **cache_layout(rank),

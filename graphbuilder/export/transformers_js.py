@@ -8,7 +8,7 @@ from graphbuilder.core.signature import Signature
 from graphbuilder.export.genai import cache_layout
 from graphbuilder.folder.manifest import RankEntry
 from graphbuilder.models import Definition
-from graphbuilder.runtime.text.tokenizer_files import TokenizerSettings, tokenizer_document
+from graphbuilder.runtime.text.tokenizer_files import Document, TokenizerSettings, tokenizer_document
 
 # Its name for each precision, and the suffix that it then expects on the graph's file.
 _DTYPES = {
@@ -22,7 +22,7 @@ _DTYPES = {
 
 
 def file_names(options: Options) -> tuple[str, str]:
-    """Of the graph, and of its weights."""
+    """The names of the graph's file and of its weights' file."""
     graph = f"onnx/model{_DTYPES[options.dtype, options.quantize][1]}.onnx"
     return graph, f"{graph}_data"
 
@@ -30,16 +30,16 @@ def file_names(options: Options) -> tuple[str, str]:
 def side_files(
     model: Definition, signature: Signature, options: Options, rank: RankEntry
 ) -> dict[str, bytes]:
-    stops, text_files = (
-        {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {},
-        model.text_files,
-    )
+    """The configs and the tokenizer, by file name."""
+    stops = {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {}
+    tokens = {key: value for key, value in model.runtime_config.items() if key.endswith("_token_id")} | stops
     # The config only tells it how to drive the graph, and every decoder's graph is driven as Llama's is.
     kind = {"model_type": model.name} if signature.encoding else {"model_type": "llama", **cache_layout(rank)}
     config = {
         **kind,
         "vocab_size": signature.input_vocabulary,
         "max_position_embeddings": signature.max_length,
+        **model.runtime_config,
         **stops,
         "transformers.js_config": {
             "dtype": _DTYPES[options.dtype, options.quantize][0],
@@ -47,21 +47,28 @@ def side_files(
         },
     }
     penalties = model.penalties.model_dump(exclude_defaults=True)
-    documents = {"config.json": config, "generation_config.json": stops | penalties}
-    if text_files:
-        settings = TokenizerSettings(text_files)
-        if (tokenizer := tokenizer_document(text_files, settings)) is None:
-            raise OptionError(
-                "transformers.js needs a tokenizer.json, and this checkpoint has none; "
-                "transformers' AutoTokenizer writes one with save_pretrained"
-            )
-        # It reads only these two files. It also pads a batch of prompts, so it needs a token to pad with.
-        padding = {"pad_token": settings.named["eos_token"]} if "eos_token" in settings.named else {}
-        tokenizer_config = {
-            **settings.config,
-            **padding,
-            **settings.named,
-            "chat_template": settings.template,
-        }
-        documents |= {"tokenizer.json": tokenizer, "tokenizer_config.json": tokenizer_config}
+    documents = {
+        "config.json": config,
+        "generation_config.json": tokens | penalties,
+        **tokenizer_files(model),
+    }
     return {name: json.dumps(document, ensure_ascii=False).encode() for name, document in documents.items()}
+
+
+def tokenizer_files(model: Definition) -> dict[str, Document]:
+    """The model's tokenizer as the only two files that transformers.js reads."""
+    if not model.text_files:
+        return {}
+    settings = TokenizerSettings(model.text_files)
+    if (tokenizer := tokenizer_document(model.text_files, settings)) is None:
+        raise OptionError(
+            "transformers.js needs a tokenizer.json, and this checkpoint has none; "
+            "transformers' AutoTokenizer writes one with save_pretrained"
+        )
+    # It pads a batch of prompts, so it needs a token to pad with.
+    padding = {"pad_token": settings.named["eos_token"]} if "eos_token" in settings.named else {}
+    templates = {"default": settings.template, "tool_use": settings.tool_template}
+    named = [{"name": name, "template": template} for name, template in templates.items() if template]
+    template = named if settings.tool_template else settings.template
+    config = {**settings.config, **padding, **settings.named, "chat_template": template}
+    return {"tokenizer.json": tokenizer, "tokenizer_config.json": config}

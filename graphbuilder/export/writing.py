@@ -5,14 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import safetensors.numpy
+
 from graphbuilder.core.errors import writing
 from graphbuilder.core.options import Options
 from graphbuilder.core.progress import progress
 from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.source import DENSE_WEIGHTS
 from graphbuilder.core.target import Feature, lowest_onnxruntime
 from graphbuilder.export import genai, transformers_js
 from graphbuilder.export.graphs import axis_names, reads_context_every_step
-from graphbuilder.export.recording import record_mods
+from graphbuilder.export.recorded_mods import record_mods
 from graphbuilder.folder.manifest import MANIFEST, FileEntry, Manifest, RankEntry, span
 from graphbuilder.models import Definition
 from graphbuilder.tracing.data_file import DataFile
@@ -25,10 +28,13 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
     traced = [graph.traced() for graph in graphs]
     ranks = _rank_entries(options, graphs, traced)
     signature = _signature(model.signature, graphs)
-    # Before the weights, so that a tokenizer that does not suit the runtime is refused at once.
     side_files = {**model.text_files, **_runtime_files(model, signature, options, ranks[0])}
+    if model.dense_weights:
+        dense = {name: weight.numpy() for name, weight in model.dense_weights.items()}
+        side_files[DENSE_WEIGHTS] = safetensors.numpy.save(dense)
     with writing(folder):
-        (folder / ranks[0].graph).parent.mkdir(exist_ok=True)
+        for name in (ranks[0].graph, *side_files):
+            (folder / name).parent.mkdir(exist_ok=True)
         for name, content in side_files.items():
             (folder / name).write_bytes(content)
     files = _write_graphs(folder, options, ranks, traced)
@@ -63,7 +69,7 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
 
 
 def _signature(declared: Signature, graphs: Sequence[Graph]) -> Signature:
-    """With what only tracing shows."""
+    """The declared signature, with the limits that only tracing shows."""
     signature = declared
     if limits := [graph.model.position_limit for graph in graphs if graph.model.position_limit]:
         longest = min(limits) if declared.any_length else min(*limits, declared.max_length)
@@ -95,7 +101,7 @@ def _rank_entries(options: Options, graphs: Sequence[Graph], traced: Sequence[Tr
 
 
 def _file_names(options: Options, rank: int) -> tuple[str, str]:
-    """Of a rank's graph, and of its weights."""
+    """The names of a rank's graph file and of its weights' file."""
     if options.runtime == "transformers.js":
         return transformers_js.file_names(options)
     graph = "model.onnx" if options.ranks == 1 else f"rank{rank}.onnx"
@@ -113,7 +119,9 @@ def _runtime_files(
         1,
         None,
     )
-    if options.runtime == "genai" or (suits_genai and signature.vocab_size and genai.has_usual_caches(rank)):
+    if options.runtime == "genai" or (
+        suits_genai and signature.vocab_size and genai.has_usual_caches(rank.caches)
+    ):
         return {genai.GENAI_CONFIG: genai.genai_config(model, signature, options, rank)}
     return {}
 
@@ -121,7 +129,7 @@ def _runtime_files(
 def _write_graphs(
     folder: Path, options: Options, ranks: Sequence[RankEntry], traced: Sequence[Traced]
 ) -> dict[str, FileEntry]:
-    """Returns the data files' entries."""
+    """Writes every rank's graph and weights, and returns the manifest's entries for the data files."""
     sharers: dict[str | None, list[int]] = defaultdict(list)
     for index, rank in enumerate(ranks):
         sharers[rank.data].append(index)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from graphbuilder.core.errors import DamageError, Error, FolderError
+from graphbuilder.core.source import DENSE_WEIGHTS, TEXT_FILES, read_text_files
 from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import FORMAT_VERSION, MANIFEST, FileEntry, Manifest
 
@@ -46,6 +47,11 @@ def build_holding(file: Path) -> Path | None:
             if file.relative_to(folder).as_posix() in (MANIFEST, *read_manifest(folder).files):
                 return folder
     return file.parent if file.name == MANIFEST and file.exists() else None
+
+
+def read_side_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    """The files that turn text into a graph's inputs, and its outputs into embeddings."""
+    return read_text_files(folder, manifest.files.keys() & {*TEXT_FILES, DENSE_WEIGHTS})
 
 
 def check_size(folder: Path, name: str, entry: FileEntry) -> None:

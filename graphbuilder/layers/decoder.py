@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from graphbuilder import ops
+from graphbuilder.core.dtypes import FLOAT16, FLOAT32
 from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
@@ -22,7 +23,9 @@ MakeAttention = Callable[[AttentionSpec, Weights], Callable[[Tensor, Tokens], Te
 def decoder(
     spec: DecoderSpec, attention: MakeAttention, weights: Weights, ids: Tensor, tokens: Tokens
 ) -> Tensor:
-    hidden = spec.hidden_size
+    hidden, dtype = spec.hidden_size, current_graph().dtype
+    # Norms after attention and the MLP have gains that take Gemma's residual stream past float16's range.
+    residual_dtype = FLOAT32 if spec.output_norms and dtype == FLOAT16 else dtype
 
     def norm(scope: Weights, x: Tensor) -> Tensor:
         return Norm(spec.norm, scope, hidden)(x)
@@ -30,21 +33,22 @@ def decoder(
     def embed(ids: Tensor) -> Tensor:
         x = Embedding(weights.scope("embed_tokens"), spec.vocab_size, hidden)(ids) * spec.embedding_scale
         if spec.learned_positions:
-            table = weights.take("embed_positions.weight", (spec.learned_positions, hidden))
+            table = weights.take("embed_positions.weight", (spec.learned_positions, hidden), "positions")
             # Only padding can stand past the table's end.
             x = x + ops.embedding(ops.minimum(tokens.positions(), spec.learned_positions - 1), table)
         if spec.embedding_norm:
             x = norm(weights.scope("embedding_norm"), x)
         current_graph().probe(x, "embedding")
-        return x
+        return ops.cast(x, residual_dtype)
 
     def layer(index: int, x: Tensor) -> Tensor:
         scope = weights.scope(f"layers.{index}").scope
 
         def before(name: str, x: Tensor) -> Tensor:
-            return norm(scope(name), x) if spec.input_norms else x
+            return ops.cast(norm(scope(name), x) if spec.input_norms else x, dtype)
 
         def after(name: str, y: Tensor) -> Tensor:
+            y = ops.cast(y, residual_dtype)
             return (norm(scope(name), y) if spec.output_norms else y) * spec.residual_scale
 
         def kept(x: Tensor) -> Tensor:
@@ -59,8 +63,17 @@ def decoder(
         return total + after("mlp_output_norm", mlp(before(mlp_norm, kept(x) if spec.parallel else total)))
 
     def head(x: Tensor) -> Tensor:
-        x = norm(weights.scope("norm"), x) if spec.final_norm else x
+        x = ops.cast(norm(weights.scope("norm"), x) if spec.final_norm else x, dtype)
         logits = Head(weights.scope("embed_tokens" if spec.tied else "lm_head"), spec.vocab_size, hidden)(x)
         return cap(logits * spec.logit_scale, spec.logit_softcap)
 
-    return pipeline(ids, tokens, layer, layers=len(spec.layers), hidden_size=hidden, embed=embed, head=head)
+    return pipeline(
+        ids,
+        tokens,
+        layer,
+        layers=len(spec.layers),
+        hidden_size=hidden,
+        embed=embed,
+        head=head,
+        dtype=residual_dtype,
+    )

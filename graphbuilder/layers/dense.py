@@ -8,7 +8,7 @@ import numpy as np
 from graphbuilder import ops
 from graphbuilder.core.model_specs import MLPSpec, NormSpec
 from graphbuilder.core.quantization import GRID
-from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.projections import is_quantized
 from graphbuilder.tracing.graph import current_graph
@@ -31,10 +31,11 @@ class Linear:
         bias: bool = False,
         rows: range | None = None,
         columns: range | None = None,
+        purpose: Purpose = "projection",
     ) -> None:
         rows = range(out_size) if rows is None else rows
         self._path = weights.path
-        self._weight = weights.take("weight", (out_size, in_size)).rows(rows)
+        self._weight = weights.take("weight", (out_size, in_size), purpose).rows(rows)
         self._bias = weights.take("bias", (out_size,)).rows(rows) if bias else None
         self._columns = columns
 
@@ -89,11 +90,13 @@ class MLP:
     def __init__(self, spec: MLPSpec, weights: Weights) -> None:
         hidden, inner = spec.hidden_size, spec.inner_size
         share = current_graph().mesh.tp_share(inner, "MLP channels", multiple=GRID)
-        widen = partial(Linear, in_size=hidden, out_size=inner, bias=spec.bias, rows=share)
+        widen = partial(Linear, in_size=hidden, out_size=inner, bias=spec.bias, rows=share, purpose="mlp")
         self._path, self._activation = weights.path, ACTIVATIONS[spec.activation]
         self._gate = widen(weights.scope("gate_proj")) if spec.gated else None
         self._up = widen(weights.scope("up_proj"))
-        self._down = Linear(weights.scope("down_proj"), inner, hidden, bias=spec.bias, columns=share)
+        self._down = Linear(
+            weights.scope("down_proj"), inner, hidden, bias=spec.bias, columns=share, purpose="mlp"
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         with x.graph.scope(self._path):

@@ -26,10 +26,9 @@ def encoder(
 
     def embed(ids: Tensor) -> Tensor:
         x = Embedding(weights.scope("embed_tokens"), encoding.vocab_size, hidden)(ids)
-        x = x + ops.embedding(token_types, weights.take("embed_types.weight", (encoding.token_types, hidden)))
-        x = x + ops.embedding(
-            positions, weights.take("embed_positions.weight", (spec.learned_positions, hidden))
-        )
+        types = weights.take("embed_types.weight", (encoding.token_types, hidden), "positions")
+        places = weights.take("embed_positions.weight", (spec.learned_positions, hidden), "positions")
+        x = x + ops.embedding(token_types, types) + ops.embedding(positions, places)
         x = Norm(spec.norm, weights.scope("embedding_norm"), hidden)(x)
         current_graph().probe(x, "embedding")
         return x
@@ -44,6 +43,8 @@ def encoder(
     if encoding.labels is None:
         return {Role.HIDDEN_STATES: states}
     first = tokens.select(states, ops.expand(ops.constant([[0]]), (tokens.batch, 1)))
-    pooled = ops.tanh(Linear(weights.scope("pooler"), hidden, hidden, bias=True)(first))
-    logits = Linear(weights.scope("classifier"), hidden, encoding.labels, bias=True)(pooled)
+    pooled = ops.tanh(Linear(weights.scope("pooler"), hidden, hidden, bias=True, purpose="classifier")(first))
+    logits = Linear(weights.scope("classifier"), hidden, encoding.labels, bias=True, purpose="classifier")(
+        pooled
+    )
     return {Role.LOGITS: ops.reshape(logits, (tokens.batch, encoding.labels)), Role.HIDDEN_STATES: states}

@@ -9,7 +9,7 @@ from graphbuilder.core.quantization import GRID
 from graphbuilder.core.sharding import scaled
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.dense import MLP
-from graphbuilder.ops.mixtures import StackedLinear, mixture
+from graphbuilder.ops.moe import StackedLinear, mixture
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -30,7 +30,7 @@ class Experts:
         self._spec, self._weights = spec, weights
 
         def take(name: str, *shape: int) -> Weight:
-            return weights.take(f"experts.{name}", shape)
+            return weights.take(f"experts.{name}", shape, "experts")
 
         gate_up = take("gate_up_proj.weight", count * 2 * inner, hidden).rows_of_each(count, scaled(share, 2))
         gate_up_bias = down_bias = None
@@ -86,7 +86,7 @@ class Experts:
 
     def _router(self, name: str, *shape: int) -> Tensor:
         """In float32, since rounding would change which experts are chosen."""
-        return ops.parameter(self._weights.take(f"router.{name}", shape), FLOAT32)
+        return ops.parameter(self._weights.take(f"router.{name}", shape, "router"), FLOAT32)
 
 
 def _among_best(scores: Tensor, count: int) -> Tensor:

@@ -10,7 +10,7 @@ from graphbuilder import ops
 from graphbuilder.core.model_specs import NormSpec
 from graphbuilder.core.sharding import HeadPlan, Heads, scaled
 from graphbuilder.core.specs import AttentionSpec
-from graphbuilder.core.weights import Weights
+from graphbuilder.core.weights import Purpose, Weights
 from graphbuilder.layers.dense import Linear, Norm, packed
 from graphbuilder.ops.parameters import stacked_parameter
 from graphbuilder.tracing.graph import current_graph
@@ -25,7 +25,10 @@ class Projections:
 
         def linear(name: str, in_size: int, count: int, share: range, size: int) -> Linear:
             rows, bias = scaled(share, size), name in spec.qkv_bias
-            return Linear(weights.scope(f"{name}_proj"), in_size, count * size, bias=bias, rows=rows)
+            purpose: Purpose = "value projection" if name == "v" else "projection"
+            return Linear(
+                weights.scope(f"{name}_proj"), in_size, count * size, bias=bias, rows=rows, purpose=purpose
+            )
 
         kv_input_size = spec.context_size or spec.hidden_size
         self._q = linear("q", spec.hidden_size, spec.heads, heads.query, spec.head_dim)

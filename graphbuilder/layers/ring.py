@@ -6,6 +6,7 @@ from graphbuilder import ops
 from graphbuilder.core.annotations import Lowering
 from graphbuilder.core.sharding import Mesh, ring_count, ring_position
 from graphbuilder.layers.strategies import AttentionCall
+from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.collectives import fold_around_ring
 from graphbuilder.ops.partial import (
     Keys,
@@ -30,12 +31,11 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The step's K and V pass around the ring, each block travelling while the one before is attended to."""
     graph, tokens, spec = current_graph(), call.tokens, call.spec
     mesh, sizes = graph.mesh, [int(x.shape[3]) for x in (k, v)]
-    positions = tokens.member_positions(mesh.index("ring"))
+    positions = _within_step(tokens, tokens.member_positions(mesh.index("ring")))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
     graph.model.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why))
     if call.rotary:
-        last = tokens.past + size_on_device(tokens.seq) - 1
-        q, k = (ops.rotary(x, ops.minimum(positions, last), call.rotary) for x in (q, k))
+        q, k = (ops.rotary(x, positions, call.rotary) for x in (q, k))
     attend = partial(
         partial_attention,
         reach=call.mask.reach,
@@ -80,12 +80,19 @@ def _attend_to_past(
 
     asking = asking_queries(tokens.step.total, tokens.seq, tokens.per_member)
     everyones = ops.all_gather(ops.narrow(q, 2, 0, asking), group, axis=2)
-    answers = attend(everyones, tokens.first_positions_of_all_members(asking), keys, lead=None)
+    answers = attend(
+        everyones, _within_step(tokens, tokens.first_positions_of_all_members(asking)), keys, lead=None
+    )
 
     batch, heads, _, width = answers.shape
     by_member = ops.transpose(ops.reshape(answers, (batch, heads, members, asking, width)), (2, 0, 1, 3, 4))
     mine = ops.all_to_all(by_member, group, [1] * members, [1] * members)
     return for_every_query(merge_stacked(mine), tokens.per_member)
+
+
+def _within_step(tokens: Tokens, positions: Tensor) -> Tensor:
+    """The positions, with a rank's padding at the step's last, so that it stays inside any table."""
+    return ops.minimum(positions, tokens.past + size_on_device(tokens.seq) - 1)
 
 
 def ring_step(step: ops.Step, mesh: Mesh) -> ops.Step:

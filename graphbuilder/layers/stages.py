@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+from numpy.typing import DTypeLike
+
 from graphbuilder import ops
+from graphbuilder.core.dtypes import as_dtype
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -17,16 +20,19 @@ def pipeline(
     hidden_size: int,
     embed: Callable[[Tensor], Tensor] = lambda x: x,
     head: Callable[[Tensor], Tensor] = lambda x: x,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
     """`embed`, then `layer(index, x)` for each layer, then `head`: the model's result, on every stage.
 
     A rank calls only the functions of its own stage, and so stores only their weights. Between them pass
-    tensors [batch, tokens, hidden_size]. In a language model, `head` gets only the tokens that need logits.
+    tensors [batch, tokens, hidden_size] of `dtype`, which is the graph's by default. In a language model,
+    `head` gets only the tokens that need logits.
     """
     graph = current_graph()
     model, ranks, stage = graph.model, graph.mesh.group("pp"), graph.mesh.index("pp")
     if model.signature is None or model.layers is not None:
         graph.refuse("pipeline", "call it once, in the forward function of a model")
+    dtype = graph.dtype if dtype is None else as_dtype(dtype)
     own_layers = model.layers = graph.mesh.stages(layers)[stage]
     # A receive learns how many tokens to expect from a tensor [batch, tokens].
     every_token = inputs if inputs.rank == 2 else tokens.positions()
@@ -35,9 +41,7 @@ def pipeline(
     if stage == 0:
         x = embed(inputs)
     else:
-        x = ops.receive(
-            ranks[stage - 1], every_token if own_layers else final_tokens, hidden_size, graph.dtype
-        )
+        x = ops.receive(ranks[stage - 1], every_token if own_layers else final_tokens, hidden_size, dtype)
     for index in model.sampled_layers or own_layers:
         model.layer = index
         x = layer(index, x)
@@ -45,8 +49,8 @@ def pipeline(
             x = tokens.for_logits(x)
 
     if stage < len(ranks) - 1:
-        if (x.shape[2:], x.dtype) != ((hidden_size,), graph.dtype):
-            graph.refuse("pipeline", f"a stage must give {graph.dtype}[batch, tokens, {hidden_size}]", x)
+        if (x.shape[2:], x.dtype) != ((hidden_size,), dtype):
+            graph.refuse("pipeline", f"a stage must give {dtype}[batch, tokens, {hidden_size}]", x)
         ops.send(x, ranks[stage + 1])
         width = model.signature.vocab_size or model.signature.width
         assert width is not None

@@ -2,20 +2,24 @@
 
 from graphbuilder import ops
 from graphbuilder.core.sharding import split_evenly
-from graphbuilder.core.weights import Weights
+from graphbuilder.core.weights import Purpose, Weights
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 
 class _Table:
+    _purpose: Purpose
+
     def __init__(self, weights: Weights, vocab_size: int, hidden_size: int) -> None:
         self._path, self._vocab_size, self._mesh = weights.path, vocab_size, current_graph().mesh
         self._share = self._mesh.tp_share(vocab_size, "tokens")
-        self._weight = weights.take("weight", (vocab_size, hidden_size)).rows(self._share)
+        self._weight = weights.take("weight", (vocab_size, hidden_size), self._purpose).rows(self._share)
 
 
 class Embedding(_Table):
     """Token ids to vectors, from `weight` [vocab, hidden]."""
+
+    _purpose = "embedding"
 
     def __call__(self, ids: Tensor) -> Tensor:
         with ids.graph.scope(self._path):
@@ -30,6 +34,8 @@ class Embedding(_Table):
 
 class Head(_Table):
     """Vectors to float32 logits. Given the embedding's weights, it is tied to it and stores nothing more."""
+
+    _purpose = "head"
 
     def __call__(self, x: Tensor) -> Tensor:
         with x.graph.scope(self._path):

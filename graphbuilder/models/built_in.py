@@ -1,6 +1,6 @@
 """The definitions of the built-in models: a checkpoint's decoder or encoder, and a lone attention layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,13 +8,14 @@ from types import ModuleType
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import within
+from graphbuilder.checkpoint.generation import read_runtime_config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.checkpoint.opening import Checkpoint, Location, config_of, open_checkpoint
-from graphbuilder.checkpoint.sentence_transformers import with_text_settings
+from graphbuilder.checkpoint.opening import Checkpoint, Location, open_checkpoint, outline_checkpoint
+from graphbuilder.checkpoint.sentence_transformers import read_dense_weights, read_encoding
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.signature import Role, Signature
-from graphbuilder.core.source import Origin, read_text_files
+from graphbuilder.core.source import Origin, overlaid_text_files
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
@@ -49,56 +50,54 @@ def define_checkpoint(
         adapter=adapter.name if adapter else None,
         adapter_revision=adapter.revision if adapter else None,
     )
-    checkpoint = open_checkpoint(source, adapter, check=_family)
-    model = _define(checkpoint, origin, max_length, attention)
-    return (
-        with_text(model, [checkpoint.folder, *checkpoint.adapter_folders])
-        if model.signature.vocab_size
-        else model
-    )
+    return _define(open_checkpoint(source, adapter, check=_family), origin, max_length, attention)
 
 
-def outline_checkpoint(source: Location, max_length: int | None) -> Definition:
-    """From its config alone, so it has no weights."""
-    checkpoint = Checkpoint(*config_of(source), weights={})
-    if checkpoint.config.get("quantization_config"):
-        checkpoint.notes.append(
-            "it is pre-quantized, and a matrix that keeps its own codes may take less than this"
-        )
-    return _define(checkpoint, Origin(kind="folder", location=source.name), max_length, None)
+def define_outline(source: Location, adapter: Location | None, max_length: int | None) -> Definition:
+    """A checkpoint's model from its settings alone, so with no weights."""
+    origin = Origin(kind="folder", location=source.name)
+    return _define(outline_checkpoint(source, adapter), origin, max_length, None)
 
 
 def _define(
     checkpoint: Checkpoint, origin: Origin, max_length: int | None, attention: MakeAttention | None
 ) -> Definition:
-    folder, config = checkpoint.folder, Config(checkpoint.config)
-    renamer = Renamer(checkpoint.weights, strip=_family(config).PREFIX)
-    with within(folder / "config.json"):
-        spec: DecoderSpec | EncoderSpec = _family(config).describe(config, renamer)
-    weights = renamer.weights
+    config = Config(checkpoint.config)
+    family = _family(config)
+    renamer = Renamer(checkpoint.weights, strip=family.PREFIX)
+    with within(checkpoint.folder / "config.json"):
+        spec: DecoderSpec | EncoderSpec = family.describe(config, renamer)
     spec = spec if max_length is None else spec.with_max_length(max_length)
     if isinstance(spec, EncoderSpec):
-        definition = _define_encoder(spec, weights, folder, origin, attention or Attention)
+        definition = _define_encoder(
+            spec, renamer.weights, checkpoint.folders, origin, attention or Attention
+        )
     else:
         forward = partial(decoder, spec, attention or Attention)
-        model = LanguageModel(forward, spec.vocab_size, weights, max_length=spec.max_length)
+        model = LanguageModel(forward, spec.vocab_size, renamer.weights, max_length=spec.max_length)
         definition = replace(
-            model.define(),
+            with_text(model.define(), checkpoint.folders),
             name=spec.family,
             origin=origin,
             reference=DecoderReference(spec),
             specs={"decoder": spec},
+            may_overflow_fp16=getattr(family, "MAY_OVERFLOW_FP16", False),
         )
-    definition = replace(definition, notes=(*checkpoint.notes, *renamer.notes))
+    definition = replace(definition, notes=(*checkpoint.notes, *renamer.notes, *definition.notes))
     # With another attention, the spec no longer says what the model computes.
     return replace(definition, reference=None, specs={}) if attention else definition
 
 
 def _define_encoder(
-    spec: EncoderSpec, weights: Mapping[str, Weight], folder: Path, origin: Origin, attention: MakeAttention
+    spec: EncoderSpec,
+    weights: Mapping[str, Weight],
+    folders: Sequence[Path],
+    origin: Origin,
+    attention: MakeAttention,
 ) -> Definition:
-    with within(folder):
-        spec = spec.replace(encoding=with_text_settings(spec.encoding, folder))
+    notes: list[str] = []
+    encoding, dense_folders = read_encoding(spec.encoding, folders, notes)
+    spec = spec.replace(encoding=encoding)
 
     def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
         assert inputs.positions is not None and inputs.token_types is not None
@@ -109,9 +108,19 @@ def _define_encoder(
     signature = Signature(
         width=spec.hidden_size, encoding=spec.encoding, causal=False, max_length=spec.max_length
     )
-    reference, text_files = EncoderReference(spec), read_text_files(folder)
     return Definition(
-        spec.family, forward, Weights(weights), signature, origin, reference, {"encoder": spec}, text_files
+        spec.family,
+        forward,
+        Weights(weights),
+        signature,
+        origin,
+        EncoderReference(spec),
+        {"encoder": spec},
+        text_files=overlaid_text_files(folders),
+        # An outline has no weights.
+        dense_weights=read_dense_weights(encoding, spec.hidden_size, dense_folders) if weights else {},
+        runtime_config=read_runtime_config(folders),
+        notes=tuple(notes),
     )
 
 

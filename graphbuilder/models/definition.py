@@ -5,11 +5,12 @@ A forward function, weights, a signature and perhaps a reference.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from graphbuilder.core.records import Record
 from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.source import Origin, Penalties
-from graphbuilder.core.weights import Weights
+from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.reference.interface import Reference
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
@@ -47,6 +48,11 @@ class Definition:
     specs: Mapping[str, Record] = field(default_factory=dict)
     # The tokenizer's and the chat template's files, by name.
     text_files: Mapping[str, bytes] = field(default_factory=dict)
+    # Those of an embedder's Dense modules.
+    dense_weights: Mapping[str, Weight] = field(default_factory=dict)
+    # The keys of the checkpoint's configs that other runtimes read, such as pad_token_id and id2label.
+    runtime_config: Mapping[str, Any] = field(default_factory=dict)
+    may_overflow_fp16: bool = False
     stop_tokens: tuple[int, ...] = ()
     penalties: Penalties = field(default_factory=Penalties)
     # What was merged into the source, left out of it, or not applied.

@@ -6,15 +6,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG
 from graphbuilder.checkpoint.documents import read_document, within
-from graphbuilder.checkpoint.opening import float_weights, locate
+from graphbuilder.checkpoint.opening import Location, float_weights, locate
 from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.models.built_in import define_attention, define_checkpoint, outline_checkpoint
+from graphbuilder.models.built_in import define_attention, define_checkpoint, define_outline
 from graphbuilder.models.custom import Block, LanguageModel
 from graphbuilder.models.definition import Definition
 from graphbuilder.models.layer_weights import lift, seeded
@@ -61,12 +62,16 @@ def open_source(
 
 
 def outline_source(
-    source: str, *, max_length: int | None, revision: str | None, subfolder: str | None
+    source: str, *, max_length: int | None, revision: str | None, subfolder: str | None, adapter: str | None
 ) -> Definition:
-    """`open_source`, but a checkpoint comes without its weights."""
+    """What `open_source` gives, but a checkpoint comes without its weights."""
     if _attention_spec(source):
-        return open_source(source, max_length=max_length, revision=revision, subfolder=subfolder)
-    return outline_checkpoint(locate(source, revision, subfolder), max_length)
+        return open_source(
+            source, max_length=max_length, revision=revision, subfolder=subfolder, adapter=adapter
+        )
+    return define_outline(
+        locate(source, revision, subfolder), locate(adapter) if adapter else None, max_length
+    )
 
 
 def source_of_build(manifest: Manifest, given: Source | None) -> Definition | None:
@@ -82,7 +87,9 @@ def source_of_build(manifest: Manifest, given: Source | None) -> Definition | No
             raise SourceError(
                 f"cannot open the build's source, so say where it is with --source: {error}"
             ) from None
-    if manifest.attention is None or not isinstance(given, str | PathLike):
+    if origin.adapter and isinstance(given, str | PathLike) and _is_moved_base(origin, locate(given)):
+        opened = define_checkpoint(locate(given), locate(origin.adapter, origin.adapter_revision), length)
+    elif manifest.attention is None or not isinstance(given, str | PathLike):
         opened = open_source(given, max_length=length)
     elif origin.weights and Path(given).suffix not in (".toml", ".json"):
         opened = open_source(manifest.attention, weights=given, prefix=origin.prefix)
@@ -106,6 +113,16 @@ def checkpoint_folder(origin: Origin) -> Path | None:
     if origin.kind not in ("hub", "folder") or origin.adapter:
         return None
     return locate(origin.location, origin.revision, origin.subfolder).with_weights()
+
+
+def _is_moved_base(origin: Origin, given: Location) -> bool:
+    """True if `given` stands for the base that the build's adapter was merged into, and not for the whole."""
+    if (given.path / ADAPTER_CONFIG).exists():
+        return False
+    try:
+        return locate(origin.location, origin.revision, origin.subfolder).path.samefile(given.path)
+    except SourceError:
+        return True
 
 
 def _reopen(manifest: Manifest) -> Definition | None:
@@ -164,7 +181,7 @@ def _parse_spec(fields: dict[str, Any]) -> AttentionSpec:
 def _open_layer(spec: AttentionSpec, origin: Origin, path: Path | None = None) -> Definition:
     if path is None:
         return define_attention(spec, seeded(spec, origin.seed or 0), origin)
-    if (path / "adapter_config.json").exists():
+    if (path / ADAPTER_CONFIG).exists():
         raise SourceError(f"{path} has an adapter, which is merged only into a whole model")
     notes: list[str] = []
     layer = define_attention(spec, lift(float_weights(path, notes), origin.prefix, spec), origin)

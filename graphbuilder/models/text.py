@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from graphbuilder.checkpoint.generation import read_penalties, read_stop_tokens
+from graphbuilder.checkpoint.generation import read_penalties, read_runtime_config, read_stop_tokens
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.source import overlaid_text_files
 from graphbuilder.models.definition import Definition
@@ -15,15 +15,20 @@ from graphbuilder.runtime.text.tokenizer import tokenizer_from
 def with_text(model: Definition, folders: Sequence[Path]) -> Definition:
     """The folders are the checkpoint's, and then its adapters'."""
     files, stops, notes = overlaid_text_files(folders), read_stop_tokens(folders), list(model.notes)
+    vocabulary, kept = range(model.signature.vocab_size or 0), read_runtime_config(folders)
+    # Early Llama configs have -1 for "none".
+    kept = {key: value for key, value in kept.items() if not key.endswith("_token_id") or value in vocabulary}
     # A build whose tokenizer cannot be read still runs on token ids.
     with suppress(InputError):
-        stops += tuple(
-            token for token in tokenizer_from(files).ends_of_turn if token < (model.signature.vocab_size or 0)
-        )
+        tokenizer = tokenizer_from(files)
+        stops += tuple(token for token in tokenizer.ends_of_turn if token in vocabulary)
+        if tokenizer.padding is not None and tokenizer.padding in vocabulary:
+            kept.setdefault("pad_token_id", tokenizer.padding)
     penalties = read_penalties(folders, notes)
     return replace(
         model,
         text_files=files,
+        runtime_config=kept,
         stop_tokens=tuple(dict.fromkeys(stops)),
         penalties=penalties,
         notes=tuple(notes),

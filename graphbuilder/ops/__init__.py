@@ -7,6 +7,7 @@ from graphbuilder.ops.arithmetic import (
     cos,
     equal,
     exp,
+    floor_divide,
     gelu,
     log,
     matmul,
@@ -32,7 +33,7 @@ from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.norms import add_norm, layer_norm, rms_norm
 from graphbuilder.ops.parameters import parameter
 from graphbuilder.ops.projections import embedding, linear
-from graphbuilder.ops.rotation import RotaryTable, rotary, rotary_table
+from graphbuilder.ops.rope import RotaryTable, rotary, rotary_table
 from graphbuilder.ops.shapes import (
     arange,
     concat,
@@ -71,6 +72,7 @@ __all__ = [
     "equal",
     "exp",
     "expand",
+    "floor_divide",
     "gather",
     "gelu",
     "layer_norm",

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir import DataType
 
 from graphbuilder.core.dims import broadcast, replaced
-from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, NUMBERS, as_dtype
+from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, NUMBERS, as_dtype
 from graphbuilder.core.specs import Activation
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.ops.checks import fixed, graph_of, mixed_axis, require, require_type
@@ -56,6 +56,12 @@ def minimum(a: Tensor, b: Operand) -> Tensor:
 
 def maximum(a: Tensor, b: Operand) -> Tensor:
     return elementwise("Max", NUMBERS, a, b)
+
+
+def floor_divide(a: Tensor, b: Operand) -> Tensor:
+    """The integer quotient rounded down, as in Python and NumPy. `a // b` rounds towards zero."""
+    require_type("floor_divide", a, dtypes=INTEGERS)
+    return (a - a % b) // b
 
 
 def exp(x: Tensor) -> Tensor:

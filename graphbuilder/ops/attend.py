@@ -9,7 +9,7 @@ from graphbuilder.ops.lowerings import folded, group_query, multi_head, primitiv
 from graphbuilder.ops.lowerings.problem import Problem, check_operands
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.mods import Mods
-from graphbuilder.ops.rotation import RotaryTable, check_table
+from graphbuilder.ops.rope import RotaryTable, check_table
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
 

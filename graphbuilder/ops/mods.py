@@ -7,6 +7,7 @@ from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, DType
 from graphbuilder.ops.arithmetic import exp
 from graphbuilder.ops.shapes import arange, expand, unsqueeze
+from graphbuilder.ops.signs import divides_a_negative
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
@@ -76,4 +77,9 @@ def _called(
         graph.dtype = usual
     if not isinstance(result, Tensor) or result.dtype != dtype or broadcast(result.shape, shape) != shape:
         graph.refuse(name, f"it must return a {dtype} tensor that broadcasts to the scores", result)
+    if divides_a_negative(result, arguments):
+        graph.model.notes.append(
+            f"a // in the {name} can meet a negative number, which it rounds towards zero; "
+            "ops.floor_divide rounds down, as NumPy does"
+        )
     return unsqueeze(result, *range(len(shape) - result.rank)) if result.rank < len(shape) else result

@@ -10,7 +10,7 @@ from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, unstack
 from graphbuilder.reference.heads import LatentHeads, PlainHeads
-from graphbuilder.reference.interface import Arithmetic, Array, Passage, by_token
+from graphbuilder.reference.interface import Arithmetic, Array, ReferenceInput, by_token
 from graphbuilder.reference.mods import apply_mods
 
 # One sequence's results, each [tokens, channels]: "q", "k" and "v" as projected; "keys" and "values" as a
@@ -22,26 +22,27 @@ def attention(
     spec: AttentionSpec,
     weights: Weights,
     inputs: Sequence[Array],
-    passages: Sequence[Passage],
+    sequences: Sequence[ReferenceInput],
     arithmetic: Arithmetic,
     layer: int = 0,
 ) -> list[Steps]:
-    """Each of `inputs` [tokens, hidden] attends to its passage's context, or else to its past and itself."""
-    if any((passage.context is None) != (spec.context_size is None) for passage in passages):
+    """Each of `inputs` [tokens, hidden] attends to its sequence's context, or else to its past and itself."""
+    if any((sequence.context is None) != (spec.context_size is None) for sequence in sequences):
         raise InputError("cross attention needs a context, and self attention takes none")
 
     heads = (LatentHeads if spec.latent else PlainHeads)(spec, weights, arithmetic)
     sources = [
-        x if p.context is None else arithmetic.round(p.context) for x, p in zip(inputs, passages, strict=True)
+        x if p.context is None else arithmetic.round(p.context)
+        for x, p in zip(inputs, sequences, strict=True)
     ]
     sinks = weights.take("sinks", (spec.heads,)).numpy() if spec.sinks else np.full(spec.heads, -np.inf)
     results = []
-    for new, passage in zip(
-        heads.project(inputs, sources, [p.start for p in passages]), passages, strict=True
+    for new, sequence in zip(
+        heads.project(inputs, sources, [p.start for p in sequences]), sequences, strict=True
     ):
         keys, values, count = new.keys, new.values, new.keys.shape[1]
-        if passage.past:
-            past_keys, past_values = map(arithmetic.round, passage.past(layer))
+        if sequence.past:
+            past_keys, past_values = map(arithmetic.round, sequence.past(layer))
             keys, values = np.concatenate([past_keys, keys], 1), np.concatenate([past_values, values], 1)
         keys, values = arithmetic.as_cached(keys), arithmetic.as_cached(values)
         steps = new.steps | {
@@ -50,10 +51,10 @@ def attention(
         }
         keys, values = heads.from_cache(keys, values)
         probabilities = arithmetic.round(
-            _softmax(_scores(spec, new.queries, keys, passage), arithmetic.round(sinks))
+            _softmax(_scores(spec, new.queries, keys, sequence), arithmetic.round(sinks))
         )
-        if passage.head_mask is not None:
-            probabilities *= np.reshape(passage.head_mask, (spec.heads, 1, 1))
+        if sequence.head_mask is not None:
+            probabilities *= np.reshape(sequence.head_mask, (spec.heads, 1, 1))
         if spec.probabilities:
             steps["probabilities"] = by_token(probabilities.transpose(2, 1, 0))
         results.append(
@@ -65,17 +66,17 @@ def attention(
     return [steps | {"output": output} for steps, output in zip(results, outputs, strict=True)]
 
 
-def _scores(spec: AttentionSpec, queries: Array, keys: Array, passage: Passage) -> Array:
+def _scores(spec: AttentionSpec, queries: Array, keys: Array, sequence: ReferenceInput) -> Array:
     """[heads, tokens, keys], with -inf wherever a key is hidden."""
     scores = _grouped_matmul(queries * (spec.scale or spec.head_dim**-0.5), keys.swapaxes(1, 2))
     if spec.softcap:
         scores = spec.softcap * np.tanh(scores / spec.softcap)
-    distance = passage.start + np.arange(queries.shape[1])[:, None] - np.arange(keys.shape[1])
+    distance = sequence.start + np.arange(queries.shape[1])[:, None] - np.arange(keys.shape[1])
     if spec.alibi:
         scores -= np.multiply.outer(_alibi_slopes(spec.heads), abs(distance))
-    if passage.mods and passage.context is None:
-        scores = apply_mods(passage.mods, scores, passage.start)
-    if (mask := passage.mask) is not None:
+    if sequence.mods and sequence.context is None:
+        scores = apply_mods(sequence.mods, scores, sequence.start)
+    if (mask := sequence.mask) is not None:
         additive = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
         scores = np.where(additive > -np.inf, scores + additive, -np.inf).astype(scores.dtype)
     if spec.causal:

@@ -9,7 +9,7 @@ import numpy as np
 from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, look_up, mlp, norm
-from graphbuilder.reference.interface import Arithmetic, Array, Expected, Passage
+from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput
 from graphbuilder.reference.stack import Stack
 
 
@@ -28,9 +28,14 @@ class EncoderReference:
         return [self.spec.norm.eps]
 
     def run(
-        self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
+        self,
+        weights: Weights,
+        sequences: Sequence[ReferenceInput],
+        arithmetic: Arithmetic,
+        *,
+        inside: bool = True,
     ) -> list[Expected]:
-        spec, encoding, stack = self.spec, self.spec.encoding, Stack(passages, arithmetic, inside)
+        spec, encoding, stack = self.spec, self.spec.encoding, Stack(sequences, arithmetic, inside)
 
         def normed(name: str, x: Array) -> Array:
             return norm(spec.norm, weights.scope(name), arithmetic.round(x), arithmetic)
@@ -40,8 +45,8 @@ class EncoderReference:
                 weights.take(f"{name}.weight", (count, spec.hidden_size)), indices, what, arithmetic
             )
 
-        types = np.concatenate([0 * p.tokens if p.token_types is None else p.token_types for p in passages])
-        positions = [position for passage in passages for position in self._positions(passage.tokens)]
+        types = np.concatenate([0 * p.tokens if p.token_types is None else p.token_types for p in sequences])
+        positions = [position for sequence in sequences for position in self._positions(sequence)]
         x = rows("embed_tokens", encoding.vocab_size, stack.tokens, "token id")
         x += rows("embed_types", encoding.token_types, types.tolist(), "token type")
         x += rows("embed_positions", spec.learned_positions, positions, "position")
@@ -64,8 +69,8 @@ class EncoderReference:
         )
         return stack.expected(np.concatenate([x, logits], axis=1) if self.gives_states else logits)
 
-    def _positions(self, tokens: Array) -> list[int]:
+    def _positions(self, sequence: ReferenceInput) -> list[int]:
         if (padding := self.spec.encoding.padding_token) is None:
-            return list(range(len(tokens)))
+            return [sequence.left_padding + index for index in range(len(sequence.tokens))]
         counter = count(padding + 1)
-        return [padding if token == padding else next(counter) for token in tokens]
+        return [padding if token == padding else next(counter) for token in sequence.tokens]

@@ -5,39 +5,48 @@ import numpy as np
 from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import activate, affine, linear, mlp
-from graphbuilder.reference.interface import Arithmetic, Array
+from graphbuilder.reference.interface import Arithmetic, Array, Routing
 
 
-def experts(spec: ExpertsSpec, weights: Weights, x: Array, arithmetic: Arithmetic) -> Array:
-    chosen, shares = _route(spec, weights.scope("router"), x, arithmetic)
+def experts(
+    spec: ExpertsSpec, weights: Weights, x: Array, arithmetic: Arithmetic, layer: int
+) -> tuple[Array, Routing]:
+    """The mixture's result, and what its router decided."""
+    scores, merits = _scores(spec, weights.scope("router"), x, arithmetic)
+    chosen = _best(spec, merits)
+    if nudge := arithmetic.router_nudges.get(layer):
+        chosen = _best(spec, merits - nudge * chosen)
+    shares = spec.scale * scores / ((scores * chosen).sum(axis=1, keepdims=True) if spec.normalize else 1)
     y = np.zeros_like(x)
-    for expert in np.unique(chosen).tolist():
-        tokens, places = np.nonzero(chosen == expert)
-        y[tokens] += shares[tokens, places, None] * _expert(
-            spec, weights.scope("experts"), expert, x[tokens], arithmetic
-        )
+    for expert in np.flatnonzero(chosen.any(axis=0)).tolist():
+        tokens = chosen[:, expert]
+        result = _expert(spec, weights.scope("experts"), expert, x[tokens], arithmetic)
+        y[tokens] += shares[tokens, expert, None] * result
     if spec.shared_size:
         y += mlp(
             spec.mlp.replace(inner_size=spec.shared_size), weights.scope("shared_experts"), x, arithmetic
         )
-    return arithmetic.round(y)
+    return arithmetic.round(y), Routing(merits, chosen)
 
 
-def _route(spec: ExpertsSpec, router: Weights, x: Array, arithmetic: Arithmetic) -> tuple[Array, Array]:
-    """Each token's experts and their weights, both [tokens, chosen]."""
+def _scores(spec: ExpertsSpec, router: Weights, x: Array, arithmetic: Arithmetic) -> tuple[Array, Array]:
+    """Each expert's score, and the merit by which it is chosen. Both are [tokens, experts]."""
     logits = linear(router, x, spec.count, arithmetic, bias=spec.router_bias)
     if spec.scoring == "softmax":
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        scores, merits = odds / odds.sum(axis=1, keepdims=True), logits
-    else:
-        scores = np.exp(-np.logaddexp(0, -logits))
-        groups = (scores + router.take("choice_bias", (spec.count,)).numpy()).reshape(len(x), spec.groups, -1)
-        ranked = np.argsort(-np.sort(groups, axis=2)[..., -2:].sum(axis=2), axis=1)
-        groups[np.arange(len(x))[:, None], ranked[:, spec.chosen_groups :]] = -np.inf
-        merits = groups.reshape(len(x), -1)
-    chosen = np.argsort(-merits, axis=1, kind="stable")[:, : spec.chosen]
-    shares = np.take_along_axis(scores, chosen, axis=1)
-    return chosen, spec.scale * shares / (shares.sum(axis=1, keepdims=True) if spec.normalize else 1)
+        return odds / odds.sum(axis=1, keepdims=True), logits
+    scores = np.exp(-np.logaddexp(0, -logits))
+    return scores, scores + router.take("choice_bias", (spec.count,)).numpy()
+
+
+def _best(spec: ExpertsSpec, merits: Array) -> Array:
+    """A mask of each token's best experts, within its best groups."""
+    tokens, groups = np.arange(len(merits))[:, None], merits.reshape(len(merits), spec.groups, -1).copy()
+    ranked = np.argsort(-np.sort(groups, axis=2)[..., -2:].sum(axis=2), axis=1)
+    groups[tokens, ranked[:, spec.chosen_groups :]] = -np.inf
+    chosen = np.zeros(merits.shape, bool)
+    chosen[tokens, np.argsort(-groups.reshape(merits.shape), axis=1, kind="stable")[:, : spec.chosen]] = True
+    return chosen
 
 
 def _expert(spec: ExpertsSpec, weights: Weights, index: int, x: Array, arithmetic: Arithmetic) -> Array:

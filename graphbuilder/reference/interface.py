@@ -1,6 +1,6 @@
 """What `verify` asks of a model's reference, and what it gets back."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,6 +28,8 @@ class Arithmetic:
     angle_dtype: DType = field(default_factory=lambda: np.dtype(np.float64))
     # Keys and values are rounded to 8 bits, with a scale for each channel.
     int8_cache: bool = False
+    # By layer, how far each router's favourites are set back, so that every near tie goes the other way.
+    router_nudges: Mapping[int, float] = field(default_factory=dict)
 
     def as_cached(self, x: Array) -> Array:
         """x is [heads, tokens, head_dim].
@@ -43,7 +45,9 @@ class Arithmetic:
     def round(self, x: Array) -> Array:
         if self.precision is not None and self.precision != self.dtype:
             with np.errstate(over="ignore"):
-                x = x.astype(self.precision)
+                rounded = x.astype(self.precision)
+            # A graph may keep large values in float32. If it does not, its own infinities fail it.
+            x = np.where(np.isfinite(rounded), rounded, x)
         return x.astype(self.dtype, copy=False)
 
 
@@ -51,7 +55,7 @@ EXACT, FAST = Arithmetic(), Arithmetic(FLOAT32)
 
 
 @dataclass(frozen=True)
-class Passage:
+class ReferenceInput:
     """One sequence: token ids [n] or vectors [n, width], which follow `start` tokens that are in `past`."""
 
     tokens: Array
@@ -63,6 +67,16 @@ class Passage:
     head_mask: Array | None = None
     token_types: Array | None = None
     mods: RecordedMods | None = None
+    # The padding tokens before it, which BERT's positions count.
+    left_padding: int = 0
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A router's decision. Both are [tokens, experts]: what it ranks the experts by, and which it chose."""
+
+    merits: Array
+    chosen: Array
 
 
 @dataclass
@@ -72,12 +86,13 @@ class Expected:
     outputs: Array
     start: int = 0
     inside: dict[tuple[int | None, str], Array] = field(default_factory=dict)
+    routing: dict[int, Routing] = field(default_factory=dict)
 
 
 class Reference(Protocol):
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        """The layers whose caches a passage's `past` can fill."""
+        """The layers whose caches a sequence's `past` can fill."""
 
     @property
     def norm_epsilons(self) -> Collection[float]:
@@ -88,7 +103,12 @@ class Reference(Protocol):
         """It ignores the weights and the arithmetic that it is given, and shows nothing of its inside."""
 
     def run(
-        self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
+        self,
+        weights: Weights,
+        sequences: Sequence[ReferenceInput],
+        arithmetic: Arithmetic,
+        *,
+        inside: bool = True,
     ) -> list[Expected]: ...
 
 

@@ -12,7 +12,7 @@ from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import linear, look_up, mlp, norm
 from graphbuilder.reference.experts import experts
-from graphbuilder.reference.interface import Arithmetic, Array, Expected, Passage
+from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput
 from graphbuilder.reference.stack import Stack
 
 
@@ -30,10 +30,15 @@ class DecoderReference:
         return {self.spec.norm.eps, *(eps for layer in self.spec.layers for eps in _epsilons(layer))}
 
     def run(
-        self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
+        self,
+        weights: Weights,
+        sequences: Sequence[ReferenceInput],
+        arithmetic: Arithmetic,
+        *,
+        inside: bool = True,
     ) -> list[Expected]:
-        spec, stack = self.spec, Stack(passages, arithmetic, inside)
-        x = stack.recorded(None, "embedding", self._embed(weights, passages, arithmetic))
+        spec, stack = self.spec, Stack(sequences, arithmetic, inside)
+        x = stack.recorded(None, "embedding", self._embed(weights, sequences, arithmetic))
         for layer in range(len(spec.layers)):
             x = self._layer(layer, weights.scope(f"layers.{layer}"), x, stack, arithmetic)
         if spec.final_norm:
@@ -62,21 +67,22 @@ class DecoderReference:
         else:
             mlp_input = normed("post_attention_layernorm", x if spec.parallel else total, spec.input_norms)
         if mixture := spec.experts_in(layer):
-            y = experts(mixture, weights.scope("mlp"), mlp_input, arithmetic)
+            y, routing = experts(mixture, weights.scope("mlp"), mlp_input, arithmetic, layer)
+            stack.record_routing(layer, routing)
         else:
             y = mlp(spec.mlp, weights.scope("mlp"), mlp_input, arithmetic)
         stack.recorded(layer, "mlp", y)
         return arithmetic.round(total + spec.residual_scale * normed("mlp_output_norm", y, spec.output_norms))
 
-    def _embed(self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic) -> Array:
+    def _embed(self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic) -> Array:
         spec = self.spec
         table = weights.take("embed_tokens.weight", (spec.vocab_size, spec.hidden_size))
         x = look_up(
-            table, [token for passage in passages for token in passage.tokens], "token id", arithmetic
+            table, [token for sequence in sequences for token in sequence.tokens], "token id", arithmetic
         )
         x = x * spec.embedding_scale
         if spec.learned_positions:
-            positions = [passage.start + i for passage in passages for i in range(len(passage.tokens))]
+            positions = [sequence.start + i for sequence in sequences for i in range(len(sequence.tokens))]
             table = weights.take("embed_positions.weight", (spec.learned_positions, spec.hidden_size))
             x += look_up(table, positions, "position", arithmetic)
         x = arithmetic.round(x)
@@ -97,14 +103,19 @@ class AttentionReference:
         return _epsilons(self.spec)
 
     def run(
-        self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
+        self,
+        weights: Weights,
+        sequences: Sequence[ReferenceInput],
+        arithmetic: Arithmetic,
+        *,
+        inside: bool = True,
     ) -> list[Expected]:
         results = attention(
-            self.spec, weights, [arithmetic.round(p.tokens) for p in passages], passages, arithmetic
+            self.spec, weights, [arithmetic.round(p.tokens) for p in sequences], sequences, arithmetic
         )
         return [
-            Expected(steps["output"], passage.start, {(0, step): values for step, values in steps.items()})
-            for steps, passage in zip(results, passages, strict=True)
+            Expected(steps["output"], sequence.start, {(0, step): values for step, values in steps.items()})
+            for steps, sequence in zip(results, sequences, strict=True)
         ]
 
 
@@ -117,9 +128,14 @@ class FunctionReference:
     cached_layers = norm_epsilons = ()
 
     def run(
-        self, weights: Weights, passages: Sequence[Passage], arithmetic: Arithmetic, *, inside: bool = True
+        self,
+        weights: Weights,
+        sequences: Sequence[ReferenceInput],
+        arithmetic: Arithmetic,
+        *,
+        inside: bool = True,
     ) -> list[Expected]:
-        calls = [[p.tokens.copy()] + ([] if p.context is None else [p.context.copy()]) for p in passages]
+        calls = [[p.tokens.copy()] + ([] if p.context is None else [p.context.copy()]) for p in sequences]
         return [Expected(np.asarray(self.function(*arguments), np.float64)) for arguments in calls]
 
 

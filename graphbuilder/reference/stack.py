@@ -1,6 +1,6 @@
 """What the references of decoders and encoders share.
 
-All passages' tokens stacked, and a record of each step.
+All sequences' tokens stacked, and a record of each step.
 """
 
 from collections.abc import Sequence
@@ -11,18 +11,19 @@ from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import unstack
-from graphbuilder.reference.interface import Arithmetic, Array, Expected, Passage
+from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput, Routing
 
 
 class Stack:
-    def __init__(self, passages: Sequence[Passage], arithmetic: Arithmetic, inside: bool) -> None:
-        self._passages, self._arithmetic, self._records = passages, arithmetic, inside
-        self.lengths = [len(passage.tokens) for passage in passages]
-        self.tokens = [token for passage in passages for token in passage.tokens]
-        self._insides: list[dict[tuple[int | None, str], Array]] = [{} for _ in passages]
+    def __init__(self, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic, inside: bool) -> None:
+        self._sequences, self._arithmetic, self._records = sequences, arithmetic, inside
+        self.lengths = [len(sequence.tokens) for sequence in sequences]
+        self.tokens = [token for sequence in sequences for token in sequence.tokens]
+        self._insides: list[dict[tuple[int | None, str], Array]] = [{} for _ in sequences]
+        self._routings: list[dict[int, Routing]] = [{} for _ in sequences]
 
     def attend(self, spec: AttentionSpec, weights: Weights, x: Array, layer: int) -> Array:
-        results = attention(spec, weights, unstack(x, self.lengths), self._passages, self._arithmetic, layer)
+        results = attention(spec, weights, unstack(x, self.lengths), self._sequences, self._arithmetic, layer)
         for inside, steps in zip(self._insides, results, strict=True) if self._records else ():
             inside |= {(layer, step): values for step, values in steps.items()}
         return np.concatenate([steps["output"] for steps in results])
@@ -34,6 +35,11 @@ class Stack:
             inside[layer, step] = part
         return x
 
+    def record_routing(self, layer: int, routing: Routing) -> None:
+        parts = map(Routing, unstack(routing.merits, self.lengths), unstack(routing.chosen, self.lengths))
+        for routings, part in zip(self._routings, parts, strict=True):
+            routings[layer] = part
+
     def expected(self, outputs: Array) -> list[Expected]:
-        starts = (passage.start for passage in self._passages)
-        return list(map(Expected, unstack(outputs, self.lengths), starts, self._insides))
+        starts = (sequence.start for sequence in self._sequences)
+        return list(map(Expected, unstack(outputs, self.lengths), starts, self._insides, self._routings))

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphbuilder.core.errors import InputError, NumericError
-from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, ring_count, tokens_per_rank
-from graphbuilder.core.signature import Role
+from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, Mesh, ring_count, tokens_per_rank
+from graphbuilder.core.signature import REWIND_TOKENS, CacheEntry, Role
 from graphbuilder.runtime.caches import Caches
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.execution.buffers import Buffer
@@ -46,10 +46,8 @@ class Batch:
         self.windows = Windows.of(engine.manifest, rows)
         # Each rank's windowed buffers from before the current feed, once that has replaced them.
         self._before_eviction: list[dict[str, Buffer]] = []
-        own = [cache for rank in engine.manifest.ranks for cache in rank.caches if cache.kind == "self"]
-        all_windowed = self.windows.size and all(cache.window for cache in own)
-        chunk = min(max(self.windows.size, _LEAST_WINDOWED_CHUNK), CHUNK) if all_windowed else CHUNK
-        self._context_length, self._chunk = context_length, chunk * self._mesh.size(*SEQUENCE_AXES)
+        entries = [cache for rank in engine.manifest.ranks for cache in rank.caches]
+        self._context_length, self._chunk = context_length, _chunk_tokens(entries, self._mesh)
         # The shapes for which `last_step` can run again.
         self._reusable_for: object = None
         self._unused_slots_are_finite = True
@@ -123,8 +121,10 @@ class Batch:
             return
         self.reserve(max(map(add, self.lengths, counts)) - longest, longest)
         while start < longest:
-            # A short row's padding must not run past the rotary table.
-            room = self._signature.max_length + PADDING_SLACK - max(self.lengths)
+            # A short row's padding, and a rank's under --patch, must not run past a table of positions.
+            room = max(
+                self._signature.max_length + PADDING_SLACK - max(self.lengths) - self._mesh.patch + 1, 1
+            )
             width = min(longest - start, room, self._chunk)
             filled = [min(max(count - start, 0), width) for count in counts]
             if self._takes_all_rows(width):
@@ -256,12 +256,30 @@ class Batch:
     def _with_room_to_spare(self, needed: int, expected: int = 0) -> int:
         """On the CPU some kernels read the spare slots too. On a GPU, few sizes mean few captured graphs."""
         if self.engine.programs[0].device == HOST:
-            return needed + max(_SPARE_SLOTS + needed // 16, expected)
+            return needed + max(_spare_slots(needed), expected)
         return 1 << (needed + max(_SPARE_SLOTS, expected) - 1).bit_length()
 
     def _ring_slots(self, length: int) -> int:
         """The most of so many tokens that any one rank holds."""
         return max(ring_count(length, member, self._mesh.ring) for member in {0, self._mesh.ring - 1})
+
+
+def most_window_slots(caches: Sequence[CacheEntry], mesh: Mesh) -> int:
+    """The most slots that a row of a windowed cache takes on a CPU, over all ranks of a ring."""
+    window = max((cache.window or 0 for cache in caches), default=0)
+    needed = -(-(window + REWIND_TOKENS + 2 * mesh.ring + _chunk_tokens(caches, mesh)) // mesh.ring)
+    return mesh.ring * (needed + _spare_slots(needed))
+
+
+def _chunk_tokens(caches: Sequence[CacheEntry], mesh: Mesh) -> int:
+    """The most tokens that a row brings to one step."""
+    windows = [cache.window or 0 for cache in caches if cache.kind == "self"]
+    per_rank = min(max(*windows, _LEAST_WINDOWED_CHUNK), CHUNK) if windows and all(windows) else CHUNK
+    return per_rank * mesh.size(*SEQUENCE_AXES)
+
+
+def _spare_slots(needed: int) -> int:
+    return _SPARE_SLOTS + needed // 16
 
 
 def _growing_inputs(lengths: Sequence[int], counts: Sequence[int], width: int) -> Inputs:

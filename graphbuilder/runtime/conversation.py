@@ -8,7 +8,7 @@ from graphbuilder.runtime.answer import Answer, Completion, Generation
 from graphbuilder.runtime.engine import Engine
 from graphbuilder.runtime.generation import generate
 from graphbuilder.runtime.prompts import encode_prompt
-from graphbuilder.runtime.text.tokenizer import Tokenizer, tidied_prompt
+from graphbuilder.runtime.text.tokenizer import Tokenizer, checked_prompt
 from graphbuilder.runtime.token_rows import TokenRows
 
 
@@ -38,7 +38,7 @@ class Chat:
         if not isinstance(text, str):
             raise InputError(f"a turn is text, not {type(text).__name__}; other messages go into `messages`")
         options, state = self._options | options, self._state
-        turn = {"role": "user", "content": tidied_prompt(text)}
+        turn = {"role": "user", "content": checked_prompt(text)}
         prompt = encode_prompt(self._tokenizer, [*self.messages, turn], True, options)
         answer = self._writing = Answer(
             state.engine.manifest, prompt.tokens, options, prompt.decoder(self._tokenizer)

@@ -10,9 +10,9 @@ from typing import Any, Self, Unpack, overload
 from numpy.typing import ArrayLike
 
 from graphbuilder.core.errors import InputError, OptionError
-from graphbuilder.core.source import read_text_files
 from graphbuilder.core.weights import Floats
 from graphbuilder.folder.access import unchanged
+from graphbuilder.folder.reading import read_side_files
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.runtime.answer import Answer, Completion, Generation
 from graphbuilder.runtime.conversation import Chat
@@ -62,10 +62,8 @@ def load(
                 kernels=kernels,
                 check_finite=check_finite,
             )
-            text_files = {
-                name: content for name, content in read_text_files(folder).items() if name in manifest.files
-            }
-        model = Model(engine, text_files)
+            side_files = read_side_files(folder, manifest)
+        model = Model(engine, side_files)
     except BaseException:
         world.close()
         raise
@@ -78,8 +76,8 @@ def load(
 class Model:
     """Use it from one thread at a time. Under MPI, every rank makes the same calls and gets the results."""
 
-    def __init__(self, engine: Engine, text_files: Mapping[str, bytes]) -> None:
-        self._engine, self._text_files = engine, text_files
+    def __init__(self, engine: Engine, side_files: Mapping[str, bytes]) -> None:
+        self._engine, self._side_files = engine, side_files
 
     def __enter__(self) -> Self:
         return self
@@ -132,7 +130,7 @@ class Model:
         """It has `encode(text)` and `decode(ids)`."""
         if not self.is_encoder:
             self._require_language_model()
-        return tokenizer_from(self._text_files)
+        return tokenizer_from(self._side_files)
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -217,4 +215,4 @@ class Model:
 
     @cached_property
     def _retriever(self) -> Retriever:
-        return Retriever(self._engine, self._text_files)
+        return Retriever(self._engine, self._side_files)

@@ -7,7 +7,7 @@ from typing import Any
 from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.runtime.answer import Generation
 from graphbuilder.runtime.text.chat import Messages
-from graphbuilder.runtime.text.tokenizer import Decoder, Tokenizer, tidied_prompt
+from graphbuilder.runtime.text.tokenizer import Decoder, Tokenizer, checked_prompt
 
 TEMPLATE_OPTIONS = ("system", "tools", "enable_thinking", "template_options")
 
@@ -42,7 +42,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str | Messages, chat: bool, opti
             f"{min(given, default='a list of messages')} needs the chat template, which is switched off"
         )
     messages = (
-        [{"role": "user", "content": tidied_prompt(prompt)}] if isinstance(prompt, str) else list(prompt)
+        [{"role": "user", "content": checked_prompt(prompt)}] if isinstance(prompt, str) else list(prompt)
     )
     if "system" in given:
         if messages[0].get("role") == "system":

@@ -103,7 +103,7 @@ def measure(
         "time_to_first_token_s": first,
         "prefill_tokens_per_s": work.batch * prompt / first,
         "decode_tokens_per_s": step and work.batch / step,
-        "peak_memory_bytes": peak,
+        "peak_memory_bytes": peak or None,
         "decode_bytes_per_s": step and streamed / step,
         "memory_bytes_per_s": bandwidth,
         "bandwidth_share": step and bandwidth and streamed / step / bandwidth,
@@ -142,8 +142,11 @@ def _timed_steps(engine: Engine, work: Workload) -> Iterator[float]:
 
 
 def _peak_memory() -> int:
-    import resource
-
+    """This process's peak resident bytes, or 0 on Windows, which has no `resource` module."""
+    try:
+        import resource
+    except ImportError:
+        return 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -11,10 +11,10 @@ from graphbuilder.tools.commands import app
 from graphbuilder.tools.launcher import FAULT, REFUSAL
 
 
-def _exit_status() -> int:
+def _exit_status(arguments: list[str]) -> int:
     status = 0
     try:
-        app(prog_name="graphbuilder")
+        app(arguments, prog_name="graphbuilder")
     except launcher.Finished as finished:
         status = finished.status
     except SystemExit as stop:
@@ -30,16 +30,10 @@ def _exit_status() -> int:
     return status
 
 
-def main() -> None:
-    # Imports make many objects that never die. Searching them for cycles is a tenth of a short command.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
+def run_command(arguments: list[str]) -> int:
+    """Runs a command, prints any error, and returns the exit status."""
     try:
-        sys.exit(_exit_status())
+        return _exit_status(arguments)
     except Exception as error:
         if os.environ.get("GRAPHBUILDER_DEBUG"):
             raise
@@ -48,4 +42,15 @@ def main() -> None:
             "Set GRAPHBUILDER_DEBUG=1 to see where this came from."
         )
         mpi_job.report_failure(str(error) if isinstance(error, Error) else unexpected)
-        sys.exit(REFUSAL)
+        return REFUSAL
+
+
+def main() -> None:
+    # Imports make many objects that never die. Searching them for cycles is a tenth of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    sys.exit(run_command(sys.argv[1:]))

@@ -10,7 +10,7 @@ from typer import Option
 
 import graphbuilder as gb
 from graphbuilder.core.errors import OptionError
-from graphbuilder.tools import flags, launcher
+from graphbuilder.tools import build_commands, flags, launcher
 
 app = typer.Typer(
     add_completion=False,
@@ -35,107 +35,8 @@ def _options(
     """Exports language models to ONNX, and shards, runs and verifies them."""
 
 
-@app.command()
-def build(
-    source: flags.Source,
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
-    runtime: flags.Runtime = None,
-    target: flags.Target = None,
-    dtype: flags.DType = None,
-    quantize: flags.Quantize = None,
-    cache: flags.Cache = None,
-    cache_dtype: flags.CacheDType = None,
-    calibrate: flags.Calibrate = False,
-    calibration_text: flags.CalibrationText = None,
-    max_length: flags.MaxLength = None,
-    tp: flags.TensorRanks = 1,
-    pp: flags.Stages = "1",
-    ulysses: flags.UlyssesRanks = 1,
-    ring: flags.RingRanks = 1,
-    patch: flags.PatchRanks = 1,
-    weights: Annotated[
-        str | None, Option(metavar="FILE|CHECKPOINT", help="The weights of a lone attention layer.")
-    ] = None,
-    prefix: Annotated[str | None, Option(metavar="NAME", help="That layer's name within --weights.")] = None,
-    revision: flags.Revision = None,
-    subfolder: flags.Subfolder = None,
-    adapter: flags.Adapter = None,
-    force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
-) -> None:
-    """Compile a model or an attention layer into a build folder."""
-    from graphbuilder.tools.display import show_build
-
-    folder = gb.build(
-        source,
-        output,
-        runtime=runtime,
-        target=target,
-        dtype=dtype,
-        quantize=quantize,
-        cache=cache,
-        cache_dtype=cache_dtype,
-        calibrate=calibrate,
-        calibration_text=calibration_text,
-        max_length=max_length,
-        tp=tp,
-        pp=pp,
-        ulysses=ulysses,
-        ring=ring,
-        patch=patch,
-        weights=weights,
-        prefix=prefix,
-        revision=revision,
-        subfolder=subfolder,
-        adapter=adapter,
-        force=force,
-    )
-    show_build(folder)
-
-
-@app.command()
-def plan(
-    context: typer.Context,
-    source: flags.Source,
-    runtime: flags.Runtime = None,
-    target: flags.Target = None,
-    dtype: flags.DType = None,
-    quantize: flags.Quantize = None,
-    cache: flags.Cache = None,
-    cache_dtype: flags.CacheDType = None,
-    calibrate: flags.Calibrate = False,
-    calibration_text: flags.CalibrationText = None,
-    max_length: flags.MaxLength = None,
-    tp: flags.TensorRanks = 1,
-    pp: flags.Stages = "1",
-    ulysses: flags.UlyssesRanks = 1,
-    ring: flags.RingRanks = 1,
-    patch: flags.PatchRanks = 1,
-    revision: flags.Revision = None,
-    subfolder: flags.Subfolder = None,
-    adapter: flags.Adapter = None,
-    batch: Annotated[int, Option(min=1, help="Sequences in the cache at once.")] = 1,
-    tokens: Annotated[
-        int | None, Option("--context", min=1, help="Tokens in each. Default: the longest.")
-    ] = None,
-    devices: Annotated[int | None, Option(min=1, help="List the meshes of so many ranks that fit.")] = None,
-    device_memory: Annotated[
-        float | None, Option(min=0, metavar="GB", help="The memory of each device.")
-    ] = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Show each rank's weights, cache and traffic from the config alone, or find the meshes that fit."""
-    from graphbuilder.tools import display, planning
-
-    if (devices is None) != (device_memory is None):
-        raise OptionError("--devices and --device-memory go together")
-    own = ("source", "batch", "tokens", "devices", "device_memory", "as_json")
-    planned = planning.Plan(source, {k: v for k, v in context.params.items() if k not in own}, batch, tokens)
-    facts = (
-        planned.meshes(devices, device_memory * 1e9)
-        if devices and device_memory is not None
-        else planned.ranks()
-    )
-    print(json.dumps(facts, indent=2)) if as_json else display.show_plan(facts)
+app.command()(build_commands.build)
+app.command()(build_commands.plan)
 
 
 @app.command()
@@ -228,12 +129,12 @@ def chat(
     kernels: flags.Kernels = flags.KernelChoice.AUTO,
 ) -> None:
     """Talk with a model in the terminal."""
-    from graphbuilder.tools.talking import talk
+    from graphbuilder.tools.chat import chat_loop
 
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
     with gb.load(folder, device=device, threads=threads, kernels=kernels.value) as model:
-        talk(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
+        chat_loop(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
 
 
 @app.command()

@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from graphbuilder.core.printable import printable
 from graphbuilder.folder.reading import read_manifest
 from graphbuilder.tools import tables
 from graphbuilder.tools.next_steps import next_steps
 from graphbuilder.tools.tables import Table, size
-from graphbuilder.tools.terminal import printable
 
 # Not at run time, since `build` prints too and needs no onnxruntime.
 if TYPE_CHECKING:
@@ -52,11 +52,7 @@ def show_build(folder: Path) -> None:
 
 def show_report(report: "Report") -> None:
     show_table(tables.checks_table(report))
-    lines = [
-        f"Covered: {line}" if index == 0 else f"         {line}" for index, line in enumerate(report.coverage)
-    ]
-    lines += [f"First divergence: {report.divergence}"] if report.divergence else []
-    print(printable("\n".join([*lines, report.headline])))
+    print(printable("\n".join([*report.remarks, report.headline])))
 
 
 def show_inspection(facts: dict[str, Any]) -> None:
@@ -98,7 +94,8 @@ def show_benchmark(figures: dict[str, Any]) -> None:
                 f"{figures['bandwidth_share']:.0%}: {streamed}/s of a measured {possible}/s",
             ),
         ]
-    rows.append(("peak host memory", size(figures["peak_memory_bytes"])))
+    if figures["peak_memory_bytes"]:
+        rows.append(("peak host memory", size(figures["peak_memory_bytes"])))
     title = "{batch} x {prompt_tokens} tokens on {device}, {ranks} rank(s), {kernels} kernels".format(
         **figures
     )

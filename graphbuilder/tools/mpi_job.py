@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from graphbuilder.core.errors import OptionError
-from graphbuilder.tools.terminal import printable
+from graphbuilder.core.printable import printable
 
 # A folder of pipes, one a rank. Each rank holds its own open, so the launcher sees which dies first.
 LIFELINES = "GRAPHBUILDER_LIFELINES"

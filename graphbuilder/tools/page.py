@@ -20,6 +20,7 @@ from graphbuilder.verification.report import Report
 from graphbuilder.verification.verifier import locate_graph
 
 _MOST_RANKS = 8
+_FIRST_LAYER = "layers.0."
 _ATTENTION = {"If", "Scan", "Attention", "GroupQueryAttention", "MultiHeadAttention", "Softmax"}
 _MATRICES = {"FusedMatMul", "MatMul", "MatMulNBits"}
 _NAMES = {
@@ -30,7 +31,7 @@ _NAMES = {
     "RingStart": "pass K and V",
 }
 # The powers of ten that the plot can show. Anything worse is drawn at the top.
-_FLOOR, _CEILING = -9, 1
+_FLOOR, _CEILING = -9, 6
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def write_page(page: Path, path: Path, report: Report | None) -> None:
         headline=facts and tables.headline(facts),
         report=report,
         plot=_plot(report) if report is not None and report.steps else None,
-        kl_plot=_kl_plot(report) if report is not None and report.quality else None,
+        kl_plot=_kl_plot(report) if report is not None else None,
         diagram=_diagram(locate_graph(path), facts) if facts and "options" in facts else None,
         tables=[
             *([] if report is None else [tables.checks_table(report)]),
@@ -69,22 +70,24 @@ def write_page(page: Path, path: Path, report: Report | None) -> None:
 
 
 def _diagram(folder: Path, facts: Facts) -> dict[str, Any] | None:
-    """The first layer, on the ranks that hold it."""
+    """The first layer on the ranks that hold it, or all of a model whose layers have no numbers."""
     holders = [rank for rank in facts["ranks"] if rank.get("layers", [0])[:1] == [0]]
+    has_layers = any(
+        entry["layer"].startswith(_FIRST_LAYER) for rank in holders for entry in rank["lowerings"]
+    )
     columns = [
         {
             "rank": rank["rank"],
             "heads": f"heads {tables.spans(rank['query_heads'])}, KV {tables.spans(rank['kv_heads'])}"
             if "kv_heads" in rank
             else "",
-            "stages": _stages(
-                folder / rank["file"], "layers.0." if "layers" in rank else "", rank["lowerings"]
-            ),
+            "stages": _stages(folder / rank["file"], _FIRST_LAYER if has_layers else "", rank["lowerings"]),
         }
         for rank in holders[:_MOST_RANKS]
     ]
     places = {column["rank"]: index for index, column in enumerate(columns)}
     return {
+        "title": "One layer" if has_layers or facts["model"] == "attention" else "The whole model",
         "columns": columns,
         "places": places,
         "ranks": len(holders),
@@ -114,25 +117,31 @@ def _stages(path: Path, prefix: str, lowerings: list[dict[str, Any]]) -> list[St
 
 
 def _plot(report: Report) -> dict[str, Any]:
-    """Each step's worst error over the ranks, by layer."""
+    """Each step's worst error over the ranks, by layer, as a share of that layer's own tolerance."""
     worst: dict[str, dict[int, float]] = defaultdict(dict)
     for step in report.steps:
         if step.layer is not None:
-            worst[step.step][step.layer] = max(step.error, worst[step.step].get(step.layer, 0))
-    return _log_plot("Relative error by layer", "layer", worst, report["layers"].tolerance)
+            worst[step.step][step.layer] = max(
+                step.error / step.tolerance, worst[step.step].get(step.layer, 0)
+            )
+    return _log_plot("Error by layer, as a share of its tolerance", "layer", worst, 1)
 
 
-def _kl_plot(report: Report) -> dict[str, Any]:
+def _kl_plot(report: Report) -> dict[str, Any] | None:
+    """The KL divergence by position. Its limit is on the mean, which points may pass, so it is not drawn."""
     names = {"source": "from the source", "against": "from the other"}
-    series = {names[key]: dict(figures["kl_by_position"]) for key, figures in report.quality.items()}
-    limit = next(check.tolerance for check in report.checks if check.name in ("text", "against"))
-    return _log_plot("KL divergence by position", "position in the window", series, limit)
+    series = {
+        names[key]: dict(figures["kl_by_position"])
+        for key, figures in report.quality.items()
+        if "kl_by_position" in figures
+    }
+    return _log_plot("KL divergence by position", "position in the window", series, None) if series else None
 
 
 def _log_plot(
     title: str, x_label: str, series: dict[str, dict[int, float]], limit: float | None
 ) -> dict[str, Any]:
-    """With both axes from 0 to 1."""
+    """A plot's points and ticks, with both axes from 0 to 1."""
 
     def power(value: float) -> float:
         return _CEILING if math.isnan(value) else math.log10(min(max(value, 10.0**_FLOOR), 10.0**_CEILING))

@@ -9,9 +9,10 @@ from typing import Any
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import MAX_RANKS, Options
 from graphbuilder.core.sharding import AXES, deal_heads
-from graphbuilder.core.signature import REWIND_TOKENS
-from graphbuilder.export.foresight import Foresight, Sample
+from graphbuilder.export.estimate import Estimator, SampledGraph
+from graphbuilder.export.requirements import options_for
 from graphbuilder.models import outline_source
+from graphbuilder.runtime.batch import most_window_slots
 from graphbuilder.tools.inspection import Facts, is_weight, traffic
 
 # The share of a device that is left for activations, spare cache slots and the runtime itself.
@@ -25,21 +26,24 @@ _REASONS = {
 
 
 class Plan:
-    """`flags` are those of `build`."""
+    """The estimate for one source. `flags` are those of `build`."""
 
     def __init__(self, source: str, flags: Mapping[str, Any], batch: int, context: int | None) -> None:
         self._source, self._flags, self._batch = source, flags, batch
-        self._options = Options.of_flags(
-            **{name: flags[name] for name in flags if name in Options.model_fields}
+        named = {name: flags[name] for name in flags if name in Options.model_fields}
+        options = Options.of_flags(
+            **named | {"calibrate": flags["calibrate"] or bool(flags["calibration_text"])}
         )
-        where = {name: flags[name] for name in ("max_length", "revision", "subfolder")}
-        model = outline_source(source, **where)
+        model = outline_source(
+            source, **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")}
+        )
+        self._options = options_for(model, options, dtype_was_given=flags["dtype"] is not None)
         self._signature, self._context = model.signature, context or model.signature.max_length
         if self._context > model.signature.max_length:
             raise OptionError(
                 f"--context {context} is past the model's {model.signature.max_length}; see --max-length"
             )
-        self._foresight = Foresight(model)
+        self._estimator = Estimator(model)
         self._head = {
             "model": model.name,
             "batch": batch,
@@ -52,9 +56,11 @@ class Plan:
         return self._head | {"ranks": ranks, "command": self._command({})}
 
     def meshes(self, devices: int, memory: float) -> Facts:
-        """Those of all the devices that fit. The best has the most tp, and then the fewest stages."""
+        """The meshes of so many devices that fit. The best has the most tp, and then the fewest stages."""
         if self._options.ranks > 1 or devices > MAX_RANKS:
             raise OptionError(f"--devices chooses the mesh itself, of up to {MAX_RANKS} ranks")
+        # What one rank cannot be built for is refused here, and not taken for a mesh that does not fit.
+        self._estimator.sample(self._options, 0)
         fitting, least = [], None
         for mesh in _factorings(devices):
             with suppress(OptionError):
@@ -68,7 +74,7 @@ class Plan:
         return self._head | {"meshes": fitting, "least_bytes": least}
 
     def _rank(self, rank: int) -> Facts:
-        mesh, sample = self._options.mesh(rank), self._foresight.sample(self._options, rank)
+        mesh, sample = self._options.mesh(rank), self._estimator.sample(self._options, rank)
         caches = [cache for cache in sample.caches if cache.kind == "self"]
         return {
             "rank": rank,
@@ -76,7 +82,7 @@ class Plan:
             "weight_bytes": _weight_bytes(sample),
             "cache_bytes_per_token": sum(c.bytes_per_token * sample.counts[c.index] for c in caches)
             // mesh.ring,
-            "cache_bytes": self._cache_bytes(sample) // mesh.ring,
+            "cache_bytes": self._cache_bytes(sample, self._options) // mesh.ring,
             **traffic(sample.graph, self._options.mesh(sample.rank), self._signature.causal, sample.times),
         }
 
@@ -85,7 +91,7 @@ class Plan:
 
         In each stage, that is the first rank or one with the most heads. A ring only divides the cache.
         """
-        whole, layer = options.replace(ring=1), self._foresight.layers[0]
+        whole, layer = options.replace(ring=1), self._estimator.layers[0]
         dealt = deal_heads(layer.heads, layer.kv_heads, options.tp * options.ulysses)
         tp_index, ulysses_index = divmod(
             dealt.index(max(dealt, key=lambda heads: len(heads.query))), options.ulysses
@@ -95,16 +101,18 @@ class Plan:
             for first in {0, ulysses_index * options.tp + tp_index}
             for rank in whole.mesh(first).group("pp")
         ]
-        samples = [self._foresight.sample(whole, rank) for rank in ranks]
-        return max(((_weight_bytes(s), self._cache_bytes(s) // options.ring) for s in samples), key=sum)
+        samples = [self._estimator.sample(whole, rank) for rank in ranks]
+        return max(
+            ((_weight_bytes(s), self._cache_bytes(s, options) // options.ring) for s in samples), key=sum
+        )
 
-    def _cache_bytes(self, sample: Sample) -> int:
-        def tokens(window: int | None) -> int:
-            return self._batch * (min(self._context, window + REWIND_TOKENS) if window else self._context)
-
+    def _cache_bytes(self, sample: SampledGraph, options: Options) -> int:
+        """The bytes of a rank's caches, or of a whole ring's."""
         caches = [cache for cache in sample.caches if cache.kind == "self"]
-        return sum(
-            tokens(cache.window) * cache.bytes_per_token * sample.counts[cache.index] for cache in caches
+        windowed = min(self._context, most_window_slots(caches, options.mesh()))
+        return self._batch * sum(
+            (windowed if cache.window else self._context) * cache.bytes_per_token * sample.counts[cache.index]
+            for cache in caches
         )
 
     def _command(self, mesh: Mapping[str, int]) -> str:
@@ -115,12 +123,12 @@ class Plan:
         return shlex.join(words)
 
 
-def _weight_bytes(sample: Sample) -> int:
+def _weight_bytes(sample: SampledGraph) -> int:
     return sum(size * sample.times(name) for name, size in sample.sizes.items() if is_weight(name))
 
 
 def _factorings(devices: int) -> Iterator[dict[str, int]]:
-    """Best first."""
+    """Every mesh of so many devices, best first."""
     divisors = [size for size in range(1, devices + 1) if devices % size == 0]
     for tp, pp, ulysses in product(divisors[::-1], divisors, divisors[::-1]):
         if devices % (tp * pp * ulysses) == 0:

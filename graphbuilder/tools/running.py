@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.printable import printable
 from graphbuilder.runtime.answer import Generation
 from graphbuilder.runtime.inputs import array_of
 from graphbuilder.runtime.model import Model
 from graphbuilder.tools.files import check_output, write_whole
-from graphbuilder.tools.terminal import print_generated, printable
+from graphbuilder.tools.terminal import print_generated
 
 Arrays = dict[str, NDArray[Any]]
 _DECODER_KEYS = ("input_ids", "lengths")

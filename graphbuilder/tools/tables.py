@@ -45,11 +45,9 @@ def headline(facts: dict[str, Any]) -> str:
 
 
 def checks_table(report: "Report") -> Table:
-    def number(value: float | None) -> str:
-        return "" if value is None else f"{value:.2g}"
-
-    rows = [(c.name, c.status, number(c.error), number(c.tolerance), c.detail) for c in report.checks]
-    return Table("Checks", ("check", "result", "error", "tolerance", ""), rows)
+    return Table(
+        "Checks", ("check", "result", "error", "tolerance", ""), [check.cells for check in report.checks]
+    )
 
 
 def ranks_table(facts: dict[str, Any]) -> Table:

@@ -24,12 +24,14 @@ class ModelScope:
     # The number of the layer that is being traced, and all that this rank holds. `layers.pipeline` sets them.
     layer: int = 0
     layers: range | None = None
-    # If set, these layers are traced in place of the stage's own, to foresee its sizes.
+    # If set, these layers are traced in place of the stage's own, to estimate its sizes.
     sampled_layers: Sequence[int] | None = None
     # Those of the first attention layer.
     heads: Heads | None = None
     caches: list[CacheEntry] = field(default_factory=list)
     lowerings: list[Lowering] = field(default_factory=list)
+    # What `build` should warn of.
+    notes: list[str] = field(default_factory=list)
     # The build's own, for every self-attention layer, and whether any layer has taken them.
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None

@@ -1,10 +1,9 @@
-"""Anyone's decoder or encoder as a subject, if it has the ecosystem's input names."""
+"""Anyone's decoder or encoder under test, if it has the ecosystem's input names."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,16 @@ from graphbuilder.core.weights import Weights
 from graphbuilder.kernels.library import choose_library
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token
+from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of
 from graphbuilder.runtime.execution.sessions import Settings, open_session
 from graphbuilder.verification import rewrites
+from graphbuilder.verification.control_flow import PathCoverage, count_control_flow
 from graphbuilder.verification.foreign_files import genai_model, side_folder, stated_stop_tokens
 from graphbuilder.verification.matching import match_by_content, stored_matrices
 from graphbuilder.verification.samples import LayerInputs
-from graphbuilder.verification.stored import Holding
-from graphbuilder.verification.subject import CannotRunError, Mode, Piece, Run, Traits
+from graphbuilder.verification.stored import WeightShard
+from graphbuilder.verification.under_test import Activation, CannotRunError, Mode, Run, Traits
 from graphbuilder.verification.weight_errors import EMBEDDING
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)")
@@ -47,10 +48,12 @@ _WHOLE_BATCH_SCALES = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _SAFE_VOCABULARY = 100
 
 
-class ForeignSubject:
-    """A `source` fills in sizes that the graph leaves open."""
+class ForeignGraph:
+    """One graph in a plain session. A `source` or a `signature` fills in sizes that it leaves open."""
 
-    def __init__(self, path: Path, source: Definition | None, settings: Settings) -> None:
+    def __init__(
+        self, path: Path, source: Definition | None, settings: Settings, signature: Signature | None = None
+    ) -> None:
         self.path, self.model, self._settings, self._source = path, read_model(path), settings, source
         graph = self.model.graph
         constants = {tensor.name for tensor in graph.initializer}
@@ -69,14 +72,14 @@ class ForeignSubject:
                 f"{', '.join(strange or self.inputs)}. "
                 f"A decoder takes some of {', '.join(_KNOWN[:-1])} and past_key_values.N.key|value"
             )
-        self.output = _main_output(outputs, source)
+        self.output = _main_output(outputs, signature or (source.signature if source else None))
         if missing := [name for name in (self.output, *self.presents.values()) if name not in outputs]:
             raise InputError(f"cannot drive {path}: it has no output '{missing[0]}'")
 
         layers = source.reference.cached_layers if source and source.reference else ()
         self.cache_shapes = {name: self._cache_shape(name, layers) for name in self.pasts}
         logits_shape = (None, None, *shape_of(outputs[self.output]))
-        self.signature = self._signature(logits_shape[-1])
+        self.signature = signature or self._signature(logits_shape[-1])
         dtypes = {*map(dtype_of, self.inputs.values()), dtype_of(outputs[self.output])}
         dtypes |= {matrix.dtype for matrix in stored_matrices(self.model, path.parent) if matrix.dtype}
         self.traits = Traits(
@@ -90,26 +93,37 @@ class ForeignSubject:
             # onnxruntime's NumPy interface cannot feed bfloat16 to a GPU either.
             is_widened=BFLOAT16 in dtypes,
         )
+        self.paths, self.layer_inputs = PathCoverage(), LayerInputs(self.signature)
         self._sessions: dict[Mode, Any] = {}
 
-    def starts(self, mode: Mode) -> Sequence[Callable[[int], Run]]:
-        if mode in (Mode.EXACT, Mode.INSIDE):
+    def start(self, mode: Mode, rows: int = 1, *, pad_left: bool = False) -> Run:
+        counts_paths = (
+            mode == Mode.INSIDE and self._settings.device == HOST and count_control_flow(self.model)
+        )
+        if mode in (Mode.EXACT, Mode.INSIDE) and not counts_paths:
             mode = Mode.EXACT if self.traits.bits else Mode.AS_SHIPPED
         if mode not in self._sessions:
             self._sessions.clear()
             model = read_model(self.path)
-            if mode == Mode.EXACT:
+            if mode in (Mode.EXACT, Mode.INSIDE):
                 rewrites.keep_activations_exact(model)
             if self.traits.is_widened:
                 rewrites.widen(model)
+            if counts_paths:
+                self.paths.instrument(model, None)
             library = choose_library("native") if mode == Mode.NATIVE else None
             self._sessions[mode] = open_session(model, self.path, replace(self._settings, library=library))
-        return [partial(_ForeignRun, self, self._sessions[mode], left) for left in (False, True)]
+        flags = self.paths.output_names(None) if counts_paths else []
+        return _ForeignRun(self, self._sessions[mode], rows, pad_left, flags)
+
+    def unchecked_outputs(self) -> list[str]:
+        known = {self.output, *self.presents.values()}
+        return [value.name for value in self.model.graph.output if value.name not in known]
 
     def graph_files(self) -> Mapping[int | None, Path]:
         return {None: self.path}
 
-    def holdings(self, source: Weights) -> list[Holding]:
+    def shards(self, source: Weights) -> list[WeightShard]:
         return match_by_content(self.model, self.path.parent, source)
 
     def text_files(self) -> Mapping[str, bytes]:
@@ -123,7 +137,7 @@ class ForeignSubject:
         return FLOAT32 if dtype == BFLOAT16 else dtype
 
     def embed(self, ids: Array) -> Array:
-        """For a graph that takes inputs_embeds. Without a source, any fixed vector stands for each token."""
+        """The inputs_embeds of these tokens. Without a source, any fixed vector stands for each token."""
         if self._source and EMBEDDING in self._source.weights.entries:
             table = self._source.weights.entries[EMBEDDING]
             return np.array([[table.read(token, token + 1)[0] for token in row] for row in ids.tolist()])
@@ -164,7 +178,7 @@ class ForeignSubject:
         return sizes.most_common(1)[0][0] if sizes else None
 
     def _cache_shape(self, name: str, layers: Sequence[AttentionSpec]) -> tuple[int, int]:
-        """The heads and their size. onnxruntime-genai leaves the second to a file beside the graph."""
+        """A cache's heads and their size. onnxruntime-genai leaves the second to a file beside the graph."""
         shape, index = shape_of(self.inputs[name]), int(self.pasts[name][1])
         if layers and index >= len(layers):
             raise InputError(f"the source is not that of {self.path}: it has fewer layers")
@@ -184,32 +198,37 @@ class ForeignSubject:
         return sizes[0], sizes[1]
 
 
-def _main_output(outputs: Mapping[str, object], source: Definition | None) -> str:
+def _main_output(outputs: Mapping[str, object], known: Signature | None) -> str:
     """An encoder's hidden states, or else the logits."""
-    encoding = source.signature.encoding if source else None
-    embeds = not encoding.labels if encoding else source is None and "logits" not in outputs
+    encoding = known.encoding if known else None
+    embeds = not encoding.labels if encoding else known is None and "logits" not in outputs
     usual = _HIDDEN_STATES[0] if encoding else "logits"
     return next((name for name in _HIDDEN_STATES if name in outputs), usual) if embeds else "logits"
 
 
 class _ForeignRun:
-    """Graphs differ in the side on which they expect padding, so `left` chooses."""
+    """A batch in progress in a plain session. `flags` are the outputs that say which branches ran."""
 
-    def __init__(self, graph: ForeignSubject, session: Any, left: bool, rows: int) -> None:
-        self._graph, self._session, self._left = graph, session, left
+    def __init__(
+        self, graph: ForeignGraph, session: Any, rows: int, pad_left: bool, flags: list[str]
+    ) -> None:
+        self._graph, self._session, self._left, self._flags = graph, session, pad_left, flags
         self._mask, self._fed = np.zeros((rows, 0), np.int64), 0
         self._pasts: dict[str, Array] = {
             name: np.zeros((rows, heads, 0, size)) for name, (heads, size) in graph.cache_shapes.items()
         }
 
-    def feed(self, rows: Sequence[Array]) -> list[Array]:
+    def feed(self, rows: Sequence[Array], token_types: Sequence[Array] | None = None) -> list[Array]:
         graph, seq = self._graph, max(map(len, rows))
         if self._mask.size and not self._pasts:
             raise CannotRunError("the graph has no KV cache")
-        ids, real = np.zeros((len(rows), seq), np.int64), np.zeros((len(rows), seq), bool)
+        encoding, shape = graph.signature.encoding, (len(rows), seq)
+        ids = np.full(shape, (encoding.padding_token or 0) if encoding else 0, np.int64)
+        real, types = np.zeros(shape, bool), np.zeros(shape, np.int64)
+        token_types = token_types or [graph.layer_inputs.token_types(len(row)) for row in rows]
         for index, row in enumerate(rows):
             columns = slice(seq - len(row), seq) if self._left else slice(len(row))
-            ids[index, columns], real[index, columns] = row, True
+            ids[index, columns], types[index, columns], real[index, columns] = row, token_types[index], True
         if not real.all() and "attention_mask" not in graph.inputs:
             raise CannotRunError("the graph takes no attention_mask")
         mask = np.concatenate([self._mask, real], axis=1)
@@ -218,9 +237,7 @@ class _ForeignRun:
             "inputs_embeds": graph.embed(ids) if "inputs_embeds" in graph.inputs else ids,
             "attention_mask": mask,
             "position_ids": np.maximum(mask.cumsum(axis=1)[:, -seq:] - 1, 0),
-            "token_type_ids": LayerInputs(graph.signature).token_types(seq)[
-                np.maximum(real.cumsum(axis=1) - 1, 0)
-            ],
+            "token_type_ids": types,
             "use_cache_branch": np.array([self._mask.size > 0]),
             **{
                 name: np.full([1] * len(shape_of(graph.inputs[name])), seq)
@@ -230,29 +247,35 @@ class _ForeignRun:
             **self._pasts,
         }
         feeds = {name: known[name].astype(graph.dtype(name), copy=False) for name in graph.inputs}
+        names = [graph.output, *graph.presents.values(), *self._flags]
         try:
-            logits, *presents = self._session.run([graph.output, *graph.presents.values()], feeds)
+            outputs = dict(zip(names, self._session.run(names, feeds), strict=True))
         except Exception as error:  # onnxruntime's errors share no base class
             raise Error(f"onnxruntime failed: {summary(error)}") from None
-        self._mask, self._fed, self._pasts = mask, seq, dict(zip(graph.presents, presents, strict=True))
+        self._mask, self._fed, self._pasts = (
+            mask,
+            seq,
+            {past: outputs[new] for past, new in graph.presents.items()},
+        )
+        graph.paths.record(None, {name: outputs[name] for name in self._flags})
         # A pruned head gives only the last column, which in a padded row is no token's.
-        logits = logits.reshape(len(rows), -1, logits.shape[-1])
+        logits = outputs[graph.output].reshape(len(rows), -1, outputs[graph.output].shape[-1])
         if graph.signature.encoding:
             # A classifier's logits stand for every token.
             logits = np.broadcast_to(logits, (*ids.shape, logits.shape[-1]))
         return [row[keep[seq - len(row) :]] for row, keep in zip(logits, real, strict=True)]
 
-    def seed(self, length: int, past: Past) -> None:
+    def fill_cache(self, length: int, past: Past) -> None:
         self._mask = np.ones((1, length), np.int64)
         for name, match in self._graph.pasts.items():
             self._pasts[name] = past(int(match[1]))[match[2] == "value"][None].astype(
                 self._graph.dtype(name), copy=False
             )
 
-    def pieces(self) -> Iterator[Piece]:
+    def activations(self) -> Iterator[Activation]:
         positions = np.arange(self._mask.shape[1] - self._fed, self._mask.shape[1])
         for name, match in self._graph.pasts.items():
-            yield Piece(
+            yield Activation(
                 None,
                 int(match[1]),
                 f"{match[2]}s",

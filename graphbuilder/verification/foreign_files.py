@@ -16,7 +16,7 @@ _USUAL_GRAPHS = (
 
 
 def find_graph(folder: Path) -> Path | None:
-    """None if the folder holds no graph at all."""
+    """The folder's main graph, or None if it holds no graph at all."""
     stated = genai_model(folder).get("decoder", {}).get("filename")
     found = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
     for name in (stated, *_USUAL_GRAPHS):
@@ -28,7 +28,7 @@ def find_graph(folder: Path) -> Path | None:
 
 
 def side_folder(graph: Path) -> Path:
-    """Where its tokenizer and configs are."""
+    """The folder with a graph's tokenizer and configs."""
     return graph.absolute().parent.parent if graph.absolute().parent.name == "onnx" else graph.parent
 
 
@@ -38,7 +38,7 @@ def genai_model(folder: Path) -> dict[str, Any]:
 
 
 def stated_stop_tokens(folder: Path) -> dict[str, list[int]]:
-    """By the file that a runtime would take them from."""
+    """The stop tokens, by the file that a runtime would take them from."""
     documents = {
         "genai_config.json": genai_model(folder),
         "generation_config.json": _document(folder / "generation_config.json"),

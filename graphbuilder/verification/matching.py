@@ -9,7 +9,7 @@ import onnx
 
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.runtime.execution.protos import all_nodes, attributes
-from graphbuilder.verification.stored import Holding, Initializers, StoredMatrix
+from graphbuilder.verification.stored import Initializers, StoredMatrix, WeightShard
 
 _SAMPLED_ROWS = 8
 # Mean cosines between sampled rows. A weak match is damaged, and counts only for a weight with no other.
@@ -18,7 +18,7 @@ _PASSES_THROUGH = {"Reshape", "Cast", "Identity", "DequantizeLinear", "Transpose
 
 
 def stored_matrices(model: onnx.ModelProto, folder: Path) -> Iterator[StoredMatrix]:
-    """Each in both orientations, unless its op fixes one."""
+    """The graph's matrices, each in both orientations unless its op fixes one."""
     tensors, nodes = Initializers(model.graph, folder), list(all_nodes(model.graph.node))
     reshaped = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Reshape"}
     parameters: set[str] = set()
@@ -53,7 +53,7 @@ def stored_matrices(model: onnx.ModelProto, folder: Path) -> Iterator[StoredMatr
                 yield tensors.affine(name, scale, zero, axis=1, block_size=0, transposed=transposed)
 
 
-def match_by_content(model: onnx.ModelProto, folder: Path, source: Weights) -> list[Holding]:
+def match_by_content(model: onnx.ModelProto, folder: Path, source: Weights) -> list[WeightShard]:
     by_shape: dict[tuple[int, ...], dict[str, Floats]] = defaultdict(dict)
     for name, weight in source.entries.items():
         if len(weight.shape) == 2:
@@ -71,16 +71,16 @@ def match_by_content(model: onnx.ModelProto, folder: Path, source: Weights) -> l
                     )
                     candidates.append((score, name, matrix, range(first, first + height), width))
 
-    holdings: list[Holding] = []
+    shards: list[WeightShard] = []
     claimed: dict[str, list[range]] = defaultdict(list)
     users = _users(model.graph)
     for score, name, matrix, rows, width in sorted(candidates, key=lambda candidate: -candidate[0]):
         overlaps = any(rows.start < other.stop and other.start < rows.stop for other in claimed[matrix.name])
-        if not overlaps and score > (_STRONG if any(held.weight == name for held in holdings) else _WEAK):
+        if not overlaps and score > (_STRONG if any(shard.weight == name for shard in shards) else _WEAK):
             claimed[matrix.name].append(rows)
             looks_up = {op.startswith("Gather") for op in users(matrix.name)}
-            holdings.append(
-                Holding(
+            shards.append(
+                WeightShard(
                     name,
                     range(len(rows)),
                     range(width),
@@ -91,7 +91,7 @@ def match_by_content(model: onnx.ModelProto, folder: Path, source: Weights) -> l
                     False in looks_up,
                 )
             )
-    return holdings
+    return shards
 
 
 def _fingerprint(read: Callable[[int, int], Floats], first: int, height: int, width: int) -> Floats:

@@ -8,20 +8,31 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from graphbuilder.core.printable import printable
+
 # The largest error allowed, as a fraction of the largest expected value, where no reference can measure what
 # rounding does to the model.
 TOLERANCES = {"fp32": 2e-4, "fp16": 3e-2, "bf16": 2e-1}
+_ROWS_FOR_A_MEDIAN = 16
 
 
 @dataclass(frozen=True)
 class Check:
-    """A skipped check says why in `detail`."""
+    """One check's result. A skipped check says why in `detail`."""
 
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str = ""
     error: float | None = None
     tolerance: float | None = None
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """Its name, status, error, tolerance and detail, as text."""
+        error, tolerance = (
+            "" if number is None else f"{number:.2g}" for number in (self.error, self.tolerance)
+        )
+        return self.name, self.status, error, tolerance, self.detail
 
     @staticmethod
     def measured(name: str, error: float, tolerance: float, detail: str = "") -> "Check":
@@ -48,10 +59,12 @@ class StepError:
 
 @dataclass(frozen=True)
 class Report:
-    """`steps` has the error at every step inside the model, and `divergence` is where a fault begins.
+    """The result of `verify`.
 
-    `compared` says whether the outputs were held against a source, and is None if no source was known.
-    `coverage` says what the checks reached. `quality` has the figures on a text, by what they compare with.
+    `steps` has the error at every step inside the model, and `divergence` is where a fault begins. `compared`
+    says whether the outputs were held against a source, and is None if no source was known. `coverage` says
+    what the checks reached, and `unreached` what they did not. `quality` has the figures on a text, by what
+    they compare with. `notes` say what was merged into the source, left out of it, or ignored.
     """
 
     path: str
@@ -62,6 +75,8 @@ class Report:
     compared: bool | None = True
     coverage: tuple[str, ...] = ()
     quality: dict[str, dict[str, Any]] = field(default_factory=dict)
+    unreached: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> Literal["ok", "failed", "unverified"]:
@@ -71,7 +86,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """No check failed, and if a source was known, the graph was compared with it."""
+        """True if no check failed, and if a source was known, the graph was compared with it."""
         return self.verdict == "ok"
 
     @property
@@ -83,6 +98,23 @@ class Report:
         }
         caveat = "" if self.verdict == "failed" else caveats[self.compared]
         return f"{self.verdict.upper()}: {self.summary}{caveat}"
+
+    @property
+    def remarks(self) -> list[str]:
+        """The lines between the checks and the verdict."""
+        return [
+            *(f"Covered: {line}" for line in self.coverage),
+            *(f"Not reached: {line}" for line in self.unreached),
+            *(f"Note: {line}" for line in self.notes),
+            *([f"First divergence: {self.divergence}"] if self.divergence else []),
+        ]
+
+    def __str__(self) -> str:
+        width = max((len(check.name) for check in self.checks), default=0)
+        rows = [
+            "{:{width}}  {:7}  {:>7}  {:>9}  {}".format(*check.cells, width=width) for check in self.checks
+        ]
+        return printable("\n".join([*rows, *self.remarks, self.headline]))
 
     def __bool__(self) -> bool:
         return self.ok
@@ -96,7 +128,7 @@ class Report:
         return ", ".join(f"{statuses.count(s)} {s}" for s in ("failed", "passed", "skipped") if s in statuses)
 
     def to_json(self) -> str:
-        """An infinite error, which JSON cannot hold, is null."""
+        """The report as JSON, in which an infinite error is null."""
         return json.dumps(
             {"ok": self.ok, "verdict": self.verdict, **_finite(asdict(self))}, indent=2, allow_nan=False
         )
@@ -110,9 +142,20 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None = None) -> float:
-    """As a fraction of `scale`, or of the largest expected value. A wrong shape or a NaN gives infinity."""
+def relative_error(
+    actual: ArrayLike, expected: ArrayLike, scale: float | None = None, near_ties: ArrayLike | None = None
+) -> float:
+    """The largest error, as a fraction of `scale` or of the largest expected value.
+
+    A wrong shape or a NaN gives infinity. `near_ties` marks the rows whose experts rounding may change, which
+    count only towards the median row's error.
+    """
     a, b = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if a.shape != b.shape or not (np.isfinite(a).all() and np.isfinite(b).all()):
         return math.inf
-    return float(np.abs(a - b).max(initial=0) / (scale or np.abs(b).max(initial=0) or 1))
+    errors = np.abs(a - b) / (scale or np.abs(b).max(initial=0) or 1)
+    if near_ties is None or not np.any(near_ties):
+        return float(errors.max(initial=0))
+    by_row = errors.reshape(len(errors), -1).max(axis=1)
+    typical = np.median(by_row) if len(by_row) >= _ROWS_FOR_A_MEDIAN else 0
+    return float(by_row[np.logical_not(near_ties)].max(initial=typical))

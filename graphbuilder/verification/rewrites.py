@@ -28,7 +28,7 @@ def expose(model: onnx.ModelProto, names: list[str]) -> None:
 
 
 def keep_activations_exact(model: onnx.ModelProto) -> None:
-    """Quantized matmuls then compute in floats, on the same weights."""
+    """Makes quantized matmuls compute in floats, on the same weights."""
     for graph in all_graphs(model.graph):
         nodes, unrounded = [], set()
         # Activations that QuantizeLinear rounds for an integer matmul, by the name of their codes.
@@ -60,8 +60,8 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
                 nodes.append(node)
         if unrounded:
             kept = [value for value in graph.value_info if value.name not in unrounded]
-            _replace(graph, "node", nodes)
-            _replace(graph, "value_info", kept)
+            replace_items(graph, "node", nodes)
+            replace_items(graph, "value_info", kept)
 
 
 def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
@@ -83,7 +83,7 @@ def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
 
 
 def _experts_in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """With 8-bit weights, QMoE rounds its activations at every accuracy level."""
+    """A float MoE in place of an 8-bit QMoE, which rounds its activations at every accuracy level."""
     inputs, options, nodes = [*node.input, *[""] * 8], attributes(node), list[onnx.NodeProto]()
 
     def add(op: str, *operands: str, **attributes: Any) -> str:
@@ -104,7 +104,7 @@ def _experts_in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:
 
 
 def widen(model: onnx.ModelProto) -> None:
-    """A CPU has no bfloat16 kernels, so the same weights are computed on in float32."""
+    """Makes a bfloat16 graph compute in float32 on the same weights, since a CPU has no kernels for it."""
     for node in all_nodes(model.graph.node):
         for attribute in node.attribute:
             if (node.op_type, attribute.name, attribute.i) == ("Cast", "to", TensorProto.BFLOAT16):
@@ -128,11 +128,11 @@ def widen(model: onnx.ModelProto) -> None:
                     helper.make_tensor_value_info(tensor.name, TensorProto.FLOAT, tensor.dims)
                 )
                 tensor.name += "/bf16"
-        _replace(graph, "node", [*casts.values(), *graph.node])
-        _replace(graph, "value_info", list({value.name: value for value in graph.value_info}.values()))
+        replace_items(graph, "node", [*casts.values(), *graph.node])
+        replace_items(graph, "value_info", list({value.name: value for value in graph.value_info}.values()))
 
 
-def _replace(
+def replace_items(
     graph: onnx.GraphProto, field: str, items: list[onnx.NodeProto] | list[onnx.ValueInfoProto]
 ) -> None:
     # Appended first, since the items may be the very ones that are about to go.

@@ -9,12 +9,15 @@ from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.sample import sample_text
 from graphbuilder.core.signature import Signature
-from graphbuilder.reference.interface import Array, Passage, Past
+from graphbuilder.reference.interface import Array, Past, ReferenceInput
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
 
 # Most checks take the first number of tokens. A steady KL divergence needs the second.
 SHORT_TOKENS, LONG_TOKENS = 40, 256
 CONTEXT_LENGTH, CONTEXT_PADDING = 11, 3
+# More rows than a kernel takes in one tile.
+BATCH_ROWS = 9
+ODD_TEXT = " Café  naïve\n\n\t12345 IT'S 重力 🌍 <b> "
 _MASK_PERIOD = 61
 
 
@@ -34,7 +37,7 @@ def natural_text(text_files: Mapping[str, bytes], vocab_size: int) -> list[int] 
 
 @dataclass(frozen=True)
 class Sample:
-    """`long` starts with `short`, and `other` is a different row of that length."""
+    """The rows that the checks feed. `long` starts with `short`, and `other` differs from it."""
 
     long: Array
     short: Array
@@ -85,9 +88,9 @@ class LayerInputs:
     def token_types(self, count: int) -> Array:
         return np.arange(count) // 7 % self._token_types
 
-    def passage(self, row: Array, start: int = 0, past: Past | None = None) -> Passage:
+    def for_reference(self, row: Array, start: int = 0, past: Past | None = None) -> ReferenceInput:
         keys = start + len(row) if self.context is None else CONTEXT_LENGTH
-        return Passage(
+        return ReferenceInput(
             row,
             start,
             past,

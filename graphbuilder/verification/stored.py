@@ -24,7 +24,7 @@ _FOUR_BITS = (onnx.TensorProto.UINT4, onnx.TensorProto.INT4)
 
 @dataclass(frozen=True, eq=False)
 class StoredMatrix:
-    """It has either a float `dtype`, or `bits` and a scale for each `block_size` numbers of a row.
+    """A matrix in a graph: floats of `dtype`, or codes of `bits` with a scale for each `block_size`.
 
     A `block_size` of None stands for scales that several rows share.
     """
@@ -42,13 +42,13 @@ class StoredMatrix:
 
     @property
     def resolution(self) -> tuple[float, float]:
-        """Of its floats: the gap between neighbours as a fraction of their size, and the gap at zero."""
+        """The gap between neighbouring floats as a fraction of their size, and the gap at zero."""
         limits = ml_dtypes.finfo(self.dtype)  # type: ignore[no-untyped-call]
         return float(limits.eps), float(limits.smallest_subnormal)
 
 
 @dataclass(frozen=True)
-class Holding:
+class WeightShard:
     """`matrix`, from its `first_row` on, holds these rows and columns of the source's `weight`."""
 
     weight: str
@@ -67,7 +67,7 @@ class Holding:
         return self.matrix.read(start + offset, stop + offset)
 
     def read(self, start: int, stop: int) -> Floats:
-        """The same, in the source's own terms."""
+        """These rows as the source would have them, with any rotation or centring undone."""
         return self.matrix.restore(self.stored(start, stop))[:, : len(self.columns)]
 
 
@@ -84,7 +84,7 @@ class Initializers:
         return onnx.helper.tensor_dtype_to_np_dtype(self.protos[name].data_type)
 
     def array(self, name: str) -> Array:
-        """Mapped from the file where it can be, so that only what is used is read."""
+        """A tensor's numbers, mapped from the file where they can be, so that only what is used is read."""
         if name not in self.protos:
             raise DamageError(f"the graph has no tensor '{name}'")
         tensor = self.protos[name]
@@ -95,10 +95,7 @@ class Initializers:
         return self._mapped(tensor, self.dtype(name), math.prod(tensor.dims)).reshape(tuple(tensor.dims))
 
     def floats(self, name: str, *, transposed: bool = False, stacked: bool = False) -> StoredMatrix | None:
-        """A vector is one column, and `stacked` matrices lie one below another.
-
-        None unless it holds floats.
-        """
+        """A float tensor as a matrix, or None. A vector is a column, and `stacked` ones lie in a pile."""
         if self.dtype(name) not in FLOATS:
             return None
         height, *rest = list(self.protos[name].dims) or [1]
@@ -113,10 +110,7 @@ class Initializers:
     def blockwise(
         self, codes: str, scales: str, zeros: str | None, *, rows: int, bits: int, block_size: int
     ) -> StoredMatrix:
-        """As MatMulNBits stores it.
-
-        Bytes that hold one code or two, and zeros that default to the middle code.
-        """
+        """A matrix in MatMulNBits' layout: bytes of one code or two, and zeros that default to the middle."""
         blocks = math.prod(self.protos[scales].dims) // rows
 
         def integers(name: str, start: int, stop: int, count: int) -> Array:
@@ -140,10 +134,7 @@ class Initializers:
     def affine(
         self, codes: str, scales: str, zeros: str | None, *, axis: int, block_size: int, transposed: bool
     ) -> StoredMatrix:
-        """As DequantizeLinear takes it.
-
-        With one scale, one for each entry of `axis`, or one for each block on it.
-        """
+        """A matrix in DequantizeLinear's layout: one scale, or one for each entry or block of `axis`."""
         height, width = self.protos[codes].dims[:: -1 if transposed else 1]
         along_rows = axis % 2 == int(transposed)
 
@@ -201,7 +192,7 @@ class Initializers:
         )
 
     def centred(self, matrix: StoredMatrix, column_scales: str, mean_row: str) -> StoredMatrix:
-        """Of a weight that is matrix * column_scales + mean_row."""
+        """The matrix of a weight that is matrix * column_scales + mean_row."""
         scales, mean = (np.array(self.array(name), np.float32) for name in (column_scales, mean_row))
         return replace(
             matrix,

@@ -1,4 +1,4 @@
-"""`gb.verify`: opens the subject and its source, runs every check that applies, and gives a verdict."""
+"""`gb.verify`: opens a graph and its source, runs every check that applies, and gives a verdict."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,18 +32,19 @@ from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT, World
 from graphbuilder.runtime.ranks.joining import join_world, together
 from graphbuilder.runtime.ranks.threads import ThreadWorld
-from graphbuilder.verification.builds import BuildSubject
+from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks import CHECKS
+from graphbuilder.verification.checks.batches import unreached_padding
 from graphbuilder.verification.checks.structure import check_structure, onnx_check
-from graphbuilder.verification.examination import Examination, Request
-from graphbuilder.verification.foreign import ForeignSubject
+from graphbuilder.verification.context import VerifyContext, VerifyOptions
+from graphbuilder.verification.foreign import ForeignGraph
 from graphbuilder.verification.foreign_files import find_graph
 from graphbuilder.verification.report import Check, Report, StepError
-from graphbuilder.verification.subject import CannotRunError, Subject
+from graphbuilder.verification.under_test import CannotRunError, ModelUnderTest
 
 Location = str | PathLike[str]
 # A place from an earlier check here says more about where a fault begins.
-_BEST_PLACES = ("layers", "weights", "positions", "far positions", "last slot", "prefill")
+_BEST_PLACES = ("layers", "weights", "positions", "far positions", "last slot", "prefill", "last token")
 
 
 def verify(
@@ -71,33 +72,33 @@ def verify(
         isinstance(max_kl, bool) or not isinstance(max_kl, Real) or not 0 <= max_kl < math.inf
     ):
         raise OptionError(f"max_kl must be a number from 0 up, not {max_kl!r}")
-    request = Request(text=None if text is None else read_text(Path(text)), max_kl=max_kl)
+    options = VerifyOptions(text=None if text is None else read_text(Path(text)), max_kl=max_kl)
     with ExitStack() as stack:
         opener = _Opener(stack, device, threads, timeout)
         try:
-            subject, world, definition, structure = opener.open(Path(path), source, comm)
+            model, world, definition, structure = opener.open(Path(path), source, comm)
         except DamageError as error:
             if not locate_graph(Path(path)).is_dir():
                 raise
             return Report(str(path), (Check("files", "failed", str(error)),))
         if reference is not None:
-            definition = with_reference(definition, subject.signature, reference)
+            definition = with_reference(definition, model.signature, reference)
         if against is not None:
             if comm is not None:
                 raise OptionError("--against does not run under MPI")
-            request = replace(request, against=opener.open_other(Path(against), definition))
+            options = replace(options, against=opener.open_other(Path(against), definition))
         if transformers:
-            request = replace(
-                request,
+            options = replace(
+                options,
                 transformers=together(
                     world, "finding the checkpoint", lambda: _checkpoint(definition, world)
                 ),
             )
         has_library = together(world, "compiling the kernels", lambda: bool(choose_library(kernels, device)))
-        request = replace(request, native_kernels=all(world.exchange("comparing kernels", has_library)))
-        exam = Examination(subject, definition, world, request)
-        _check_request(request, exam.signature, exam.facts.has_reference)
-        return _examine(str(path), exam, structure)
+        options = replace(options, native_kernels=all(world.exchange("comparing kernels", has_library)))
+        context = VerifyContext(model, definition, world, options)
+        _check_options(options, context.signature, context.source_info.has_reference)
+        return _run_checks(str(path), context, structure)
 
 
 def locate_graph(path: Path) -> Path:
@@ -120,8 +121,8 @@ class _Opener:
 
     def open(
         self, path: Path, given: Source | None, comm: Any
-    ) -> tuple[Subject, World, Definition | None, list[Check]]:
-        """Also the source, on the first process, and the checks that run nothing."""
+    ) -> tuple[ModelUnderTest, World, Definition | None, list[Check]]:
+        """The model, its ranks, its source on the first process, and the checks that run nothing."""
         if (found := locate_graph(path)).is_file():
             if comm is not None:
                 raise OptionError("only a build folder runs under MPI")
@@ -139,22 +140,22 @@ class _Opener:
         )
         return build, world, source, check_structure(found, build.manifest, world)
 
-    def open_other(self, path: Path, source: Definition | None) -> Subject:
+    def open_other(self, path: Path, source: Definition | None) -> ModelUnderTest:
         found = locate_graph(path)
         return self._foreign(found, source) if found.is_file() else self._build(found, None)[0]
 
-    def _foreign(self, path: Path, source: Definition | None) -> ForeignSubject:
-        return ForeignSubject(path, source, Settings(choose_device(self._device), self._threads or 0))
+    def _foreign(self, path: Path, source: Definition | None) -> ForeignGraph:
+        return ForeignGraph(path, source, Settings(choose_device(self._device), self._threads or 0))
 
-    def _build(self, folder: Path, comm: Any) -> tuple[BuildSubject, World]:
+    def _build(self, folder: Path, comm: Any) -> tuple[BuildUnderTest, World]:
         manifest, world = join_world(folder, comm, self._timeout)
         self._stack.callback(world.close)
         self._stack.enter_context(unchanged(folder, manifest))
-        return BuildSubject(folder, manifest, world, self._device, self._threads), world
+        return BuildUnderTest(folder, manifest, world, self._device, self._threads), world
 
 
 def _checkpoint(source: Definition | None, world: World) -> Path:
-    """Only the first process reads it."""
+    """The folder for transformers to load, which only the first process needs."""
     if world.communicators[0].rank:
         return Path()
     if source is None or (folder := checkpoint_folder(source.origin)) is None:
@@ -164,45 +165,62 @@ def _checkpoint(source: Definition | None, world: World) -> Path:
     return folder
 
 
-def _check_request(request: Request, signature: Signature, has_reference: bool) -> None:
-    if request.text is None and request.max_kl is None and request.against is None:
+def _check_options(options: VerifyOptions, signature: Signature, has_reference: bool) -> None:
+    if options.text is None and options.max_kl is None and options.against is None:
         return
-    if signature.vocab_size is None or (request.against and request.against.signature.vocab_size is None):
-        raise OptionError("--text, --max-kl and --against are for language models")
-    if not (has_reference or request.against):
+    if options.max_kl is not None and signature.vocab_size is None:
+        raise OptionError("--max-kl is for language models")
+    if options.against and _kind(options.against.signature) != _kind(signature):
+        raise OptionError(
+            f"--against must be {_kind(signature)} too, and is {_kind(options.against.signature)}"
+        )
+    if not (has_reference or options.against):
         raise OptionError("--text and --max-kl need something to compare with: --source or --against")
 
 
-def _examine(path: str, exam: Examination, structure: Sequence[Check]) -> Report:
+def _kind(signature: Signature) -> str:
+    if signature.input_vocabulary:
+        return "a language model" if signature.vocab_size else "an encoder"
+    context = f" with a context of width {signature.context_size}" if signature.context_size else ""
+    return f"a layer of width {signature.width}{context}"
+
+
+def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -> Report:
     checks, places, compared = list(structure), dict[str, StepError](), False
     broken = [check.name for check in structure if check.status != "passed" and check.name != "target"]
-    obstacle = f"the {broken[0]} check must pass first" if broken and not exam.traits.is_foreign else None
-    for unit in (unit for unit in CHECKS if unit.applies(exam)):
+    obstacle = f"the {broken[0]} check must pass first" if broken and not context.traits.is_foreign else None
+    for definition in CHECKS:
         try:
+            if not definition.applies(context):
+                continue
             if obstacle:
                 raise CannotRunError(obstacle)
-            finding = unit.run(exam)
+            finding = definition.run(context)
         except CannotRunError as reason:
-            checks.append(Check(unit.name, "skipped", str(reason)))
+            checks.append(Check(definition.name, "skipped", str(reason)))
         except (DeviceError, InputError, SourceError):
             raise
         except Error as error:
-            checks.append(Check(unit.name, "failed", str(error)))
+            checks.append(Check(definition.name, "failed", str(error)))
             obstacle = "the graph does not load" if isinstance(error, DamageError) else None
         else:
-            checks.append(Check.measured(unit.name, float(finding.error), finding.tolerance, finding.detail))
-            compared |= unit.compares
+            checks.append(
+                Check.measured(definition.name, float(finding.error), finding.tolerance, finding.detail)
+            )
+            compared |= definition.compares
             if finding.place and checks[-1].status == "failed":
-                places[unit.name] = finding.place
+                places[definition.name] = finding.place
     return Report(
         path,
         tuple(checks),
         _divergence(places),
-        tuple(exam.steps),
-        exam.quantization,
-        compared if exam.facts.has_reference else None if exam.outputs_seen else False,
-        (*exam.coverage, *_caveats(exam)),
-        exam.quality,
+        tuple(context.steps),
+        context.quantization,
+        compared if context.source_info.has_reference else None if context.outputs_seen else False,
+        (*context.coverage, *_caveats(context)),
+        context.quality,
+        () if obstacle else (*context.unreached, *_never_checked(context)),
+        tuple(dict.fromkeys((*context.source_info.notes, *_build_notes(context.model)))),
     )
 
 
@@ -217,10 +235,19 @@ def _divergence(places: dict[str, StepError]) -> StepError | None:
     return ranked[0] if ranked else None
 
 
-def _caveats(exam: Examination) -> list[str]:
+def _never_checked(context: VerifyContext) -> list[str]:
+    outputs = [f"the output {name}" for name in context.model.unchecked_outputs()]
+    return [*outputs, *unreached_padding(context)]
+
+
+def _build_notes(model: ModelUnderTest) -> tuple[str, ...]:
+    return model.manifest.notes if isinstance(model, BuildUnderTest) else ()
+
+
+def _caveats(context: VerifyContext) -> list[str]:
     caveats = {
-        "the rounding of activations was switched off, except to measure KL divergence": exam.traits.bits,
-        "bf16 ran as a copy that computes in float32, on the same weights": exam.traits.is_widened,
-        "the graph gives only the last token's logits": not exam.traits.gives_every_position,
+        "the rounding of activations was switched off, except to measure KL divergence": context.traits.bits,
+        "bf16 ran as a copy that computes in float32, on the same weights": context.traits.is_widened,
+        "the graph gives only the last token's logits": not context.traits.gives_every_position,
     }
     return [caveat for caveat, applies in caveats.items() if applies]

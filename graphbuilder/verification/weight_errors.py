@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphbuilder.core.weights import Floats, Weight, Weights
-from graphbuilder.verification.stored import Holding, StoredMatrix
+from graphbuilder.verification.stored import StoredMatrix, WeightShard
 
 # Rounding to a grid errs by a twelfth of a squared step on average, and by a quarter at most, which is 1.7
 # times as much. Quantizers that clip outliers, or that leave a bit unused, need a little more.
@@ -19,65 +19,68 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Judged:
-    """`excess` is the worst error as a multiple of what is allowed. It is in the weight's `row`."""
+class WeightError:
+    """A shard's worst error, as a multiple of what rounding explains, and the weight's row that has it."""
 
-    holding: Holding
+    shard: WeightShard
     excess: float
     row: int
 
 
-def judge(holdings: Sequence[Holding], source: Weights, *, calibrated: bool) -> list[Judged]:
+def compare_weights(shards: Sequence[WeightShard], source: Weights, *, calibrated: bool) -> list[WeightError]:
     peaks: dict[StoredMatrix, float] = defaultdict(float)
-    for held in holdings:
-        if held.matrix.bits and held.matrix.block_size is None:
-            largest = max(float(np.abs(chunk).max()) for chunk in source.entries[held.weight].chunks())
-            peaks[held.matrix] = max(peaks[held.matrix], largest)
-    return [_judge(held, source.entries[held.weight], peaks[held.matrix], calibrated) for held in holdings]
+    for shard in shards:
+        if shard.matrix.bits and shard.matrix.block_size is None:
+            largest = max(float(np.abs(chunk).max()) for chunk in source.entries[shard.weight].chunks())
+            peaks[shard.matrix] = max(peaks[shard.matrix], largest)
+    return [
+        _weight_error(shard, source.entries[shard.weight], peaks[shard.matrix], calibrated)
+        for shard in shards
+    ]
 
 
-def _judge(held: Holding, weight: Weight, peak: float, calibrated: bool) -> Judged:
-    """`peak` is the largest number that shares a scale with these, if rows share one."""
+def _weight_error(shard: WeightShard, weight: Weight, peak: float, calibrated: bool) -> WeightError:
+    """The shard's worst error. `peak` is the largest number that shares its scale, if rows share one."""
     if (
-        held.rows.stop > weight.height
-        or held.columns.stop > weight.width
-        or held.first_row + len(held.rows) > held.matrix.shape[0]
+        shard.rows.stop > weight.height
+        or shard.columns.stop > weight.width
+        or shard.first_row + len(shard.rows) > shard.matrix.shape[0]
     ):
-        return Judged(held, math.inf, held.rows.start)
-    margin = _margin(held.matrix.bits, calibrated)
-    worst, power, overlap, noise = Judged(held, 0, held.rows.start), 0.0, 0.0, 0.0
-    for chunk in weight.rows(held.rows).chunk_ranges():
-        start, stop = held.rows.start + chunk.start, held.rows.start + chunk.stop
+        return WeightError(shard, math.inf, shard.rows.start)
+    margin = _margin(shard.matrix.bits, calibrated)
+    worst, power, overlap, noise = WeightError(shard, 0, shard.rows.start), 0.0, 0.0, 0.0
+    for chunk in weight.rows(shard.rows).chunk_ranges():
+        start, stop = shard.rows.start + chunk.start, shard.rows.start + chunk.stop
         whole, stored = (
-            held.matrix.prepare(weight.read(start, stop).reshape(len(chunk), -1)),
-            held.stored(start, stop),
+            shard.matrix.prepare(weight.read(start, stop).reshape(len(chunk), -1)),
+            shard.stored(start, stop),
         )
         # A rotation spreads a last, partial block over its filling too.
         stop_column = (
-            held.columns.stop if whole.shape[1] == weight.width else held.columns.start + stored.shape[1]
+            shard.columns.stop if whole.shape[1] == weight.width else shard.columns.start + stored.shape[1]
         )
-        true = whole[:, held.columns.start : stop_column]
+        true = whole[:, shard.columns.start : stop_column]
         stored = stored[:, : true.shape[1]]
         # A scale for a whole row depends on the columns that other ranks hold.
         peaks = (
             np.abs(whole).max(axis=1, keepdims=True)
-            if (held.matrix.block_size or 0) >= whole.shape[1]
+            if (shard.matrix.block_size or 0) >= whole.shape[1]
             else np.float32(peak)
         )
         if np.array_equal(stored, true):
             continue
         with np.errstate(all="ignore"):
-            errors = _error_in_roundings(stored - true, true, held.matrix, peaks)
+            errors = _error_in_roundings(stored - true, true, shard.matrix, peaks)
             excess = np.nan_to_num(errors, nan=np.inf).max(axis=1) / margin
             power, overlap = power + float(np.vdot(true, true)), overlap + float(np.vdot(true, stored))
             noise += float(np.vdot(stored - true, stored - true))
         if excess.max() > worst.excess:
-            worst = Judged(held, float(excess.max()), start + int(excess.argmax()))
-    if held.matrix.bits and power and worst.excess <= 1:
+            worst = WeightError(shard, float(excess.max()), start + int(excess.argmax()))
+    if shard.matrix.bits and power and worst.excess <= 1:
         # Scales that are all a few percent off hide in the rounding of each block, but not in the sum of
         # them.
         share = noise / power
-        allowed = 2 * share + 6 * math.sqrt(share / (len(held.rows) * len(held.columns))) + 2e-3
+        allowed = 2 * share + 6 * math.sqrt(share / (len(shard.rows) * len(shard.columns))) + 2e-3
         return replace(worst, excess=max(worst.excess, abs(overlap / power - 1) / allowed))
     return worst
 
@@ -91,7 +94,7 @@ def _margin(bits: int | None, calibrated: bool) -> float:
 def _error_in_roundings(
     error: Floats, true: Floats, matrix: StoredMatrix, peak: Floats | np.float32
 ) -> Floats:
-    """For each number, or each block of a quantized matrix."""
+    """The error of each number, or of each quantized block, as a multiple of its rounding."""
     if matrix.bits is None:
         relative, absolute = matrix.resolution
         allowed = np.abs(true) * relative + absolute
@@ -105,30 +108,30 @@ def _error_in_roundings(
     return result
 
 
-def as_stored(source: Weights, judged: Sequence[Judged]) -> Weights:
+def as_stored(source: Weights, errors: Sequence[WeightError]) -> Weights:
     """The source with each soundly quantized part replaced by what the graph holds.
 
     With these, the reference should match the graph as closely as it would an unquantized one.
     """
-    holdings: dict[str, list[Holding]] = defaultdict(list)
-    for held in (each.holding for each in judged if each.excess <= 1 and each.holding.matrix.bits):
-        holdings[held.weight].append(held)
-    entries = {name: _overlaid(weight, holdings[name]) for name, weight in source.entries.items()}
+    shards: dict[str, list[WeightShard]] = defaultdict(list)
+    for shard in (each.shard for each in errors if each.excess <= 1 and each.shard.matrix.bits):
+        shards[shard.weight].append(shard)
+    entries = {name: _overlaid(weight, shards[name]) for name, weight in source.entries.items()}
     if EMBEDDING in entries and HEAD not in entries:
         tied = source.entries[EMBEDDING]
-        entries[EMBEDDING] = _overlaid(tied, [held for held in holdings[EMBEDDING] if held.is_table])
-        entries[HEAD] = _overlaid(tied, [held for held in holdings[EMBEDDING] if held.is_factor])
+        entries[EMBEDDING] = _overlaid(tied, [shard for shard in shards[EMBEDDING] if shard.is_table])
+        entries[HEAD] = _overlaid(tied, [shard for shard in shards[EMBEDDING] if shard.is_factor])
     return Weights(entries)
 
 
-def _overlaid(weight: Weight, holdings: Sequence[Holding]) -> Weight:
+def _overlaid(weight: Weight, shards: Sequence[WeightShard]) -> Weight:
     def read(start: int, stop: int) -> Floats:
         values = weight.read(start, stop).copy()
-        for held in holdings:
-            if (first := max(start, held.rows.start)) < (last := min(stop, held.rows.stop)):
-                values[first - start : last - start, held.columns.start : held.columns.stop] = held.read(
+        for shard in shards:
+            if (first := max(start, shard.rows.start)) < (last := min(stop, shard.rows.stop)):
+                values[first - start : last - start, shard.columns.start : shard.columns.stop] = shard.read(
                     first, last
                 )
         return values
 
-    return replace(weight, read=read) if holdings else weight
+    return replace(weight, read=read) if shards else weight

@@ -7,10 +7,10 @@ import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
 from graphbuilder.runtime.execution.devices import choose_device
 from graphbuilder.verification.report import TOLERANCES
-from tests import tiny
-from tests.cuda.test_standin import MESHES, PRECISIONS
-from tests.test_families import FEEDS, feed_in_steps, label
-from tests.test_verify import LAYERS, assert_all_passed
+from tests.cuda.builds import MESHES, PRECISIONS
+from tests.support import tiny
+from tests.support.parity import FEEDS, feed_in_steps, label
+from tests.support.reports import LAYERS, assert_all_passed
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,9 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.runtime.execution.buffers import Buffer
-from tests import tiny
 from tests.cuda.standin import count
-from tests.test_families import label
+from tests.support import tiny
+from tests.support.parity import label
 
 pytestmark = pytest.mark.standin
 FEEDING = """
@@ -72,7 +72,9 @@ def test_the_card_holds_little_more_than_the_files(wide, tmp_path, mesh):
         assert 0.9 * files < count("bytes") - bytes_before < files + 16e6
         # A session has one for the thread that loads it and one for its rank's.
         handles = count("handles") - handles_before
-        assert "quantize" in mesh or handles <= 2 * 10 * len(model._engine.programs)
+        # Layers share sessions, except those whose quantized weights the kernel repacks: two a layer.
+        sessions = 10 + 2 * 8 * ("quantize" in mesh)
+        assert 0 < handles <= 2 * sessions * len(model._engine.programs)
 
 
 def test_generations_reuse_their_captured_graphs(built):

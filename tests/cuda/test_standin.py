@@ -5,22 +5,16 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
-from tests import tiny
+from tests.cuda.builds import MESHES, PRECISIONS
 from tests.cuda.placement import misplaced
 from tests.cuda.standin import count
-from tests.mpi_jobs import under_mpiexec
-from tests.test_families import label
-from tests.test_mods import mask_mod, score_mod
-from tests.test_verify import LAYERS
+from tests.support import tiny
+from tests.support.mods import mask_mod, score_mod
+from tests.support.mpi_jobs import under_mpiexec
+from tests.support.parity import label
+from tests.support.reports import LAYERS
 
 pytestmark = pytest.mark.standin
-PRECISIONS = [
-    {"dtype": "fp16"},
-    {"dtype": "bf16"},
-    {"quantize": "int4"},
-    {"quantize": "int8", "dtype": "bf16"},
-]
-MESHES = [{"tp": 4}, {"pp": 2}, {"patch": 2}, {"ulysses": 3}, {"ring": 2}, {"ring": 2, "ulysses": 2, "tp": 2}]
 ON_THE_DEVICE = """
 import os, sys, graphbuilder as gb
 os.environ["GRAPHBUILDER_CUDA_AWARE_MPI"] = sys.argv[2]

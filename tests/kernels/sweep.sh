@@ -2,7 +2,7 @@
 # Runs the kernels' tests in one more way, on an x86 host. FOLDER is what install.sh filled.
 set -euo pipefail
 python=$1 folder=$(realpath "$2") way=$3
-pytest=(-m pytest -q -p no:cacheprovider tests/kernels)
+pytest=(-m pytest -q -p no:cacheprovider tests/kernels --ignore tests/kernels/loading)
 echo "== The kernels: $way"
 case $way in
   sanitized)

@@ -12,7 +12,7 @@ import onnxruntime
 
 from graphbuilder.core.target import Version
 from graphbuilder.folder.reading import read_manifest
-from tests import tiny
+from tests.support import tiny
 
 HERE = Path(__file__).parent
 INSTALLED = Path(sys.prefix, "runtimes")

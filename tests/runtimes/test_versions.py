@@ -11,10 +11,10 @@ from graphbuilder.core.target import Version
 from graphbuilder.folder.reading import read_manifest
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
-from graphbuilder.verification.builds import BuildSubject
-from graphbuilder.verification.subject import Mode
-from tests import tiny
+from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.verification.under_test import Mode
 from tests.runtimes.consumers import CURRENT, HERE, drive, environment, error_of
+from tests.support import tiny
 
 pytestmark = pytest.mark.runtimes
 VERSIONS = [*(f"onnxruntime-1.{minor}" for minor in range(22, 32)), CURRENT]
@@ -96,7 +96,7 @@ def test_other_precisions(built, runtime, options, tolerance):
         """The same weights in the current onnxruntime. Each target stores int8 in its own way."""
         target = read_manifest(built(family, runtime=runtime, **options)).options.target
         folder = built(family, target=target, quantize=options.get("quantize"))
-        subject = BuildSubject(folder, read_manifest(folder), ThreadWorld(1, DEFAULT_TIMEOUT), "cpu", 1)
+        subject = BuildUnderTest(folder, read_manifest(folder), ThreadWorld(1, DEFAULT_TIMEOUT), "cpu", 1)
         return lambda row: subject.starts(Mode.EXACT)[0](1).feed([np.array(row)])[0]
 
     builds = [(built(f, runtime=runtime, **options), in_floats(f)) for f in ("llama-tied", "qwen2", "gpt2")]
@@ -104,7 +104,7 @@ def test_other_precisions(built, runtime, options, tolerance):
 
 
 def test_tokenizers_1_gives_the_ids_that_older_versions_give(tmp_path):
-    from tests.test_tokenizer import TEXTS, WRITERS
+    from tests.support.tokenizer_files import TEXTS, WRITERS
 
     folders = [tmp_path / str(index) for index in range(len(WRITERS))]
     for folder, write in zip(folders, WRITERS.values(), strict=True):

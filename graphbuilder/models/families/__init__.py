@@ -7,4 +7,6 @@ _MODEL_TYPES = """
     granitemoe llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_moe roberta smollm3 starcoder2
 """
 FAMILIES = {name: import_module(f"{__name__}.{name}") for name in _MODEL_TYPES.split()}
-FAMILIES["xlm-roberta"] = FAMILIES["roberta"]
+# Other names for the same arithmetic.
+_ALIASES = {"kimi_k2": "deepseek_v3", "ministral": "mistral", "xlm-roberta": "roberta"}
+FAMILIES |= {alias: FAMILIES[name] for alias, name in _ALIASES.items()}

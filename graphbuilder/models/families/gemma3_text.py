@@ -9,6 +9,7 @@ from graphbuilder.core.specs import RotarySpec
 from graphbuilder.models.families.gemma2 import gemma_like
 
 PREFIX = "model."
+MAY_OVERFLOW_FP16 = True
 HONOURS = ("final_logit_softcapping",)
 
 

@@ -6,6 +6,7 @@ from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families import glm
 
 PREFIX = "model."
+MAY_OVERFLOW_FP16 = True
 _NORMS = {"post_self_attn_layernorm": "attention_output_norm", "post_mlp_layernorm": "mlp_output_norm"}
 
 

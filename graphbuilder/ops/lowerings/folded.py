@@ -12,7 +12,7 @@ from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings import group_query
 from graphbuilder.ops.lowerings.primitive import cap
 from graphbuilder.ops.lowerings.problem import Problem
-from graphbuilder.ops.rotation import rotary
+from graphbuilder.ops.rope import rotary
 from graphbuilder.ops.shapes import arange, concat, merge_heads, reshape, size, split, split_heads, unsqueeze
 from graphbuilder.tracing.tensor import Tensor
 

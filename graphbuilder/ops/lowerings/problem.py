@@ -8,7 +8,7 @@ from graphbuilder.ops.caches import KVCache
 from graphbuilder.ops.checks import fixed, graph_of, require, require_type
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.mods import Mods
-from graphbuilder.ops.rotation import RotaryTable, rotary
+from graphbuilder.ops.rope import RotaryTable, rotary
 from graphbuilder.ops.shapes import arange, unsqueeze
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.tensor import Tensor

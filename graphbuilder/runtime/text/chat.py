@@ -44,7 +44,13 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
             raise InputError(f'a message has a "role" and a "content", and {message!r:.80} does not')
     if not messages:
         raise InputError("the conversation has no messages")
-    return [dict(message) for message in messages]
+    for part in (part for m in messages if isinstance(m.get("content"), list) for part in m["content"]):
+        if not (
+            isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        ):
+            raise InputError(f'a part of a message must be {{"type": "text", "text": ...}}, not {part!r:.80}')
+    # Templates ask whether a key such as `tool_calls` is there, and not whether it has a value.
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
 
 
 class _Renderer:

@@ -7,15 +7,20 @@ keep it from running for ever or filling the memory.
 import faulthandler
 import json
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+Content = str | list[dict[str, str]]
+# Python spells these characters with an escape, so a list that is printed whole does not show them.
+_USER_MARKER, _OTHER_MARKER = "\u2063", "\u2064"
 
 
 @lru_cache(maxsize=8)
@@ -29,6 +34,45 @@ def _compile(template: str) -> Template:
     # Jinja's own tojson sorts keys and escapes for HTML.
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     return environment.from_string(template, {"raise_exception": _refuse, "strftime_now": _now})
+
+
+def _render(template: Template, variables: dict[str, Any]) -> str:
+    """The conversation, with its content in the form that the template reads.
+
+    Some templates read only a string, and some only a list of parts. Given the other they write nothing, or
+    Python's spelling of the list. So each form is tried first with a marker in place of every text.
+    """
+    messages, shown = variables["messages"], {}
+    for form in (_as_given, _as_string, _as_parts):
+        marked = [_with_content(form, _with_content(partial(_marked, m["role"]), m)) for m in messages]
+        with suppress(Exception):  # the template's own error shows below, if no form suits it
+            text = template.render(variables | {"messages": marked})
+            shown[form] = (_USER_MARKER in text, _OTHER_MARKER in text)
+    best = max(shown, key=shown.__getitem__, default=_as_given)
+    if shown and not shown[best][0] and any(m["role"] == "user" and m.get("content") for m in messages):
+        _refuse("it wrote nothing of the user's words")
+    return template.render(variables | {"messages": [_with_content(best, m) for m in messages]})
+
+
+def _with_content(change: Callable[[Content], Content], message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": change(message["content"])} if "content" in message else message
+
+
+def _marked(role: str, content: Content) -> Content:
+    marker = _USER_MARKER if role == "user" else _OTHER_MARKER
+    return marker if isinstance(content, str) else [{"type": "text", "text": marker}]
+
+
+def _as_given(content: Content) -> Content:
+    return content
+
+
+def _as_string(content: Content) -> Content:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _as_parts(content: Content) -> Content:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _GenerationTag(Extension):
@@ -59,7 +103,7 @@ def _serve(seconds: int, memory: int, characters: int) -> None:
         faulthandler.dump_traceback_later(seconds, exit=True)
         try:
             template, variables = json.loads(line)
-            if len(text := _compile(template).render(variables)) > characters:
+            if len(text := _render(_compile(template), variables)) > characters:
                 _refuse(f"it wrote more than {characters:,} characters")
             text.encode()  # an escape in the template can spell a lone surrogate
             answer = {"text": text}

@@ -1,11 +1,12 @@
 """Text to token ids and back, from whichever tokenizer files the checkpoint had."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.source import read_text_files
 from graphbuilder.runtime.text import vocabularies
 from graphbuilder.runtime.text.chat import Messages, render_chat
@@ -18,6 +19,7 @@ from graphbuilder.runtime.text.tokenizer_files import (
 )
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_PART_CHARACTERS = 1 << 16
 # ChatGLM2, and the first release of ChatGLM3, have their formats only in their code.
 _CHATGLM3_TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>\n {{ message.content }}{% endfor %}<|assistant|>"
@@ -43,6 +45,9 @@ class Tokenizer:
             *(("<|user|>", "<|observation|>") if is_glm else ()),
         ]
         self.ends_of_turn = [token for token in map(vocabulary.id_of, ends) if token is not None]
+        self.padding = (
+            vocabulary.id_of(settings.named["pad_token"]) if "pad_token" in settings.named else None
+        )
         self.template = settings.template
         if isinstance(vocabulary, vocabularies.ChatGLM) and not self.template:
             is_third = "chatglm3" in str(settings.config.get("name_or_path")).lower()
@@ -61,12 +66,12 @@ class Tokenizer:
 
     def encode_prompt(self, text: str, *, chat: bool) -> list[int]:
         """With `chat`, the text is one user turn of the chat template, if the model has one."""
-        text = tidied_prompt(text)
-        return (
-            self.encode_chat([{"role": "user", "content": text}])
-            if chat and self.template
-            else self.encode(text)
-        )
+        text = checked_prompt(text)
+        if chat and self.template:
+            return self.encode_chat([{"role": "user", "content": text}])
+        if not (ids := self.encode(text)):
+            raise InputError("the prompt is empty: this tokenizer makes no tokens of it")
+        return ids
 
     def encode_chat(self, messages: Messages, options: Mapping[str, Any] | None = None) -> list[int]:
         """`options` are further variables of the template."""
@@ -78,6 +83,11 @@ class Tokenizer:
         return self._vocabulary.encode(
             render_chat(template, messages, {**self._settings.named, **options}), templated=True
         )
+
+    def encode_long(self, text: str) -> Iterator[list[int]]:
+        """The tokens of a text of any size, a part at a time: a tokenizer takes 160 bytes a character."""
+        for part in re.finditer(rf"(?s).{{1,{_PART_CHARACTERS}}}\S{{0,100}}", text):
+            yield self.encode(part[0])
 
     def decoder(self, after: Sequence[int] = ()) -> "Decoder":
         return Decoder(self._vocabulary, after)
@@ -126,21 +136,33 @@ class Decoder:
 
 
 class PairTokenizer:
-    """An encoder's: a text or a pair of them to ids and token types. The longer text is cut first to fit."""
+    """An encoder's tokenizer: a text, or a pair of them, to ids and token types.
 
-    def __init__(self, files: Files, length: int) -> None:
-        if (document := tokenizer_document(files, TokenizerSettings(files))) is None:
+    The encoding's prompt goes before the first text, and the longer text is cut first to fit.
+    """
+
+    def __init__(self, files: Files, encoding: Encoding, max_length: int) -> None:
+        settings, self._encoding = TokenizerSettings(files), encoding
+        if (document := tokenizer_document(files, settings)) is None:
             raise unusable("its checkpoint had no tokenizer.json or vocab.txt")
-        truncation = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+        truncation = {
+            "max_length": min(encoding.text_length or max_length, max_length),
+            "strategy": "LongestFirst",
+            "stride": 0,
+            "direction": "Left" if settings.config.get("truncation_side") == "left" else "Right",
+        }
         with reading("tokenizer.json"):
             self._pipeline = vocabularies.compiled(document | {"truncation": truncation})
 
-    def encode(self, *texts: str) -> tuple[list[int], list[int]]:
+    def encode(self, first: str, *second: str) -> tuple[list[int], list[int]]:
+        texts = (self._encoding.prompt + first, *second)
         for text in texts:
             _check_unicode(text)
+        texts = tuple(map(str.lower, texts)) if self._encoding.lower_case else texts
         # This is the one call that takes a pair both before and after tokenizers 1.0.
-        (encoding,) = self._pipeline.encode_batch([texts if len(texts) == 2 else texts[0]])
-        return list(encoding.ids), list(encoding.type_ids)
+        (encoded,) = self._pipeline.encode_batch([texts if second else texts[0]])
+        ids = list(encoded.ids)
+        return ids, list(encoded.type_ids) if self._encoding.token_types > 1 else [0] * len(ids)
 
 
 def _check_unicode(text: str) -> None:
@@ -148,10 +170,9 @@ def _check_unicode(text: str) -> None:
         raise InputError(f"the text is not valid Unicode: character {surrogate.start()} is a surrogate")
 
 
-def tidied_prompt(text: str) -> str:
-    """Without what editors add."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    if not text.strip():
+def checked_prompt(text: str) -> str:
+    """The text without a byte-order mark. Spaces and line ends are tokens like any other."""
+    if not (text := text.removeprefix("\ufeff")):
         raise InputError("the prompt is empty")
     _check_unicode(text)
     return text

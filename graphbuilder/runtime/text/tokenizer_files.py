@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, InputError
+from graphbuilder.core.source import TOOL_TEMPLATE
 
 Files = Mapping[str, bytes]
 Document = dict[str, Any]
@@ -18,6 +19,16 @@ _QWEN_WORDS = (
 )
 _END_OF_TEXT = "<|endoftext|>"
 _BERT_MARKS = ("pad", "unk", "cls", "sep", "mask")
+_ROBERTA_MARKS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+# For a stage of tokenizer.json and its type: tokenizer_config.json's keys, and the stage's names for them.
+_OPTIONS = {
+    ("normalizer", "BertNormalizer"): {
+        "do_lower_case": "lowercase",
+        "strip_accents": "strip_accents",
+        "tokenize_chinese_chars": "handle_chinese_chars",
+    },
+    ("pre_tokenizer", "ByteLevel"): {"add_prefix_space": "add_prefix_space"},
+}
 
 
 class AddedToken(BaseModel):
@@ -90,6 +101,9 @@ class TokenizerSettings:
         if isinstance(template, list):
             template = {entry.name: entry.template for entry in template}
         self.tool_template = template.get("tool_use") if isinstance(template, dict) else None
+        if TOOL_TEMPLATE in files:
+            with reading(TOOL_TEMPLATE):
+                self.tool_template = _text(files[TOOL_TEMPLATE])
         self.template = template.get("default") if isinstance(template, dict) else template
 
 
@@ -99,7 +113,7 @@ def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | 
     It is edited as data because the tokenizers library's own editing calls changed in its version 1.0.
     """
     if "tokenizer.json" in files:
-        document = _json(files, "tokenizer.json")
+        document = _with_stated_options(_json(files, "tokenizer.json"), settings)
     elif "tokenizer.model" not in files and {"vocab.json", "merges.txt"} <= files.keys():
         with reading("vocab.json with merges.txt"):
             document = _byte_level_bpe(files, settings)
@@ -122,6 +136,20 @@ def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | 
         token.special |= token.content in settings.special
     added = [tokens[index].model_dump() for index in sorted(tokens)]
     return document | {"added_tokens": added, "truncation": None, "padding": None}
+
+
+def _with_stated_options(document: Document, settings: TokenizerSettings) -> Document:
+    """transformers' own tokenizer classes let their config overrule these options of tokenizer.json."""
+    if settings.tokenizer_class in ("PreTrainedTokenizerFast", "TokenizersBackend"):
+        return document
+    for (stage, kind), options in _OPTIONS.items():
+        if isinstance(step := document.get(stage), dict) and step.get("type") == kind:
+            step |= {
+                name: settings.config[key]
+                for key, name in options.items()
+                if isinstance(settings.config.get(key), bool)
+            }
+    return document
 
 
 def _with_renamed_tokens(
@@ -153,7 +181,7 @@ def _with_renamed_tokens(
 
 
 def _byte_level_bpe(files: Files, settings: TokenizerSettings) -> Document:
-    """As GPT-2 and Qwen2 have."""
+    """A tokenizer.json for the vocab.json and merges.txt of GPT-2, RoBERTa or Qwen2."""
     vocabulary = _json(files, "vocab.json")
     merges = re.findall(r"^(?!#version)([^ \n]+) ([^ \n]+)$", _text(files["merges.txt"]), re.MULTILINE)
     spaced = bool(settings.config.get("add_prefix_space"))
@@ -177,7 +205,19 @@ def _byte_level_bpe(files: Files, settings: TokenizerSettings) -> Document:
         document["added_tokens"] = [
             {"id": vocabulary[_END_OF_TEXT], "content": _END_OF_TEXT, "special": True}
         ]
-    if settings.config.get("add_bos_token"):
+    # roberta-base itself names no tokenizer class.
+    if settings.tokenizer_class.startswith(("Roberta", "None")) and vocabulary.keys() >= {*_ROBERTA_MARKS}:
+        document["added_tokens"] = [
+            {"id": vocabulary[mark], "content": mark, "special": True} for mark in _ROBERTA_MARKS
+        ]
+        ends = {"cls": ["<s>", vocabulary["<s>"]], "sep": ["</s>", vocabulary["</s>"]]}
+        document["post_processor"] = {
+            "type": "RobertaProcessing",
+            "trim_offsets": True,
+            "add_prefix_space": spaced,
+            **ends,
+        }
+    elif settings.config.get("add_bos_token"):
         bos = settings.named.get("bos_token", _END_OF_TEXT)
         ids = vocabulary | {token.content: index for index, token in settings.added.items()}
         single = [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]

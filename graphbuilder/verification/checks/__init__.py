@@ -1,6 +1,18 @@
 """The checks. Each says when it applies, runs, and judges."""
 
-from graphbuilder.verification.checks import consistency, kernels, outputs, positions, quality, text, weights
+from graphbuilder.verification.checks import (
+    batches,
+    branches,
+    consistency,
+    kernels,
+    outputs,
+    positions,
+    public_calls,
+    quality,
+    ranks,
+    text,
+    weights,
+)
 
 # This order loads the graph the fewest times.
 CHECKS = (
@@ -8,18 +20,28 @@ CHECKS = (
     positions.tables_and_windows,
     text.tokenizer,
     text.stop_tokens,
+    public_calls.text_settings,
     quality.quantization,
+    quality.activations,
     quality.on_text,
     quality.against,
     outputs.prefill,
     outputs.decode,
     outputs.transformers,
     consistency.chunking,
-    consistency.batching,
+    batches.batching,
     consistency.causality,
+    public_calls.last_token,
+    public_calls.generation,
+    public_calls.embed,
+    public_calls.rerank,
+    ranks.ranks_agree,
+    ranks.one_rank,
     outputs.layers,
     positions.far_positions,
     positions.last_slot,
+    branches.branches,
     kernels.kernels,
+    batches.padding,
     consistency.finite,
 )

@@ -1,64 +1,37 @@
 """The graph against itself, which needs no reference."""
 
-from itertools import pairwise
-
 import numpy as np
 
-from graphbuilder.verification.checks.unit import Finding, check
-from graphbuilder.verification.examination import Examination
+from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import TOLERANCES
-from graphbuilder.verification.subject import CannotRunError, Mode, Trace
+from graphbuilder.verification.under_test import CannotRunError
 
 _SINGLE_TOKENS = 12
 
 
-@check("chunking", applies=lambda exam: exam.signature.causal)
-def chunking(exam: Examination) -> Finding:
-    row, n = exam.sample.short, len(exam.sample.short)
+@check("chunking", applies=lambda context: context.signature.causal)
+def chunking(context: VerifyContext) -> Finding:
+    row, n = context.sample.short, len(context.sample.short)
+    (near_ties,) = context.near_ties([row])
     cuts = ([n // 8, n // 8 + 1, n // 2, n - 2, n], [*range(min(_SINGLE_TOKENS, n)), n])
-    error = max(exam.feed(row, each).error_from(exam.whole) for each in cuts)
-    return Finding(error, exam.self_tolerance, "whole against chunked against token by token")
+    error = max(context.feed(row, each).error_from(context.whole, near_ties) for each in cuts)
+    return Finding(error, context.self_tolerance, "whole against chunked against token by token")
 
 
-@check("batching")
-def batching(exam: Examination) -> Finding:
-    sample, traits, n = exam.sample, exam.traits, len(exam.sample.short)
-    # How many tokens each of three rows gets in each step.
-    steps = [(max(n // 5, 1), max(n // 2, 1), 1)]
-    if traits.has_cache and n >= 16:
-        steps += [(1, 1, 1), (3, 0, 2), (0, 1, 1)] if traits.takes_any_batch else [(1, 1, 1), (1, 1, 1)]
-    ends = np.cumsum([(0, 0, 0), *steps], axis=0)
-    rows = [sample.other, sample.short, sample.other[::-1]]
-    alone = [
-        exam.feed(row, ends[-1 if traits.gives_every_position else 0 :, i].tolist())
-        for i, row in enumerate(rows)
-    ]
-    errors = []
-    for start in exam.subject.starts(Mode.EXACT):
-        run = start(len(rows))
-        fed = [run.feed([row[a:b] for row, a, b in zip(rows, *span, strict=True)]) for span in pairwise(ends)]
-        batched = [
-            exam.counted(Trace.of_steps(ends[1:, i].tolist(), [step[i] for step in fed]))
-            for i in range(len(rows))
-        ]
-        if all(len(trace.positions) for trace in batched):
-            errors.append(max(trace.error_from(own) for trace, own in zip(batched, alone, strict=True)))
-    return Finding(min(errors), exam.self_tolerance, "a ragged batch against each row alone")
-
-
-@check("causality", applies=lambda exam: exam.signature.causal)
-def causality(exam: Examination) -> Finding:
-    if not exam.traits.gives_every_position:
+@check("causality", applies=lambda context: context.signature.causal)
+def causality(context: VerifyContext) -> Finding:
+    if not context.traits.gives_every_position:
         raise CannotRunError("the graph gives only the last token's logits")
-    row, kept = exam.sample.short, len(exam.sample.short) // 2 + 1
-    changed = exam.feed(np.concatenate([row[:kept], exam.sample.other[kept:]]), [len(row)])
+    row, kept = context.sample.short, len(context.sample.short) // 2 + 1
+    changed = context.feed(np.concatenate([row[:kept], context.sample.other[kept:]]), [len(row)])
     # Both runs do the same arithmetic on the same numbers, so no precision excuses a difference.
-    error = changed.error_from(exam.whole.outputs[:kept])
+    error = changed.error_from(context.whole.outputs[:kept])
     return Finding(error, TOLERANCES["fp32"], "later tokens leave earlier outputs alone")
 
 
 @check("finite")
-def finite(exam: Examination) -> Finding:
-    if not exam.outputs_seen:
+def finite(context: VerifyContext) -> Finding:
+    if not context.outputs_seen:
         raise CannotRunError("the graph gave no outputs")
-    return Finding(exam.not_finite, 0, f"NaN or infinity among {exam.outputs_seen:,} outputs")
+    return Finding(context.not_finite, 0, f"NaN or infinity among {context.outputs_seen:,} outputs")

@@ -3,26 +3,26 @@
 import numpy as np
 
 from graphbuilder.reference.interface import Array
-from graphbuilder.verification.checks.unit import Finding, check
-from graphbuilder.verification.examination import Examination
-from graphbuilder.verification.subject import Mode, Trace
+from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.context import VerifyContext
+from graphbuilder.verification.under_test import Mode, Trace
 
 _DECODE_STEPS = 9
 # Both kinds of kernel round a quantized product's activations. Ours may lose this many times as much.
 _ROUNDING_MARGIN = 3
 
 
-@check("kernels", applies=lambda exam: exam.request.native_kernels)
-def kernels(exam: Examination) -> Finding:
-    row = exam.sample.short
-    steps = min(_DECODE_STEPS, len(row) // 2) if exam.traits.has_cache else 0
+@check("kernels", applies=lambda context: context.options.native_kernels)
+def kernels(context: VerifyContext) -> Finding:
+    row = context.sample.short
+    steps = min(_DECODE_STEPS, len(row) // 2) if context.traits.has_cache else 0
     cuts = range(len(row) - steps, len(row) + 1)
-    exact = exam.feed(row, cuts)
-    if not exam.traits.bits:
-        error = exam.feed(row, cuts, Mode.NATIVE).error_from(exact)
-        return Finding(error, exam.self_tolerance, "graphbuilder's kernels against onnxruntime's")
+    exact = context.feed(row, cuts)
+    if not context.traits.bits:
+        error = context.feed(row, cuts, Mode.NATIVE).error_from(exact, *context.near_ties([row]))
+        return Finding(error, context.self_tolerance, "graphbuilder's kernels against onnxruntime's")
     stock, native = (
-        _token_errors(exam.feed(row, cuts, mode), exact) for mode in (Mode.AS_SHIPPED, Mode.NATIVE)
+        _token_errors(context.feed(row, cuts, mode), exact) for mode in (Mode.AS_SHIPPED, Mode.NATIVE)
     )
     # A model can magnify one token's rounding without limit, so the prompt and the decode steps each go by
     # their median token.
@@ -31,7 +31,7 @@ def kernels(exam: Examination) -> Finding:
     detail = (
         f"graphbuilder's kernels against unrounded activations, from which onnxruntime's are {rounding:.2g}"
     )
-    return Finding(error, max(_ROUNDING_MARGIN * rounding, exam.self_tolerance), detail)
+    return Finding(error, max(_ROUNDING_MARGIN * rounding, context.self_tolerance), detail)
 
 
 def _token_errors(trace: Trace, exact: Trace) -> Array:

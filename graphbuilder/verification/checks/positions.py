@@ -1,4 +1,4 @@
-"""The whole context: the rotary tables and the windows as they are stored, and steps on seeded caches."""
+"""The whole context: the rotary tables and the windows as they are stored, and steps on synthetic caches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,31 +12,31 @@ from graphbuilder.core.specs import ROTARY_STRIDE, AttentionSpec, RotarySpec
 from graphbuilder.reference.interface import Array
 from graphbuilder.reference.rotary import turns
 from graphbuilder.runtime.execution.protos import all_nodes, attributes, read_model
-from graphbuilder.verification.checks.unit import Finding, check
-from graphbuilder.verification.examination import Examination
+from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.expectation import excess, first_fault
 from graphbuilder.verification.report import StepError
-from graphbuilder.verification.seeds import NEW_TOKENS, seeds_for
 from graphbuilder.verification.stored import Initializers, StoredMatrix
-from graphbuilder.verification.subject import CannotRunError, Mode, Piece, feed_in_steps
+from graphbuilder.verification.synthetic_cache import NEW_TOKENS, synthetic_caches
+from graphbuilder.verification.under_test import Activation, CannotRunError, Mode, feed_in_steps
 
 # A table is known by its first rows, and compared so many at a time.
 _TELLING_ROWS, _ROWS_AT_ONCE = 8, 1 << 14
 _PAST_KEY_INPUT, _BIAS_INPUT = 3, 10
-# Where no cache can be seeded, a real prompt of this length stands in.
+# Where no synthetic cache fits, a real prompt of this length stands in.
 _LONG_PROMPT = 600
 
 
-@check("positions", applies=lambda exam: exam.facts.cached_layers)
-def tables_and_windows(exam: Examination) -> Finding:
-    finding, tables = exam.on_first_process(lambda: _compare_stored(exam))
+@check("positions", applies=lambda context: context.source_info.cached_layers)
+def tables_and_windows(context: VerifyContext) -> Finding:
+    finding, tables = context.on_first_process(lambda: _compare_stored(context))
     if tables:
-        exam.coverage.append(f"rotary tables: all {exam.signature.max_length:,} positions")
+        context.coverage.append(f"rotary tables: all {context.signature.max_length:,} positions")
     return finding
 
 
-def _compare_stored(exam: Examination) -> tuple[Finding, int]:
-    layers, length = exam.facts.cached_layers, exam.signature.max_length
+def _compare_stored(context: VerifyContext) -> tuple[Finding, int]:
+    layers, length = context.source_info.cached_layers, context.signature.max_length
     # Each kind of rotary, with the first layer that has it.
     kinds = {
         (layer.rotary, layer.head_dim): index
@@ -44,7 +44,7 @@ def _compare_stored(exam: Examination) -> tuple[Finding, int]:
         if layer.rotary
     }
     worst, tables = 0.0, 0
-    for rank, path in exam.subject.graph_files().items():
+    for rank, path in context.model.graph_files().items():
         model = read_model(path)
         if wrong := next(_wrong_windows(model.graph, layers, length), None):
             return Finding(math.inf, 1, wrong[1], StepError(rank, wrong[0], "attention", math.inf)), 0
@@ -53,7 +53,9 @@ def _compare_stored(exam: Examination) -> tuple[Finding, int]:
             None, (tensors.floats(name) for name, t in tensors.protos.items() if len(t.dims) == 2)
         ):
             for (rotary, head_dim), layer in kinds.items():
-                if (errors := _table_errors(table, rotary, head_dim, length, exam.traits.is_foreign)) is None:
+                if (
+                    errors := _table_errors(table, rotary, head_dim, length, context.traits.is_foreign)
+                ) is None:
                     continue
                 if errors.max() > 1:
                     detail = f"the rotary table '{table.name}' is wrong from row {np.argmax(errors > 1)}"
@@ -114,57 +116,63 @@ def _table_errors(
     return np.concatenate(parts)
 
 
-@check("far positions", applies=lambda exam: exam.signature.causal)
-def far_positions(exam: Examination) -> Finding:
-    near = exam.expectation
-    if not (exam.facts.cached_layers and exam.traits.has_cache) or exam.cache_has_own_layout:
-        return _long_prompt(exam)
-    if not (seeds := seeds_for(exam.facts.cached_layers, near.expected, exam.signature.max_length)):
+@check("far positions", applies=lambda context: context.signature.causal)
+def far_positions(context: VerifyContext) -> Finding:
+    near = context.expectation
+    if not (context.source_info.cached_layers and context.traits.has_cache) or context.cache_has_own_layout:
+        return _long_prompt(context)
+    if not (
+        caches := synthetic_caches(
+            context.source_info.cached_layers, near.expected, context.signature.max_length
+        )
+    ):
         raise CannotRunError("the context is too short to have any")
-    row, findings = exam.sample.short[-NEW_TOKENS:], []
-    expectations = exam.expect([exam.layer_inputs.passage(row, seed.length, seed) for seed in seeds])
-    lengths = ", ".join(f"{seed.length:,}" for seed in reversed(seeds))
-    for seed, expectation in zip(seeds, expectations, strict=True):
-        run, pieces = exam.subject.starts(Mode.INSIDE)[0](1), list[Piece]()
-        run.seed(seed.length, seed)
-        trace = exam.counted(feed_in_steps(run, row, [NEW_TOKENS - 1, NEW_TOKENS], pieces))
-        steps = exam.step_errors(expectation, pieces)
-        exam.farthest = exam.farthest or (seed.length, steps)
-        detail, worst = f"{NEW_TOKENS} tokens on seeded caches of {lengths}", max(steps, key=excess)
+    row, findings = context.sample.short[-NEW_TOKENS:], []
+    expectations = context.expect(
+        [context.layer_inputs.for_reference(row, cache.length, cache) for cache in caches]
+    )
+    lengths = ", ".join(f"{cache.length:,}" for cache in reversed(caches))
+    for cache, expectation in zip(caches, expectations, strict=True):
+        run, activations = context.model.start(Mode.INSIDE), list[Activation]()
+        run.fill_cache(cache.length, cache)
+        trace = context.counted(feed_in_steps(run, row, [NEW_TOKENS - 1, NEW_TOKENS], activations))
+        steps = context.step_errors(expectation, activations)
+        context.farthest = context.farthest or (cache.length, steps)
+        detail, worst = f"{NEW_TOKENS} tokens on synthetic caches of {lengths}", max(steps, key=excess)
         findings.append(
             Finding(
-                trace.error_from(expectation.expected.outputs),
+                expectation.error_of(trace),
                 expectation.tolerance,
                 detail,
                 first_fault(steps),
             )
         )
         findings.append(replace(findings[-1], error=worst.error, tolerance=worst.tolerance))
-    exam.coverage.append(
-        f"positions run: 0 to {len(exam.sample.short) - 1}, and {NEW_TOKENS} each from {lengths}"
+    context.coverage.append(
+        f"positions run: 0 to {len(context.sample.short) - 1}, and {NEW_TOKENS} each from {lengths}"
     )
     return max(findings, key=lambda finding: finding.error / finding.tolerance)
 
 
-def _long_prompt(exam: Examination) -> Finding:
-    long, length = exam.sample.long, min(_LONG_PROMPT, exam.signature.max_length)
+def _long_prompt(context: VerifyContext) -> Finding:
+    long, length = context.sample.long, min(_LONG_PROMPT, context.signature.max_length)
     row = long[np.arange(length) % len(long)]
-    (expectation,) = exam.expect([exam.layer_inputs.passage(row)])
-    trace = exam.feed(row, [length - 1, length] if exam.traits.has_cache else [length], Mode.INSIDE)
-    exam.coverage.append(f"positions run: 0 to {length - 1}; no cache could be seeded to reach further")
-    return Finding(
-        trace.error_from(expectation.expected.outputs), expectation.tolerance, f"a prompt of {length} tokens"
-    )
+    expectation = context.expectation_of(row)
+    trace = context.feed(row, [length - 1, length] if context.traits.has_cache else [length], Mode.INSIDE)
+    context.coverage.append(f"positions run: 0 to {length - 1}")
+    if length < context.signature.max_length:
+        context.unreached.append(f"positions from {length} on, since no synthetic cache fits this graph")
+    return Finding(expectation.error_of(trace), expectation.tolerance, f"a prompt of {length} tokens")
 
 
-@check("last slot", applies=lambda exam: exam.signature.causal and not exam.facts.is_opaque)
-def last_slot(exam: Examination) -> Finding:
-    if exam.farthest is None:
-        raise CannotRunError("no cache was seeded")
-    (length, steps), limit = exam.farthest, exam.signature.max_length
+@check("last slot", applies=lambda context: context.signature.causal and not context.source_info.is_opaque)
+def last_slot(context: VerifyContext) -> Finding:
+    if context.farthest is None:
+        raise CannotRunError("no synthetic cache was run")
+    (length, steps), limit = context.farthest, context.signature.max_length
     if length + NEW_TOKENS < limit:
         raise CannotRunError(
-            f"seeding all {limit:,} slots would take too much memory; {length:,} were seeded"
+            f"filling all {limit:,} slots would take too much memory; {length:,} were filled"
         )
     worst = max(steps, key=excess)
     return Finding(

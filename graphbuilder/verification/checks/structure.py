@@ -29,9 +29,9 @@ class _Findings:
 
 
 def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Check]:
-    """Each process looks at its own ranks' files."""
+    """The checks of files, graphs and collectives. Each process looks at its own ranks' files."""
     hashed: set[str] = set()
-    local = [_examine(folder, manifest, communicator.rank, hashed) for communicator in world.communicators]
+    local = [_check_rank(folder, manifest, communicator.rank, hashed) for communicator in world.communicators]
     ranks = [findings for process in world.exchange("checking files", local) for findings in process]
     target = TARGETS[manifest.options.target]
     passed = {
@@ -58,7 +58,7 @@ def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Chec
     return checks
 
 
-def _examine(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -> _Findings:
+def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -> _Findings:
     entry, problems = manifest.ranks[rank], {}
     of_ranks = {name for other in manifest.ranks for name in (other.graph, other.data)}
     try:

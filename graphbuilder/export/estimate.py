@@ -1,0 +1,111 @@
+"""Estimates what a rank would hold and send, by tracing one layer of each kind without any weights."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NoReturn
+
+import numpy as np
+import onnx
+
+from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
+from graphbuilder.core.options import Options
+from graphbuilder.core.signature import CacheEntry
+from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.core.storage import with_storage
+from graphbuilder.core.weights import Purpose, Weight, Weights
+from graphbuilder.export.genai import require_usual_caches
+from graphbuilder.export.graphs import axis_names, trace_rank
+from graphbuilder.models import Definition
+
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class SampledGraph:
+    """A rank's graph in which each traced layer stands for `counts` of them.
+
+    `sizes` are its tensors' bytes.
+    """
+
+    graph: onnx.GraphProto
+    rank: int
+    sizes: dict[str, int]
+    caches: Sequence[CacheEntry]
+    counts: Counter[int]
+
+    def times(self, name: str) -> int:
+        """The number of layers that a tensor or a node of this name stands for."""
+        return self.counts[int(match[1])] if (match := _LAYER.search(name)) else 1
+
+
+class Estimator:
+    def __init__(self, model: Definition) -> None:
+        self._model, spec = model, next(iter(model.specs.values()))
+        assert isinstance(spec, DecoderSpec | EncoderSpec | AttentionSpec)
+        self.layers = [
+            layer.as_cached for layer in ([spec] if isinstance(spec, AttentionSpec) else spec.layers)
+        ]
+        self._has_stages, last = not isinstance(spec, AttentionSpec), len(self.layers) - 1
+        # The last layer differs from the rest in how it is quantized, and in the tokens that it keeps.
+        kinds = [
+            (
+                layer.replace(scale=None),
+                isinstance(spec, DecoderSpec) and spec.experts_in(index),
+                index == last,
+            )
+            for index, layer in enumerate(self.layers)
+        ]
+        self._stand_ins = [kinds.index(kind) for kind in kinds]
+        shapes = _Shapes({})
+        trace_rank(model, shapes, Options(), 0, sampled_layers=sorted(set(self._stand_ins)))
+        self._weights, self._purposes, self._traced = (
+            Weights(shapes.entries),
+            shapes.taken,
+            cache(self._trace),
+        )
+
+    def sample(self, options: Options, rank: int) -> SampledGraph:
+        """The rank's sampled graph. Ranks that differ only in their tokens or middle stage share a trace."""
+        mesh = options.mesh(rank)
+        stage, stages = (
+            mesh.index("pp"),
+            mesh.stages(len(self.layers)) if self._has_stages else [range(1)] * mesh.pp,
+        )
+        kinds = [sorted({self._stand_ins[index] for index in layers}) for layers in stages]
+        alike = kinds.index(kinds[stage], 1) if 0 < stage < mesh.pp - 1 else stage
+        twin = options.mesh(mesh.group("pp")[alike]).group("ring", "patch")[0]
+        counts = Counter(self._stand_ins[index] for index in stages[stage])
+        return replace(self._traced(options, twin, tuple(kinds[stage])), counts=counts)
+
+    def _trace(self, options: Options, rank: int, layers: tuple[int, ...]) -> SampledGraph:
+        scales = {
+            index: [np.ones((layer.kv_heads, size), np.float32) for size in (layer.head_dim, layer.value_dim)]
+            for index, layer in enumerate(self.layers)
+            if options.cache_dtype and index in layers
+        }
+        weights = with_storage(self._weights, options, self._purposes)
+        graph = trace_rank(self._model, weights, options, rank, scales, layers)
+        if options.runtime_generates and self._model.signature.vocab_size:
+            require_usual_caches([entry.replace(index=i) for i, entry in enumerate(graph.model.caches)])
+        traced = graph.traced()
+        sizes_by_name = {stored.name: stored.size for stored in traced.stored.values()}
+        return SampledGraph(
+            traced.to_proto(axis_names(options)).graph, rank, sizes_by_name, graph.model.caches, Counter()
+        )
+
+
+class _Shapes(Weights):
+    """Weights that have whatever name and shape is asked for, and no numbers."""
+
+    def take(self, name: str, shape: Sequence[int], purpose: Purpose = "projection") -> Weight:
+        key = self.qualified(name)
+        assert isinstance(self.entries, dict)
+        self.entries[key] = Weight(key, tuple(shape), _unread)
+        return super().take(name, shape, purpose)
+
+
+def _unread(start: int, stop: int) -> NoReturn:
+    raise NotImplementedError("a plan reads no weights")

@@ -1,0 +1,166 @@
+"""A mixture of experts, which computes only the experts that each token chose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphbuilder.core.dtypes import FLOAT32, INT64, DType
+from graphbuilder.core.errors import OptionError
+from graphbuilder.core.model_specs import ExpertsSpec
+from graphbuilder.core.quantization import SCHEMES, Scheme
+from graphbuilder.core.target import MICROSOFT, Feature
+from graphbuilder.core.weights import Weight
+from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k
+from graphbuilder.ops.checks import graph_of
+from graphbuilder.ops.control import Entry, branch, fold
+from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
+from graphbuilder.ops.projections import INT8_ARITHMETIC, unpacked
+from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
+from graphbuilder.tracing.graph import Graph, current_graph
+from graphbuilder.tracing.tensor import Tensor
+
+# CUDA's QMoE fails at its first step on other widths.
+_CUDA_TILE = 64
+
+
+@dataclass(frozen=True)
+class StackedLinear:
+    """One projection of every expert: `weight` [experts * out, in] and `bias` [experts * out].
+
+    Its input has only the channels `columns`.
+    """
+
+    weight: Weight
+    bias: Weight | None
+    columns: range
+
+    @property
+    def scheme(self) -> Scheme | None:
+        ((_, storage),) = self.weight.runs(current_graph().quantize or "float")
+        return None if storage == "float" else SCHEMES["int4" if storage == "int4" else "int8"]
+
+    @property
+    def held(self) -> range:
+        return self.scheme.enclosing(self.columns) if self.scheme else self.columns
+
+    def tensors(self, count: int, dtype: DType) -> dict[str, Tensor]:
+        """The weights, and the scales and the bias if it has them. Each has the experts on its first axis."""
+        if self.scheme:
+            matrix = quantized(self.weight, self.held, self.scheme, dtype, stacked=count)
+            tensors = {"weights": matrix.codes, "scales": matrix.scales}
+        else:
+            tensors = {"weights": cast(stacked_parameter(self.weight.columns(self.columns), count), dtype)}
+        if self.bias:
+            tensors["bias"] = reshape(parameter(self.bias, dtype), (count, -1))
+        return tensors
+
+    def apply(self, x: Tensor, own: dict[str, Tensor]) -> Tensor:
+        """One expert's projection of x, given its entries of `tensors`."""
+        weights = unpacked(own["weights"], own["scales"], self.scheme) if self.scheme else own["weights"]
+        x = pad(x, -1, len(self.held), before=self.columns.start - self.held.start)
+        return matmul(x, weights, transpose_b=True) + own.get("bias", 0)
+
+
+def mixture(
+    x: Tensor, logits: Tensor, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
+) -> Tensor:
+    """Each token's experts with the largest `logits`, weighed by the softmax of just those.
+
+    The rows of `gate_up` alternate between the gate and the up projection.
+    """
+    graph = graph_of("mixture", x)
+    reason = _why_not_fused(graph, spec, gate_up, down)
+    if reason and graph.target.gpu:
+        raise OptionError(f"these experts cannot be built for --target cuda: {reason}")
+    # Off the GPU, both ways have kernels only in float32.
+    dtype = x.dtype if graph.target.gpu else FLOAT32
+    with graph.model.mixing_tokens():
+        tokens, logits = (reshape(cast(each, dtype), (-1, each.shape[-1])) for each in (x, logits))
+        y = (_in_a_loop if reason else _fused)(tokens, logits, spec, gate_up, down)
+        return cast(reshape(y, x.shape), x.dtype)
+
+
+def _why_not_fused(
+    graph: Graph, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
+) -> str | None:
+    if not (graph.target.fused and graph.target.has(Feature.EXPERTS)):
+        return "the runtime has no kernel for them"
+    if spec.mlp.activation != "silu":
+        return f"the kernel has no gated {spec.mlp.activation}"
+    if any(linear.held != linear.columns for linear in (gate_up, down)):
+        return "quantized, the hidden size and each rank's share of an expert must be whole blocks"
+    if (
+        graph.target.gpu
+        and down.scheme
+        and any(len(linear.columns) % _CUDA_TILE for linear in (gate_up, down))
+    ):
+        return f"quantized, the hidden size and each rank's share of an expert must divide by {_CUDA_TILE}"
+    return None
+
+
+def _fused(
+    x: Tensor, logits: Tensor, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
+) -> Tensor:
+    graph, scheme = graph_of("mixture", x), down.scheme
+    # QMoE normalizes whatever this attribute says, so callers scale the result themselves.
+    options: dict[str, Any] = {"k": spec.chosen, "normalize_routing_weights": 1}
+    options |= {
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,
+        "activation_alpha": 1.0,
+        "activation_beta": 0.0,
+    }
+    if clamped := spec.clamped:
+        options |= {"activation_alpha": clamped.alpha, "activation_beta": 1.0, "swiglu_limit": clamped.limit}
+    if scheme:
+        options |= {
+            "expert_weight_bits": scheme.bits,
+            "block_size": scheme.block_size,
+            "weights_prepacked": 0,
+        }
+        options |= {"accuracy_level": None if graph.target.gpu else INT8_ARITHMETIC}
+    order = ("weights", "scales", "bias") if scheme else ("weights", "bias")
+    operands = [linear.tensors(spec.count, x.dtype).get(name) for linear in (gate_up, down) for name in order]
+    op = "QMoE" if scheme else "MoE"
+    return graph.emit(
+        op, [x, logits, *operands], x.dtype, x.shape, domain=MICROSOFT, needs=[Feature.EXPERTS], **options
+    )
+
+
+def _in_a_loop(
+    x: Tensor, logits: Tensor, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
+) -> Tensor:
+    """Each expert in turn takes the tokens that chose it. One that none chose is never read."""
+    graph = graph_of("mixture", x)
+    first, second = (linear.tensors(spec.count, x.dtype) for linear in (gate_up, down))
+
+    def zeros(like: Tensor) -> Tensor:
+        return expand(graph.constant([[0]], like.dtype), like.shape)
+
+    def add_expert(entries: Sequence[Entry], total: Tensor) -> Tensor:
+        shares = entries[0]()
+        found = graph.emit("NonZero", [shares > 0], INT64, (1, "routed"))
+
+        def with_its_tokens() -> list[Tensor]:
+            rows, own = reshape(found, ("routed",)), [entry() for entry in entries[1:]]
+            both = gate_up.apply(gather(x, rows), dict(zip(first, own, strict=False)))
+            y = down.apply(_gated(both, spec), dict(zip(second, own[len(first) :], strict=True)))
+            y = gather(total, rows) + y * unsqueeze(gather(shares, rows), 1)
+            return [graph.emit("ScatterND", [total, unsqueeze(rows, 1), y], total.dtype, total.shape)]
+
+        return branch(size("routed") > 0, with_its_tokens, lambda: [total])[0]
+
+    best, chosen = top_k(logits, spec.chosen)
+    shares = graph.emit(
+        "ScatterElements", [zeros(logits), chosen, softmax(best)], x.dtype, logits.shape, axis=1
+    )
+    return fold(add_expert, zeros(x), transpose(shares, (1, 0)), *first.values(), *second.values())
+
+
+def _gated(both: Tensor, spec: ExpertsSpec) -> Tensor:
+    shape = (both.shape[0], int(both.shape[1]) // 2)
+    gate, up = (reshape(half, shape) for half in split(reshape(both, (*shape, 2)), [1, 1]))
+    if (clamped := spec.clamped) is None:
+        return ACTIVATIONS[spec.mlp.activation](gate) * up
+    gate, up = minimum(gate, clamped.limit), maximum(minimum(up, clamped.limit), -clamped.limit)
+    return gate * sigmoid(gate * clamped.alpha) * (up + 1)

@@ -1,0 +1,148 @@
+"""The calls that users make on a loaded build, which take other paths than feeding every position does."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.source import Penalties
+from graphbuilder.reference.interface import Array, ReferenceInput
+from graphbuilder.reference.pooling import embedding
+from graphbuilder.runtime.model import Model
+from graphbuilder.runtime.text.tokenizer import PairTokenizer, tokenizer_from
+from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.context import VerifyContext
+from graphbuilder.verification.report import StepError, relative_error
+from graphbuilder.verification.samples import BATCH_ROWS, ODD_TEXT
+from graphbuilder.verification.under_test import CannotRunError, Mode
+
+_NEW_TOKENS = 3
+
+
+def _is_our_decoder(context: VerifyContext) -> bool:
+    return not context.traits.is_foreign and context.signature.vocab_size is not None
+
+
+def _is_our_encoder(context: VerifyContext) -> bool:
+    return not context.traits.is_foreign and bool(context.signature.encoding and context.source_info.encoding)
+
+
+def _embeds(context: VerifyContext) -> bool:
+    return _is_our_encoder(context) and bool(context.source_info.text_files)
+
+
+@check("last token", applies=_is_our_decoder)
+def last_token(context: VerifyContext) -> Finding:
+    """`feed` as generation calls it, when the graph picks out each row's last token before the head."""
+    sample, whole, model = context.sample.short.tolist(), context.whole.outputs, _loaded(context)
+    prompts = np.linspace(1, len(sample) // 2 + 1, BATCH_ROWS).astype(int)
+    # Each row's length at first, and after a prompt, a chunk and a token.
+    ends = np.cumsum([0 * prompts, prompts, prompts[::-1] // 3, [1] * BATCH_ROWS], axis=0).clip(
+        max=len(sample)
+    )
+    state, logits = model.start(), [model.start().feed([sample])]
+    for span in pairwise(ends):
+        logits.append(state.feed([sample[start:stop] for start, stop in zip(*span, strict=True)]))
+    positions, (ties,) = np.append(len(sample), ends[1:]) - 1, context.near_ties([context.sample.short])
+    error = relative_error(
+        np.concatenate(logits), whole[positions], None, None if ties is None else ties[positions]
+    )
+    detail = "each row's last logits alone, against those of every position"
+    return Finding(error, context.self_tolerance, detail, StepError(None, None, "last token", error))
+
+
+@check("generation", applies=_is_our_decoder)
+def generation(context: VerifyContext) -> Finding:
+    """Each token of greedy decoding must be the likeliest in the logits of every position, or tie with it."""
+    model, other = _loaded(context), context.sample.other
+    if not (count := min(_NEW_TOKENS, len(other) - 1)):
+        raise CannotRunError("the context has no room for an answer")
+    prompts = [
+        np.roll(other, 3 * row)[: min(row + 1, len(other) - count)].tolist() for row in range(BATCH_ROWS)
+    ]
+    answers = model.generate_tokens(prompts, max_new_tokens=count, stop_tokens=(), **Penalties().model_dump())
+    rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    every, shortfalls = model.start().feed(rows, all_positions=True), [0.0]
+    for row, ties in enumerate(context.near_ties(list(map(np.array, rows)))):
+        for position, token in enumerate(answers[row], len(prompts[row]) - 1):
+            if ties is None or not ties[position]:
+                logits = every[row, position]
+                # The two logits may each be off by the tolerance.
+                shortfalls.append(
+                    relative_error(logits[token], logits.max(), 2 * float(np.abs(logits).max()))
+                )
+    detail = f"{count} greedy tokens for each of {BATCH_ROWS} prompts, against the logits of every position"
+    return Finding(max(shortfalls), context.self_tolerance, detail)
+
+
+@check("text settings", applies=_is_our_encoder)
+def text_settings(context: VerifyContext) -> Finding:
+    ours = dict(context.signature.encoding or {})
+    for name, theirs in _encoding(context):
+        if ours[name] != theirs:
+            return Finding(
+                math.inf, 0, f"its {name} is {ours[name]!r:.80}, and the source's is {theirs!r:.80}"
+            )
+    return Finding(0, 0, "its pooling, normalisation, prompt and length are the source's")
+
+
+@check("embed", applies=_embeds)
+def embed(context: VerifyContext) -> Finding:
+    texts = _texts(context)
+    states = [
+        each[:, : context.signature.width]
+        for each in _reference_outputs(context, [(text,) for text in texts])
+    ]
+    expected = context.on_first_process(
+        lambda: [embedding(_encoding(context), context.source.dense_weights, each) for each in states]
+    )
+    error = relative_error(_loaded(context).embed(texts), expected)
+    return Finding(
+        error, context.self_tolerance, f"{len(texts)} texts against the reference, pooled as the source says"
+    )
+
+
+@check("rerank", applies=lambda context: _embeds(context) and _encoding(context).labels == 1)
+def rerank(context: VerifyContext) -> Finding:
+    query, *texts = _texts(context)
+    outputs = _reference_outputs(context, [(query, text) for text in texts])
+    scale = max(float(np.abs(each).max()) for each in outputs)
+    error = relative_error(_loaded(context).rerank(query, texts), [each[0, -1] for each in outputs], scale)
+    return Finding(error, context.self_tolerance, f"{len(texts)} pairs against the reference")
+
+
+def _loaded(context: VerifyContext) -> Model:
+    assert isinstance(context.model, BuildUnderTest)
+    return context.model.loaded(Mode.EXACT)
+
+
+def _encoding(context: VerifyContext) -> Encoding:
+    assert context.source_info.encoding is not None
+    return context.source_info.encoding
+
+
+def _texts(context: VerifyContext) -> list[str]:
+    """Texts of many lengths, in words that the tokenizer knows."""
+    try:
+        tokenizer = tokenizer_from(context.text_files)
+    except InputError:
+        raise CannotRunError("the source's tokenizer cannot be read") from None
+    parts = [
+        *(context.sample.long[3 * row :][: 2 * row + 2] for row in range(BATCH_ROWS)),
+        context.sample.short,
+    ]
+    return [ODD_TEXT, *filter(None, map(tokenizer.decode, parts))]
+
+
+def _reference_outputs(context: VerifyContext, texts: list[tuple[str, ...]]) -> list[Array]:
+    """The reference's outputs for each text or pair, tokenized by the source's files and settings."""
+    encoding, mods = _encoding(context), context.traits.mods
+    tokenizer = PairTokenizer(context.text_files, encoding, context.signature.max_length)
+    encoded = [tokenizer.encode(*each) for each in texts]
+    if not all(ids and max(ids) < encoding.vocab_size for ids, _ in encoded):
+        raise CannotRunError("the source's tokenizer does not suit its vocabulary")
+    inputs = [ReferenceInput(np.array(ids), token_types=np.array(types), mods=mods) for ids, types in encoded]
+    return [each.expected.outputs for each in context.expect(inputs)]

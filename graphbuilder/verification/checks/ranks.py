@@ -1,0 +1,68 @@
+"""A build of several ranks against itself and against one rank, which needs no reference."""
+
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from graphbuilder.core.errors import Error
+from graphbuilder.core.sharding import AXES
+from graphbuilder.export.build import compile_model
+from graphbuilder.folder.reading import read_manifest
+from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
+from graphbuilder.runtime.ranks.threads import ThreadWorld
+from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.context import VerifyContext
+from graphbuilder.verification.report import relative_error
+from graphbuilder.verification.under_test import CannotRunError, Mode, Trace, feed_in_steps
+
+_TOKENS = 9
+
+
+@check("ranks", applies=lambda context: context.world.size > 1)
+def ranks_agree(context: VerifyContext) -> Finding:
+    """Users get the first rank's result, or under MPI their own rank's, so all must have the same."""
+    assert isinstance(context.model, BuildUnderTest)
+    run = context.model.start(Mode.EXACT)
+    run.feed([context.sample.short[:_TOKENS]])
+    everyones = context.world.exchange("comparing the ranks' outputs", run.outputs_by_rank())
+    outputs = {rank: named for process in everyones for rank, named in process.items()}
+    error, rank, name = max(
+        (relative_error(values, outputs[0][name]), rank, name)
+        for rank, named in outputs.items()
+        for name, values in named.items()
+    )
+    tolerance, differs = context.self_tolerance, f"rank {rank}'s {name} differs from rank 0's"
+    return Finding(error, tolerance, differs if error > tolerance else "every rank has the same outputs")
+
+
+def _is_a_users_model(context: VerifyContext) -> bool:
+    """True for a sharded build that no built-in reference describes."""
+    if not isinstance(context.model, BuildUnderTest) or context.world.size == 1:
+        return False
+    return context.model.manifest.source.kind == "python" and context.model.manifest.attention is None
+
+
+@check("one rank", applies=_is_a_users_model)
+def one_rank(context: VerifyContext) -> Finding:
+    if not context.source_info.has_weights:
+        raise CannotRunError("it needs the model itself, as in gb.verify(folder, source=model)")
+    if context.traits.mods or context.traits.is_calibrated:
+        raise CannotRunError("the build's mods or calibration text are not part of the source")
+    row = context.sample.short
+    cuts = [len(row) // 2, len(row) - 1, len(row)] if context.traits.has_cache else [len(row)]
+    error = context.feed(row, cuts).error_from(context.on_first_process(lambda: _on_one_rank(context, cuts)))
+    return Finding(error, context.self_tolerance, "against the same model, built for one rank")
+
+
+def _on_one_rank(context: VerifyContext, cuts: list[int]) -> Trace:
+    build = context.model
+    assert isinstance(build, BuildUnderTest)
+    options = build.manifest.options.replace(**dict.fromkeys(AXES, 1), stage_layers=None)
+    with TemporaryDirectory() as scratch, closing(ThreadWorld(1, DEFAULT_TIMEOUT)) as world:
+        try:
+            folder = compile_model(context.source, options, Path(scratch))
+        except Error as error:
+            raise CannotRunError(f"the model cannot be built for one rank: {error}") from None
+        alone = BuildUnderTest(folder, read_manifest(folder), world, build.device, build.threads)
+        return feed_in_steps(alone.start(Mode.EXACT), context.sample.short, cuts)

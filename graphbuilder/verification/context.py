@@ -1,0 +1,257 @@
+"""What the checks share: the model under test, its source, and results that several of them need."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from threading import Thread
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.core.weights import Weights
+from graphbuilder.models import Definition
+from graphbuilder.reference.interface import FAST, Array, ReferenceInput
+from graphbuilder.reference.models import DecoderReference
+from graphbuilder.runtime.ranks.communicator import World
+from graphbuilder.verification.expectation import Expectation, expect, in_order
+from graphbuilder.verification.report import StepError
+from graphbuilder.verification.samples import LayerInputs, Sample
+from graphbuilder.verification.under_test import (
+    Activation,
+    CannotRunError,
+    Mode,
+    ModelUnderTest,
+    Trace,
+    feed_in_steps,
+)
+from graphbuilder.verification.weight_errors import WeightError, as_stored, compare_weights
+
+T = TypeVar("T")
+_HEARTBEAT_SECONDS = 0.25
+# The processor time, in one heartbeat, that tells work from a stall.
+_BUSY_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    """What the user asked for beyond the usual checks."""
+
+    transformers: Path | None = None
+    text: str | None = None
+    max_kl: float | None = None
+    against: ModelUnderTest | None = None
+    # Whether to hold our kernels to onnxruntime's.
+    native_kernels: bool = False
+
+
+@dataclass(frozen=True)
+class SourceInfo:
+    """What every process knows of the source. Only the first one reads it."""
+
+    # A bare reference function has no weights.
+    has_weights: bool = False
+    has_reference: bool = False
+    is_opaque: bool = False
+    cached_layers: Sequence[AttentionSpec] = ()
+    text_files: Mapping[str, bytes] = field(default_factory=dict)
+    stop_tokens: tuple[int, ...] = ()
+    encoding: Encoding | None = None
+    has_experts: bool = False
+    notes: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(source: Definition | None) -> "SourceInfo":
+        if source is None:
+            return SourceInfo()
+        reference = source.reference
+        layers, opaque = (reference.cached_layers, reference.is_opaque) if reference else ((), False)
+        return SourceInfo(
+            bool(source.weights.entries),
+            reference is not None,
+            opaque,
+            layers,
+            source.text_files,
+            source.stop_tokens,
+            source.signature.encoding,
+            isinstance(reference, DecoderReference) and bool(reference.spec.expert_layers),
+            source.notes,
+        )
+
+
+class VerifyContext:
+    """The state of one `verify`. Under MPI, every process makes the same calls on its own."""
+
+    def __init__(
+        self, model: ModelUnderTest, source: Definition | None, world: World, options: VerifyOptions
+    ) -> None:
+        self.model, self.traits, self.signature = model, model.traits, model.signature
+        self.world, self.options, self.known_source = world, options, source
+        self.source_info = self.on_first_process(lambda: SourceInfo.of(source))
+        self.text_files = self.source_info.text_files or self.on_first_process(model.text_files)
+        self.sample = self.on_first_process(lambda: Sample.for_model(self.signature, self.text_files))
+        self.layer_inputs = LayerInputs(self.signature, self.traits.mods)
+        self.cache_has_own_layout = False
+        # From the longest synthetic cache: its length, and the errors inside on top of it.
+        self.farthest: tuple[int, list[StepError]] | None = None
+        # What the checks leave for the report.
+        self.coverage: list[str] = []
+        self.unreached: list[str] = []
+        self.steps: list[StepError] = []
+        self.quantization: dict[str, float] | None = None
+        self.quality: dict[str, dict[str, Any]] = {}
+        self.outputs_seen = self.not_finite = 0
+
+    @property
+    def source(self) -> Definition:
+        """The source, which only the first process has."""
+        if self.known_source is None:
+            raise CannotRunError("it needs --source")
+        return self.known_source
+
+    @cached_property
+    def weight_errors(self) -> list[WeightError]:
+        """Each stored weight's distance from the source's. Only the first process can ask."""
+        weights = self.source.weights
+        return compare_weights(self.model.shards(weights), weights, calibrated=self.traits.is_calibrated)
+
+    @cached_property
+    def expectation(self) -> Expectation:
+        """The reference's results for the short sample."""
+        return self.expect([self.layer_inputs.for_reference(self.sample.short)])[0]
+
+    @cached_property
+    def whole(self) -> Trace:
+        """The graph's outputs for the short sample, fed at once."""
+        return self.feed(self.sample.short, [len(self.sample.short)])
+
+    @property
+    def self_tolerance(self) -> float:
+        """The tolerance for comparing the graph with itself, on rows that no reference has measured."""
+        try:
+            return max(self.traits.usual_tolerance, self.expectation.tolerance)
+        except CannotRunError:
+            return self.traits.usual_tolerance
+
+    def expect(self, inputs: Sequence[ReferenceInput]) -> list[Expectation]:
+        """The reference's results, with the weights that the graph stores."""
+        self._require_reference()
+        if self.source_info.is_opaque and self.traits.bits:
+            raise CannotRunError(
+                "the reference cannot take the quantized weights; see the quantization check"
+            )
+
+        def work() -> list[Expectation]:
+            assert self.source.reference is not None
+            return expect(self.source.reference, self._stored_weights(), inputs, self.traits)
+
+        return self.on_first_process(work)
+
+    def expectation_of(self, row: Array) -> Expectation:
+        return (
+            self.expectation
+            if row is self.sample.short
+            else self.expect([self.layer_inputs.for_reference(row)])[0]
+        )
+
+    def near_ties(self, rows: Sequence[Array]) -> list[Array | None]:
+        """For each row, a mask of the tokens whose experts rounding may change. None without experts."""
+        if not self.source_info.has_experts:
+            return [None] * len(rows)
+        if len(rows) == 1:
+            return [self.expectation_of(rows[0]).near_ties]
+        return [
+            each.near_ties for each in self.expect([self.layer_inputs.for_reference(row) for row in rows])
+        ]
+
+    def source_outputs(self, inputs: Sequence[ReferenceInput]) -> list[Array]:
+        """The reference's outputs in float32, with the source's own weights."""
+        self._require_reference()
+
+        def work() -> list[Array]:
+            assert self.source.reference is not None
+            results = self.source.reference.run(self.source.weights, inputs, FAST, inside=False)
+            return [result.outputs for result in results]
+
+        return self.on_first_process(work)
+
+    def source_output(self, row: Array) -> Array:
+        return self.source_outputs([self.layer_inputs.for_reference(row)])[0]
+
+    def feed(
+        self,
+        row: Array,
+        cuts: Sequence[int],
+        mode: Mode = Mode.EXACT,
+        activations: list[Activation] | None = None,
+    ) -> Trace:
+        return self.counted(feed_in_steps(self.model.start(mode), row, cuts, activations))
+
+    def counted(self, trace: Trace) -> Trace:
+        self.outputs_seen += trace.outputs.size
+        self.not_finite += int(np.count_nonzero(~np.isfinite(trace.outputs)))
+        return trace
+
+    def step_errors(self, expectation: Expectation, activations: Sequence[Activation]) -> list[StepError]:
+        """The errors inside the model, on every process's ranks."""
+        everyones = self.world.exchange("comparing the ranks' insides", expectation.step_errors(activations))
+        return in_order(list(dict.fromkeys(step for steps in everyones for step in steps)))
+
+    def on_first_process(self, work: Callable[[], T]) -> T:
+        """The result, for every process, of work that only the first one does.
+
+        The first keeps answering while it computes, so the others' deadline catches a stall but not slow
+        work.
+        """
+        if self.world.processes == 1:
+            return work()
+        outcome: Future[T] = Future()
+        if is_first := self.world.communicators[0].rank == 0:
+            Thread(target=_settle, args=(outcome, work), daemon=True).start()
+        while True:
+            done = is_first and _is_done_after_progress(outcome)
+            message = (
+                (outcome.exception(), None if outcome.exception() else outcome.result()) if done else None
+            )
+            if answer := self.world.exchange("waiting for the reference", message)[0]:
+                break
+        if answer[0]:
+            raise answer[0]
+        result: T = answer[1]  # type: ignore[assignment]
+        return result
+
+    def _require_reference(self) -> None:
+        if not self.source_info.has_reference:
+            raise CannotRunError(
+                "it needs --source" if self.traits.is_foreign else "a model of your own needs a `reference`"
+            )
+
+    def _stored_weights(self) -> Weights:
+        if not self.traits.bits:
+            return self.source.weights
+        if not self.traits.is_foreign and len(self.model.graph_files()) < self.world.size:
+            raise CannotRunError(
+                "the first process needs every rank's files to read a quantized build's weights"
+            )
+        return as_stored(self.source.weights, self.weight_errors)
+
+
+def _is_done_after_progress(outcome: "Future[T]") -> bool:
+    """Waits until the work has ended or has been seen to use the processor, and says whether it ended."""
+    while True:
+        before = time.process_time()
+        if wait([outcome], _HEARTBEAT_SECONDS).done:
+            return True
+        if time.process_time() - before > _BUSY_SECONDS:
+            return False
+
+
+def _settle(outcome: "Future[T]", work: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(work())
+    except Exception as error:
+        outcome.set_exception(error)

@@ -1,0 +1,146 @@
+"""The interface of a graph under test, ours or anyone's: rows of tokens in, and a vector out for each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import pairwise
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from graphbuilder.core.annotations import RecordedMods
+from graphbuilder.core.signature import Signature
+from graphbuilder.core.specs import Precision
+from graphbuilder.core.weights import Weights
+from graphbuilder.reference.interface import Array, Past
+from graphbuilder.verification.control_flow import PathCoverage
+from graphbuilder.verification.report import TOLERANCES, relative_error
+from graphbuilder.verification.stored import WeightShard
+
+
+class CannotRunError(Exception):
+    """A check cannot run, through no fault of the graph. The message is the reason for skipping it."""
+
+
+class Mode(Enum):
+    """How a graph is loaded for a check."""
+
+    AS_SHIPPED = auto()
+    # The same on our kernels. Every other mode runs on onnxruntime's own.
+    NATIVE = auto()
+    # Quantized kernels keep their activations in floats. A model can magnify their rounding into a seeming
+    # fault.
+    EXACT = auto()
+    # The same, with the results inside each layer as outputs too, and flags for the branches that ran.
+    INSIDE = auto()
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Part of what the first row made inside the model: `values` is [len(positions), channels]."""
+
+    rank: int | None
+    layer: int | None
+    step: str
+    positions: Array
+    first_channel: int
+    values: Array
+
+
+class Run(Protocol):
+    """A batch of rows in progress."""
+
+    def feed(self, rows: Sequence[Array], token_types: Sequence[Array] | None = None) -> list[Array]:
+        """The outputs of each row's new tokens, or of as many of the last ones as the graph gives."""
+
+    def fill_cache(self, length: int, past: Past) -> None:
+        """Starts one row at `length` tokens, with this in its cache."""
+
+    def activations(self) -> Iterator[Activation]:
+        """The activations that the graph shows, for the tokens of the last feed."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the checks need to know of a graph. `bits` is how most of its weights are quantized."""
+
+    precision: Precision
+    bits: int | None
+    # Another tool's graph may compute its own rotary angles, and lay out its cache in its own way.
+    is_foreign: bool = False
+    has_cache: bool = True
+    gives_every_position: bool = True
+    # Whether rows may bring several tokens, or none, after the first step.
+    takes_any_batch: bool = True
+    # One scale rounds the activations of a whole batch, as after onnxruntime's quantize_dynamic.
+    scales_whole_batch: bool = False
+    # It is bf16, and runs here as a float32 copy.
+    is_widened: bool = False
+    has_int8_cache: bool = False
+    is_calibrated: bool = False
+    # Format 1 did not stop at the tokenizer's own end of turn.
+    has_only_configs_stops: bool = False
+    mods: RecordedMods | None = None
+
+    @property
+    def usual_tolerance(self) -> float:
+        """The tolerance where no reference measures rounding. An int8 cache has as many digits as bf16."""
+        return TOLERANCES["bf16" if self.has_int8_cache else self.precision]
+
+
+class ModelUnderTest(Protocol):
+    signature: Signature
+    traits: Traits
+    # Which paths through its branches and loops have run in Mode.INSIDE.
+    paths: PathCoverage
+
+    def start(self, mode: Mode, rows: int = 1) -> Run: ...
+
+    def unchecked_outputs(self) -> list[str]:
+        """The graphs' outputs that no check compares."""
+
+    def graph_files(self) -> Mapping[int | None, Path]:
+        """The graph files that this process can read, by rank."""
+
+    def shards(self, source: Weights) -> list[WeightShard]:
+        """Where the graphs store each of the source's weights."""
+
+    def text_files(self) -> Mapping[str, bytes]: ...
+
+    def stop_tokens(self) -> Mapping[str, Sequence[int]]:
+        """The stop tokens, by the file that states them."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The outputs that a row gave, and the positions in the row that they belong to."""
+
+    positions: Array
+    outputs: Array
+
+    @staticmethod
+    def of_steps(ends: Sequence[int], outputs: Sequence[Array]) -> "Trace":
+        positions = [np.arange(end - len(part), end) for end, part in zip(ends, outputs, strict=True)]
+        return Trace(np.concatenate(positions), np.concatenate(outputs))
+
+    def error_from(self, other: "Trace | Array", near_ties: Array | None = None) -> float:
+        """The relative error at the positions that both have."""
+        other = other if isinstance(other, Trace) else Trace(np.arange(len(other)), other)
+        shared, mine, theirs = np.intersect1d(self.positions, other.positions, return_indices=True)
+        if not len(shared):
+            raise CannotRunError("the graph gives no outputs at the positions to compare")
+        ties = None if near_ties is None else near_ties[shared]
+        return relative_error(self.outputs[mine], other.outputs[theirs], near_ties=ties)
+
+
+def feed_in_steps(
+    run: Run, row: Array, cuts: Sequence[int], activations: list[Activation] | None = None
+) -> Trace:
+    """Feeds the row up to each cut in turn, and adds what can be seen inside to `activations`."""
+    ends, outputs = sorted({0, *(max(cut, 0) for cut in cuts)}), []
+    for first, last in pairwise(ends):
+        outputs += run.feed([row[first:last]])
+        if activations is not None:
+            activations += run.activations()
+    return Trace.of_steps(ends[1:], outputs)

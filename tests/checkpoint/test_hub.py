@@ -1,0 +1,138 @@
+"""The real hub client, against a small hub on this machine."""
+
+import hashlib
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from graphbuilder.folder.reading import read_manifest
+from tests.support.commands import refuses, succeeds
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.folder` as the branch `tuned` of us/model."""
+
+    def do_GET(self):
+        path, folder = unquote(urlsplit(self.path).path), self.server.folder
+        names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+        if "us/model" not in path:
+            self.reply(
+                b"{}", 403 if "gated" in path else 401, "GatedRepo" if "gated" in path else "RepoNotFound"
+            )
+        elif "tuned" not in path and COMMIT not in path:
+            self.reply(b"{}", 404, "RevisionNotFound")
+        elif "/resolve/" in path:
+            self.server.fetched.add(name := path.split(f"{COMMIT}/")[1])
+            self.reply((folder / name).read_bytes())
+        elif "/tree/" in path:
+            digest = {name: hashlib.sha1((folder / name).read_bytes()).hexdigest() for name in names}
+            tree = [
+                {"type": "file", "path": n, "size": (folder / n).stat().st_size, "oid": digest[n]}
+                for n in names
+            ]
+            self.reply(json.dumps(tree).encode())
+        else:
+            self.reply(
+                json.dumps(
+                    {"id": "us/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+                ).encode()
+            )
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, content, status=200, error=""):
+        self.send_response(status)
+        headers = {
+            "Content-Length": len(content),
+            "ETag": hashlib.sha1(content).hexdigest(),
+            "X-Repo-Commit": COMMIT,
+        }
+        for name, value in (headers | {"X-Error-Code": error}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.fetched = tmp_path / "repository", set()
+        server.folder.mkdir()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        own = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+        }
+        server.options = {"env": os.environ | own | {"NO_PROXY": "127.0.0.1"}, "cwd": tmp_path}
+        yield server
+        server.shutdown()
+
+
+def test_a_revisions_subfolder_with_the_files_that_its_index_names(hub, checkpoint, tmp_path):
+    text = hub.folder / "text"
+    checkpoint("llama")[1].save_pretrained(text, max_shard_size="300KB")
+    index = text / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-', '"part[1]-'))
+    for shard in text.glob("model-*"):
+        shard.rename(text / shard.name.replace("model-", "part[1]-"))
+    shutil.copy(index, text / "consolidated.safetensors")
+    succeeds("build", "us/model", "--revision", "tuned", "--subfolder", "text", "-o", "out", **hub.options)
+    assert hub.fetched == {f"text/{path.name}" for path in text.iterdir()} - {"text/consolidated.safetensors"}
+    assert read_manifest(tmp_path / "out").source.revision == COMMIT
+    hub.shutdown()
+    hub.server_close()
+    assert "OK" in succeeds("verify", "out", **hub.options)
+
+
+def test_a_layer_of_a_diffusion_pipeline(hub, tmp_path):
+    (hub.folder / "unet").mkdir()
+    weights = {
+        f"mid.attn1.{name}.weight": np.eye(8, dtype="f") for name in ("to_q", "to_k", "to_v", "to_out.0")
+    }
+    save_file(weights, hub.folder / "unet/diffusion_pytorch_model.safetensors")
+    (hub.folder / "unet/config.json").write_text("{}")
+    (tmp_path / "layer.toml").write_text("hidden_size = 8\nheads = 2")
+    flags = "--weights us/model --revision tuned --subfolder unet --prefix mid.attn1"
+    assert "Built" in succeeds("build", "layer.toml", "-o", "out", *flags.split(), **hub.options)
+
+
+def test_an_architecture_is_refused_before_its_weights_are_fetched(hub):
+    (hub.folder / "config.json").write_text('{"model_type": "mamba"}')
+    (hub.folder / "model.safetensors").write_text("large")
+    refuses(
+        "build", "us/model", "--revision", "tuned", "-o", "out", saying="architecture 'mamba'", **hub.options
+    )
+    assert hub.fetched == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("us/gated", "is gated: accept its terms on its Hugging Face page, then log in with `hf auth login`"),
+        ("us/modle", "Check its spelling; if it is private or gated, log in"),
+        ("us/model --revision v9", "has no branch, tag or commit 'v9'"),
+    ],
+)
+def test_a_refusal_says_what_to_do(hub, words, message):
+    refuses("build", *words.split(), "-o", "out", saying=message, **hub.options)
+
+
+def test_weights_under_another_name(hub, checkpoint, tmp_path):
+    shutil.copytree(checkpoint("llama")[0], hub.folder, dirs_exist_ok=True)
+    shutil.copytree(checkpoint("gpt2")[0], hub.folder / "other")
+    (hub.folder / "model.safetensors").rename(hub.folder / "gptq_model-4bit-128g.safetensors")
+    succeeds("build", "us/model", "--revision", "tuned", "-o", "out", **hub.options)
+    assert read_manifest(tmp_path / "out").model == "llama" and "other/model.safetensors" not in hub.fetched

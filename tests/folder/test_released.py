@@ -1,0 +1,112 @@
+"""What released versions promised: their builds still run and verify, and their programs still work.
+
+Everything in tests/released was made by a released commit, and is never rebuilt or edited.
+"""
+
+import inspect
+import json
+import subprocess
+import sys
+from functools import reduce
+
+import numpy as np
+import pytest
+import typer
+
+import graphbuilder as gb
+from graphbuilder.tools.commands import app
+from tests.support import ROOT, tiny
+from tests.support.commands import in_process
+
+RELEASED = ROOT / "tests/released"
+BUILDS = sorted(RELEASED.glob("format-*"))
+PUBLIC_NAMES = [
+    pytest.param(name, promised, id=f"{path.stem}-{name}")
+    for path in sorted(RELEASED.glob("public-names*.json"))
+    for name, promised in json.loads(path.read_text()).items()
+]
+FLAGS = json.loads((RELEASED / "flags-2.json").read_text())
+CHECKPOINTS = {
+    "format-2-encoder": "checkpoint-bert",
+    "format-2-experts": "checkpoint-gpt_oss",
+    "format-2-latent": "checkpoint-deepseek_v3",
+}
+# These defaults are now None, since they depend on `runtime`.
+RESOLVED_LATER = {("build", "target"): "cpu", ("build", "cache"): "static"}
+DOWNLOADING = ("readme_page", "own_decoder", "attention_variants")
+PROGRAMS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * (path.stem in DOWNLOADING))
+    for path in sorted(RELEASED.glob("programs/*.py"))
+]
+
+
+def is_quantized(folder):
+    return bool(json.loads((folder / "manifest.json").read_text())["options"]["quantize"])
+
+
+def error_from_release(folder, kernels):
+    with np.load(folder / "expected.npz") as saved, gb.load(folder, kernels=kernels) as model:
+        inputs, expected = saved["input"], saved["output"]
+        state, options = model.start(), {"all_positions": True} if model.is_decoder else {}
+        steps = [state.feed(step, **options) for step in np.split(inputs, [4, 5], 1)]
+    return tiny.relative_error(np.concatenate(steps, 1), expected)
+
+
+@pytest.mark.parametrize("folder", BUILDS, ids=lambda folder: folder.name)
+def test_a_released_build_gives_what_it_gave(folder):
+    assert error_from_release(folder, "stock") < 1e-4
+    assert json.loads(in_process("inspect", folder, "--json").stdout)["ranks"]
+
+
+# Our kernels round a quantized build's activations in another way, so `verify` judges those, below.
+@pytest.mark.parametrize("folder", [b for b in BUILDS if not is_quantized(b)], ids=lambda b: b.name)
+def test_a_released_float_build_gives_the_same_on_our_kernels(folder):
+    assert error_from_release(folder, "native") < 1e-4
+
+
+# The checkpoint of format-1-decoder was not kept.
+@pytest.mark.parametrize("folder", [b for b in BUILDS if b.name != "format-1-decoder"], ids=lambda b: b.name)
+def test_a_released_build_verifies(folder):
+    from_checkpoint = json.loads((folder / "manifest.json").read_text())["source"]["kind"] == "folder"
+    checkpoint = RELEASED / CHECKPOINTS.get(folder.name, "checkpoint")
+    report = gb.verify(folder, source=checkpoint if from_checkpoint else None, threads=1)
+    assert report.ok, report.checks
+    assert report["kernels"].status == "passed"
+    assert report["batching" if "encoder" in folder.name else "chunking"].status == "passed"
+
+
+@pytest.mark.parametrize(("name", "promised"), PUBLIC_NAMES)
+def test_a_released_name_keeps_its_parameters(name, promised):
+    found = reduce(getattr, name.split("."), gb)
+    if hasattr(found, "model_fields"):
+        assert set(promised) <= set(found.model_fields)
+    elif promised:
+        parameters = inspect.signature(found).parameters
+        names = [entry.partition("=")[0] for entry in promised]
+        assert [parameter for parameter in parameters if parameter in names] == names
+        for parameter, _, default in (entry.partition("=") for entry in promised):
+            now = "None" if (name, parameter) in RESOLVED_LATER else default
+            assert not default or repr(parameters[parameter].default) in (default, now)
+
+
+def test_defaults_that_became_none_mean_what_they_did(checkpoint, tmp_path):
+    options = json.loads((gb.build(checkpoint("llama")[0], tmp_path) / "manifest.json").read_text())[
+        "options"
+    ]
+    assert {("build", name): options[name] for _, name in RESOLVED_LATER} == RESOLVED_LATER
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_released_command_keeps_its_flags(command):
+    parameters = typer.main.get_command(app).commands[command].params
+    assert set(FLAGS[command]) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_released_program_still_runs(program, tmp_path):
+    done = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_released_spec_still_builds(tmp_path):
+    assert gb.verify(gb.build(RELEASED / "programs/mqa.toml", tmp_path)).ok

@@ -1,0 +1,197 @@
+"""BERT and its relatives against transformers, with `embed` and `rerank`."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import graphbuilder as gb
+from graphbuilder.checkpoint.hub import download
+from tests.support import tiny
+from tests.support.checkpoints import with_text_files
+from tests.support.commands import refuses, succeeds
+from tests.support.parity import KERNELS, label
+from tests.support.reports import assert_all_passed
+
+BUILDS = [{}, {"target": "portable"}, {"tp": 4, "pp": 2}, {"ring": 2, "ulysses": 3}, {"patch": 2}]
+TEXTS = ["w5 w9 w7", "W8", "", "w6 " * 100, "w11 w12 w13"]
+REAL_TEXTS = ["Berlin has 3.5 million inhabitants.", " Café naïve 重力 ", "", "A cat sat on the mat. " * 120]
+
+
+def forward(oracle, **inputs):
+    """The last hidden states, and the logits if there are any."""
+    import torch
+
+    with torch.no_grad():
+        result = oracle(
+            **{name: torch.tensor(np.array(x)) for name, x in inputs.items()}, output_hidden_states=True
+        )
+    return result.hidden_states[-1].numpy(), result.logits.numpy() if "logits" in result else None
+
+
+@pytest.mark.parametrize("options", BUILDS, ids=label)
+@pytest.mark.parametrize("family", tiny.ENCODERS)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options, kernels):
+    oracle, rows = checkpoint(family)[1], tiny.rows(64, 1, 13)
+    # RoBERTa skips its padding token when it counts positions.
+    rows[2][4] = 1
+    types = [[token % oracle.config.type_vocab_size for token in row] for row in rows]
+    with gb.load(built(family, **options), threads=1, kernels=kernels) as model:
+        states = model.start().feed(rows, token_type_ids=types)
+    for index, row in enumerate(rows):
+        expected = forward(oracle, input_ids=[row], token_type_ids=[types[index]])[0][0]
+        assert tiny.relative_error(states[index, : len(row)], expected) < 1e-4
+        assert not states[index, len(row) :].any()
+
+
+def ecosystem_inputs(names):
+    mask = np.array([[1] * 9, [1] * 4 + [0] * 5, [1, 1, 0, 1, 1, 1, 0, 1, 1]])
+    given = {
+        "input_ids": np.array(tiny.rows(9, 9, 9)),
+        "attention_mask": mask,
+        "token_type_ids": mask[::-1].copy(),
+    }
+    return {name: given[name] for name in names}
+
+
+@pytest.mark.parametrize("family", tiny.ENCODERS)
+def test_a_plain_session_takes_the_ecosystems_inputs(checkpoint, built, family):
+    session = ort.InferenceSession(built(family, runtime="onnxruntime-1.22") / "model.onnx")
+    inputs = ecosystem_inputs(given.name for given in session.get_inputs())
+    states, logits = forward(checkpoint(family)[1], **inputs)
+    real = inputs["attention_mask"] > 0
+    assert tiny.relative_error(session.run(["last_hidden_state"], inputs)[0][real], states[real]) < 1e-4
+    if logits is not None:
+        assert tiny.relative_error(session.run(["logits"], inputs)[0], logits) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("bert", {"quantize": "int8", "pp": 2}),
+        ("bert-reranker", {"ring": 2, "tp": 2}),
+        ("roberta", {"target": "cuda"}),
+        ("xlm-roberta", {"quantize": "int4", "target": "portable"}),
+    ],
+    ids=str,
+)
+def test_no_false_alarm(built, family, options):
+    assert_all_passed(gb.verify(built(family, **options), threads=1))
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+def test_as_another_tools_graph(checkpoint, built, tmp_path, family):
+    graph = (
+        shutil.copytree(built(family), tmp_path / "theirs", ignore=lambda *_: ["manifest.json"])
+        / "model.onnx"
+    )
+    report = gb.verify(graph, source=checkpoint(family)[0])
+    assert report.ok and report["prefill"].status == report["batching"].status == "passed"
+    other = shutil.copytree(checkpoint(family)[0], tmp_path / "other")
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"hidden_act": "relu"}))
+    assert gb.verify(graph, source=other)["prefill"].status == "failed"
+
+
+def modules(*kinds):
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    return [
+        {"type": f"sentence_transformers.models.{kind}", "path": paths.get(kind, f"2_{kind}")}
+        for kind in kinds
+    ]
+
+
+def test_embed_follows_the_checkpoints_pooling_and_length(checkpoint, tmp_path):
+    source, oracle = checkpoint("bert")
+    files = {
+        "modules": modules("Transformer", "Pooling", "Normalize"),
+        "1_Pooling/config": {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True},
+        "sentence_bert_config": {"max_seq_length": 12},
+        "config_sentence_transformers": {"default_prompt_name": "query", "prompts": {"query": "w99 "}},
+    }
+    with gb.load(gb.build(with_text_files(source, tmp_path / "source", **files), tmp_path / "out")) as model:
+        vectors = model.embed(TEXTS)
+        assert model.embed([]).shape == (0, 96)
+        for call in (
+            lambda: model.embed("w5"),
+            lambda: model.rerank("w5", ["w6"]),
+            lambda: model.generate("w5"),
+        ):
+            with pytest.raises(gb.InputError):
+                call()
+    for text, vector in zip(TEXTS, vectors, strict=True):
+        states = forward(oracle, input_ids=[[2, *[99, *(int(word[1:]) for word in text.split())][:10], 3]])[
+            0
+        ][0]
+        pooled = np.concatenate([states[0], states.max(0)])
+        assert tiny.relative_error(vector, pooled / np.linalg.norm(pooled)) < 1e-4
+
+
+def test_a_module_that_we_lack_is_refused(checkpoint, tmp_path):
+    folder = with_text_files(
+        checkpoint("bert")[0], tmp_path / "source", modules=modules("Transformer", "LSTM")
+    )
+    with pytest.raises(gb.SourceError, match="module 'LSTM'"):
+        gb.build(folder, tmp_path / "out")
+
+
+def test_run_embeds_and_reranks(checkpoint, built, tmp_path):
+    source, oracle = checkpoint("bert-reranker")
+    folder = tmp_path / "out"
+    assert "--query" in succeeds(
+        "build", with_text_files(source, tmp_path / "source"), "-o", folder, "--tp", 2
+    )
+    states, logits = forward(oracle, input_ids=[[2, 5, 3, 8, 9, 3]], token_type_ids=[[0, 0, 0, 1, 1, 1]])
+    assert float(succeeds("run", folder, "--query", "w5", "--prompt", "w8 w9")) == pytest.approx(
+        logits[0, 0], abs=1e-4
+    )
+    states = forward(oracle, input_ids=[[2, 5, 3]])[0][0]
+    assert (
+        tiny.relative_error(np.array(json.loads(succeeds("run", folder, "--prompt", "w5"))), states.mean(0))
+        < 1e-4
+    )
+    refuses("run", built("llama"), "--query", "a", "--prompt", "b", saying="only an encoder")
+
+
+@pytest.mark.download
+def test_minilm_embeds_as_transformers_does(tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    inputs = AutoTokenizer.from_pretrained(download(name))(
+        REAL_TEXTS, padding=True, truncation=True, max_length=256
+    )
+    states, mask = (
+        forward(AutoModel.from_pretrained(download(name)), **inputs)[0],
+        np.array(inputs["attention_mask"]),
+    )
+    summed = (states * mask[..., None]).sum(1)
+    with gb.load(gb.build(name, tmp_path)) as model:
+        assert (
+            tiny.relative_error(model.embed(REAL_TEXTS), summed / np.linalg.norm(summed, axis=1)[:, None])
+            < 1e-4
+        )
+
+
+@pytest.mark.download
+def test_minilm_reranks_as_transformers_does(tmp_path):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    tokenizer = AutoTokenizer.from_pretrained(download(name))
+    inputs = tokenizer([query] * len(REAL_TEXTS), REAL_TEXTS, padding=True, truncation=True)
+    logits = forward(AutoModelForSequenceClassification.from_pretrained(download(name)), **inputs)[1]
+    with gb.load(gb.build(name, tmp_path)) as model:
+        assert np.abs(model.rerank(query, REAL_TEXTS) - logits[:, 0]).max() < 1e-4
+
+
+@pytest.mark.download
+def test_xenovas_graph_passes():
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", "onnx/model.onnx"])
+    report = gb.verify(folder, source="sentence-transformers/all-MiniLM-L6-v2")
+    assert report.ok and report["weights"].status == report["prefill"].status == "passed", report.checks

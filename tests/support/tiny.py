@@ -1,0 +1,294 @@
+"""Tiny checkpoints written by transformers, made so that faults cannot hide.
+
+Biases are not zero, norms are not one, sizes all differ, and attention is far from flat.
+"""
+
+import json
+
+import numpy as np
+
+VOCAB, LENGTH = 101, 256
+TEMPLATE = (
+    "{% if tools %}w5 {{ tools[0].name }} {% endif %}"
+    "{% for m in messages %}"
+    "{{ {'system': 'w1', 'user': 'w2', 'assistant': 'w3'}[m.role] }} {{ m.content }} {% endfor %}"
+    "w3{% if enable_thinking is false %} w4{% endif %}"
+)
+_LLAMA = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 136,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": LENGTH,
+    "pad_token_id": None,
+    "eos_token_id": None,
+}
+_GPT = {"vocab_size": VOCAB, "n_embd": 48, "n_head": 6, "n_layer": 2, "n_positions": LENGTH, "n_inner": 88}
+_GPT |= {"bos_token_id": None, "eos_token_id": None}
+_PHI = {key: value for key, value in _LLAMA.items() if key != "head_dim"} | {"hidden_size": 96}
+_GLM = _LLAMA | {"head_dim": 32, "rope_parameters": {"rope_theta": 500000.0, "partial_rotary_factor": 0.5}}
+_OLD = {"original_max_position_embeddings": 64}
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
+
+
+CONFIGS = {
+    "llama": ("llama", _LLAMA | _rope("default") | {"attention_bias": True, "mlp_bias": True}),
+    "llama-tied": ("llama", _LLAMA | _rope("linear", factor=3.0) | {"tie_word_embeddings": True}),
+    "llama3": (
+        "llama",
+        _LLAMA | _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_OLD),
+    ),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 5}),
+    "qwen2": (
+        "qwen2",
+        _LLAMA
+        | _rope("yarn", factor=4.0, **_OLD)
+        | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 24, "num_key_value_heads": 3}),
+    "phi3": (
+        "phi3",
+        _PHI
+        | _rope(
+            "longrope", short_factor=[1.0, 1.2, 1.5, 2.0], long_factor=[9.0] * 4, partial_rotary_factor=0.5
+        )
+        | {"max_position_embeddings": 4 * LENGTH, "original_max_position_embeddings": LENGTH},
+    ),
+    "glm": ("glm", _GLM),
+    "chatglm": ("glm", _GLM),
+    "gpt2": ("gpt2", _GPT | {"n_embd": 60, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt_bigcode": ("gpt_bigcode", _GPT | {"multi_query": True}),
+    "gpt_bigcode-mha": ("gpt_bigcode", _GPT | {"multi_query": False, "tie_word_embeddings": False}),
+}
+_TWO = _LLAMA | {"num_hidden_layers": 2}
+_GEMMA = _TWO | {"sliding_window": 5, "query_pre_attn_scalar": 12, "final_logit_softcapping": 3.0}
+# Quantized experts need whole blocks for the fused kernel.
+_MOE = _TWO | {"hidden_size": 64, "intermediate_size": 128, "num_experts_per_tok": 2}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.3,
+}
+_FALCON = {"vocab_size": VOCAB, "hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2}
+_FALCON |= {"ffn_hidden_size": 136, "max_position_embeddings": LENGTH, "eos_token_id": None}
+_DEEPSEEK = {key: value for key, value in _MOE.items() if key != "head_dim"} | {
+    "num_key_value_heads": 6,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 40,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "attention_bias": True,
+}
+CONFIGS |= {
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0}),
+    "gemma3_text": (
+        "gemma3_text",
+        _GEMMA
+        | {"layer_types": ["sliding_attention", "full_attention"]}
+        | {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 9000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+            }
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _MOE
+        | _rope("yarn", factor=4.0, truncate=False, **_OLD)
+        | {"sliding_window": 5, "num_local_experts": 5, "swiglu_limit": 1.5},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK | _rope("yarn", factor=4.0, mscale=0.7, mscale_all_dim=1.1, **_OLD),
+    ),
+    "mixtral": ("mixtral", _MOE | {"num_local_experts": 5}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _MOE | {"num_experts": 5, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    ),
+    "granite": ("granite", _TWO | _GRANITE),
+    "granitemoe": ("granitemoe", _MOE | _GRANITE | {"num_local_experts": 5, "tie_word_embeddings": True}),
+    "falcon": ("falcon", _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}),
+    "bloom": (
+        "bloom",
+        {"vocab_size": VOCAB, "hidden_size": 48, "n_head": 6, "n_layer": 2, "seq_length": LENGTH},
+    ),
+    "starcoder2": ("starcoder2", _TWO | {"sliding_window": 7, "bos_token_id": None}),
+    "smollm3": (
+        "smollm3",
+        _TWO
+        | {
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 6,
+            "bos_token_id": None,
+        },
+    ),
+    "olmo2": ("olmo2", _TWO | {"attention_bias": True}),
+    "glm4": ("glm4", _GLM | {"num_hidden_layers": 2}),
+}
+FAMILIES = list(CONFIGS)
+# Other settings of the same families, which need no run on every mesh.
+VARIANTS = {
+    "falcon-7b": ("falcon", _FALCON),
+    "falcon-11b": ("falcon", CONFIGS["falcon"][1] | {"num_ln_in_parallel_attn": 1}),
+    "falcon-in-turn": ("falcon", _FALCON | {"parallel_attn": False, "multi_query": False}),
+    "deepseek-lite": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "n_group": 1,
+            "topk_group": 1,
+        },
+    ),
+    "mixtral-gelu": ("mixtral", CONFIGS["mixtral"][1] | {"hidden_act": "gelu", "sliding_window": 4}),
+    "qwen3_moe-odd": (
+        "qwen3_moe",
+        _TWO
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 44, "norm_topk_prob": True},
+    ),
+}
+_BERT = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 88, "num_attention_heads": 6}
+_BERT |= {"num_hidden_layers": 2, "max_position_embeddings": 66, "layer_norm_eps": 1e-5}
+# The kind, whether it has a classifier, and the config.
+ENCODERS = {
+    "bert": ("bert", False, _BERT),
+    "bert-reranker": ("bert", True, _BERT | {"num_labels": 1}),
+    "roberta": ("roberta", False, _BERT | {"type_vocab_size": 1}),
+    "xlm-roberta": ("xlm-roberta", True, _BERT | {"type_vocab_size": 1, "num_labels": 3}),
+}
+
+
+def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    model = getattr(transformers, auto_class).from_config(
+        transformers.AutoConfig.for_model(kind, **config), attn_implementation="eager"
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "experts" in name or name.endswith(("gate.weight", "router.weight")):
+                parameter.normal_(0, 1.2 / parameter.shape[-1] ** 0.5)
+            elif parameter.ndim == 2:
+                parameter.normal_(
+                    0, 1.0 if "embed" in name or "wte" in name else 1.2 / min(parameter.shape) ** 0.5
+                )
+            else:
+                # Gemma adds one to a norm's weight.
+                parameter.normal_(0 if name.endswith("bias") or kind.startswith("gemma") else 1, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2)
+        if model.config.tie_word_embeddings:
+            model.get_input_embeddings().weight.mul_(0.2)
+    return model.eval()
+
+
+def oracle(name):
+    """The transformers model of that name, with the same weights every time."""
+    if name in ENCODERS:
+        kind, classifies, config = ENCODERS[name]
+        return make_model(kind, "AutoModelForSequenceClassification" if classifies else "AutoModel", **config)
+    kind, config = (CONFIGS | VARIANTS)[name]
+    return make_model(kind, **json.loads(json.dumps(config)))
+
+
+def save_checkpoint(name, model, folder):
+    if name == "chatglm":
+        folder.mkdir(exist_ok=True)
+        _save_as_chatglm(model, folder)
+    else:
+        model.save_pretrained(folder)
+
+
+def write_word_tokenizer(folder, shift=0):
+    """Of the words w0, w1, and so on."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": (i + shift) % VOCAB for i in range(VOCAB)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def logits(model, row):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([list(row)])).logits[0].numpy()
+
+
+def rows(*lengths, seed=0):
+    generator = np.random.default_rng(seed)
+    return [generator.integers(0, VOCAB, length).tolist() for length in lengths]
+
+
+def relative_error(actual, expected):
+    assert np.shape(actual) == np.shape(expected)
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
+def _save_as_chatglm(model, folder):
+    import torch
+    from safetensors.torch import save_file
+
+    glm, config = model.state_dict(), model.config
+    weights = {
+        "embedding.word_embeddings.weight": glm["model.embed_tokens.weight"],
+        "encoder.final_layernorm.weight": glm["model.norm.weight"],
+        "output_layer.weight": glm["lm_head.weight"],
+        "rotary_pos_emb.inv_freq": torch.ones(8),
+    }
+    renamed = {
+        "input_layernorm": "input_layernorm",
+        "post_attention_layernorm": "post_attention_layernorm",
+        "self_attention.dense": "self_attn.o_proj",
+        "mlp.dense_h_to_4h": "mlp.gate_up_proj",
+        "mlp.dense_4h_to_h": "mlp.down_proj",
+    }
+    for i in range(config.num_hidden_layers):
+        for new, old in renamed.items():
+            weights[f"encoder.layers.{i}.{new}.weight"] = glm[f"model.layers.{i}.{old}.weight"]
+        for part in ("weight", "bias"):
+            fused = torch.cat([glm[f"model.layers.{i}.self_attn.{p}_proj.{part}"] for p in "qkv"])
+            weights[f"encoder.layers.{i}.self_attention.query_key_value.{part}"] = fused
+    save_file({f"transformer.{name}": value for name, value in weights.items()}, folder / "model.safetensors")
+    fields = {
+        "model_type": "chatglm",
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "kv_channels": config.head_dim,
+        "num_attention_heads": config.num_attention_heads,
+        "multi_query_attention": True,
+        "multi_query_group_num": config.num_key_value_heads,
+        "padded_vocab_size": VOCAB,
+        "seq_length": LENGTH,
+        "layernorm_epsilon": config.rms_norm_eps,
+        "add_qkv_bias": True,
+        "rope_ratio": 50,
+    }
+    (folder / "config.json").write_text(json.dumps(fields))
+
+
+def words(tokens):
+    return " ".join(f"w{token}" for token in tokens)
