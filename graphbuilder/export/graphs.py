@@ -74,7 +74,7 @@ def reads_context_every_step(graph: Graph) -> bool:
 def _declare_inputs(
     graph: Graph, signature: Signature, options: Options
 ) -> tuple[ModelInputs, Tensor | None]:
-    """Also where each token went, if the tokens had to be moved."""
+    """Declares a decoder's inputs, and says where each token went if they had to be moved."""
     if signature.encoding:
         return _declare_encoder_inputs(graph, signature.encoding)
     if signature.width is None:
@@ -109,7 +109,7 @@ def _declare_inputs(
 
 
 def _declare_encoder_inputs(graph: Graph, encoding: Encoding) -> tuple[ModelInputs, Tensor]:
-    """Those of transformers, with padding anywhere."""
+    """Declares an encoder's inputs, which are transformers', with padding anywhere."""
     ids, mask = (
         graph.input(role, "int64", ["batch", "seq"]) for role in (Role.TOKEN_IDS, Role.ATTENTION_MASK)
     )

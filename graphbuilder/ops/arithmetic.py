@@ -18,7 +18,7 @@ from graphbuilder.tracing.tensor import Operand, Tensor, alike, elementwise
 
 
 def constant(values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """Without `dtype`, floats take the graph's dtype and integers become int64."""
+    """A constant. Without `dtype`, floats take the graph's dtype and integers become int64."""
     graph, array = current_graph(), np.asarray(values)
     if dtype is None:
         dtype = {"b": BOOL, "i": INT64, "u": INT64}.get(array.dtype.kind, graph.dtype)
@@ -33,7 +33,7 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
 
 
 def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
-    """Two plain numbers give float32."""
+    """Picks from two operands by a condition, as `numpy.where` does. Two plain numbers give float32."""
     graph = require_type("where", condition, dtypes=(BOOL,))
     like = next((x for x in (chosen, otherwise) if isinstance(x, Tensor)), graph.constant(0, FLOAT32))
     a, b = alike("where", like, chosen), alike("where", like, otherwise)
@@ -45,7 +45,7 @@ def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
 
 
 def equal(a: Tensor, b: Operand) -> Tensor:
-    """The same as `a == b`."""
+    """Elementwise equality, the same as `a == b`."""
     graph_of("equal", a)
     return elementwise("Equal", (*NUMBERS, BOOL), a, b, result=BOOL)
 
@@ -104,7 +104,7 @@ def silu(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
-    """`approximate` is the form with tanh."""
+    """The GELU activation. `approximate` chooses the form with tanh."""
     return _unary("Gelu", x, approximate="tanh" if approximate else "none")
 
 
@@ -117,12 +117,12 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
-    """The axis stays, with size 1."""
+    """The sum along an axis, which stays with size 1."""
     return _reduce("ReduceSum", x, axis)
 
 
 def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
-    """The axis stays, with size 1."""
+    """The mean along an axis, which stays with size 1."""
     require_type("reduce_mean", x)
     return _reduce("ReduceMean", x, axis)
 
@@ -133,7 +133,7 @@ def cumulative_sum(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
-    """The axis stays, with size 1."""
+    """The maximum along an axis, which stays with size 1."""
     if graph_of("reduce_max", x).target.gpu and x.dtype in FLOATS:
         # CUDA's ReduceMax needs cuDNN, and has no bfloat16.
         place = argmax(x, axis)
@@ -177,7 +177,7 @@ def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale
 
 
 def softmax(x: Tensor, axis: int = -1, *, stable: bool = True) -> Tensor:
-    """Computed in float32. `stable=False` skips subtracting the maximum, and overflows from about 88."""
+    """The softmax, in float32. `stable=False` subtracts no maximum, and overflows from about 88."""
     graph, axis = require_type("softmax", x), mixed_axis("softmax", x, axis)
     wide = cast(x, FLOAT32)
     if stable:

@@ -35,7 +35,7 @@ _CAPACITIES = {"self": "capacity", "window": "window_capacity", "cross": "contex
 
 @dataclass(frozen=True)
 class Step:
-    """Row `b` has `past[b]` tokens cached and brings `lengths[b]` new ones, padded on the right.
+    """One forward step: row `b` has `past[b]` tokens cached and `lengths[b]` new ones, right-padded.
 
     `total` is int32[1] on the host: at least the longest past plus the padded step, and equal to the step
     only when no row has a past. A cache grows to `grows_to` if that is set. `positions` [batch, seq], if
@@ -56,14 +56,14 @@ class Step:
 
     @classmethod
     def declare(cls, batch: Dim = "batch") -> "Step":
-        """From new inputs of the graph: `past_lengths`, `lengths` and `total_length`."""
+        """The step that new graph inputs describe: `past_lengths`, `lengths` and `total_length`."""
         graph = current_graph()
         past, lengths = (graph.input(name, INT64, [batch]) for name in (Role.PAST_LENGTHS, Role.LENGTHS))
         return cls(past, lengths, graph.input(Role.TOTAL_LENGTH, INT32, [1]))
 
     @classmethod
     def from_mask(cls, attention_mask: Tensor, seq: Dim, positions: Tensor | None = None) -> "Step":
-        """From a mask [batch, past + seq] of ones and zeros. Each row of the cache stays compact."""
+        """The step that a mask [batch, past + seq] describes. Each row of the cache stays compact."""
         require_type("Step", attention_mask, dtypes=(INT64,), rank=2)
         batch, total = attention_mask.shape
 
@@ -75,7 +75,7 @@ class Step:
         return cls(past, count(attention_mask) - past, arithmetic.cast(size(total), INT32), total, positions)
 
     def token_positions(self, seq: Dim) -> Tensor:
-        """[batch, seq]"""
+        """Each new token's position, [batch, seq]."""
         if self.positions is not None:
             return self.positions
         first = unsqueeze(self.past if self.evicted is None else self.past + self.evicted, 1)
@@ -190,7 +190,7 @@ class KVCache:
         graph.model.caches.append(entry)
 
     def _may_evict(self, window: int) -> bool:
-        """Without query_seqlens, the fused kernel needs the exact total length, which eviction changes."""
+        """True if the runtime may evict slots. Without query_seqlens, the kernel needs the exact total."""
         signature = self._graph.model.signature
         return (
             signature is not None
@@ -200,7 +200,7 @@ class KVCache:
         )
 
     def _after_eviction(self, step: Step) -> Step:
-        """The runtime drops the oldest slots, alike on each rank of a ring, and says how many tokens."""
+        """The step in cache slots, once the runtime has dropped the oldest ones on every rank."""
         graph, rows = self._graph, step.past.shape
         given = graph.optional_input(Role.EVICTED, ["evicted_rows"], [0])
         evicted = graph.emit("Expand", [given, sizes(rows)], INT64, rows)
@@ -208,13 +208,13 @@ class KVCache:
         return replace(step, past=step.past - evicted // graph.mesh.ring, total=total, evicted=evicted)
 
     def check_whole_step(self, keys: Tensor) -> None:
-        """A cache that was given one rank's share of the tokens would silently lack the others."""
+        """Refuses one rank's share of a step: the cache would silently lack the other tokens."""
         if keys.shape[2] == LOCAL_TOKENS:
             mixed_axis("KVCache", keys, 2)
 
     @property
     def capacity(self) -> Dim:
-        """After this step. A growing cache that comes in with room to spare keeps its size."""
+        """The cache's slots after this step. A growing cache with room to spare keeps its size."""
         held = self.keys.shape[2]
         if self.step.grows_to is None:
             return held

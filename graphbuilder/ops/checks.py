@@ -22,7 +22,7 @@ def require(op: str, holds: bool, problem: str, *operands: Tensor) -> None:
 def require_type(
     op: str, *operands: Tensor, dtypes: tuple[DType, ...] = FLOATS, rank: int | None = None
 ) -> Graph:
-    """All operands have one dtype, which is among `dtypes`. Returns their graph."""
+    """Checks that the operands share one of `dtypes`, and returns their graph."""
     for x in operands:
         graph_of(op, x)
         require(op, x.dtype in dtypes, f"it takes {' or '.join(map(str, dtypes))}", *operands)

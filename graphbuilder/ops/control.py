@@ -15,7 +15,7 @@ Entry = Callable[[], Tensor]
 
 
 def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
-    """The results have the types of `otherwise`'s."""
+    """An If node, whose results have the types of `otherwise`'s."""
     graph = graph_of("branch", condition)
     (then_body, _), (else_body, types) = graph.subgraph(then), graph.subgraph(otherwise)
     return graph.emit_many(
@@ -34,7 +34,7 @@ def fold(body: Callable[[Sequence[Entry], Tensor], Tensor], start: Tensor, *sequ
 
 
 def _loop(body: Callable[..., Tensor], state: Sequence[Tensor], sequences: Sequence[Tensor]) -> Tensor:
-    """A Scan reads each entry in place. A Loop must copy it, and so does that only where it is asked for."""
+    """Emits a Scan, which reads each entry in place, or a Loop, which copies it where it is asked for."""
     graph, count = graph_of("scan", sequences[0]), sequences[0].shape[0]
     carried = [(x.dtype, x.shape) for x in state]
 

@@ -17,7 +17,7 @@ Reach = tuple[int | None, int | None]
 
 @dataclass(frozen=True, kw_only=True)
 class Mask:
-    """Query `i` of row `b` stands at position `query_offset[b] + i`, and key `j` at `j`.
+    """The keys that each query sees. Query `i` of row `b` is at `query_offset[b] + i`, and key `j` at `j`.
 
     A `window` of n shows the keys less than n away; a pair is how far back and ahead a query sees, with None
     for no limit. `key_lengths[b]` keys are real. `dense` broadcasts to [batch, heads, queries, keys], and is
@@ -53,7 +53,7 @@ class Mask:
             require("attention", fits and not too_long, "the mask does not fit the scores", q, dense)
 
     def bias(self, queries: Dim, keys: Dim) -> Tensor | None:
-        """float32 with 4 axes, to add to the scores. It is -inf where a key is hidden."""
+        """The mask as a float32 bias with 4 axes, which is -inf where a key is hidden."""
         visible = self._visible(queries, keys)
         if (dense := self.dense) is None:
             return None if visible is None else where(visible, 0, -math.inf)

@@ -15,7 +15,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 @dataclass(frozen=True)
 class Mods:
-    """`first_head` is the model's own number for the first of the heads that are attended with here."""
+    """A score_mod, a mask_mod and sinks. `first_head` is the model's number for this rank's first head."""
 
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None

@@ -130,7 +130,7 @@ def _fused(
 def _in_a_loop(
     x: Tensor, logits: Tensor, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
 ) -> Tensor:
-    """Each expert in turn takes the tokens that chose it. One that none chose is never read."""
+    """`mixture` as a loop over the experts. An expert that no token chose is never read."""
     graph = graph_of("mixture", x)
     first, second = (linear.tensors(spec.count, x.dtype) for linear in (gate_up, down))
 

@@ -86,7 +86,7 @@ def partial_attention(
 
 
 def _through_fused_kernel(q: Tensor, keys: Keys, scale: float) -> list[Tensor]:
-    """MultiHeadAttention is faster than primitives, but takes no mask here and gives no log-sum-exp.
+    """`partial_attention` on MultiHeadAttention, which is fast but gives no log-sum-exp.
 
     Two more channels of V recover both: one sums the probabilities of the real keys, and one picks out the
     first key's, which is exp(its score - log-sum-exp). That fails only where it underflows.

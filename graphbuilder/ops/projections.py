@@ -102,7 +102,7 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
 
 
 def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor:
-    """The rotation tames outliers, and each token has its own scale, so no row depends on another.
+    """`linear` on MatMulInteger. A rotation tames outliers, and each token has its own scale.
 
     Both sides are unsigned: with signed weights, the sums saturate on processors without VNNI.
     """
@@ -159,5 +159,5 @@ def _dequantized(matrix: Quantized, scheme: Scheme) -> Tensor:
 
 
 def _scale_dtype(graph: Graph) -> DType:
-    """Off the GPU, quantized kernels are fast only in float32."""
+    """The dtype of the scales. Off the GPU, quantized kernels are fast only in float32."""
     return graph.dtype if graph.target.gpu else FLOAT32

@@ -55,7 +55,7 @@ class RotaryTable:
 def rotary_table(
     head_dim: int, spec: RotarySpec | None = None, max_length: int = DEFAULT_MAX_LENGTH
 ) -> RotaryTable:
-    """Angles are computed in float64 whatever the graph's dtype, and stored once for all layers.
+    """The table that all layers share. Its angles are computed in float64, whatever the dtype.
 
     In a model, the table is at least as long as the model's own `max_length`, where the spec allows that.
     """
@@ -160,7 +160,7 @@ def _from_primitives(x: Tensor, positions: Tensor | None, table: RotaryTable) ->
 
 
 def check_table(op: str, x: Tensor, table: RotaryTable) -> int:
-    """Returns the number of pairs."""
+    """Checks a rotary table against the heads, and returns its number of pairs."""
     require_type(op, table.cos, table.sin)
     pairs = fixed(op, table.cos, -1)
     fits = table.cos.shape == table.sin.shape and table.cos.rank in (2, 3) and 2 * pairs <= fixed(op, x, -1)

@@ -28,7 +28,7 @@ def arange(dim: Dim) -> Tensor:
 
 
 def one_if_positive(count: Tensor) -> Tensor:
-    """Or else 0, for a difference of sizes.
+    """1 if a difference of sizes is positive, or else 0.
 
     Unlike a comparison, this stays on the host under every provider.
     """
@@ -45,7 +45,7 @@ def size_on_device(dim: Dim) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """One entry may be -1, for whatever is left."""
+    """`x` in another shape. One entry may be -1, for whatever is left."""
     graph, whole = graph_of("reshape", x), product(x.shape)
     rest = quotient(whole, product(dim for dim in shape if dim != -1))
     result = tuple(rest if dim == -1 and rest is not None else dim for dim in shape)
@@ -95,7 +95,7 @@ def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def split(x: Tensor, parts: Sequence[int], axis: int = -1) -> list[Tensor]:
-    """`parts` are sizes."""
+    """`x` cut along an axis into pieces of the sizes `parts`."""
     axis = axis_of("split", x, axis)
     fits = sum(parts) == x.shape[axis] and min(parts) >= 0
     require("split", fits, f"the sizes {list(parts)} do not add up to axis {axis}", x)

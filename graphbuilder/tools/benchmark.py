@@ -169,7 +169,7 @@ def _bytes_per_step(folder: Path, engine: Engine, work: Workload) -> int:
 
 
 def _share_read(node: onnx.NodeProto, graph: onnx.GraphProto, rows: int) -> float:
-    """Of a node's weights. Only the experts that some row chose are read."""
+    """The share of a node's weights that a step reads: only the experts that some row chose."""
     if node.op_type not in _MIXTURES:
         return 1
     experts = next((tensor.dims[0] for tensor in graph.initializer if tensor.name == node.input[2]), None)

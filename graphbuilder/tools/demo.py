@@ -15,7 +15,7 @@ _PROMPT, _STEPS = 16, 4
 
 
 def run_demo(kernels: Kernels) -> bool:
-    """Whether the build verified."""
+    """Runs the demo, and returns True if its build verified."""
     with tempfile.TemporaryDirectory() as scratch:
         print("1. Build ChatGLM2's multi-query attention on 2 ranks, with seeded random weights")
         print("   graphbuilder build chatglm2 -o DIR --tp 2\n")

@@ -24,7 +24,7 @@ _PIPE_WIDTH = 200
 
 
 def show_table(table: Table) -> None:
-    """Cells are plain text: a name from a model is never read as markup or as a control code."""
+    """Prints a table. A name from a model is never read as markup or as a control code."""
     grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         grid.add_column(column, overflow="fold")

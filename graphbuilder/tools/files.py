@@ -27,7 +27,7 @@ def check_output(path: Path) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A failure leaves an older file as it was."""
+    """Writes a file atomically, so that a failure leaves an older one as it was."""
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)

@@ -92,7 +92,7 @@ def _rank_facts(folder: Path, manifest: Manifest, rank: int) -> Facts:
 def traffic(
     graph: onnx.GraphProto, mesh: Mesh, causal: bool, times: Callable[[str], int] = lambda _: 1
 ) -> Facts:
-    """`times` says how many a node of that name stands for."""
+    """The bytes that a rank sends in a step. `times` says how many nodes one of that name stands for."""
     types, nodes = value_types(graph), [node for node in graph.node if node.domain == COLLECTIVES]
     calls = [(Collective.parse(node, mesh.rank, types), times(node.name)) for node in nodes]
     return {

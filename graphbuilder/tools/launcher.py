@@ -94,7 +94,7 @@ def _mpiexec(ranks: int, hosts: str | None, env: dict[str, str]) -> list[str]:
 
 
 def _environment(lifelines: str) -> dict[str, str]:
-    """Without the variables that make an interactive Slurm shell look like a rank of another job."""
+    """The ranks' environment, without the variables that make a Slurm shell look like a rank."""
     stale = ("PMI_", "PMIX_") if {"PMI_RANK", "PMIX_RANK"} & os.environ.keys() else ()
     kept = {
         name: value for name, value in os.environ.items() if "_MCA_" in name or not name.startswith(stale)
@@ -132,7 +132,7 @@ def _launch(ranks: int, hosts: str | None, drains: bool) -> int:
 
 
 def _first_to_end(job: "subprocess.Popen[bytes]", lifelines: dict[int, int]) -> int | None:
-    """None if no rank ran on this host."""
+    """The rank of this host that ended first, or None if none ran here."""
     poller = select.poll()
     for pipe in lifelines:
         poller.register(pipe, select.POLLHUP)
@@ -149,7 +149,7 @@ def _ask_to_stop(job: "subprocess.Popen[bytes]") -> None:
 
 
 def _kill_stragglers(lifelines: str) -> None:
-    """Open MPI leaves its ssh to a lost host behind, holding our output open. Linux shows whose it is."""
+    """Kills the ssh that Open MPI leaves to a lost host, which holds our output open."""
     mark = os.fsencode(f"{mpi_job.LIFELINES}={lifelines}")
     for variables in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):
@@ -158,7 +158,7 @@ def _kill_stragglers(lifelines: str) -> None:
 
 
 def _stop(job: "subprocess.Popen[bytes]") -> None:
-    """mpiexec takes its ranks with it."""
+    """Stops mpiexec, which takes its ranks with it."""
     job.terminate()
     try:
         job.wait(_GRACE_SECONDS)

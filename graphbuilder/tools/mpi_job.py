@@ -33,7 +33,7 @@ def stated_size() -> int | None:
 
 
 def join(timeout: float) -> Any:
-    """MPI's world."""
+    """Joins the MPI job, and returns its world communicator."""
     # Python cannot raise KeyboardInterrupt inside a blocking MPI call.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if LIFELINES in os.environ:
@@ -56,7 +56,7 @@ def join(timeout: float) -> Any:
 
 
 def report_failure(message: str) -> None:
-    """Says it once if every rank failed. A rank that failed alone names itself and ends the job."""
+    """Prints an error once if every rank failed. A rank that failed alone ends the job."""
     mpi, message = sys.modules.get("mpi4py.MPI"), printable(message)
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         print(f"error: {message}", file=sys.stderr)
@@ -78,7 +78,7 @@ def _stated_rank() -> str | None:
 
 
 def _check_pmix(mpi: Any) -> None:
-    """The library would abort, and say only that PMIx is unsupported."""
+    """Refuses a launcher whose PMIx the MPI library lacks. The library would abort without a cause."""
     is_the_wheel = mpi.get_vendor()[0] == "MPICH" and any(distributions(name="mpich"))
     needs_pmix = "PMIX_RANK" in os.environ and "PMI_RANK" not in os.environ
     if is_the_wheel and needs_pmix and "pmix" not in mpi.Get_library_version().lower():
@@ -121,7 +121,7 @@ def _hold_lifeline() -> None:
 
 
 def _obey_launcher() -> None:
-    """mpiexec passes our launcher's pipe on as rank 0's input, on any host.
+    """Follows our launcher's pipe, which mpiexec passes on as rank 0's input on any host.
 
     It closes if the launcher dies.
     """

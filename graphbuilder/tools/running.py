@@ -26,12 +26,12 @@ _LAYER_KEYS = ("x", "lengths", "mask", "head_mask", "context", "context_lengths"
 
 
 def read_prompt(path: Path) -> str:
-    """Without the line end that editors add."""
+    """A prompt file's text, without the line end that editors add."""
     return read_text(path).rstrip("\n")
 
 
 def print_text(model: Model, prompts: list[str], chat: bool, options: Generation, *, speaks: bool) -> None:
-    """One prompt is streamed. The answers to several are parted by a line of dashes."""
+    """Prints the answers. One is streamed, and several are parted by a line of dashes."""
     if len(prompts) == 1:
         pieces = model.stream(prompts[0], chat=chat, **options)
     else:

@@ -27,7 +27,7 @@ def size(count: float) -> str:
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """0-2, 5"""
+    """Numbers as ranges, such as "0-2, 5"."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
 

@@ -44,7 +44,7 @@ def lower_with_scores(problem: Problem, stage: Stage) -> tuple[Tensor, Tensor]:
 
 
 def _with_mods(plain: Problem, scores: Tensor, bias: Tensor | None) -> Tensor:
-    """A hidden key's score is replaced and not added to, since a score_mod may make it NaN."""
+    """The scores after the mods. A hidden key's is replaced, since a score_mod may make it NaN."""
     (queries, keys), mods = plain.positions(), plain.mods
     places = mods.heads(scores), unsqueeze(queries, 1, 3), unsqueeze(keys, 1, 2)
     visible = mods.narrowed(places[2] >= 0 if bias is None else bias > -math.inf, scores.shape, *places)
@@ -52,7 +52,7 @@ def _with_mods(plain: Problem, scores: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def log_sum_exp(scores: Tensor, probabilities: Tensor) -> Tensor:
-    """The largest probability is exp(largest score - log-sum-exp), which spares a second pass of exp."""
+    """The scores' log-sum-exp, found from the largest probability to spare a second pass of exp."""
     return reduce_max(scores) - log(reduce_max(probabilities))
 
 

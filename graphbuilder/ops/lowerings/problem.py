@@ -52,11 +52,11 @@ class Problem:
 
     @property
     def whole_step(self) -> bool:
-        """Every new key comes with its query, as it does unless the queries are one rank's slice."""
+        """True if every new key comes with its query, as it does unless the queries are a rank's slice."""
         return self.q.shape[2] == self.k.shape[2] and self.mask.query_offset is None
 
     def positions(self) -> tuple[Tensor, Tensor]:
-        """Of the queries and the keys of a `plain` problem, each [batch or 1, count]."""
+        """The positions of a `plain` problem's queries and keys, each [batch or 1, count]."""
         queries, keys = (unsqueeze(arange(x.shape[2]), 0) for x in (self.q, self.k))
         if self.mask.query_offset is not None:
             queries = queries + unsqueeze(self.mask.query_offset, 1)

@@ -56,7 +56,7 @@ def last_token(context: VerifyContext) -> Finding:
 
 @check("generation", applies=_is_our_decoder)
 def generation(context: VerifyContext) -> Finding:
-    """Each token of greedy decoding must be the likeliest in the logits of every position, or tie with it."""
+    """Checks that each greedy token is the likeliest in the logits of every position, or ties with it."""
     model, other = _loaded(context), context.sample.other
     if not (count := min(_NEW_TOKENS, len(other) - 1)):
         raise CannotRunError("the context has no room for an answer")

@@ -21,7 +21,7 @@ _TOKENS = 9
 
 @check("ranks", applies=lambda context: context.world.size > 1)
 def ranks_agree(context: VerifyContext) -> Finding:
-    """Users get the first rank's result, or under MPI their own rank's, so all must have the same."""
+    """Compares the ranks' results, since under MPI each user process gets its own rank's."""
     assert isinstance(context.model, BuildUnderTest)
     run = context.model.start(Mode.EXACT)
     run.feed([context.sample.short[:_TOKENS]])
