@@ -1,5 +1,8 @@
 """The reference's mixture of experts."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from graphbuilder.core.model_specs import ExpertsSpec
@@ -13,9 +16,8 @@ def experts(
 ) -> tuple[Array, Routing]:
     """The mixture's result, and what its router decided."""
     scores, merits = _scores(spec, weights.scope("router"), x, arithmetic)
-    chosen = _best(spec, merits)
-    if nudge := arithmetic.router_nudges.get(layer):
-        chosen = _best(spec, merits - nudge * chosen)
+    routing = Routing(merits, _best(spec, merits), partial(_best, spec))
+    chosen = routing.nudged(arithmetic.router_nudges.get(layer, 0))
     shares = spec.scale * scores / ((scores * chosen).sum(axis=1, keepdims=True) if spec.normalize else 1)
     y = np.zeros_like(x)
     for expert in np.flatnonzero(chosen.any(axis=0)).tolist():
@@ -26,7 +28,7 @@ def experts(
         y += mlp(
             spec.mlp.replace(inner_size=spec.shared_size), weights.scope("shared_experts"), x, arithmetic
         )
-    return arithmetic.round(y), Routing(merits, chosen)
+    return arithmetic.round(y), replace(routing, chosen=chosen)
 
 
 def _scores(spec: ExpertsSpec, router: Weights, x: Array, arithmetic: Arithmetic) -> tuple[Array, Array]:

@@ -73,10 +73,15 @@ class ReferenceInput:
 
 @dataclass(frozen=True)
 class Routing:
-    """A router's decision. Both are [tokens, experts]: what it ranks the experts by, and which it chose."""
+    """A router's decision. `merits` and the mask `chosen` are [tokens, experts]."""
 
     merits: Array
     chosen: Array
+    choose: Callable[[Array], Array]
+
+    def nudged(self, nudge: float) -> Array:
+        """The experts that are chosen once the favourites have been set back by `nudge`."""
+        return self.choose(self.merits - nudge * self.chosen)
 
 
 @dataclass

@@ -36,9 +36,9 @@ class Stack:
         return x
 
     def record_routing(self, layer: int, routing: Routing) -> None:
-        parts = map(Routing, unstack(routing.merits, self.lengths), unstack(routing.chosen, self.lengths))
-        for routings, part in zip(self._routings, parts, strict=True):
-            routings[layer] = part
+        parts = (unstack(array, self.lengths) for array in (routing.merits, routing.chosen))
+        for routings, merits, chosen in zip(self._routings, *parts, strict=True):
+            routings[layer] = Routing(merits, chosen, routing.choose)
 
     def expected(self, outputs: Array) -> list[Expected]:
         starts = (sequence.start for sequence in self._sequences)

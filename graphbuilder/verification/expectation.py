@@ -1,6 +1,6 @@
 """What the reference expects of a row, and how far from that rounding can take a correct graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,12 +90,10 @@ def expect(
     arithmetic = Arithmetic(FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache)
     with np.errstate(all="ignore"):
         rounded = flipped = reference.run(weights, inputs, arithmetic)
-        if exact[0].routing:
-            nudges = {
-                layer: _margin(traits)[0] * _router_noise(exact, rounded, layer) for layer in exact[0].routing
-            }
+        margin, _ = _margin(traits)
+        if nudges := {layer: margin * _router_noise(exact, rounded, layer) for layer in exact[0].routing}:
             flipped = reference.run(weights, inputs, Arithmetic(FLOAT32, router_nudges=nudges))
-    return [_with_tolerances(*runs, traits) for runs in zip(exact, rounded, flipped, strict=True)]
+    return [_with_tolerances(*runs, nudges, traits) for runs in zip(exact, rounded, flipped, strict=True)]
 
 
 def excess(step: StepError) -> float:
@@ -128,14 +126,21 @@ def _router_noise(exact: Sequence[Expected], rounded: Sequence[Expected], layer:
     return float(np.median(np.concatenate(moved).max(axis=1)))
 
 
-def _with_tolerances(exact: Expected, rounded: Expected, flipped: Expected, traits: Traits) -> Expectation:
+def _with_tolerances(
+    exact: Expected, rounded: Expected, flipped: Expected, nudges: Mapping[int, float], traits: Traits
+) -> Expectation:
     margin, least = _margin(traits)
     # Kernels sum over the cached keys in turn, and a synthetic cache repeats them, so that errors add up.
     least += exact.start * float(np.finfo(np.float32).eps) / 2
+    # A tie can come from rounding alone, or from a flip at an earlier token or layer.
     changes = [
-        run.routing[layer].chosen != own.chosen
-        for run in (rounded, flipped)
+        chosen != own.chosen
         for layer, own in exact.routing.items()
+        for chosen in (
+            own.nudged(nudges[layer]),
+            rounded.routing[layer].chosen,
+            flipped.routing[layer].chosen,
+        )
     ]
     near_ties = np.any(changes, axis=(0, 2)) if changes else None
 

@@ -53,6 +53,7 @@ def change_weights(folder, change):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_many_files_behind_the_symlinks_of_a_hub_cache(tmp_path, dtype):
     tiny.make_model("llama", **tiny.CONFIGS["llama"][1]).to(dtype).save_pretrained(
         tmp_path / "blobs", max_shard_size="60KB"

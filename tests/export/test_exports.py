@@ -50,6 +50,7 @@ def test_quantized_exports_verify(built, runtime):
         ("mistral", {"runtime": "genai"}, "1.24", 12),
     ],
 )
+@pytest.mark.slow
 def test_the_lowest_onnxruntime_follows_what_the_graph_uses(built, family, options, lowest, ir_version):
     folder = built(family, **options)
     assert json.loads(succeeds("inspect", folder, "--json"))["lowest_onnxruntime"] == lowest

@@ -102,6 +102,7 @@ def quick_calibration(monkeypatch):
     ],
     ids=["int4", "int8", "calibrated"],
 )
+@pytest.mark.slow
 def test_sharding_is_exact(built, tmp_path, quick_calibration, family, options, mesh):
     rows = tiny.rows(19, 16, 5)
     whole, sharded = (
@@ -162,6 +163,7 @@ def test_calibration_is_repeatable_and_closer_to_the_source(tmp_path, quick_cali
     ids=label,
 )
 @pytest.mark.parametrize("family", ["qwen2", "glm", "gpt_bigcode"])
+@pytest.mark.slow
 def test_an_int8_cache(built, checkpoint, family, options):
     folder, rows = built(family, cache_dtype="int8", **options), tiny.rows(19, 16, 5)
     assert {cache.dtype for rank in read_manifest(folder).ranks for cache in rank.caches} == {"int8"}

@@ -103,6 +103,7 @@ def test_a_released_command_keeps_its_flags(command):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.slow
 def test_a_released_program_still_runs(program, tmp_path):
     done = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

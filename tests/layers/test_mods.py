@@ -13,7 +13,7 @@ from graphbuilder.tools.inspection import inspect
 from tests.support import tiny
 from tests.support.layer_cases import layer_error
 from tests.support.mods import SLOPES, mask_mod, score_mod
-from tests.support.parity import BUILDS, FEEDS, KERNELS, feed_in_steps, label
+from tests.support.parity import BUILDS, FEEDS, KERNELS, feed_in_steps, label, matrix
 from tests.support.reports import assert_all_passed
 
 
@@ -30,6 +30,7 @@ def with_explicit_mask(oracle, row, window=10**6):
 
 @pytest.mark.parametrize("options", [*BUILDS, {"runtime": "onnxruntime-1.22"}], ids=label)
 @pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.slow
 def test_on_every_target_cache_and_mesh(checkpoint, built, options, kernels):
     rows, folder = (
         tiny.rows(*np.sum(FEEDS, axis=0)),
@@ -60,6 +61,7 @@ def test_positions_stay_absolute_in_later_tiles_and_after_eviction(checkpoint, b
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_verify_needs_no_help(built, family, options):
     mods = {
         "score_mod": lambda s, h, q, k: s + ops.cast((k - q) // 2 % 5 - h, "float32") * 0.3,
@@ -158,9 +160,9 @@ SPECS = {
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"tp": 2, "ulysses": 2, "ring": 2}, {"patch": 2, "tp": 5}], ids=label
+    ("name", "options"),
+    matrix(SPECS, [{}, {"tp": 2, "ulysses": 2, "ring": 2}, {"patch": 2, "tp": 5}], quick=1),
 )
-@pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_the_specs_variants(tmp_path, name, options, kernels):
     spec = gb.AttentionSpec(**{"hidden_size": 20, "heads": 6, "head_dim": 8, "max_length": 64} | SPECS[name])

@@ -35,6 +35,7 @@ def error_of(spec, schedule, magnitude=1.0, **options):
         return np.max(errors)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(specs(), schedules(), TARGETS, CACHES, st.sampled_from([False, False, False, True]), st.data())
 def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, probabilities, data):
@@ -45,6 +46,7 @@ def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 @settings(max_examples=40)
 @given(st.data())
@@ -63,6 +65,7 @@ def test_folded_decode(spec, schedule):
     assert error_of(spec.replace(window=None, head_dim=16), schedule) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("mesh", [{"ring": 2}, {"ring": 3, "ulysses": 2}, {"patch": 2}, {}], ids=str)
 def test_many_tiles_and_chunks(mesh, causal):
@@ -70,6 +73,7 @@ def test_many_tiles_and_chunks(mesh, causal):
     assert error_of(spec, [[1100, 517], [301, 7], [1, 1], [1, 1]], **mesh) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("magnitude", [3.0, 5.0, 12.0])
 @pytest.mark.parametrize(("causal", "window"), [(True, 2), (False, 2), (False, None)])
 def test_ring_merges_huge_scores_and_wholly_masked_blocks(causal, window, magnitude):

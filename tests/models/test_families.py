@@ -3,11 +3,10 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.parity import BUILDS, assert_matches, label
+from tests.support.parity import BUILDS, assert_matches, label, matrix
 
 
-@pytest.mark.parametrize("options", BUILDS, ids=label)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("family", "options"), matrix(tiny.FAMILIES, BUILDS))
 def test_matches_transformers(checkpoint, built, family, options):
     assert_matches(built(family, **options), checkpoint(family)[1])
 

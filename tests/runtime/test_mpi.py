@@ -65,6 +65,7 @@ MESHES = [
 
 
 @pytest.mark.parametrize("mesh", MESHES, ids=label)
+@pytest.mark.slow
 def test_run_equals_transformers(built, checkpoint, tmp_path, mesh):
     ids, lengths, oracle = np.array(tiny.rows(11, 11)), [11, 2], checkpoint("llama")[1]
     np.savez(tmp_path / "in.npz", input_ids=ids, lengths=lengths)
@@ -79,6 +80,7 @@ def test_run_equals_transformers(built, checkpoint, tmp_path, mesh):
         assert tokens.tolist() == expected[length - 1 : -1].argmax(-1).tolist()
 
 
+@pytest.mark.slow
 def test_verify_by_our_launcher_and_by_the_users(built, tmp_path):
     folder = shutil.copytree(built("llama", ring=2), tmp_path / "copy")
     report = json.loads(succeeds("verify", folder, "--json", launcher=mpiexec(2)))
@@ -117,6 +119,7 @@ def test_ranks_that_are_bound_to_cores_use_them_all(built):
     [{}, {"SLURM_PTY_PORT": "4", "PMIX_RANK": "0", "PMIX_NAMESPACE": "x"}],
     ids=["bare", "srun --pty"],
 )
+@pytest.mark.slow
 def test_a_slurm_shell_is_not_a_rank(endless_talker, variables, flags):
     env = os.environ | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"} | variables
     assert succeeds(
@@ -124,6 +127,7 @@ def test_a_slurm_shell_is_not_a_rank(endless_talker, variables, flags):
     ).startswith("w")
 
 
+@pytest.mark.slow
 def test_bench(built):
     figures = json.loads(
         succeeds("bench", built("llama", tp=2), "--launcher", "mpi", "--json", "--repeats", 1)
@@ -182,6 +186,7 @@ def two_hosts():
                 ip("netns", "delete", name)
 
 
+@pytest.mark.slow
 def test_two_hosts_over_tcp_and_a_cut_link(endless_talker, built, two_hosts, tmp_path):
     (first, second), cut_link = two_hosts
     # Stands in for ssh: it enters the host's namespace, takes its name, and runs the command there.

@@ -12,6 +12,7 @@ import pytest
 from tests.support.commands import GRAPHBUILDER, command, refuses
 from tests.support.mpi_jobs import EVERY_RANK, IS_MPICH, mpiexec, ranks_of, talking, under_mpiexec
 
+pytestmark = pytest.mark.slow
 SLOW_REFERENCE = """
 import sys, time, numpy as np, graphbuilder as gb
 from mpi4py import MPI

@@ -13,6 +13,7 @@ from tests.support.tampering import editing
 
 
 @pytest.mark.parametrize(("scheme", "many"), [("ring", 16), ("ulysses", 6), ("patch", 16)])
+@pytest.mark.slow
 def test_a_ranks_graph_does_not_grow_with_its_group(built, checkpoint, scheme, many):
     small, large = (
         len(onnx.load(built("llama", **{scheme: ranks}) / "rank2.onnx", load_external_data=False).graph.node)

@@ -111,13 +111,14 @@ def test_template_files_outrank_the_config(tmp_path):
         tokenizer = load_tokenizer(tmp_path)
         return tokenizer.decode(tokenizer.encode_prompt("mass", chat=True))
 
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+    words = " {{ messages[0].content }}"
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": f"config{words}"}]
     write_merges(tmp_path, chat_template=named)
-    assert rendered() == "config"
-    (tmp_path / "chat_template.json").write_text('{"chat_template": "json"}')
-    assert rendered() == "json"
-    (tmp_path / "chat_template.jinja").write_text("jinja")
-    assert rendered() == "jinja"
+    assert rendered() == "config mass"
+    (tmp_path / "chat_template.json").write_text(f'{{"chat_template": "json{words}"}}')
+    assert rendered() == "json mass"
+    (tmp_path / "chat_template.jinja").write_text(f"jinja{words}")
+    assert rendered() == "jinja mass"
 
 
 def test_a_broken_template_can_be_switched_off(tmp_path):
@@ -151,13 +152,17 @@ def test_chatglm_numbers_its_tokens_after_the_vocabulary(tmp_path, template):
         assert load_tokenizer(tmp_path).encode_prompt(text, chat=True) == chat
 
 
-@pytest.mark.parametrize(
-    ("text", "reason"), [("", "empty"), (" \r\n\t", "empty"), ("\ufeff", "empty"), ("a\udcff", "surrogate")]
-)
+@pytest.mark.parametrize(("text", "reason"), [("", "empty"), ("\ufeff", "empty"), ("a\udcff", "surrogate")])
 def test_bad_prompts_are_refused(tmp_path, text, reason):
     write_merges(tmp_path)
     with pytest.raises(InputError, match=reason):
         load_tokenizer(tmp_path).encode_prompt(text, chat=True)
+
+
+def test_whitespace_is_a_prompt_like_any_other(tmp_path):
+    write_merges(tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.decode(tokenizer.encode_prompt(" \r\n\t", chat=False)) == " \r\n\t"
 
 
 @pytest.mark.parametrize(

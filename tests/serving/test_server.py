@@ -101,6 +101,7 @@ def test_eight_at_once(client, talker):
 
 
 @pytest.mark.parametrize("flags", [(), ("--launcher", "mpi", "--timeout", 3)], ids=["threads", "mpi"])
+@pytest.mark.slow
 def test_two_ranks_outlast_idleness_and_finish_their_work_after_sigterm(talker, flags):
     with serving(folder := talker("gemma3_text", tp=2, **LONG), *flags) as client:
         time.sleep(4 * bool(flags))

@@ -86,8 +86,8 @@ def idle_expert_scales_the_sum(edit, chance):
 
 
 @kind("loop bodies", "tiled")
-def later_tiles_lose_keys(edit, chance):
-    edit.reroute(chance.choice(edit.nodes("Scan")), 2, "Mul", np.int64(0))
+def later_tiles_add_earlier_queries(edit, chance):
+    edit.reroute(chance.choice(edit.nodes("Scan")), 0, "CumSum", np.int64(0))
 
 
 @kind("loop bodies", "looped experts")

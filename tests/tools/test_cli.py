@@ -18,6 +18,7 @@ from tests.support.commands import GRAPHBUILDER, command, in_process, refuses, s
 from tests.support.tampering import editing
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     assert "OK: 18 passed" in succeeds("demo", cwd=tmp_path)
     assert not any(tmp_path.iterdir())
@@ -187,6 +188,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("script", EXAMPLES)
+@pytest.mark.slow
 def test_example(script, tmp_path):
     assert "relative error" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
 
@@ -199,6 +201,7 @@ def blocks(page, language):
     "page",
     [pytest.param("README.md", marks=pytest.mark.download), "docs/dsl.md", "docs/layers.md", "docs/specs.md"],
 )
+@pytest.mark.slow
 def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's TOML is saved as layer.toml, and its `graphbuilder` commands and Python run in order."""
     for toml in blocks(ROOT / page, "toml"):

@@ -13,7 +13,7 @@ from graphbuilder.tools.inspection import inspect
 from tests.support import tiny
 from tests.support.checkpoints import edit
 from tests.support.commands import in_process, refuses, succeeds
-from tests.support.parity import label
+from tests.support.parity import matrix
 
 BUILDS = [
     {"quantize": "int4", "tp": 3, "pp": 2},
@@ -48,8 +48,7 @@ def assert_agrees(planned, folder):
     ]
 
 
-@pytest.mark.parametrize("options", BUILDS, ids=label)
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS])
+@pytest.mark.parametrize(("family", "options"), matrix([*tiny.FAMILIES, *tiny.ENCODERS], BUILDS, quick=1))
 def test_every_family_and_scheme(checkpoint, built, tmp_path, family, options):
     shutil.copy(checkpoint(family)[0] / "config.json", tmp_path)
     assert_agrees(plan(tmp_path, **options), built(family, **options))

@@ -18,6 +18,8 @@ from tests.support.commands import refuses, succeeds
 from tests.support.reports import assert_all_passed
 from tests.support.tampering import editing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):

@@ -61,8 +61,8 @@ def test_a_fault_in_the_pooling_itself(checkpoint, tmp_path, monkeypatch):
 
 def test_a_fault_in_only_the_later_turns_of_a_loop(built, tmp_path):
     with editing(copy_of(built("llama", score_mod=score_mod), tmp_path) / "model.onnx") as graph:
-        # Its last input numbers the tiles, by which each one skips the keys that come after it.
-        graph.reroute(graph.node("Scan"), 2, "Mul", np.int64(0))
+        # Its first input has the tiles of queries, of which only the first stays as it was.
+        graph.reroute(graph.node("Scan"), 0, "CumSum", np.int64(0))
     assert failed(tmp_path / "copy") & {"branches", "prefill", "layers"} == {"branches"}
 
 

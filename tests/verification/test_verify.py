@@ -12,7 +12,7 @@ import graphbuilder as gb
 from graphbuilder import layers, ops
 from tests.support import tiny
 from tests.support.commands import refuses, succeeds
-from tests.support.parity import label
+from tests.support.parity import label, matrix
 from tests.support.reports import LAYERS, assert_all_passed
 from tests.support.tampering import editing, refresh_checksums
 
@@ -39,14 +39,14 @@ MORE = [
 ]
 
 
-@pytest.mark.parametrize("options", PRECISIONS, ids=label)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("family", "options"), matrix(tiny.FAMILIES, PRECISIONS, quick=1))
 def test_no_false_alarm_in_any_family(built, family, options):
     assert_all_passed(gb.verify(built(family, **options), threads=1))
 
 
 @pytest.mark.parametrize("options", MORE, ids=label)
 @pytest.mark.parametrize("family", ["gpt_bigcode", "qwen2"])
+@pytest.mark.slow
 def test_no_false_alarm_at_any_precision_or_on_any_mesh(built, family, options):
     if family == "qwen2" and options == {"pp": "0,1,1,0"}:
         options = {"pp": "0,2,1,0"}
@@ -71,11 +71,13 @@ def test_no_false_alarm_on_a_layer(tmp_path, layer, options):
 
 
 @pytest.mark.parametrize("preset", ["chatglm2", "starcoder", "sdxl-self", "sdxl-cross", "opensora"])
+@pytest.mark.slow
 def test_presets_verify(tmp_path, preset):
     assert_all_passed(gb.verify(gb.build(preset, tmp_path, max_length=600)))
 
 
 @pytest.mark.parametrize("options", [{}, {"tp": 2, "ring": 2}, {"quantize": "int4"}], ids=label)
+@pytest.mark.slow
 def test_bf16_is_checked_on_a_cpu_through_a_widened_copy(built, options):
     report = gb.verify(built("llama", target="cuda", dtype="bf16", **options))
     assert_all_passed(report)

@@ -54,6 +54,7 @@ def test_a_library_that_computes_wrongly_fails_its_self_test(undecided, monkeypa
         library.choose_library("native")
 
 
+@pytest.mark.slow
 def test_ziglang_takes_over_from_a_broken_compiler(undecided, monkeypatch):
     monkeypatch.setenv("CC", "false")
     assert library.choose_library("native").path.exists()

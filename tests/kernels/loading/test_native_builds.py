@@ -52,6 +52,7 @@ def test_a_16_bit_checkpoint_gives_fp32_results(checkpoint, tmp_path, family, ha
     ],
     ids=lambda each: label(dict.fromkeys(each, "")) if isinstance(each, dict) else each,
 )
+@pytest.mark.slow
 def test_bench_finds_no_heavy_node_on_stock_kernels(built, family, options):
     settings = {"device": "cpu", "threads": 1, "kernels": "native", "comm": None, "timeout": 60}
     report = measure(built(family, **options), Workload(20, 2, 2, 1), **settings)
@@ -86,6 +87,7 @@ def assert_opens_alike(path, feeds, tolerance):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("int4", 3e-2)])
+@pytest.mark.slow
 def test_open_session_on_genais_graph(tmp_path, precision, tolerance):
     mutations.write_checkpoint(tmp_path)
     path = peers.genai_build(tmp_path, tmp_path / "genai", precision) / "model.onnx"
