@@ -113,12 +113,14 @@ def test_tokenizers_1_gives_the_ids_that_older_versions_give(tmp_path):
     script = f"""
 import sys, tokenizers
 from pathlib import Path
+from graphbuilder.core.model_specs import Encoding
 from graphbuilder.runtime.text.tokenizer import PairTokenizer, load_tokenizer
 print(tokenizers.__version__[0])
 for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
     for ids in (tokenizer.encode_prompt(text, chat=chat) for text in {TEXTS} for chat in (True, False)):
         print(ids, ascii(tokenizer.decode(ids)))
-pairs = PairTokenizer({{"vocab.txt": "\\n".join("[UNK] [CLS] [SEP] a b".split()).encode()}}, 8)
+files = {{"vocab.txt": "\\n".join("[UNK] [CLS] [SEP] a b".split()).encode()}}
+pairs = PairTokenizer(files, Encoding(vocab_size=5, token_types=2), 8)
 print(pairs.encode("a b " * 9), pairs.encode("a", "b " * 9))
 """
     old, new = (
