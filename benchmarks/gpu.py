@@ -14,7 +14,7 @@ import graphbuilder as gb
 from benchmarks import peers
 from benchmarks.common import print_table, run_process
 from benchmarks.long_context import SHAPES, VOCABULARY, write_checkpoint
-from graphbuilder.runtime.execution.devices import choose_device
+from graphbuilder.runtime.backends import choose_device
 from tests.support.peers import genai_command
 
 # For each device: the precision, the prompts' lengths, and the rounds.

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 import graphbuilder as gb
 from benchmarks.common import THREADS, Figure, in_turns, seconds
 from graphbuilder.kernels.library import Kernels
+from graphbuilder.runtime.engine.engine import Engine
+from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.text.prompts import Prompt
 
 # Feeds a prompt and picks a token, and returns the function that makes each later token.
 Start = Callable[[NDArray[np.int64], int], Callable[[], object]]
@@ -40,7 +43,8 @@ def ours(folder: Path, device: str = "cpu", kernels: Kernels = "auto") -> Start:
 
     def start(prompt: NDArray[np.int64], steps: int) -> Callable[[], object]:
         # The loop behind `generate`, a step at a time.
-        tokens = model._generate([prompt], {"max_new_tokens": steps + 2, "stop_tokens": ()})
+        task, params = model._generation, SamplingParams(max_new_tokens=steps + 2, stop_tokens=[])
+        tokens = Engine(task).run([task.sequence(Prompt(prompt.tolist()), params, with_text=False)])
         next(tokens)
         return tokens.__next__
 

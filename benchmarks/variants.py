@@ -10,6 +10,7 @@ import graphbuilder as gb
 from benchmarks.checkpoints import write_random_llama
 from benchmarks.common import THREADS, in_turns, peak_above_idle, print_machine, print_table, seconds
 from graphbuilder import ops
+from tests.support.internals import cache_buffers
 
 WINDOW, WINDOW_TOKENS, STEPS, ROUNDS = 64, (512, 5120), 96, 7
 HIDDEN, PROGRAMMED_TOKENS = 512, (2048, 20480)
@@ -20,7 +21,7 @@ def costs(model: gb.Model, tokens: int) -> list[float]:
     state = model.start()
     prefill = seconds(lambda: state.feed([[5] * tokens]))
     step = seconds(lambda: state.feed([[7]]), STEPS)
-    held = sum(buffer.nbytes for buffer in set(state._rows.batch.caches[0].buffers.values()))
+    held = sum(buffer.nbytes for buffer in set(cache_buffers(state).values()))
     return [prefill * 1e3, step * 1e3, held / 1e3]
 
 

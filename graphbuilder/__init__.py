@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from graphbuilder.core.specs import AttentionSpec, LatentSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, LanguageModel
-    from graphbuilder.runtime.answer import Completion
-    from graphbuilder.runtime.conversation import Chat
+    from graphbuilder.runtime.chat import Chat
+    from graphbuilder.runtime.engine.sequence import Completion
     from graphbuilder.runtime.model import Model, load
     from graphbuilder.runtime.plain_session import open_session
     from graphbuilder.runtime.state import State
@@ -76,8 +76,8 @@ _HOMES = {
     "core.specs": ("AttentionSpec", "LatentSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "LanguageModel"),
-    "runtime.answer": ("Completion",),
-    "runtime.conversation": ("Chat",),
+    "runtime.engine.sequence": ("Completion",),
+    "runtime.chat": ("Chat",),
     "runtime.model": ("Model", "load"),
     "runtime.plain_session": ("open_session",),
     "runtime.state": ("State",),

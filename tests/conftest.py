@@ -92,9 +92,9 @@ def endless_talker(talker):
 
 @pytest.fixture
 def fed(monkeypatch):
-    """How many tokens the first row gets in each step."""
-    from graphbuilder.runtime.batch import Batch
+    """How many tokens each forward pass has, without its padding."""
+    from graphbuilder.runtime.engine.runner import ModelRunner
 
-    counts, step = [], Batch.step
-    monkeypatch.setattr(Batch, "step", lambda batch, *rest: counts.append(rest[1][0]) or step(batch, *rest))
+    counts, run = [], ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda *given: counts.append(sum(given[2].counts)) or run(*given))
     return counts

@@ -124,6 +124,8 @@ class DecoderSpec(Record):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_matrix(self.vocab_size, self.hidden_size)
+        if (self.parallel and self.output_norms) or not (self.input_norms or self.output_norms):
+            raise ValueError("a block needs norms, and a parallel one has them only before its parts")
         if self.learned_positions and self.max_length > self.learned_positions:
             raise ValueError(
                 f"max_length {self.max_length} is past the model's {self.learned_positions} learned positions"

@@ -42,6 +42,17 @@ class Role(StrEnum):
     PROBABILITIES = "probabilities"
 
 
+class Task(StrEnum):
+    """What a model is for."""
+
+    # Token ids to logits.
+    GENERATE = "generate"
+    # Token ids to hidden states, and perhaps a classifier's logits.
+    EMBED = "embed"
+    # Vectors to vectors.
+    TENSORS = "tensors"
+
+
 # Dimensions that mean the same in every graph.
 LOCAL_TOKENS = "local"  # a rank's share of a step's tokens, under sequence parallelism
 WANTED_TOKENS = "wanted"  # the tokens whose logits are asked for
@@ -51,11 +62,13 @@ REWIND_TOKENS = 32
 
 
 class Signature(Record):
-    """A model takes token ids and gives logits if it has a `vocab_size`.
+    """A model's task, and the sizes and limits of its inputs.
 
-    Otherwise it gives vectors of `width`: from token ids if it has an `encoding`, and else from such vectors.
+    A model that generates has a `vocab_size`, and any other gives vectors of `width`. One that embeds has an
+    `encoding`.
     """
 
+    task: Task
     vocab_size: Annotated[int, Field(ge=1, le=MAX_VOCABULARY)] | None = None
     width: Width | None = None
     encoding: Encoding | None = None
@@ -75,19 +88,29 @@ class Signature(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.vocab_size is None) == (self.width is None):
-            raise ValueError("a model takes either token ids (vocab_size) or vectors (width)")
+        generates, embeds = self.task == Task.GENERATE, self.task == Task.EMBED
+        if (bool(self.vocab_size), bool(self.width), bool(self.encoding)) != (
+            generates,
+            not generates,
+            embeds,
+        ):
+            raise ValueError(f"its vocab_size, width and encoding do not suit the task '{self.task}'")
         return self
 
     @property
-    def input_vocabulary(self) -> int | None:
-        """How many token ids there are, if it takes any."""
-        return self.encoding.vocab_size if self.encoding else self.vocab_size
+    def takes_tokens(self) -> bool:
+        return self.task != Task.TENSORS
+
+    @property
+    def input_vocabulary(self) -> int:
+        """How many token ids there are, which is 0 if it takes none."""
+        return self.encoding.vocab_size if self.encoding else self.vocab_size or 0
 
     @staticmethod
     def of_attention(spec: AttentionSpec) -> "Signature":
         shared = ("causal", "max_length", "context_size", "heads", "mask", "head_mask", "probabilities")
         return Signature(
+            task=Task.TENSORS,
             width=spec.hidden_size,
             any_length=not (spec.causal or spec.rotary),
             context_is_cached=spec.context_size is not None,

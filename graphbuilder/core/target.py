@@ -1,10 +1,11 @@
-"""What a graph may use, as data: the kind of device, and the features of the runtime that will open it."""
+"""What a graph may use, as data: what its device's kernels can do, and its runtime's features."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from graphbuilder.core.errors import OptionError
 
 MICROSOFT = "com.microsoft"
@@ -67,23 +68,54 @@ def file_format(version: Version) -> tuple[int, int]:
     return {Version(1, 22): (10, 21), Version(1, 23): (11, 23)}.get(version, (12, 24))
 
 
+class Capability(Enum):
+    """Something that the kernels of some execution providers do, and those of others do not."""
+
+    CONTRIB_OPS = "onnxruntime's `com.microsoft` ops"
+    HOST_TENSORS = "tensors that lie beside the shapes, so that their values can steer a shape or a branch"
+    HALF_KERNELS = "kernels that are fast in float16 and bfloat16"
+    INT8_ARITHMETIC = "quantized matmuls that round their activations to 8 bits"
+    FLOAT_REDUCE_MAX = "a ReduceMax for every type of float that needs no further library"
+    HALF_SKIP_NORM = "a fused sum and norm that adds up half-precision squares in float32"
+    TILED_MULTI_HEAD = "a MultiHeadAttention that works in tiles, in float32"
+    SOFTCAP_BESIDE_MASK = "an Attention op that applies a soft cap and a mask in the right order"
+    SHARED_KV_READS = "a GroupQueryAttention that reads a KV head once for its whole group"
+    EXPERTS_OF_ANY_WIDTH = "a QMoE whose matrices need not be whole tiles"
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
-    # It may use onnxruntime's `com.microsoft` kernels.
-    fused: bool
-    # Tensors live on a GPU, and shapes on the host: no branch or shape may depend on a tensor's values.
-    gpu: bool
+    capabilities: frozenset[Capability]
+    # The dtypes for which it has GroupQueryAttention.
+    cache_dtypes: tuple[DType, ...] = ()
     features: frozenset[Feature] = frozenset(Feature)
 
-    def has(self, feature: Feature) -> bool:
-        return feature in self.features
+    def has(self, wanted: Feature | Capability) -> bool:
+        return wanted in self.features or wanted in self.capabilities
 
 
+_ON_ANY_CPU = frozenset(
+    {
+        Capability.HOST_TENSORS,
+        Capability.INT8_ARITHMETIC,
+        Capability.FLOAT_REDUCE_MAX,
+        Capability.SOFTCAP_BESIDE_MASK,
+    }
+)
+_FUSED_ON_A_CPU = frozenset(
+    {
+        Capability.CONTRIB_OPS,
+        Capability.HALF_SKIP_NORM,
+        Capability.TILED_MULTI_HEAD,
+        Capability.EXPERTS_OF_ANY_WIDTH,
+    }
+)
+_ON_CUDA = frozenset({Capability.CONTRIB_OPS, Capability.HALF_KERNELS, Capability.SHARED_KV_READS})
 TARGETS = {
-    "portable": Target("portable", fused=False, gpu=False),
-    "cpu": Target("cpu", fused=True, gpu=False),
-    "cuda": Target("cuda", fused=True, gpu=True),
+    "portable": Target("portable", _ON_ANY_CPU),
+    "cpu": Target("cpu", _ON_ANY_CPU | _FUSED_ON_A_CPU, (FLOAT32, FLOAT16)),
+    "cuda": Target("cuda", _ON_CUDA, (FLOAT16, BFLOAT16)),
 }
 
 

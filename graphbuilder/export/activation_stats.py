@@ -12,14 +12,13 @@ from graphbuilder.core.errors import NumericError
 from graphbuilder.core.options import Options
 from graphbuilder.core.progress import progress
 from graphbuilder.core.signature import Role
-from graphbuilder.core.storage import with_storage
 from graphbuilder.core.weights import Floats
 from graphbuilder.export.graphs import trace_rank
+from graphbuilder.folder.protos import read_model
 from graphbuilder.models import Definition
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.devices import HOST
+from graphbuilder.quantization.policy import with_storage
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.program import Binding, Program
-from graphbuilder.runtime.execution.protos import read_model
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.tracing.graph import Graph
 
@@ -133,8 +132,8 @@ def _run(program: Program, graph: Graph, row: NDArray[Any], *, every_position: b
         # Caches start empty, and masks hide nothing.
         shape = [size if isinstance(size, int) else 1 if size == "batch" else count for size in tensor.shape]
         filler = np.zeros if name.startswith("past_key_values") else np.ones
-        buffers[name] = Buffer.holding(
-            HOST, np.asarray(given[name] if name in given else filler(shape), tensor.dtype)
+        buffers[name] = HOST.holding(
+            np.asarray(given[name] if name in given else filler(shape), tensor.dtype)
         )
     for name, output in (pair for cache in graph.model.caches for pair in cache.names()):
         buffers[output] = buffers[name]

@@ -10,7 +10,6 @@ from tempfile import TemporaryDirectory
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.storage import needs_purposes, with_storage
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for
@@ -18,6 +17,7 @@ from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
+from graphbuilder.quantization.policy import needs_purposes, with_storage
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphbuilder.core.errors import InputError, writing
-from graphbuilder.core.gptq import GPTQ
 from graphbuilder.core.progress import progress
-from graphbuilder.core.quantization import SCHEMES
 from graphbuilder.core.sample import sample_text
 from graphbuilder.core.weights import Floats, Rounded, Weight, Weights
 from graphbuilder.export.activation_stats import collect_stats
 from graphbuilder.models import Definition
 from graphbuilder.ops.parameters import prepared_rows
+from graphbuilder.quantization.gptq import GPTQ
+from graphbuilder.quantization.rounding import SCHEMES
 from graphbuilder.runtime.model import load
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
 
@@ -36,15 +36,14 @@ Rows = list[NDArray[Any]]
 def calibration_rows(model: Definition, text: str | None, build_plain: Callable[[], Path]) -> Rows:
     """Rows of tokens from all over the text. Without one, a plain build of the model writes them."""
     signature, length = model.signature, min(ROW_TOKENS, model.signature.max_length)
-    assert signature.vocab_size is not None
     if text is not None:
         ids = np.array(tokenizer_from(model.text_files).encode(_excerpts(text)))
-        if len(ids) < length or ids.max() >= signature.vocab_size:
+        if len(ids) < length or ids.max() >= signature.input_vocabulary:
             raise InputError(f"the calibration text needs at least {length} tokens of the model's vocabulary")
         starts = np.linspace(0, len(ids) - length, min(ROWS, -(-len(ids) // length))).astype(int)
         return [ids[start : start + length] for start in starts]
     # Tokenizers number the common tokens first, and those start the most ordinary texts.
-    firsts = np.random.default_rng(0).integers(0, max(signature.vocab_size // 8, 1), (ROWS, 1))
+    firsts = np.random.default_rng(0).integers(0, max(signature.input_vocabulary // 8, 1), (ROWS, 1))
     rows = []
     # On stock kernels, so that a build does not depend on whether there was a compiler.
     with (
@@ -82,15 +81,15 @@ def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
     signature, random = model.signature, np.random.default_rng(0)
     length = min(_CACHE_TOKENS, signature.max_length)
     rows: Rows
-    if signature.vocab_size is None:
+    if not signature.takes_tokens:
         rows = list(random.standard_normal((2, length, signature.width or 0)))
     else:
-        rows = list(random.integers(0, signature.vocab_size, (2, length)))
+        rows = list(random.integers(0, signature.input_vocabulary, (2, length)))
         with suppress(InputError):
             english = np.array(
                 tokenizer_from(model.text_files).encode_prompt(sample_text(), chat=False)[:length]
             )
-            rows = [english, rows[0][: length // 4]] if english.max() < signature.vocab_size else rows
+            rows = [english, rows[0][: length // 4]] if english.max() < signature.input_vocabulary else rows
     scales = {}
     for stats in collect_stats(model, rows, scratch, moments=False):
         for index, seen in stats.caches.items():

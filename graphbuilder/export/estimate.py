@@ -12,13 +12,14 @@ import onnx
 
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.options import Options
-from graphbuilder.core.signature import CacheEntry
+from graphbuilder.core.runtimes import axis_names
+from graphbuilder.core.signature import CacheEntry, Task
 from graphbuilder.core.specs import AttentionSpec
-from graphbuilder.core.storage import with_storage
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.export.genai import require_usual_caches
-from graphbuilder.export.graphs import axis_names, trace_rank
+from graphbuilder.export.graphs import trace_rank
 from graphbuilder.models import Definition
+from graphbuilder.quantization.policy import with_storage
 
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 
@@ -88,12 +89,16 @@ class Estimator:
         }
         weights = with_storage(self._weights, options, self._purposes)
         graph = trace_rank(self._model, weights, options, rank, scales, layers)
-        if options.runtime_generates and self._model.signature.vocab_size:
+        if options.runtime_generates and self._model.signature.task == Task.GENERATE:
             require_usual_caches([entry.replace(index=i) for i, entry in enumerate(graph.model.caches)])
         traced = graph.traced()
         sizes_by_name = {stored.name: stored.size for stored in traced.stored.values()}
         return SampledGraph(
-            traced.to_proto(axis_names(options)).graph, rank, sizes_by_name, graph.model.caches, Counter()
+            traced.to_proto(axis_names(options.runtime, options.cache)).graph,
+            rank,
+            sizes_by_name,
+            graph.model.caches,
+            Counter(),
         )
 
 

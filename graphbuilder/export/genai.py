@@ -42,13 +42,12 @@ def cache_layout(rank: RankEntry) -> dict[str, int]:
 
 
 def genai_config(model: Definition, signature: Signature, options: Options, rank: RankEntry) -> bytes:
-    assert signature.vocab_size is not None
     # genai requires a stop token and a padding token, and takes any token that equals the second for padding.
-    stops = list(model.stop_tokens) or [signature.vocab_size - 1]
+    stops = list(model.stop_tokens) or [signature.input_vocabulary - 1]
     providers: list[object] = [{"cuda": {}}] if options.target == "cuda" else []
     description = {
         "type": "decoder",
-        "vocab_size": signature.vocab_size,
+        "vocab_size": signature.input_vocabulary,
         "context_length": signature.max_length,
         "eos_token_id": stops,
         "pad_token_id": stops[0],

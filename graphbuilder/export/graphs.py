@@ -9,8 +9,7 @@ from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.options import Options
-from graphbuilder.core.runtimes import ECOSYSTEM_AXES
-from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature
+from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
@@ -47,12 +46,6 @@ def trace_rank(
     return graph
 
 
-def axis_names(options: Options) -> dict[str, str]:
-    """What the saved graph calls its dimensions, where that differs from their traced names."""
-    names = ECOSYSTEM_AXES if options.runtime else {}
-    return names | {WANTED_TOKENS: names.get("seq", "seq")} if options.cache == "growing" else names
-
-
 def reads_context_every_step(graph: Graph) -> bool:
     """Whether the context reaches a result by any other way than through cross attention's caches."""
     caches = {
@@ -75,12 +68,13 @@ def _declare_inputs(
     graph: Graph, signature: Signature, options: Options
 ) -> tuple[ModelInputs, Tensor | None]:
     """Declares a decoder's inputs, and says where each token went if they had to be moved."""
-    if signature.encoding:
+    if signature.task == Task.EMBED:
+        assert signature.encoding is not None
         return _declare_encoder_inputs(graph, signature.encoding)
-    if signature.width is None:
+    if signature.takes_tokens:
         x = graph.input(Role.TOKEN_IDS, "int64", ["batch", "seq"])
     else:
-        x = graph.input(Role.VECTORS, graph.dtype, ["batch", "seq", signature.width])
+        x = graph.input(Role.VECTORS, graph.dtype, ["batch", "seq", signature.width or 0])
     step = lengths = places = logit_positions = None
     if not signature.causal:
         lengths = graph.input(Role.LENGTHS, "int64", ["batch"])
@@ -89,9 +83,9 @@ def _declare_inputs(
     else:
         step, order, places = _declare_growing_step(graph, options)
         x = ops.take(x, order)
-    if signature.vocab_size and places is None:
+    if signature.task == Task.GENERATE and places is None:
         logit_positions = graph.input(Role.LOGIT_POSITIONS, "int64", ["batch", WANTED_TOKENS])
-    elif signature.vocab_size and places is not None:
+    elif signature.task == Task.GENERATE and places is not None:
         logit_positions = replace(places, shape=("batch", graph.define(WANTED_TOKENS, ops.size("seq"))))
     tokens = Tokens("batch", "seq", step=step, lengths=lengths, logit_positions=logit_positions)
 
@@ -139,7 +133,7 @@ def _declare_output(
 ) -> None:
     tokens, signature = inputs.tokens, graph.model.signature
     assert signature is not None
-    if signature.encoding and places is not None:
+    if signature.task == Task.EMBED and places is not None:
         graph.output(
             role, ops.cast(y if role == Role.LOGITS else ops.take(tokens.join(y), places), "float32")
         )

@@ -3,6 +3,7 @@
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import runtime_named
+from graphbuilder.core.signature import Task
 from graphbuilder.export import transformers_js
 from graphbuilder.models import Definition
 
@@ -10,12 +11,14 @@ from graphbuilder.models import Definition
 def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -> Options:
     """The options with this model's default dtype, or an error if they do not suit it."""
     signature = model.signature
-    is_taken = signature.input_vocabulary if options.runtime == "transformers.js" else signature.vocab_size
+    is_taken = (
+        signature.takes_tokens if options.runtime == "transformers.js" else signature.task == Task.GENERATE
+    )
     if options.runtime_generates and not is_taken:
         raise OptionError(
             f"{options.runtime} runs only language models; for a layer, use --runtime onnxruntime-X.Y"
         )
-    if options.calibrate and signature.vocab_size is None:
+    if options.calibrate and signature.task != Task.GENERATE:
         raise OptionError("--calibrate is for language models")
     if options.cache_dtype and not signature.causal:
         raise OptionError("--cache-dtype needs a causal model, which has a KV cache")

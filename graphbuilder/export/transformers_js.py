@@ -4,7 +4,7 @@ import json
 
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.signature import Signature
+from graphbuilder.core.signature import Signature, Task
 from graphbuilder.export.genai import cache_layout
 from graphbuilder.folder.manifest import RankEntry
 from graphbuilder.models import Definition
@@ -34,7 +34,11 @@ def side_files(
     stops = {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {}
     tokens = {key: value for key, value in model.runtime_config.items() if key.endswith("_token_id")} | stops
     # The config only tells it how to drive the graph, and every decoder's graph is driven as Llama's is.
-    kind = {"model_type": model.name} if signature.encoding else {"model_type": "llama", **cache_layout(rank)}
+    kind = (
+        {"model_type": model.name}
+        if signature.task == Task.EMBED
+        else {"model_type": "llama", **cache_layout(rank)}
+    )
     config = {
         **kind,
         "vocab_size": signature.input_vocabulary,

@@ -1,7 +1,7 @@
 """Writes traced graphs, their weights, their side files and the manifest."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,17 +10,28 @@ import safetensors.numpy
 from graphbuilder.core.errors import writing
 from graphbuilder.core.options import Options
 from graphbuilder.core.progress import progress
-from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.runtimes import axis_names
+from graphbuilder.core.signature import Role, Signature, Task
 from graphbuilder.core.source import DENSE_WEIGHTS
 from graphbuilder.core.target import Feature, lowest_onnxruntime
 from graphbuilder.export import genai, transformers_js
-from graphbuilder.export.graphs import axis_names, reads_context_every_step
+from graphbuilder.export.graphs import reads_context_every_step
 from graphbuilder.export.recorded_mods import record_mods
-from graphbuilder.folder.manifest import MANIFEST, FileEntry, Manifest, RankEntry, span
+from graphbuilder.folder.manifest import (
+    MAIN_GRAPH,
+    MANIFEST,
+    FileEntry,
+    GraphEntry,
+    Manifest,
+    Port,
+    RankEntry,
+    span,
+)
 from graphbuilder.models import Definition
 from graphbuilder.tracing.data_file import DataFile
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.saving import Traced, with_bodies
+from graphbuilder.tracing.tensor import Tensor
 
 
 def write_build(folder: Path, model: Definition, options: Options, graphs: Sequence[Graph]) -> None:
@@ -51,10 +62,14 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         source=model.origin,
         options=options,
         lowest_onnxruntime=str(lowest_onnxruntime(features)),
-        batched_chunks=not has_group_query or Feature.GQA_QUERY_LENGTHS in features,
         signature=signature,
-        inputs={role: role.value for role in Role if any(role in graph.inputs for graph in graphs)},
-        outputs={role: role.value for role in Role if role in graphs[0].outputs},
+        graphs={
+            MAIN_GRAPH: GraphEntry(
+                inputs=_ports(ChainMap(*(graph.inputs for graph in graphs)), options),
+                outputs=_ports(graphs[0].outputs, options),
+                batched_chunks=not has_group_query or Feature.GQA_QUERY_LENGTHS in features,
+            )
+        },
         mods=mods,
         storage=_storage(traced),
         stop_tokens=model.stop_tokens,
@@ -66,6 +81,17 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
     )
     with writing(folder):
         (folder / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+
+
+def _ports(tensors: Mapping[str, Tensor], options: Options) -> dict[Role, Port]:
+    axes = axis_names(options.runtime, options.cache)
+    return {
+        role: Port(
+            name=role.value, dtype=tensor.dtype.name, shape=[axes.get(str(n), n) for n in tensor.shape]
+        )
+        for role in Role
+        if (tensor := tensors.get(role)) is not None
+    }
 
 
 def _signature(declared: Signature, graphs: Sequence[Graph]) -> Signature:
@@ -120,7 +146,7 @@ def _runtime_files(
         None,
     )
     if options.runtime == "genai" or (
-        suits_genai and signature.vocab_size and genai.has_usual_caches(rank.caches)
+        suits_genai and signature.task == Task.GENERATE and genai.has_usual_caches(rank.caches)
     ):
         return {genai.GENAI_CONFIG: genai.genai_config(model, signature, options, rank)}
     return {}
@@ -133,7 +159,7 @@ def _write_graphs(
     sharers: dict[str | None, list[int]] = defaultdict(list)
     for index, rank in enumerate(ranks):
         sharers[rank.data].append(index)
-    files = {}
+    files, axes = {}, axis_names(options.runtime, options.cache)
     with progress(
         "Writing weights", sum(ranks[group[0]].weight_bytes for group in sharers.values())
     ) as advance:
@@ -141,7 +167,7 @@ def _write_graphs(
             # A graph without weights never opens its data file.
             with DataFile(folder / (name or "unused"), advance) as data:
                 for index in group:
-                    traced[index].write(folder / ranks[index].graph, data, axis_names(options))
+                    traced[index].write(folder / ranks[index].graph, data, axes)
             if name:
                 files[name] = FileEntry(size=data.size, sha256=data.sha256)
     return files

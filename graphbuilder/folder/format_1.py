@@ -7,7 +7,7 @@ from graphbuilder.core.annotations import Annotations, Placement, Probe, ProbeSt
 from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.sharding import HeadPlan
-from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.signature import Role, Signature, Task
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import span
 
@@ -19,18 +19,23 @@ _LAYER_KEYS = ("causal", "max_length", "context_size")
 
 
 def upgraded_manifest(old: dict[str, Any]) -> dict[str, Any]:
+    """The same manifest in format 2."""
     options, ranks = Options(**old["options"]), [dict(rank) for rank in old["ranks"]]
     first_layer, layers = None, 0
     if old.get("decoder"):
         decoder = DecoderSpec(**old["decoder"])
         name, first_layer, layers = decoder.family, decoder.layers[0], len(decoder.layers)
-        signature = Signature(vocab_size=decoder.vocab_size, causal=True, max_length=decoder.max_length)
+        signature = Signature(
+            task=Task.GENERATE, vocab_size=decoder.vocab_size, causal=True, max_length=decoder.max_length
+        )
     elif old.get("attention"):
         name, first_layer = "attention", AttentionSpec(**old["attention"])
         signature = Signature.of_attention(first_layer)
     else:
         name, fields = "block", {key: old["block"][key] for key in _LAYER_KEYS}
-        signature = Signature(width=old["block"]["hidden_size"], any_length=not fields["causal"], **fields)
+        signature = Signature(
+            task=Task.TENSORS, width=old["block"]["hidden_size"], any_length=not fields["causal"], **fields
+        )
     for index, rank in enumerate(ranks[: options.ranks]):
         mesh = options.mesh(index)
         if layers:
@@ -43,7 +48,7 @@ def upgraded_manifest(old: dict[str, Any]) -> dict[str, Any]:
         "model": name,
         # A portable graph loads from 1.25, but misplaces a chunk on a filled cache until 1.28.
         "lowest_onnxruntime": "1.28" if options.target == "portable" else "1.32",
-        "signature": signature,
+        "signature": signature.model_dump(exclude={"task"}),
         "inputs": {role: role.value for role in inputs},
         "outputs": {role: role.value for role in outputs},
         "ranks": ranks,
@@ -51,7 +56,7 @@ def upgraded_manifest(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _roles(signature: Signature, options: Options) -> tuple[list[Role], list[Role]]:
-    tokens, static = signature.vocab_size is not None, signature.causal and options.cache == "static"
+    tokens, static = signature.takes_tokens, signature.causal and options.cache == "static"
     growing = signature.causal and not static
     inputs = {
         Role.TOKEN_IDS: tokens,

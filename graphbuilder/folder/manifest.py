@@ -15,7 +15,9 @@ from graphbuilder.core.source import Origin, Penalties
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Storage
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# The graph that gives a model's results.
+MAIN_GRAPH = "main"
 MANIFEST = "manifest.json"
 
 
@@ -39,7 +41,26 @@ class FileEntry(Record):
     sha256: str
 
 
+class Port(Record):
+    """One of a graph's inputs or outputs. An axis is a size, or the name of one."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class GraphEntry(Record):
+    """A graph's inputs and outputs by their roles, besides its caches. They are the same on every rank."""
+
+    inputs: dict[Role, Port]
+    outputs: dict[Role, Port]
+    # True if a batch of several rows can add several tokens at once to a cache that is not empty.
+    batched_chunks: bool = True
+
+
 class RankEntry(Record):
+    """One rank's share of the main graph."""
+
     graph: FileName
     data: FileName | None
     weight_bytes: int
@@ -51,10 +72,7 @@ class RankEntry(Record):
 
 
 class Manifest(Record):
-    """`decoder`, `encoder` or `attention` has the spec of a built-in model.
-
-    The runtime reads none of them.
-    """
+    """A build. `decoder`, `encoder` or `attention` has a built-in model's spec, which no runtime reads."""
 
     error_type = DamageError
 
@@ -64,12 +82,8 @@ class Manifest(Record):
     source: Origin
     options: Options
     lowest_onnxruntime: Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]
-    # Whether a batch of several rows can add several tokens at once to a cache that is not empty.
-    batched_chunks: bool = True
     signature: Signature
-    # The name of the tensor that has each role, besides the caches.
-    inputs: dict[Role, str]
-    outputs: dict[Role, str]
+    graphs: dict[str, GraphEntry]
     decoder: DecoderSpec | None = None
     encoder: EncoderSpec | None = None
     attention: AttentionSpec | None = None
@@ -84,11 +98,22 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if MAIN_GRAPH not in self.graphs:
+            raise ValueError(f"it has no graph called '{MAIN_GRAPH}'")
         if len(self.ranks) != self.options.ranks:
             raise ValueError(f"its options make {self.options.ranks} ranks, but it lists {len(self.ranks)}")
         if unlisted := {name for r in self.ranks for name in (r.graph, r.data) if name} - set(self.files):
             raise ValueError(f"it has no checksum for {min(unlisted)}")
         return self
+
+    @property
+    def graph(self) -> GraphEntry:
+        return self.graphs[MAIN_GRAPH]
+
+    @property
+    def caches(self) -> list[CacheEntry]:
+        """The caches of all ranks."""
+        return [cache for rank in self.ranks for cache in rank.caches]
 
     def to_json(self) -> str:
         # Not pydantic's own writer, which refuses a path that is not UTF-8.

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from graphbuilder.core.errors import DamageError, Error, FolderError
 from graphbuilder.core.source import DENSE_WEIGHTS, TEXT_FILES, read_text_files
-from graphbuilder.folder import format_1
+from graphbuilder.folder import format_1, format_2
 from graphbuilder.folder.manifest import FORMAT_VERSION, MANIFEST, FileEntry, Manifest
 
 MAX_MANIFEST_BYTES = 1 << 28
+# Each takes a manifest to the next format, from format 1 on.
+_UPGRADES = (format_1.upgraded_manifest, format_2.upgraded_manifest)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -33,7 +35,9 @@ def read_manifest(folder: Path) -> Manifest:
             "upgrade graphbuilder"
         )
     try:
-        return Manifest(**(format_1.upgraded_manifest(fields) if version == 1 else fields))
+        for upgrade in _UPGRADES[version - 1 :]:
+            fields = upgrade(fields)
+        return Manifest(**fields)
     except (Error, KeyError, TypeError, ValueError) as error:
         raise DamageError(f"{path} is damaged: {error}") from None
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from graphbuilder import ops
 from graphbuilder.core.model_specs import MLPSpec, NormSpec
-from graphbuilder.core.quantization import GRID
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.projections import is_quantized
+from graphbuilder.quantization.rounding import GRID
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 

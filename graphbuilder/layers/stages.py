@@ -5,7 +5,8 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from graphbuilder import ops
-from graphbuilder.core.dtypes import as_dtype
+from graphbuilder.core.dtypes import FLOAT32, as_dtype
+from graphbuilder.core.signature import Task
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -33,6 +34,7 @@ def pipeline(
     if model.signature is None or model.layers is not None:
         graph.refuse("pipeline", "call it once, in the forward function of a model")
     dtype = graph.dtype if dtype is None else as_dtype(dtype)
+    result_dtype = FLOAT32 if model.signature.task == Task.GENERATE else graph.dtype
     own_layers = model.layers = graph.mesh.stages(layers)[stage]
     # A receive learns how many tokens to expect from a tensor [batch, tokens].
     every_token = inputs if inputs.rank == 2 else tokens.positions()
@@ -54,10 +56,8 @@ def pipeline(
         ops.send(x, ranks[stage + 1])
         width = model.signature.vocab_size or model.signature.width
         assert width is not None
-        return ops.receive(
-            ranks[-1], final_tokens, width, "float32" if model.signature.vocab_size else graph.dtype
-        )
-    result = ops.cast(head(x), "float32" if model.signature.vocab_size else graph.dtype)
+        return ops.receive(ranks[-1], final_tokens, width, result_dtype)
+    result = ops.cast(head(x), result_dtype)
     for earlier in ranks[:-1]:
         ops.send(result, earlier)
     return result

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -14,13 +13,14 @@ from graphbuilder.checkpoint.opening import Checkpoint, Location, open_checkpoin
 from graphbuilder.checkpoint.sentence_transformers import read_dense_weights, read_encoding
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
-from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.signature import Role, Signature, Task
 from graphbuilder.core.source import Origin, overlaid_text_files
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
-from graphbuilder.layers.decoder import MakeAttention, decoder
+from graphbuilder.layers.decoder import Decoder, MakeAttention
 from graphbuilder.layers.encoder import encoder
+from graphbuilder.layers.tokens import Tokens
 from graphbuilder.models.custom import LanguageModel
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.models.families import FAMILIES
@@ -73,7 +73,10 @@ def _define(
             spec, renamer.weights, checkpoint.folders, origin, attention or Attention
         )
     else:
-        forward = partial(decoder, spec, attention or Attention)
+
+        def forward(weights: Weights, ids: Tensor, tokens: Tokens) -> Tensor:
+            return Decoder(spec, attention or Attention, weights, tokens)(ids)
+
         model = LanguageModel(forward, spec.vocab_size, renamer.weights, max_length=spec.max_length)
         definition = replace(
             with_text(model.define(), checkpoint.folders),
@@ -106,7 +109,11 @@ def _define_encoder(
         )
 
     signature = Signature(
-        width=spec.hidden_size, encoding=spec.encoding, causal=False, max_length=spec.max_length
+        task=Task.EMBED,
+        width=spec.hidden_size,
+        encoding=spec.encoding,
+        causal=False,
+        max_length=spec.max_length,
     )
     return Definition(
         spec.family,

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from graphbuilder.checkpoint.opening import locate
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.signature import Role, Signature, Task
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH
 from graphbuilder.core.weights import Weight, Weights
@@ -47,7 +47,12 @@ class LanguageModel:
             "language model",
             forward,
             Weights.of(self.weights),
-            Signature(vocab_size=self.vocab_size, causal=True, max_length=max_length or self.max_length),
+            Signature(
+                task=Task.GENERATE,
+                vocab_size=self.vocab_size,
+                causal=True,
+                max_length=max_length or self.max_length,
+            ),
             _origin(self.forward),
             FunctionReference(self.reference) if self.reference else None,
         )
@@ -77,6 +82,7 @@ class Block:
             return {Role.OUTPUT_VECTORS: self.forward(weights, inputs.x, inputs.tokens, inputs.context)}
 
         signature = Signature(
+            task=Task.TENSORS,
             width=self.hidden_size,
             context_size=self.context_size,
             causal=self.causal,

@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from graphbuilder.core.dims import broadcast, replaced
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, NUMBERS, as_dtype
 from graphbuilder.core.specs import Activation
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.checks import fixed, graph_of, mixed_axis, require, require_type
 from graphbuilder.ops.shapes import swap_last
 from graphbuilder.tracing.graph import current_graph
@@ -98,7 +98,7 @@ def relu(x: Tensor) -> Tensor:
 
 def silu(x: Tensor) -> Tensor:
     graph = require_type("silu", x)
-    if graph.target.fused:
+    if graph.target.has(Capability.CONTRIB_OPS):
         return graph.emit("QuickGelu", [x], x.dtype, x.shape, domain=MICROSOFT, alpha=1.0)
     return x * sigmoid(x)
 
@@ -134,7 +134,7 @@ def cumulative_sum(x: Tensor, axis: int = -1) -> Tensor:
 
 def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
     """The maximum along an axis, which stays with size 1."""
-    if graph_of("reduce_max", x).target.gpu and x.dtype in FLOATS:
+    if not graph_of("reduce_max", x).target.has(Capability.FLOAT_REDUCE_MAX) and x.dtype in FLOATS:
         # CUDA's ReduceMax needs cuDNN, and has no bfloat16.
         place = argmax(x, axis)
         return x.graph.emit("GatherElements", [x, place], x.dtype, place.shape, axis=axis)
@@ -169,7 +169,7 @@ def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale
     if batch is None:
         graph.refuse("matmul", "the leading axes do not broadcast", a, b)
     shape = (*batch, a.shape[-2], columns)
-    if graph.target.fused and (transpose_b or scale != 1):
+    if graph.target.has(Capability.CONTRIB_OPS) and (transpose_b or scale != 1):
         options = {"transB": int(transpose_b), "alpha": float(scale)}
         return graph.emit("FusedMatMul", [a, b], a.dtype, shape, domain=MICROSOFT, **options)
     # Scaling first keeps a half-precision product in range.

@@ -7,8 +7,7 @@ from typing import Any
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import ExpertsSpec
-from graphbuilder.core.quantization import SCHEMES, Scheme
-from graphbuilder.core.target import MICROSOFT, Feature
+from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Weight
 from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k
 from graphbuilder.ops.checks import graph_of
@@ -16,6 +15,7 @@ from graphbuilder.ops.control import Entry, branch, fold
 from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
 from graphbuilder.ops.projections import INT8_ARITHMETIC, unpacked
 from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
+from graphbuilder.quantization.rounding import SCHEMES, Scheme
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -70,10 +70,10 @@ def mixture(
     """
     graph = graph_of("mixture", x)
     reason = _why_not_fused(graph, spec, gate_up, down)
-    if reason and graph.target.gpu:
+    if reason and not graph.target.has(Capability.HOST_TENSORS):
         raise OptionError(f"these experts cannot be built for --target cuda: {reason}")
     # Off the GPU, both ways have kernels only in float32.
-    dtype = x.dtype if graph.target.gpu else FLOAT32
+    dtype = x.dtype if graph.target.has(Capability.HALF_KERNELS) else FLOAT32
     with graph.model.mixing_tokens():
         tokens, logits = (reshape(cast(each, dtype), (-1, each.shape[-1])) for each in (x, logits))
         y = (_in_a_loop if reason else _fused)(tokens, logits, spec, gate_up, down)
@@ -83,14 +83,14 @@ def mixture(
 def _why_not_fused(
     graph: Graph, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
 ) -> str | None:
-    if not (graph.target.fused and graph.target.has(Feature.EXPERTS)):
+    if not (graph.target.has(Capability.CONTRIB_OPS) and graph.target.has(Feature.EXPERTS)):
         return "the runtime has no kernel for them"
     if spec.mlp.activation != "silu":
         return f"the kernel has no gated {spec.mlp.activation}"
     if any(linear.held != linear.columns for linear in (gate_up, down)):
         return "quantized, the hidden size and each rank's share of an expert must be whole blocks"
     if (
-        graph.target.gpu
+        not graph.target.has(Capability.EXPERTS_OF_ANY_WIDTH)
         and down.scheme
         and any(len(linear.columns) % _CUDA_TILE for linear in (gate_up, down))
     ):
@@ -118,7 +118,9 @@ def _fused(
             "block_size": scheme.block_size,
             "weights_prepacked": 0,
         }
-        options |= {"accuracy_level": None if graph.target.gpu else INT8_ARITHMETIC}
+        options |= {
+            "accuracy_level": INT8_ARITHMETIC if graph.target.has(Capability.INT8_ARITHMETIC) else None
+        }
     order = ("weights", "scales", "bias") if scheme else ("weights", "bias")
     operands = [linear.tensors(spec.count, x.dtype).get(name) for linear in (gate_up, down) for name in order]
     op = "QMoE" if scheme else "MoE"

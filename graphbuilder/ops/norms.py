@@ -1,7 +1,7 @@
 """RMS norm and layer norm over the last axis. Their statistics are computed in float32."""
 
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.target import MICROSOFT, Feature
+from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.ops.arithmetic import cast, reduce_mean, sqrt
 from graphbuilder.ops.checks import fixed, graph_of, require, require_type
 from graphbuilder.tracing.graph import Graph
@@ -43,8 +43,10 @@ def add_norm(
 def _fused_with_sum(x: Tensor, parameters: list[Tensor], eps: float) -> Tensor | None:
     """Where `x` is a residual sum, one kernel gives both its norm and the sum itself."""
     graph, terms = graph_of("norm", x), addends(x)
-    # On a GPU the fused kernel may sum squares in half precision, which large activations overflow.
-    if terms is None or not graph.target.fused or x.rank != 3 or (graph.target.gpu and x.dtype != FLOAT32):
+    if terms is None or not graph.target.has(Capability.CONTRIB_OPS) or x.rank != 3:
+        return None
+    # Large activations overflow a sum of squares in half precision.
+    if x.dtype != FLOAT32 and not graph.target.has(Capability.HALF_SKIP_NORM):
         return None
     op = "SkipSimplifiedLayerNormalization" if len(parameters) == 1 else "SkipLayerNormalization"
     kind = (x.dtype, x.shape)

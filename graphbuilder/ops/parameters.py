@@ -13,9 +13,10 @@ from graphbuilder.core.annotations import Placement, Slice
 from graphbuilder.core.cores import on_all_cores
 from graphbuilder.core.dtypes import FLOAT32, DType
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.quantization import GRID, SCHEMES, Scheme, hadamard, pack, quantize
 from graphbuilder.core.sharding import consecutive
+from graphbuilder.core.target import Capability
 from graphbuilder.core.weights import Floats, Rounded, Segment, Weight
+from graphbuilder.quantization.rounding import GRID, SCHEMES, Scheme, hadamard, pack, quantize
 from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -83,7 +84,7 @@ def quantized(
     scales: list[NDArray[Any]] = []
     zeros: list[NDArray[np.uint8]] = []
     # MatMulNBits takes bytes. DequantizeLinear takes signed codes, which differ from those in their top bit.
-    is_signed = not (graph.target.fused or stacked)
+    is_signed = not (graph.target.has(Capability.CONTRIB_OPS) or stacked)
 
     # One pass makes both. The codes are streamed, and the scales, which are few, wait until they are written.
     def code_chunks() -> Iterator[NDArray[np.uint8]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.arithmetic import cast, exp, log, matmul, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.control import branch, scan
@@ -76,7 +76,7 @@ def partial_attention(
         return [_in_tiles(q, positions, keys, reach, scale, softcap, lead, mods)]
 
     unmasked = reach == (None, None) and not softcap and not mods
-    if not (unmasked and target.fused and not target.gpu and q.dtype == keys.k.dtype == FLOAT32):
+    if not (unmasked and target.has(Capability.TILED_MULTI_HEAD) and q.dtype == keys.k.dtype == FLOAT32):
         return in_tiles()[0]
     weighted, mass, first_share, first_score = _through_fused_kernel(q, keys, scale)
     unusable = reduce_max(reshape(where(first_share > _LEAST_SHARE, 0, 1), (-1,)))
@@ -140,7 +140,7 @@ def _in_tiles(
     def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
         k, v, bias, key = keys.k, keys.v, key_bias, key_positions
         # On a GPU, the turn would have to be copied to the host to cut by it.
-        if lead is not None and not graph.target.gpu:
+        if lead is not None and graph.target.has(Capability.HOST_TENSORS):
             # Slice stops at the end of an axis, so this bound may overshoot.
             visible = graph.define("visible", (turn + 1) * size(tile) + lead)
             k, v, bias, key = (
@@ -212,7 +212,7 @@ def asking_queries(total: Tensor, seq: Dim, queries: Dim) -> Dim:
     One will do in a first step, which finds nothing there, and in decode, where the others are padding.
     """
     graph = graph_of("asking_queries", total)
-    if graph.target.gpu:
+    if not graph.target.has(Capability.HOST_TENSORS):
         return queries
     needs_all = (cast(total, INT64) > size(seq)) & (size(seq) > 1)
     return graph.define("asking", where(needs_all, size(queries), 1))

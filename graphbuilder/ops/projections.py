@@ -1,13 +1,13 @@
 """The ops that hold a model's large matrices, in floats or quantized as each weight's storage says."""
 
 from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
-from graphbuilder.core.quantization import GRID, SCHEMES, Scheme
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.core.weights import Storage, Weight
 from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized
 from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, transpose, unsqueeze
+from graphbuilder.quantization.rounding import GRID, SCHEMES, Scheme
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -83,7 +83,7 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
     matrix = quantized(weight, held, scheme, _scale_dtype(graph))
     if matrix.rotation is not None:
         return cast(_on_integer_kernel(cast(x, FLOAT32), matrix.rotation, matrix), x.dtype)
-    if not graph.target.fused:
+    if not graph.target.has(Capability.CONTRIB_OPS):
         return matmul(x, cast(_dequantized(matrix, scheme), x.dtype), transpose_b=True)
     y = graph.emit(
         "MatMulNBits",
@@ -96,7 +96,9 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         bits=scheme.bits,
         block_size=scheme.block_size,
         # Without --quantize, a checkpoint's own codes give exactly its weights' results.
-        accuracy_level=INT8_ARITHMETIC if graph.quantize and not graph.target.gpu else None,
+        accuracy_level=INT8_ARITHMETIC
+        if graph.quantize and graph.target.has(Capability.INT8_ARITHMETIC)
+        else None,
     )
     return cast(y, x.dtype)
 
@@ -130,7 +132,7 @@ def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
         codes = transpose(gather(table.codes, ids, 1), [*range(1, ids.rank + 1), 0])
         rotated = (cast(codes, dtype) - scheme.middle) * unsqueeze(gather(table.scales, ids), -1)
         values = reshape(matmul(reshape(rotated, (-1, GRID)), table.rotation), rotated.shape)
-    elif graph.target.fused:
+    elif graph.target.has(Capability.CONTRIB_OPS):
         values = unpacked(gather(table.codes, ids), gather(table.scales, ids), scheme)
     else:
         values = gather(_dequantized(table, scheme), ids)
@@ -160,4 +162,4 @@ def _dequantized(matrix: Quantized, scheme: Scheme) -> Tensor:
 
 def _scale_dtype(graph: Graph) -> DType:
     """The dtype of the scales. Off the GPU, quantized kernels are fast only in float32."""
-    return graph.dtype if graph.target.gpu else FLOAT32
+    return graph.dtype if graph.target.has(Capability.HALF_KERNELS) else FLOAT32

@@ -11,7 +11,7 @@ from graphbuilder.core.dtypes import FLOAT32, INT64, DType
 from graphbuilder.core.frequencies import rotary_frequencies
 from graphbuilder.core.sharding import PADDING_SLACK
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, ROTARY_STRIDE, RotarySpec
-from graphbuilder.core.target import MICROSOFT, Feature
+from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Floats, Weight
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.checks import fixed, require, require_type
@@ -126,13 +126,13 @@ def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None
     # The op takes merged heads too, which saves both transposes around it.
     merged = before_split_heads(x) is not None
     source = merge_heads(x) if merged else x
-    dtype = x.dtype if graph.target.gpu else np.dtype(np.float32)
+    dtype = x.dtype if graph.target.has(Capability.HALF_KERNELS) else np.dtype(np.float32)
     source, cos, sin = (cast(operand, dtype) for operand in (source, table.cos, table.sin))
     more: dict[str, Any]
     options = {"interleaved": int(table.interleaved), "num_heads": heads, "rotary_embedding_dim": 2 * pairs}
     if graph.target.has(Feature.ROTARY):
         inputs, more = [source, cos, sin, positions], {"needs": [Feature.ROTARY]}
-    elif graph.target.fused and positions is not None:
+    elif graph.target.has(Capability.CONTRIB_OPS) and positions is not None:
         inputs, more = [source, positions, cos, sin], {"domain": MICROSOFT}
     else:
         return cast(

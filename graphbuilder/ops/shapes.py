@@ -6,6 +6,7 @@ from dataclasses import replace
 from graphbuilder.core.dims import Dim, product, quotient, replaced, total
 from graphbuilder.core.dtypes import INT64, INTEGERS
 from graphbuilder.core.signature import LOCAL_TOKENS
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.checks import axis_of, fixed, graph_of, mixed_axis, require, require_type
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import SplitHeads, SplitPart, before_split_heads, whole_of
@@ -41,7 +42,8 @@ def size_on_device(dim: Dim) -> Tensor:
     """`size`, for arithmetic with data. Sizes live on the host, and Range crosses over without a copy."""
     graph = current_graph()
     value = graph.size(dim)
-    return _range(value, value + 1, 1) if graph.target.gpu and isinstance(dim, str) else value
+    is_in_place = graph.target.has(Capability.HOST_TENSORS) or not isinstance(dim, str)
+    return value if is_in_place else _range(value, value + 1, 1)
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:

@@ -8,9 +8,10 @@ import onnxruntime as ort
 from graphbuilder.core.cores import check_threads
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.target import COLLECTIVES
+from graphbuilder.folder.protos import read_model
 from graphbuilder.kernels.library import Kernels, choose_library
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution import sessions
-from graphbuilder.runtime.execution.protos import read_model
 
 
 def open_session(
@@ -24,5 +25,5 @@ def open_session(
     model = read_model(Path(path))
     if any(node.domain == COLLECTIVES for node in model.graph.node):
         raise InputError(f"{path} is one rank of a sharded build; open its folder with gb.load")
-    settings = sessions.Settings(threads=threads or 0, library=choose_library(kernels))
+    settings = sessions.Settings(threads=threads or 0, passes=HOST.load_passes(choose_library(kernels)))
     return sessions.open_session(model, Path(path), settings)

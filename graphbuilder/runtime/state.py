@@ -1,5 +1,6 @@
 """What `model.start()` returns: a batch of sequences in progress."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -8,20 +9,21 @@ from numpy.typing import ArrayLike
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.weights import Floats
-from graphbuilder.runtime.inputs import TokenIds, array_of
-from graphbuilder.runtime.rows import Rows
+from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.tasks.feeder import Feeder
+from graphbuilder.runtime.tasks.inputs import TokenIds, array_of
 
 
 class State:
     """The KV caches of a batch. A call that fails, for any reason, leaves the state as it was."""
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+    def __init__(self, feeder: Feeder, cache: BatchCache | None = None) -> None:
+        self._feeder, self._cache = feeder, cache or feeder.new_cache()
 
     @property
     def lengths(self) -> list[int]:
         """How many tokens each row has in the cache. It is empty while no row has any."""
-        return self._rows.lengths
+        return list(self._cache.lengths) if any(self._cache.lengths) else []
 
     @overload
     def feed(self, input_ids: TokenIds, *, all_positions: bool = False) -> Floats: ...
@@ -54,7 +56,7 @@ class State:
 
         Results are zero past each row's end.
         """
-        return self._rows.feed(*inputs, **options)
+        return self._feeder.feed(self._cache, *inputs, **options)
 
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Takes each row back to so many tokens, or all rows to one number.
@@ -62,7 +64,7 @@ class State:
         The next feed goes on from there. Under a sliding window, a row can go back to 0, or by at least 32
         tokens from the most that it has had.
         """
-        held = self._rows.batch.lengths if self._rows.batch else []
+        held = self._cache.lengths
         wanted = array_of("lengths", lengths, "iu", "whole numbers")
         if not any(held) and not wanted.any():
             return
@@ -70,11 +72,18 @@ class State:
             raise InputError(
                 f"this state has {len(self.lengths)} rows with tokens, and cannot rewind to {lengths}"
             )
-        for row, (length, limit) in enumerate(zip(np.broadcast_to(wanted, len(held)), held, strict=True)):
+        targets = np.broadcast_to(wanted, len(held)).tolist()
+        for row, (length, limit) in enumerate(zip(targets, held, strict=True)):
             if not 0 <= length <= limit:
                 raise InputError(f"row {row} has {limit} tokens, so it cannot rewind to {length}")
-        self._rows.rewind(np.broadcast_to(wanted, len(held)).tolist())
+            if 0 < length < (earliest := self._cache.earliest(row)):
+                raise InputError(
+                    f"row {row} can rewind only to {earliest} tokens or to 0, and not to {length}: "
+                    "its sliding window has dropped the earlier ones"
+                )
+        for row, length in enumerate(targets):
+            self._cache.trim(row, length)
 
     def fork(self) -> "State":
         """An independent copy."""
-        return State(self._rows.fork())
+        return State(copy.copy(self._feeder), self._cache.copy())

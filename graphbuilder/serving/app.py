@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
@@ -14,29 +15,46 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from graphbuilder.core.errors import Error, InputError, OptionError
-from graphbuilder.runtime.answer import Completion
-from graphbuilder.runtime.model import Model
-from graphbuilder.serving import replies
-from graphbuilder.serving.intake import RefusalError, check_key, read_body, writing_job
-from graphbuilder.serving.jobs import BusyError, Desk, Embedding, Job, Update
-from graphbuilder.serving.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, WritingRequest
+from graphbuilder.runtime.engine.sequence import Completion, Output
+from graphbuilder.runtime.tasks.embed import EmbeddingTask
+from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.serving import replies, requests
+from graphbuilder.serving.intake import RefusalError, check_key, generation_request, read_body
+from graphbuilder.serving.protocol import ChatBody, CompletionBody, EmbeddingBody, GenerationBody
 from graphbuilder.serving.replies import ChatReply, CompletionReply, Json
+from graphbuilder.serving.requests import EmbeddingRequest, QueueFullError, RequestQueue
 
 # The most tokens of an answer whose request sets no limit. The second is the protocol's own.
 _CHAT_TOKENS, _COMPLETION_TOKENS = 1024, 16
 
 
-def make_app(model: Model, name: str, desk: Desk, key: str | None, cache_tokens: int) -> FastAPI:
+def make_app(
+    task: GenerationTask | EmbeddingTask, name: str, queue: RequestQueue, key: str | None, cache_tokens: int
+) -> FastAPI:
+    """The routes of a model called `name`, whose longest sequence may have `cache_tokens`."""
+
     async def authorize(request: Request) -> None:
         check_key(request, key)
 
     app, routes = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "graphbuilder"}
-    job_for = partial(writing_job, model, cache_tokens=cache_tokens)
+
+    async def generate(
+        request: Request,
+        body: GenerationBody,
+        prompts: Sequence[Any],
+        usual_tokens: int,
+        kind: type[CompletionReply],
+    ) -> Response:
+        # Another task's build is refused here.
+        own = task if isinstance(task, GenerationTask) else GenerationTask(task.executor)
+        check = partial(generation_request, usual_tokens=usual_tokens, cache_tokens=cache_tokens)
+        checked = await run_in_threadpool(check, own, prompts, body.options())
+        return await _answer(body, kind(name, own.tokenizer, checked), _OpenRequest(queue, request, checked))
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok", "requests": desk.open_jobs})
+        return _json({"status": "ok", "requests": queue.open_requests})
 
     @routes.get("/models")
     async def models() -> Response:
@@ -50,25 +68,25 @@ def make_app(model: Model, name: str, desk: Desk, key: str | None, cache_tokens:
 
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        body = await read_body(request, ChatRequest)
+        body = await read_body(request, ChatBody)
         messages = [message.for_template() for message in body.messages]
-        job = await run_in_threadpool(job_for, messages, body.options(), usual_tokens=_CHAT_TOKENS)
-        return await _answer(body, ChatReply(name, model.tokenizer, [job]), _Order(desk, request, [job]))
+        return await generate(request, body, [messages], _CHAT_TOKENS, ChatReply)
 
     @routes.post("/completions")
     async def completions(request: Request) -> Response:
-        body = await read_body(request, CompletionRequest)
-        check = partial(job_for, options=body.options(), usual_tokens=_COMPLETION_TOKENS)
-        jobs = await run_in_threadpool(lambda: list(map(check, body.prompts())))
-        return await _answer(body, CompletionReply(name, model.tokenizer, jobs), _Order(desk, request, jobs))
+        body = await read_body(request, CompletionBody)
+        return await generate(request, body, body.prompts(), _COMPLETION_TOKENS, CompletionReply)
 
     @routes.post("/embeddings")
     async def embeddings(request: Request) -> Response:
-        body = await read_body(request, EmbeddingRequest)
-        job = Embedding([body.input] if isinstance(body.input, str) else body.input)
-        _, update = await anext(_Order(desk, request, [job]).updates())
-        assert isinstance(update.result, tuple)
-        return _json(replies.embeddings(name, *update.result, as_base64=body.encoding_format == "base64"))
+        body = await read_body(request, EmbeddingBody)
+        own = task if isinstance(task, EmbeddingTask) else EmbeddingTask(task.executor)
+        sequences = await run_in_threadpool(
+            own.texts, [body.input] if isinstance(body.input, str) else body.input
+        )
+        vectors = await _OpenRequest(queue, request, EmbeddingRequest(sequences)).results()
+        tokens = sum(len(sequence.tokens) for sequence in sequences)
+        return _json(replies.embeddings(name, vectors, tokens, as_base64=body.encoding_format == "base64"))
 
     app.include_router(routes)
     for kind in (RefusalError, Error, HTTPException, ClientDisconnect, Exception):
@@ -76,69 +94,64 @@ def make_app(model: Model, name: str, desk: Desk, key: str | None, cache_tokens:
     return app
 
 
-class _Order:
-    """A request's jobs at the desk. They are cancelled when its client leaves, or its reply is complete."""
+class _OpenRequest:
+    """A request in the queue. It is closed when its client leaves, or its reply is complete."""
 
-    def __init__(self, desk: Desk, request: Request, jobs: Sequence[Job]) -> None:
-        self._queue: asyncio.Queue[tuple[int, Update] | None] = asyncio.Queue()
-        self._desk, self._loop = desk, asyncio.get_running_loop()
-        self._numbers = desk.submit([(job, partial(self._receive, index)) for index, job in enumerate(jobs)])
+    def __init__(self, queue: RequestQueue, http: Request, request: requests.Request) -> None:
+        self._outputs: asyncio.Queue[Output | None] = asyncio.Queue()
+        self._queue, self._loop, self._unfinished = queue, asyncio.get_running_loop(), len(request)
+        self._id = queue.submit(request, self._receive)
         # The loop holds its tasks only weakly.
-        self._watcher = asyncio.create_task(self._watch(request))
+        self._watcher = asyncio.create_task(self._watch(http))
 
-    async def updates(self) -> AsyncIterator[tuple[int, Update]]:
-        """With the index of each one's job."""
-        unfinished = len(self._numbers)
+    async def outputs(self) -> AsyncIterator[Output]:
         try:
-            while unfinished:
-                if (entry := await self._queue.get()) is None:
+            while self._unfinished:
+                if (output := await self._outputs.get()) is None:
                     raise ClientDisconnect
-                if isinstance(result := entry[1].result, Error):
-                    raise result
-                unfinished -= result is not None
-                yield entry
+                if isinstance(output.result, Error):
+                    # The request was checked, so the fault is the server's.
+                    raise Error(str(output.result))
+                self._unfinished -= output.result is not None
+                yield output
         finally:
-            self._cancel()
+            self._queue.finish(self._id)
 
-    def _receive(self, index: int, update: Update) -> None:
+    async def results(self) -> list[Any]:
+        """Each sequence's result, in order."""
+        results = {each.index: each.result async for each in self.outputs() if each.result is not None}
+        return [results[index] for index in sorted(results)]
+
+    def _receive(self, output: Output) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._queue.put_nowait, (index, update))
+            self._loop.call_soon_threadsafe(self._outputs.put_nowait, output)
 
-    async def _watch(self, request: Request) -> None:
-        while (await request.receive())["type"] != "http.disconnect":
+    async def _watch(self, http: Request) -> None:
+        while (await http.receive())["type"] != "http.disconnect":
             pass
-        self._cancel()
-        self._queue.put_nowait(None)
-
-    def _cancel(self) -> None:
-        for number in self._numbers:
-            self._desk.cancel(number)
+        self._queue.finish(self._id)
+        self._outputs.put_nowait(None)
 
 
-async def _answer(body: WritingRequest, reply: CompletionReply, order: _Order) -> Response:
+async def _answer(body: GenerationBody, reply: CompletionReply, request: _OpenRequest) -> Response:
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        events = (f"data: {data}\n\n" async for data in _stream(reply, order, with_usage))
+        events = (f"data: {data}\n\n" async for data in _stream(reply, request, with_usage))
         return StreamingResponse(
             events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
-    results = {
-        index: update.result
-        async for index, update in order.updates()
-        if isinstance(update.result, Completion)
-    }
-    return _json(reply.whole([results[index] for index in sorted(results)]))
+    return _json(reply.whole(await request.results()))
 
 
-async def _stream(reply: CompletionReply, order: _Order, with_usage: bool) -> AsyncIterator[str]:
+async def _stream(reply: CompletionReply, request: _OpenRequest, with_usage: bool) -> AsyncIterator[str]:
     results = []
     for chunk in reply.opening():
         yield json.dumps(chunk)
     try:
-        async for index, update in order.updates():
-            if update.text or update.logprobs or update.result:
-                yield json.dumps(reply.chunk(index, update))
-            results += [update.result] if isinstance(update.result, Completion) else []
+        async for output in request.outputs():
+            if output.text or output.logprobs or output.result:
+                yield json.dumps(reply.chunk(output))
+            results += [output.result] if isinstance(output.result, Completion) else []
     except ClientDisconnect:
         return
     except Error as error:
@@ -157,7 +170,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
             )
         case HTTPException():
             status, message = error.status_code, error.detail
-        case BusyError():
+        case QueueFullError():
             status, message = 429, str(error)
         case InputError() | OptionError() | ClientDisconnect():
             status, message = 400, str(error)

@@ -1,24 +1,26 @@
-"""Checks a request, so that the scheduler is given only jobs that can run."""
+"""Checks a request, so that the engine is given only what it can run."""
 
 import os
 import secrets
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from starlette.requests import Request
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.answer import Answer, Generation
-from graphbuilder.runtime.inputs import token_rows
-from graphbuilder.runtime.model import Model
-from graphbuilder.runtime.prompts import Prompt, encode_prompt, is_conversation
-from graphbuilder.serving.jobs import Writing
+from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
+from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.runtime.tasks.inputs import token_rows
+from graphbuilder.runtime.text.prompts import Prompt, is_conversation
+from graphbuilder.runtime.text.tokenizer import MOST_CHARACTERS_A_TOKEN
 from graphbuilder.serving.protocol import Strict
+from graphbuilder.serving.requests import GenerationRequest
 
 MAX_BODY_BYTES = 1 << 23
-# Tokenizing holds up the other requests, so text that is far too long is refused by its characters.
-_MOST_CHARACTERS_A_TOKEN = 64
+# A longer prompt is counted in parts before it is tokenized whole, which takes 160 bytes a character.
+_LONG_PROMPT_CHARACTERS = 1 << 16
 Body = TypeVar("Body", bound=Strict)
 
 
@@ -63,38 +65,55 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise RefusalError(400, message, param=place.partition(".")[0] or None) from None
 
 
-def writing_job(
-    model: Model,
-    given: str | Sequence[Any],
-    options: Generation,
+def generation_request(
+    task: GenerationTask,
+    given: Sequence[str | Sequence[Any]],
+    options: GenerationOptions,
     *,
     usual_tokens: int,
     cache_tokens: int,
-) -> Writing:
-    """`given` is text, token ids or messages.
+) -> GenerationRequest:
+    """The request for prompts that are each text, token ids or messages.
 
-    Without a limit of its own, the answer gets `usual_tokens`, or as many as fit.
+    Without a limit of its own, an answer gets `usual_tokens`, or as many as fit.
     """
-    manifest = model._engine.manifest
-    model._require_language_model()
-    most = min(manifest.signature.max_length + 1, cache_tokens)
-    if len(str(given)) > _MOST_CHARACTERS_A_TOKEN * most:
-        raise RefusalError(
-            400, f"the prompt is far longer than {most} tokens", code="context_length_exceeded"
-        )
+    params, max_length = SamplingParams.of(options), task.executor.signature.max_length
+    # The last token is never fed back, so it needs no slot.
+    most, bound = (
+        cache_tokens + 1,
+        "the model" if cache_tokens == max_length else "the server's --cache-memory",
+    )
+    request = GenerationRequest([_prompt(task, each, params, most) for each in given], [])
+    for prompt in request.prompts:
+        length = len(prompt.tokens)
+        limit = params.max_new_tokens or max(min(usual_tokens, most - length), 1)
+        if length + limit > most:
+            raise _too_long(
+                f"{length} tokens of prompt and {limit} of answer are more than the {most} of {bound}"
+            )
+        request.params.append(params.model_copy(update={"max_new_tokens": limit}))
+    return request
+
+
+def _prompt(task: GenerationTask, given: str | Sequence[Any], params: SamplingParams, most: int) -> Prompt:
     if isinstance(given, str) or is_conversation(given):
-        prompt = encode_prompt(model.tokenizer, given, is_conversation(given), options)
+        messages: Sequence[Any] = given
+        texts = [given] if isinstance(given, str) else [message["content"] for message in messages]
+        _check_length(task, "\n".join([*texts, *map(str, params.for_template.values())]), most)
+        prompt = task.encode(given, params, chat=is_conversation(given))
     else:
-        prompt = Prompt(list(map(int, given)), continues=True)
-    if not token_rows([prompt.tokens], manifest.signature.vocab_size or 0)[0]:
+        prompt = Prompt(list(map(int, given)))
+    if not token_rows([prompt.tokens], task.executor.signature.input_vocabulary)[0]:
         raise InputError("the prompt has no tokens")
-    limit = options.get("max_new_tokens") or max(min(usual_tokens, most - len(prompt.tokens)), 1)
-    if len(prompt.tokens) + limit > most:
-        bound = "the server's --cache-memory" if most == cache_tokens else "the model"
-        message = (
-            f"{len(prompt.tokens)} tokens of prompt and {limit} of answer are more than the {most} of {bound}"
-        )
-        raise RefusalError(400, message, code="context_length_exceeded")
-    job = Writing(prompt, options | {"max_new_tokens": limit})
-    Answer(manifest, prompt.tokens, job.options, None)
-    return job
+    return prompt
+
+
+def _check_length(task: GenerationTask, text: str, most: int) -> None:
+    """Refuses a text of more than twice `most` tokens, without tokenizing all of it."""
+    parts = task.tokenizer.encode_long(text) if len(text) > _LONG_PROMPT_CHARACTERS else ()
+    if len(text) > MOST_CHARACTERS_A_TOKEN * most or any(n > 2 * most for n in accumulate(map(len, parts))):
+        raise _too_long(f"the prompt is far longer than {most} tokens")
+
+
+def _too_long(message: str) -> RefusalError:
+    return RefusalError(400, message, code="context_length_exceeded")

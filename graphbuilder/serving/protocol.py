@@ -1,4 +1,4 @@
-"""The requests of the OpenAI protocol.
+"""The request bodies of the OpenAI protocol.
 
 A parameter that we lack may have only the value that changes nothing.
 """
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from graphbuilder.runtime.answer import MAX_LOGPROBS, Generation
+from graphbuilder.runtime.engine.sampling_params import MAX_LOGPROBS, GenerationOptions
 
 MAX_INPUTS = 2048
 _Count = Annotated[int, Field(ge=1)]
@@ -24,14 +24,14 @@ class _StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class _Request(Strict):
+class _Body(Strict):
     """The server has one model, so any name means that one."""
 
     model: str | None = None
     user: str | None = None
 
 
-class WritingRequest(_Request):
+class GenerationBody(_Body):
     max_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: float | None = None
@@ -46,8 +46,8 @@ class WritingRequest(_Request):
     n: Literal[1] | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
 
-    def options(self) -> Generation:
-        return Generation(
+    def options(self) -> GenerationOptions:
+        return GenerationOptions(
             max_new_tokens=self.max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
@@ -61,7 +61,7 @@ class WritingRequest(_Request):
         )
 
 
-class CompletionRequest(WritingRequest):
+class CompletionBody(GenerationBody):
     prompt: str | Annotated[list[int], Field(min_length=1)] | Annotated[list[str] | list[list[int]], _Some]
     logprobs: _TopCount | None = None
     echo: Literal[False] | None = None
@@ -72,7 +72,7 @@ class CompletionRequest(WritingRequest):
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
-    def options(self) -> Generation:
+    def options(self) -> GenerationOptions:
         return super().options() | {"logprobs": self.logprobs}
 
 
@@ -105,7 +105,7 @@ class _TextFormat(Strict):
     type: Literal["text"]
 
 
-class ChatRequest(WritingRequest):
+class ChatBody(GenerationBody):
     messages: Annotated[list[_Message], Field(min_length=1)]
     max_completion_tokens: _Count | None = None
     logprobs: bool | None = None
@@ -116,8 +116,8 @@ class ChatRequest(WritingRequest):
     tool_choice: Literal["none"] | None = None
     store: Literal[False] | None = None
 
-    def options(self) -> Generation:
-        own = Generation(
+    def options(self) -> GenerationOptions:
+        own = GenerationOptions(
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs or (0 if self.logprobs else None),
             template_options=self.chat_template_kwargs,
@@ -125,7 +125,7 @@ class ChatRequest(WritingRequest):
         return super().options() | own
 
 
-class EmbeddingRequest(_Request):
+class EmbeddingBody(_Body):
     input: str | Annotated[list[str], _Some]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: None = None

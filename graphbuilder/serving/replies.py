@@ -8,50 +8,52 @@ from itertools import accumulate
 from typing import Any
 
 from graphbuilder.core.weights import Floats
-from graphbuilder.runtime.answer import Completion, Logprob
+from graphbuilder.runtime.engine.sampler import Logprob
+from graphbuilder.runtime.engine.sequence import Completion, Output
 from graphbuilder.runtime.text.tokenizer import Tokenizer
-from graphbuilder.serving.jobs import Update, Writing
+from graphbuilder.serving.requests import GenerationRequest
 
 Json = dict[str, Any]
 
 
 class CompletionReply:
-    """To one request, whose prompts are `jobs`."""
+    """The reply to one request, which has a choice for each prompt."""
 
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, tokenizer: Tokenizer, jobs: Sequence[Writing]) -> None:
+    def __init__(self, model: str, tokenizer: Tokenizer, request: GenerationRequest) -> None:
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._tokenizer, self.jobs = tokenizer, jobs
-        self._offsets = [0] * len(jobs)
+        self._tokenizer, self.request = tokenizer, request
+        self._offsets = [0] * len(request)
 
     def whole(self, results: Sequence[Completion]) -> Json:
         choices = [
-            self._choice(i, Update(r.text, r.logprobs or (), r), streamed=False)
-            for i, r in enumerate(results)
+            self._choice(Output(0, index, each.text, each.logprobs or (), each), streamed=False)
+            for index, each in enumerate(results)
         ]
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": _usage(results)}
 
     def opening(self) -> list[Json]:
         return []
 
-    def chunk(self, index: int, update: Update) -> Json:
+    def chunk(self, output: Output) -> Json:
         return {
             **self._head,
             "object": self.chunk_kind,
-            "choices": [self._choice(index, update, streamed=True)],
+            "choices": [self._choice(output, streamed=True)],
         }
 
     def usage_chunk(self, results: Sequence[Completion]) -> Json:
         return {**self._head, "object": self.chunk_kind, "choices": [], "usage": _usage(results)}
 
-    def _choice(self, index: int, update: Update, *, streamed: bool) -> Json:
-        asked = self.jobs[index].options.get("logprobs") is not None
+    def _choice(self, output: Output, *, streamed: bool) -> Json:
+        index = output.index
+        asked = self.request.params[index].logprobs is not None
         return {
             "index": index,
-            **self._content(update.text, streamed),
-            "logprobs": self._logprobs(index, update.logprobs) if asked else None,
-            "finish_reason": update.result.finish_reason if isinstance(update.result, Completion) else None,
+            **self._content(output.text, streamed),
+            "logprobs": self._logprobs(index, output.logprobs) if asked else None,
+            "finish_reason": output.result.finish_reason if isinstance(output.result, Completion) else None,
         }
 
     def _content(self, text: str, streamed: bool) -> Json:
@@ -70,16 +72,16 @@ class CompletionReply:
         }
 
     def _text(self, index: int, token: int) -> str:
-        """With the space that it has in running text."""
-        decoder = self._tokenizer.decoder(self.jobs[index].prompt.tokens)
-        return decoder.push(token) + decoder.flush()
+        """A token's text, with the space that it has in running text."""
+        detokenizer = self._tokenizer.detokenizer(self.request.prompts[index].tokens)
+        return detokenizer.push(token) + detokenizer.flush()
 
 
 class ChatReply(CompletionReply):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> list[Json]:
-        first = self.chunk(0, Update())
+        first = self.chunk(Output(0, 0))
         first["choices"][0]["delta"]["role"] = "assistant"
         return [first]
 
@@ -106,7 +108,7 @@ class ChatReply(CompletionReply):
         }
 
 
-def embeddings(model: str, vectors: Floats, tokens: int, *, as_base64: bool) -> Json:
+def embeddings(model: str, vectors: Sequence[Floats], tokens: int, *, as_base64: bool) -> Json:
     encoded = (
         base64.b64encode(row.astype("<f4").tobytes()).decode() if as_base64 else row.tolist()
         for row in vectors

@@ -1,4 +1,4 @@
-"""Runs the server: HTTP on a thread of rank 0, and the scheduler on every rank's main thread."""
+"""Runs the server: HTTP on a thread of rank 0, and the engine on every rank's main thread."""
 
 import ipaddress
 import signal
@@ -7,19 +7,29 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from graphbuilder.core.errors import InputError, OptionError
-from graphbuilder.runtime.model import Model
+from graphbuilder.core.signature import Task
+from graphbuilder.runtime.engine.engine import Engine
+from graphbuilder.runtime.engine.scheduler import SchedulerConfig
+from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.tasks.embed import EmbeddingTask
+from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.serving.app import make_app
-from graphbuilder.serving.jobs import Desk, Limits
-from graphbuilder.serving.scheduler import Scheduler, cache_tokens
+from graphbuilder.serving.requests import EmbeddingRequest, Request, RequestQueue
 
 # Idle ranks meet this often, far within any deadline. They sleep in between, since MPI's waits spin.
 _IDLE_SECONDS = 0.02
 # After SIGTERM, the longest that open requests are waited for.
 _DRAIN_SECONDS = 600
+# The prompt tokens of one step: alone, and while others wait for their next token.
+_PREFILL_TOKENS, _PREFILL_TOKENS_BESIDE_DECODE = 256, 64
+# The prefixes that are kept, besides one for each running sequence.
+_FINISHED_PREFIXES = 16
 
 
 @dataclass(frozen=True)
@@ -29,33 +39,67 @@ class Address:
     key: str | None
 
 
-def serve(model: Model, name: str, address: Address, limits: Limits) -> None:
-    """Returns after SIGTERM, once the open requests have been answered."""
-    if not (model.is_decoder or model.is_encoder):
-        raise InputError("this build is a layer: it takes tensors, which the OpenAI protocol cannot carry")
-    # So that a build without a tokenizer is refused now.
-    model.tokenizer.encode("")
-    world, desk = model._engine.world, Desk(limits)
-    is_first = world.communicators[0].rank == 0
-    if is_first:
-        _start_http(model, name, address, limits, desk)
+@dataclass(frozen=True)
+class Limits:
+    batch: int
+    queue: int
+    cache_bytes: int
+
+    def scheduler_config(self) -> SchedulerConfig:
+        return SchedulerConfig(
+            max_sequences=self.batch,
+            cache_bytes=self.cache_bytes,
+            prefixes=self.batch + _FINISHED_PREFIXES,
+            prefill_tokens=_PREFILL_TOKENS,
+            prefill_tokens_beside_decode=_PREFILL_TOKENS_BESIDE_DECODE,
+        )
+
+
+def serve(executor: Executor, name: str, address: Address, limits: Limits) -> None:
+    """Serves until SIGTERM, and returns once the open requests have been answered."""
+    task, queue, world = _task_of(executor), RequestQueue(limits.batch + limits.queue), executor.world
+    engine = Engine[Any](task, limits.scheduler_config())
+    if is_first := world.communicators[0].rank == 0:
+        app = make_app(task, name, queue, address.key, engine.scheduler.pool.most_tokens)
+        _start_http(app, name, address, queue)
     else:
         # Rank 0 says when to stop.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    scheduler = Scheduler(model, limits, desk.deliver)
     while True:
-        patience = _IDLE_SECONDS if scheduler.is_idle else 0
+        timeout = 0 if engine.scheduler.has_unfinished else _IDLE_SECONDS
         if not is_first:
-            time.sleep(patience)
-        orders = world.exchange("waiting for requests", desk.take_orders(patience if is_first else 0))[0]
-        if orders.closed:
+            time.sleep(timeout)
+        arrived = world.exchange("waiting for requests", queue.take(timeout if is_first else 0))[0]
+        if arrived.closed:
             return
-        scheduler.step(orders)
+        for request_id in arrived.aborted:
+            engine.scheduler.abort(request_id)
+        for request_id, request in arrived.new.items():
+            engine.scheduler.add(request_id, _sequences(task, request))
+        for output in engine.step():
+            queue.deliver(output)
 
 
-def _start_http(model: Model, name: str, address: Address, limits: Limits, desk: Desk) -> None:
+def _task_of(executor: Executor) -> GenerationTask | EmbeddingTask:
+    if executor.signature.task == Task.TENSORS:
+        raise InputError("this build is a layer: it takes tensors, which the OpenAI protocol cannot carry")
+    if executor.signature.task == Task.EMBED:
+        return EmbeddingTask(executor)
+    task = GenerationTask(executor)
+    # So that a build without a tokenizer is refused now.
+    task.tokenizer.encode("")
+    return task
+
+
+def _sequences(task: GenerationTask | EmbeddingTask, request: Request) -> list[Any]:
+    if isinstance(request, EmbeddingRequest):
+        return request.sequences
+    assert isinstance(task, GenerationTask)
+    return list(map(task.sequence, request.prompts, request.params, range(len(request))))
+
+
+def _start_http(app: FastAPI, name: str, address: Address, queue: RequestQueue) -> None:
     listener = _listen(address)
-    app = make_app(model, name, desk, address.key, cache_tokens(model._engine.manifest, limits))
     http = uvicorn.Server(
         uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_DRAIN_SECONDS)
     )
@@ -64,7 +108,7 @@ def _start_http(model: Model, name: str, address: Address, limits: Limits, desk:
         try:
             http.run([listener])
         finally:
-            desk.close()
+            queue.close()
 
     def drain(*_: object) -> None:
         http.should_exit = True

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,19 +19,20 @@ import onnx
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
+from graphbuilder.core.signature import Task
+from graphbuilder.folder.protos import attributes, read_model
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.kernels.swap.editing import DOMAIN
-from graphbuilder.runtime.answer import Answer, Generation
-from graphbuilder.runtime.encoder_rows import EncoderRows
-from graphbuilder.runtime.engine import Engine
-from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.engine.engine import Engine
+from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.engine.scheduler import SchedulerConfig
+from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding, Program
-from graphbuilder.runtime.execution.protos import attributes, read_model
 from graphbuilder.runtime.execution.sessions import Settings
-from graphbuilder.runtime.generation import generate
+from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.ranks.joining import join_world
-from graphbuilder.runtime.token_rows import TokenRows
-from graphbuilder.runtime.vector_rows import VectorRows
+from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.runtime.text.prompts import Prompt
 from graphbuilder.tools.inspection import tensor_bytes
 from graphbuilder.tracing.graph import Graph
 
@@ -76,17 +78,17 @@ def measure(
             raise OptionError(f"{prompt} + {steps} tokens do not fit in the build's {spec.max_length}")
         work = replace(work, prompt_tokens=prompt, new_tokens=steps)
 
-        load = partial(Engine, folder, manifest, world, device=device, threads=threads, kernels=kernels)
-        engine = load()
-        runs = [list(_timed_steps(engine, work)) for _ in range(work.repeats + 1)][1:]
+        load = partial(Executor, folder, manifest, world, device=device, threads=threads, kernels=kernels)
+        executor = load()
+        runs = [list(_timed_steps(executor, work)) for _ in range(work.repeats + 1)][1:]
         peak = max(world.exchange("comparing memory", _peak_memory()))
-        streamed = sum(world.exchange("counting bytes", _bytes_per_step(folder, engine, work)))
-        settings = [Settings(program.device, engine.threads) for program in engine.programs]
-        engine.unload()
-        bandwidth = _bandwidth(engine, settings) if steps else None
+        streamed = sum(world.exchange("counting bytes", _bytes_per_step(folder, executor, work)))
+        settings = [Settings(program.device, executor.threads) for program in executor.programs]
+        executor.unload()
+        bandwidth = _bandwidth(executor, settings) if steps else None
         with tempfile.TemporaryDirectory() as scratch:
-            engine = load(profile=Path(scratch))
-            by_op = _time_by_op(engine, replace(work, new_tokens=min(steps, _PROFILED_STEPS)))
+            executor = load(profile=Path(scratch))
+            by_op = _time_by_op(executor, replace(work, new_tokens=min(steps, _PROFILED_STEPS)))
     finally:
         world.close()
 
@@ -94,7 +96,7 @@ def measure(
     step = median(sum(run[1:]) / steps for run in runs) if steps else None
     return {
         "device": device,
-        "kernels": engine.kernels,
+        "kernels": executor.kernels,
         "ranks": len(manifest.ranks),
         "batch": work.batch,
         "prompt_tokens": prompt,
@@ -111,34 +113,36 @@ def measure(
     }
 
 
-def _timed_steps(engine: Engine, work: Workload) -> Iterator[float]:
+def _timed_steps(executor: Executor, work: Workload) -> Iterator[float]:
     """The seconds that the prompt takes, and then each decode step."""
-    spec, random, shape = (
-        engine.manifest.signature,
-        np.random.default_rng(0),
-        (work.batch, work.prompt_tokens or 1),
-    )
+    spec, random, shape = executor.signature, np.random.default_rng(0), (work.batch, work.prompt_tokens or 1)
     steps: Iterator[object]
-    if spec.vocab_size:
-        ids = random.integers(0, spec.vocab_size, shape)
-        options = Generation(max_new_tokens=work.new_tokens + 1, stop_tokens=())
-        steps = generate(
-            TokenRows(engine), [Answer(engine.manifest, row, options, None) for row in ids.tolist()]
-        )
-    elif spec.encoding:
-        steps = map(EncoderRows(engine).feed, [random.integers(0, spec.encoding.vocab_size, shape)])
+    if spec.task == Task.GENERATE:
+        steps = _generation_steps(executor, random.integers(0, spec.input_vocabulary, shape).tolist(), work)
+    elif spec.task == Task.EMBED:
+        steps = map(Model(executor).start().feed, [random.integers(0, spec.input_vocabulary, shape)])
     else:
         x = random.standard_normal((*shape, spec.width or 0), np.float32)
-        context = (
-            random.standard_normal((work.batch, _CONTEXT_TOKENS, spec.context_size))
-            if spec.context_size
-            else None
-        )
-        steps = map(VectorRows(engine, context, None).feed, [x, *[x[:, :1]] * work.new_tokens])
+        context = random.standard_normal((work.batch, _CONTEXT_TOKENS, spec.context_size or 0))
+        state = Model(executor).start(context=context if spec.context_size else None)
+        steps = map(state.feed, [x, *[x[:, :1]] * work.new_tokens])
     start = time.perf_counter()
     for _ in steps:
         yield time.perf_counter() - start
         start = time.perf_counter()
+
+
+def _generation_steps(executor: Executor, prompts: list[list[int]], work: Workload) -> Iterator[object]:
+    """Pauses each time that every row has one more token."""
+    task, params = (
+        GenerationTask(executor),
+        SamplingParams(max_new_tokens=work.new_tokens + 1, stop_tokens=[]),
+    )
+    sequences = [
+        task.sequence(Prompt(row), params, index, with_text=False) for index, row in enumerate(prompts)
+    ]
+    outputs = Engine(task, SchedulerConfig(max_sequences=work.batch)).run(sequences)
+    return islice(outputs, work.batch - 1, None, work.batch)
 
 
 def _peak_memory() -> int:
@@ -150,11 +154,11 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _bytes_per_step(folder: Path, engine: Engine, work: Workload) -> int:
+def _bytes_per_step(folder: Path, executor: Executor, work: Workload) -> int:
     """What a decode step must read: every matrix, and the cache. Tables are only looked up."""
     total, tokens = 0, (work.prompt_tokens or 0) + work.new_tokens // 2
-    for program in engine.programs:
-        entry = engine.manifest.ranks[program.rank]
+    for program in executor.programs:
+        entry = executor.manifest.ranks[program.rank]
         graph = read_model(folder / entry.graph).graph
         shares = {
             name: _share_read(node, graph, work.batch)
@@ -164,7 +168,7 @@ def _bytes_per_step(folder: Path, engine: Engine, work: Workload) -> int:
         }
         total += int(sum(tensor_bytes(tensor) * shares.get(tensor.name, 0) for tensor in graph.initializer))
         cached = sum(min(tokens, cache.window or tokens) * cache.bytes_per_token for cache in entry.caches)
-        total += work.batch * cached // engine.manifest.options.ring
+        total += work.batch * cached // executor.manifest.options.ring
     return total
 
 
@@ -176,9 +180,9 @@ def _share_read(node: onnx.NodeProto, graph: onnx.GraphProto, rows: int) -> floa
     return float(1 - (1 - attributes(node)["k"] / experts) ** rows) if experts else 1
 
 
-def _bandwidth(engine: Engine, settings: list[Settings]) -> float:
+def _bandwidth(executor: Executor, settings: list[Settings]) -> float:
     """Bytes a second that all ranks reach together when each only adds up a large array."""
-    world = engine.world
+    world = executor.world
     with Graph("portable") as graph:
         graph.output("sums", ops.reduce_sum(graph.input("x", "float32", _BANDWIDTH_SHAPE)))
     with tempfile.TemporaryDirectory() as scratch:
@@ -189,8 +193,7 @@ def _bandwidth(engine: Engine, settings: list[Settings]) -> float:
     x = np.ones(_BANDWIDTH_SHAPE, np.float32)
     shares = [x if i == 0 else x.copy() for i in range(len(programs))]
     bindings = [
-        Binding(p, {"x": Buffer.holding(p.device, a)}, reusable=True)
-        for p, a in zip(programs, shares, strict=True)
+        Binding(p, {"x": p.device.holding(a)}, reusable=True) for p, a in zip(programs, shares, strict=True)
     ]
     rates = []
     for _ in range(5):
@@ -202,12 +205,12 @@ def _bandwidth(engine: Engine, settings: list[Settings]) -> float:
     return max(rates)
 
 
-def _time_by_op(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
+def _time_by_op(executor: Executor, work: Workload) -> dict[str, dict[str, float]]:
     """Each op's share of the time that this process's ranks spend in kernels. Our ops have their domain."""
     for _ in range(2):
-        list(_timed_steps(engine, work))
+        list(_timed_steps(executor, work))
     phases: dict[str, Counter[str]] = defaultdict(Counter)
-    for session in (session for program in engine.programs for session in program.sessions):
+    for session in (session for program in executor.programs for session in program.sessions):
         events = json.loads(Path(session.end_profiling()).read_text())
         starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
         for event in events:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.printable import printable
-from graphbuilder.runtime.conversation import Chat
+from graphbuilder.runtime.chat import Chat
 from graphbuilder.tools.terminal import print_generated
 
 

@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -66,7 +67,7 @@ def run(
         list[int] | None, Option(metavar="ID", help="Stop at this token, not at the model's own.")
     ] = None,
     lookup: Annotated[
-        bool, Option("--lookup", help="Guess ahead from earlier text. It is faster where the answer quotes.")
+        bool, Option("--lookup", help="Draft ahead from earlier text. It is faster where the answer quotes.")
     ] = False,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
@@ -76,7 +77,7 @@ def run(
     timeout: flags.Timeout = 60,
 ) -> None:
     """Generate, embed or rerank text, or feed tensors from an .npz file."""
-    from graphbuilder.runtime.answer import Generation
+    from graphbuilder.runtime.engine.sampling_params import GenerationOptions
     from graphbuilder.tools import running
 
     prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
@@ -84,7 +85,7 @@ def run(
         raise OptionError("give either --prompt, or both --input and --output")
     comm = launcher.communicator(how, folder, hosts, timeout)
     speaks = launcher.speaks(comm)
-    options = Generation(
+    options = GenerationOptions(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -145,7 +146,7 @@ def serve(
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="GRAPHBUILDER_API_KEY", help="Require this bearer token.")
     ] = None,
-    max_batch: Annotated[int, Option(min=1, help="Requests that run at once.")] = 16,
+    max_batch: Annotated[int, Option(min=1, help="Prompts or texts that run at once.")] = 16,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More are refused.")] = 128,
     cache_memory: Annotated[int, Option(min=1, metavar="MB", help="For all KV caches together.")] = 4096,
     device: flags.Device = "cpu",
@@ -160,17 +161,18 @@ def serve(
         raise OptionError(
             'the server needs FastAPI and uvicorn; pip install "graphbuilder[serve]" brings both'
         )
+    from graphbuilder.runtime.execution.executor import Executor
     from graphbuilder.serving import server
-    from graphbuilder.serving.jobs import Limits
 
     if api_key == "":
         raise OptionError("--api-key is empty")
     comm = launcher.communicator(how, folder, hosts, timeout, drains=True)
-    limits = Limits(max_batch, max_queue, cache_memory << 20)
-    with gb.load(
+    limits = server.Limits(max_batch, max_queue, cache_memory << 20)
+    executor = Executor.open(
         folder, device=device, threads=threads, kernels=kernels.value, comm=comm, timeout=timeout
-    ) as model:
-        server.serve(model, folder.resolve().name, server.Address(host, port, api_key), limits)
+    )
+    with closing(executor):
+        server.serve(executor, folder.resolve().name, server.Address(host, port, api_key), limits)
 
 
 @app.command()

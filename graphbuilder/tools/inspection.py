@@ -16,9 +16,9 @@ from graphbuilder.core.signature import LOCAL_TOKENS, Role
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.access import open_build
 from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of, value_types
 from graphbuilder.kernels.swap import preview_swap
 from graphbuilder.runtime.execution.collectives import Collective
-from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of, value_types
 from graphbuilder.tools.next_steps import opens_in
 from graphbuilder.verification.verifier import locate_graph
 
@@ -37,6 +37,7 @@ def inspect(path: Path) -> Facts:
         "path": str(path),
         "format_version": manifest.format_version,
         "model": manifest.model,
+        "task": manifest.signature.task,
         "max_length": manifest.signature.max_length,
         "lowest_onnxruntime": manifest.lowest_onnxruntime,
         "opens_in": opens_in(manifest),

@@ -12,7 +12,7 @@ import jinja2
 
 from graphbuilder.core.errors import DamageError
 from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.runtime.execution.protos import attributes, read_model
+from graphbuilder.folder.protos import attributes, read_model
 from graphbuilder.tools import tables
 from graphbuilder.tools.files import write_whole
 from graphbuilder.tools.inspection import Facts, inspect

@@ -12,7 +12,10 @@ from graphbuilder.core.sharding import AXES, deal_heads
 from graphbuilder.export.estimate import Estimator, SampledGraph
 from graphbuilder.export.requirements import options_for
 from graphbuilder.models import outline_source
-from graphbuilder.runtime.batch import most_window_slots
+from graphbuilder.runtime.backends.cpu import HOST
+from graphbuilder.runtime.cache.dense import slots_needed
+from graphbuilder.runtime.cache.window import most_held
+from graphbuilder.runtime.engine.runner import chunk_tokens
 from graphbuilder.tools.inspection import Facts, is_weight, traffic
 
 # The share of a device that is left for activations, spare cache slots and the runtime itself.
@@ -109,7 +112,9 @@ class Plan:
     def _cache_bytes(self, sample: SampledGraph, options: Options) -> int:
         """The bytes of a rank's caches, or of a whole ring's."""
         caches = [cache for cache in sample.caches if cache.kind == "self"]
-        windowed = min(self._context, most_window_slots(caches, options.mesh()))
+        mesh, window = options.mesh(), max((cache.window or 0 for cache in caches), default=0)
+        needed = slots_needed(most_held(window, mesh.ring), chunk_tokens(caches, mesh), mesh)
+        windowed = min(self._context, mesh.ring * HOST.cache_capacity(needed, 0))
         return self._batch * sum(
             (windowed if cache.window else self._context) * cache.bytes_per_token * sample.counts[cache.index]
             for cache in caches

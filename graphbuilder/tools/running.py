@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.printable import printable
-from graphbuilder.runtime.answer import Generation
-from graphbuilder.runtime.inputs import array_of
+from graphbuilder.runtime.engine.sampling_params import GenerationOptions
 from graphbuilder.runtime.model import Model
+from graphbuilder.runtime.tasks.inputs import array_of
 from graphbuilder.tools.files import check_output, write_whole
 from graphbuilder.tools.terminal import print_generated
 
@@ -30,7 +30,9 @@ def read_prompt(path: Path) -> str:
     return read_text(path).rstrip("\n")
 
 
-def print_text(model: Model, prompts: list[str], chat: bool, options: Generation, *, speaks: bool) -> None:
+def print_text(
+    model: Model, prompts: list[str], chat: bool, options: GenerationOptions, *, speaks: bool
+) -> None:
     """Prints the answers. One is streamed, and several are parted by a line of dashes."""
     if len(prompts) == 1:
         pieces = model.stream(prompts[0], chat=chat, **options)
@@ -63,7 +65,7 @@ def read_arrays(path: Path, output: Path) -> Arrays:
         raise InputError(f"{path} is truncated, or is not an .npz file of plain arrays") from None
 
 
-def feed_arrays(model: Model, arrays: Arrays, all_positions: bool, options: Generation) -> Arrays:
+def feed_arrays(model: Model, arrays: Arrays, all_positions: bool, options: GenerationOptions) -> Arrays:
     keys = _DECODER_KEYS if model.is_decoder else _ENCODER_KEYS if model.is_encoder else _LAYER_KEYS
     if keys[0] not in arrays or arrays.keys() - set(keys):
         raise InputError(

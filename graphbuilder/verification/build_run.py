@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from graphbuilder.core.annotations import Probe
-from graphbuilder.core.signature import CacheEntry
+from graphbuilder.core.sharding import ring_position
+from graphbuilder.core.signature import Task
 from graphbuilder.reference.interface import Array, Past, by_token
-from graphbuilder.runtime.encoder_rows import EncoderRows
-from graphbuilder.runtime.engine import Engine
+from graphbuilder.runtime.cache.dense import CacheTensor, DenseCache
+from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding, Program
-from graphbuilder.runtime.token_rows import TokenRows
-from graphbuilder.runtime.vector_rows import VectorRows
+from graphbuilder.runtime.tasks.feeder import Feeder
+from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
+from graphbuilder.runtime.tasks.logits import TokenFeeder
+from graphbuilder.runtime.tasks.tensors import TensorFeeder
 from graphbuilder.verification.control_flow import PathCoverage
 from graphbuilder.verification.samples import CONTEXT_LENGTH, CONTEXT_PADDING, LayerInputs
 from graphbuilder.verification.under_test import Activation
@@ -24,38 +27,30 @@ _PADDING_VALUE = 3
 class BuildRun:
     def __init__(
         self,
-        engine: Engine,
+        executor: Executor,
         rows: int,
         probes: Mapping[int, Sequence[Probe]],
         cache_scales: Mapping[str, Array],
         paths: PathCoverage,
     ) -> None:
         self._cache_scales, self._paths = cache_scales, paths
-        self._engine, self._probes, self._inputs = engine, probes, LayerInputs(engine.manifest.signature)
-        self._rows: TokenRows | EncoderRows | VectorRows
-        if engine.manifest.signature.vocab_size:
-            self._rows = TokenRows(engine)
-        elif engine.manifest.signature.encoding:
-            self._rows = EncoderRows(engine)
-        elif (context := self._inputs.context) is None:
-            self._rows = VectorRows(engine, None, None)
-        else:
-            padded = np.pad(context, ((0, CONTEXT_PADDING), (0, 0)), constant_values=_PADDING_VALUE)
-            self._rows = VectorRows(engine, [padded] * rows, [CONTEXT_LENGTH] * rows)
-        self._batch = self._rows.batch_of(rows)
+        self._executor, self._probes, self._inputs = executor, probes, LayerInputs(executor.signature)
+        self._feeder = self._new_feeder(rows)
+        self._cache = self._feeder.new_cache()
+        self._cache.layout = self._cache.layout._replace(rows=rows)
         # The positions of the first row's last feed.
         self._fed = range(0)
         self._probabilities: Array | None = None
 
     def feed(self, rows: Sequence[Array], token_types: Sequence[Array] | None = None) -> list[Array]:
-        past, lengths = self._batch.lengths, [len(row) for row in rows]
+        past, lengths = list(self._cache.lengths), [len(row) for row in rows]
         self._fed = range(past[0], past[0] + lengths[0])
         result: Any
-        if isinstance(self._rows, TokenRows):
-            result = self._rows.feed([row.tolist() for row in rows], all_positions=True)
-        elif isinstance(self._rows, EncoderRows):
+        if isinstance(self._feeder, TokenFeeder):
+            result = self._feeder.feed(self._cache, [row.tolist() for row in rows], all_positions=True)
+        elif isinstance(self._feeder, EncoderFeeder):
             types = [each.tolist() for each in token_types or map(self._inputs.token_types, lengths)]
-            states, logits = self._rows.run([row.tolist() for row in rows], types)
+            states, logits = self._feeder.encode(self._cache, [row.tolist() for row in rows], types)
             result = np.concatenate([states, logits[:, None].repeat(max(lengths), axis=1)], axis=2)
         else:
             seq = max(lengths)
@@ -65,7 +60,9 @@ class BuildRun:
             keys = max(past) + seq if self._inputs.context is None else CONTEXT_LENGTH + CONTEXT_PADDING
             masks = [self._inputs.mask(start, seq, keys) for start in past]
             mask = None if masks[0] is None else np.array(masks)
-            result = self._rows.feed(x, lengths=lengths, mask=mask, head_mask=self._inputs.head_mask)
+            result = self._feeder.feed(
+                self._cache, x, lengths=lengths, mask=mask, head_mask=self._inputs.head_mask
+            )
         for program, binding in self._last_step():
             # A ring's loop does not run in a step of one token.
             names = binding.values.keys() & self._paths.output_names(program.rank)
@@ -75,27 +72,28 @@ class BuildRun:
 
     def outputs_by_rank(self) -> dict[int, dict[str, Array]]:
         """The last step's results by name, as each rank of this process has them."""
-        names = self._engine.manifest.outputs.values()
+        names = [port.name for port in self._executor.manifest.graph.outputs.values()]
         return {
             program.rank: {name: np.array(binding.values[name].read(), np.float64) for name in names}
             for program, binding in self._last_step()
         }
 
     def fill_cache(self, length: int, past: Past) -> None:
-        self._batch.reserve(length, 1)
-        self._batch.lengths = [length]
-        self._batch.slide_windows(1)
-        for caches in self._batch.caches:
-            for entry in caches.entries:
-                slots, positions = caches.slots(0, length, self._evicted(entry))
-                for (name, _), scales, whole in zip(
-                    entry.names(), entry.scale_names(), past(entry.index), strict=False
-                ):
-                    own = whole[entry.first_head :][: entry.heads]
-                    if entry.dtype == "int8":
-                        own = np.rint(own / self._cache_scales[scales]).clip(-128, 127)
-                    with caches.editing(name) as held:
-                        held[0, :, : len(slots)] = own if len(slots) == length else own[:, positions]
+        self._cache.prepare(range(1), length, 1)
+        self._cache.lengths[0] = length
+        if self._cache.window:
+            self._cache.window.skip_to(0, length)
+        for kind in self._cache.kinds:
+            for tensor in kind.tensors:
+                slots, positions = self._held(kind, tensor, range(length))
+                entry, held = tensor.entry, tensor.buffer.read()
+                own = past(entry.index)[tensor.part][entry.first_head :][: entry.heads]
+                own = own if len(slots) == length else own[:, positions]
+                if entry.dtype == "int8":
+                    own = np.rint(own / self._scales(tensor)).clip(-128, 127)
+                held[0, :, : len(slots)] = own
+                if not tensor.buffer.device.is_host:
+                    tensor.buffer.write(held)
 
     def activations(self) -> Iterator[Activation]:
         yield from self._probed()
@@ -105,9 +103,18 @@ class BuildRun:
             by_key = by_token(self._probabilities[0, :, :, :keys].transpose(2, 1, 0))
             yield Activation(None, 0, "probabilities", np.array(self._fed), 0, by_key)
 
+    def _new_feeder(self, rows: int) -> Feeder:
+        if (task := self._executor.signature.task) != Task.TENSORS:
+            return (TokenFeeder if task == Task.GENERATE else EncoderFeeder)(self._executor)
+        if (context := self._inputs.context) is None:
+            return TensorFeeder(self._executor, None, None)
+        padded = np.pad(context, ((0, CONTEXT_PADDING), (0, 0)), constant_values=_PADDING_VALUE)
+        return TensorFeeder(self._executor, [padded] * rows, [CONTEXT_LENGTH] * rows)
+
     def _last_step(self) -> Iterator[tuple[Program, Binding]]:
-        assert self._batch.last_step is not None
-        return zip(self._engine.programs, self._batch.last_step.bindings, strict=True)
+        step = self._feeder.runner.last_step
+        assert step is not None
+        return zip(self._executor.programs, step.bindings, strict=True)
 
     def _probed(self) -> Iterator[Activation]:
         for program, binding in self._last_step():
@@ -134,28 +141,21 @@ class BuildRun:
                     value[real, probe.start : probe.stop],
                 )
 
-    def _evicted(self, entry: CacheEntry) -> int:
-        return self._batch.windows.evicted[0] if entry.window else 0
-
     def _cached(self) -> Iterator[Activation]:
-        for caches in self._batch.caches:
-            for entry in caches.entries:
-                whole_context = (np.arange(CONTEXT_LENGTH),) * 2
-                slots, positions = (
-                    caches.slots(self._fed.start, self._fed.stop, self._evicted(entry))
-                    if entry.kind == "self"
-                    else whole_context
-                )
-                for step, (name, _), scales in zip(
-                    ("keys", "values"), entry.names(), entry.scale_names(), strict=False
-                ):
-                    held = caches.buffers[name].read()[0][:, slots]
-                    held = by_token(held * self._cache_scales[scales] if entry.dtype == "int8" else held)
-                    yield Activation(
-                        caches.mesh.rank,
-                        entry.index,
-                        step,
-                        positions,
-                        entry.first_head * held.shape[1] // entry.heads,
-                        held,
-                    )
+        for kind in self._cache.kinds:
+            for tensor in kind.tensors:
+                entry, (slots, positions) = tensor.entry, self._held(kind, tensor, self._fed)
+                held = tensor.buffer.read()[0][:, slots]
+                held = by_token(held * self._scales(tensor) if entry.dtype == "int8" else held)
+                step, first_channel = ("keys", "values")[tensor.part], entry.first_head * tensor.width
+                yield Activation(tensor.program.rank, entry.index, step, positions, first_channel, held)
+
+    def _held(self, kind: DenseCache, tensor: CacheTensor, wanted: range) -> tuple[Array, Array]:
+        """The slots of a tensor that hold any of the first row's `wanted` positions, and which those are."""
+        if tensor.entry.kind == "cross":
+            return np.arange(CONTEXT_LENGTH), np.arange(CONTEXT_LENGTH)
+        slots = np.array(kind.slots(tensor, 0, wanted.start, wanted.stop), np.int64)
+        return slots, ring_position(slots, tensor.ring_member, self._executor.mesh.ring) + kind.evicted[0]
+
+    def _scales(self, tensor: CacheTensor) -> Array:
+        return self._cache_scales[tensor.entry.scale_names()[tensor.part]]

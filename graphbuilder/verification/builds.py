@@ -16,13 +16,12 @@ from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import MANIFEST, Manifest
-from graphbuilder.folder.reading import read_side_files
+from graphbuilder.folder.protos import read_model
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array
-from graphbuilder.runtime.engine import Engine
-from graphbuilder.runtime.execution.devices import choose_device
-from graphbuilder.runtime.execution.protos import read_model
+from graphbuilder.runtime.backends import choose_device
+from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.ranks.communicator import World
@@ -45,7 +44,7 @@ class BuildUnderTest:
     ) -> None:
         self.folder, self.manifest, self.signature = folder, manifest, manifest.signature
         options = manifest.options
-        dtypes = {options.dtype, *(cache.dtype for rank in manifest.ranks for cache in rank.caches)}
+        dtypes = {options.dtype, *(cache.dtype for cache in manifest.caches)}
         self.traits = Traits(
             next(precision for precision in _COARSEST_FIRST if precision in dtypes),
             int(options.quantize[3:]) if options.quantize else None,
@@ -58,19 +57,19 @@ class BuildUnderTest:
         )
         self.device, self.threads, self.paths = device, threads, PathCoverage()
         self._load = partial(
-            Engine, folder, manifest, world, device=device, threads=threads, check_finite=False
+            Executor, folder, manifest, world, device=device, threads=threads, check_finite=False
         )
-        self._loaded: dict[Mode, Engine] = {}
+        self._loaded: dict[Mode, Executor] = {}
         self._probes: dict[int, Sequence[Probe]] = {}
         self._cache_scales: dict[str, Array] = {}
 
     def start(self, mode: Mode, rows: int = 1) -> BuildRun:
         probes, paths = (self._probes, self.paths) if mode == Mode.INSIDE else ({}, PathCoverage())
-        return BuildRun(self._engine(mode), rows, probes, self._cache_scales, paths)
+        return BuildRun(self._executor(mode), rows, probes, self._cache_scales, paths)
 
     def loaded(self, mode: Mode) -> Model:
         """The model that `gb.load` would give."""
-        return Model(self._engine(mode), read_side_files(self.folder, self.manifest))
+        return Model(self._executor(mode))
 
     def as_exported(self, source: Definition | None) -> ForeignGraph:
         """The one graph in a plain session, as another runtime would drive it."""
@@ -85,8 +84,8 @@ class BuildUnderTest:
             self._loaded.popitem()[1].unload()
 
     def unchecked_outputs(self) -> list[str]:
-        caches = (cache for rank in self.manifest.ranks for cache in rank.caches)
-        known = {*self.manifest.outputs.values(), *(name for cache in caches for _, name in cache.names())}
+        known = {port.name for port in self.manifest.graph.outputs.values()}
+        known |= {name for cache in self.manifest.caches for _, name in cache.names()}
         outputs = (value for path in self.graph_files().values() for value in read_model(path).graph.output)
         return sorted({value.name for value in outputs} - known)
 
@@ -130,7 +129,7 @@ class BuildUnderTest:
             **{k: v for k, v in others.items() if k in self.manifest.files},
         }
 
-    def _engine(self, mode: Mode) -> Engine:
+    def _executor(self, mode: Mode) -> Executor:
         mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not self.traits.bits else mode
         if mode not in self._loaded:
             self.unload()

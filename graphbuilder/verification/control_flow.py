@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from graphbuilder.folder.protos import all_nodes, bodies
 from graphbuilder.reference.interface import Array
-from graphbuilder.runtime.execution.protos import all_nodes, bodies
 from graphbuilder.verification.rewrites import replace_items
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")

@@ -12,15 +12,15 @@ import numpy as np
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphbuilder.core.errors import Error, InputError, summary
 from graphbuilder.core.model_specs import Encoding
-from graphbuilder.core.signature import Signature
+from graphbuilder.core.signature import Signature, Task
 from graphbuilder.core.source import read_text_files
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec
 from graphbuilder.core.weights import Weights
+from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of
 from graphbuilder.kernels.library import choose_library
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token
-from graphbuilder.runtime.execution.devices import HOST
-from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, read_model, shape_of
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.sessions import Settings, open_session
 from graphbuilder.verification import rewrites
 from graphbuilder.verification.control_flow import PathCoverage, count_control_flow
@@ -98,7 +98,7 @@ class ForeignGraph:
 
     def start(self, mode: Mode, rows: int = 1, *, pad_left: bool = False) -> Run:
         counts_paths = (
-            mode == Mode.INSIDE and self._settings.device == HOST and count_control_flow(self.model)
+            mode == Mode.INSIDE and self._settings.device.is_host and count_control_flow(self.model)
         )
         if mode in (Mode.EXACT, Mode.INSIDE) and not counts_paths:
             mode = Mode.EXACT if self.traits.bits else Mode.AS_SHIPPED
@@ -112,7 +112,9 @@ class ForeignGraph:
             if counts_paths:
                 self.paths.instrument(model, None)
             library = choose_library("native") if mode == Mode.NATIVE else None
-            self._sessions[mode] = open_session(model, self.path, replace(self._settings, library=library))
+            self._sessions[mode] = open_session(
+                model, self.path, replace(self._settings, passes=HOST.load_passes(library))
+            )
         flags = self.paths.output_names(None) if counts_paths else []
         return _ForeignRun(self, self._sessions[mode], rows, pad_left, flags)
 
@@ -156,6 +158,7 @@ class ForeignGraph:
         if self.output in _HIDDEN_STATES:
             encoding = Encoding(vocab_size=_SAFE_VOCABULARY)
             return Signature(
+                task=Task.EMBED,
                 width=width if isinstance(width, int) else 1,
                 encoding=encoding,
                 causal=False,
@@ -163,6 +166,7 @@ class ForeignGraph:
             )
         stated_length = genai_model(side_folder(self.path)).get("context_length")
         return Signature(
+            task=Task.GENERATE,
             vocab_size=width if isinstance(width, int) else (known and known.vocab_size) or _SAFE_VOCABULARY,
             causal=True,
             max_length=min(length, stated_length) if isinstance(stated_length, int) else length,
@@ -260,7 +264,7 @@ class _ForeignRun:
         graph.paths.record(None, {name: outputs[name] for name in self._flags})
         # A pruned head gives only the last column, which in a padded row is no token's.
         logits = outputs[graph.output].reshape(len(rows), -1, outputs[graph.output].shape[-1])
-        if graph.signature.encoding:
+        if graph.signature.task == Task.EMBED:
             # A classifier's logits stand for every token.
             logits = np.broadcast_to(logits, (*ids.shape, logits.shape[-1]))
         return [row[keep[seq - len(row) :]] for row, keep in zip(logits, real, strict=True)]

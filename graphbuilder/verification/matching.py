@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from graphbuilder.core.weights import Floats, Weights
-from graphbuilder.runtime.execution.protos import all_nodes, attributes
+from graphbuilder.folder.protos import all_nodes, attributes
 from graphbuilder.verification.stored import Initializers, StoredMatrix, WeightShard
 
 _SAMPLED_ROWS = 8

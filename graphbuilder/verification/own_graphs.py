@@ -10,10 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import FLOATS, PRECISIONS
 from graphbuilder.core.errors import InputError, summary
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.devices import choose_device
+from graphbuilder.folder.protos import read_model
+from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.program import Binding, Program
-from graphbuilder.runtime.execution.protos import read_model
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
@@ -56,7 +55,7 @@ def check_graph(
         checks = [onnx_check(model, strict=True)]
         program = Program(model, path, Settings(choose_device(device)), alone)
         try:
-            buffers = {name: Buffer.holding(program.device, array) for name, array in arrays.items()}
+            buffers = {name: program.device.holding(array) for name, array in arrays.items()}
             (binding := Binding(program, buffers, reusable=False)).run()
         except Exception as error:  # onnxruntime's errors share no base class
             return Report("graph", (*checks, Check("run", "failed", summary(error))))

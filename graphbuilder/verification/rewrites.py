@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from graphbuilder.runtime.execution.protos import all_graphs, all_nodes, attributes, value_types
+from graphbuilder.folder.protos import all_graphs, all_nodes, attributes, value_types
 
 _FLOAT_ARITHMETIC = 1
 # For each op that multiplies by 8-bit weights: which inputs are the activations' scale and zero, and the

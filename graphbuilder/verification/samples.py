@@ -47,7 +47,7 @@ class Sample:
     @staticmethod
     def for_model(signature: Signature, text_files: Mapping[str, bytes]) -> "Sample":
         random, text = np.random.default_rng(0), None
-        if (vocabulary := signature.input_vocabulary) is None:
+        if not (vocabulary := signature.input_vocabulary):
             stream: Array = random.standard_normal((2 * LONG_TOKENS, signature.width or 0), np.float32)
         else:
             text = natural_text(text_files, vocabulary)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import DamageError, DeviceError, Error, InputError, OptionError, SourceError
-from graphbuilder.core.signature import Signature
+from graphbuilder.core.signature import Signature, Task
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import MANIFEST
 from graphbuilder.folder.reading import build_holding
@@ -27,7 +27,7 @@ from graphbuilder.models import (
     with_reference,
 )
 from graphbuilder.reference.encoders import EncoderReference
-from graphbuilder.runtime.execution.devices import choose_device
+from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT, World
 from graphbuilder.runtime.ranks.joining import join_world, together
@@ -127,7 +127,7 @@ class _Opener:
             if comm is not None:
                 raise OptionError("only a build folder runs under MPI")
             source = None if given is None else open_source(given)
-            if source and source.signature.input_vocabulary is None:
+            if source and not source.signature.takes_tokens:
                 raise SourceError("the source of another tool's graph must be a checkpoint")
             if source and isinstance(source.reference, EncoderReference):
                 source = replace(source, reference=replace(source.reference, gives_states=False))
@@ -168,7 +168,7 @@ def _checkpoint(source: Definition | None, world: World) -> Path:
 def _check_options(options: VerifyOptions, signature: Signature, has_reference: bool) -> None:
     if options.text is None and options.max_kl is None and options.against is None:
         return
-    if options.max_kl is not None and signature.vocab_size is None:
+    if options.max_kl is not None and signature.task != Task.GENERATE:
         raise OptionError("--max-kl is for language models")
     if options.against and _kind(options.against.signature) != _kind(signature):
         raise OptionError(
@@ -179,8 +179,8 @@ def _check_options(options: VerifyOptions, signature: Signature, has_reference: 
 
 
 def _kind(signature: Signature) -> str:
-    if signature.input_vocabulary:
-        return "a language model" if signature.vocab_size else "an encoder"
+    if signature.takes_tokens:
+        return "a language model" if signature.task == Task.GENERATE else "an encoder"
     context = f" with a context of width {signature.context_size}" if signature.context_size else ""
     return f"a layer of width {signature.width}{context}"
 

@@ -118,6 +118,7 @@ def test_an_architecture_is_refused_before_its_weights_are_fetched(hub):
     assert hub.fetched == {"config.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.runtime.execution.protos import all_nodes, read_model
+from graphbuilder.folder.protos import all_nodes, read_model
 from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
 
 # What onnxruntime keeps on the host by design. Spelled out here, so that the runtime's own list is checked.

@@ -5,7 +5,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
-from graphbuilder.runtime.execution.devices import choose_device
+from graphbuilder.runtime.backends import choose_device
 from graphbuilder.verification.report import TOLERANCES
 from tests.cuda.builds import MESHES, PRECISIONS
 from tests.support import tiny

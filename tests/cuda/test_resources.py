@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.backends.cuda import CUDABuffer
 from tests.cuda.standin import count
 from tests.support import tiny
+from tests.support.internals import cache_buffers
 from tests.support.parity import label
 
 pytestmark = pytest.mark.standin
@@ -74,7 +75,7 @@ def test_the_card_holds_little_more_than_the_files(wide, tmp_path, mesh):
         handles = count("handles") - handles_before
         # Layers share sessions, except those whose quantized weights the kernel repacks: two a layer.
         sessions = 10 + 2 * 8 * ("quantize" in mesh)
-        assert 0 < handles <= 2 * sessions * len(model._engine.programs)
+        assert 0 < handles <= 2 * sessions * len(model._executor.programs)
 
 
 def test_generations_reuse_their_captured_graphs(built):
@@ -88,7 +89,7 @@ def test_generations_reuse_their_captured_graphs(built):
 
 
 def test_states_that_live_together_have_their_own_graphs_up_to_a_limit(built, monkeypatch):
-    monkeypatch.setattr("graphbuilder.runtime.step.MOST_CAPTURED_STEPS", 3)
+    monkeypatch.setattr("graphbuilder.runtime.execution.step.MOST_CAPTURED_STEPS", 3)
     with on_gpu(built("llama", target="cuda")) as model:
         before, states = count("graphs"), [model.start() for _ in range(5)]
         for state in states * 6:
@@ -98,7 +99,7 @@ def test_states_that_live_together_have_their_own_graphs_up_to_a_limit(built, mo
 
 def test_a_cache_grows_forks_and_is_cleared_on_the_card(built, monkeypatch):
     def keys(state):
-        return state._rows.batch.caches[0].buffers["past_key_values.1.key"]
+        return cache_buffers(state)["past_key_values.1.key"]
 
     with on_gpu(built("llama", target="cuda")) as model:
         state = model.start()
@@ -106,19 +107,20 @@ def test_a_cache_grows_forks_and_is_cleared_on_the_card(built, monkeypatch):
         marks = np.random.default_rng(0).standard_normal(keys(state).shape).astype(np.float16)
         keys(state).write(marks)
         with monkeypatch.context() as patch:
-            patch.setattr(Buffer, "read", None)
-            patch.setattr(Buffer, "write", None)
-            state._rows.batch.reserve(5, 200)
+            patch.setattr(CUDABuffer, "read", None)
+            patch.setattr(CUDABuffer, "write", None)
+            state._cache.prepare(range(2), 5, 200)
             fork = state.fork()
-            fork._rows.batch.caches[0].clear_after([5, 3], "self")
-        grown, cleared = keys(state).read(), keys(fork).read()
-        old = marks.shape[2]
-        assert (
-            grown.shape[2] > old and np.array_equal(grown[:, :, :old], marks) and not grown[:, :, old:].any()
-        )
-        for row, length in enumerate([5, 3]):
-            assert np.array_equal(cleared[row, :, :length], marks[row, :, :length])
-            assert not cleared[row, :, length:].any()
+        assert keys(state).shape[2] > marks.shape[2]
+        for copy in (keys(state).read(), keys(fork).read()):
+            for row, length in enumerate([5, 3]):
+                assert np.array_equal(copy[row, :, :length], marks[row, :, :length])
+                assert not copy[row, :, length:].any()
+        keys(fork).clear_slots(1, 2)
+        keys(fork).copy_slots(0, 0, keys(fork), 0, range(1, 5))
+        edited = keys(fork).read()
+        assert np.array_equal(edited[0, :, :4], marks[0, :, 1:5])
+        assert np.array_equal(edited[1, :, :2], marks[1, :, :2]) and not edited[1, :, 2:].any()
         del state, fork
         fresh = model.start()
         fresh.feed([[1] * 5, [1] * 3])

@@ -5,10 +5,12 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
+from graphbuilder.runtime.backends.cuda import CUDABuffer
 from tests.cuda.builds import MESHES, PRECISIONS
 from tests.cuda.placement import misplaced
 from tests.cuda.standin import count
 from tests.support import tiny
+from tests.support.internals import cache_buffers
 from tests.support.mods import mask_mod, score_mod
 from tests.support.mpi_jobs import under_mpiexec
 from tests.support.parity import label
@@ -20,7 +22,7 @@ import os, sys, graphbuilder as gb
 os.environ["GRAPHBUILDER_CUDA_AWARE_MPI"] = sys.argv[2]
 from mpi4py import MPI
 with gb.load(sys.argv[1], device="cuda", comm=MPI.COMM_WORLD, check_finite=False) as model:
-    assert model._engine.world.takes_device_buffers == (sys.argv[2] == "1")
+    assert model._executor.world.takes_device_buffers == (sys.argv[2] == "1")
     state = model.start()
     for rows in ([[1, 2, 3]], [[4]], [[5]]):
         assert state.feed(rows).shape == (1, 101)
@@ -30,7 +32,7 @@ with gb.load(sys.argv[1], device="cuda", comm=MPI.COMM_WORLD, check_finite=False
 def assert_placed_and_runs(folder):
     assert {path.name: found for path in folder.glob("*.onnx") if (found := misplaced(path))} == {}
     with gb.load(folder, device="cuda", check_finite=False) as model:
-        spec = model._engine.manifest.signature
+        spec = model._executor.manifest.signature
         if model.is_encoder:
             assert model.start().feed([[5, 6, 7], [8]]).shape == (2, 3, spec.width)
             return
@@ -95,21 +97,17 @@ def test_decode_is_captured_and_replayed_across_growths_of_the_cache(built, opti
         for _ in range(200):
             state.feed([[1]])
         assert count("launches") - before >= 195
-        assert {buffer.device.kind for buffer in state._rows.batch.caches[0].buffers.values()} == {"cuda"}
+        assert {buffer.device.name for buffer in cache_buffers(state).values()} == {"cuda"}
         with pytest.raises(gb.Error, match="cache is full"):
             state.feed([[1] * 54])
 
 
 def test_greedy_generation_fetches_only_the_token(built, monkeypatch):
-    from graphbuilder.runtime.execution.buffers import Buffer
-
-    fetched, read = [], Buffer.read
-    monkeypatch.setattr(
-        Buffer, "read", lambda self: fetched.append((self.device.kind, self.shape)) or read(self)
-    )
+    fetched, read = [], CUDABuffer.read
+    monkeypatch.setattr(CUDABuffer, "read", lambda self: fetched.append(self.shape) or read(self))
     with gb.load(built("llama", target="cuda"), device="cuda", check_finite=False) as model:
         assert len(model.generate_tokens([[1, 2]], max_new_tokens=5)[0]) == 5
-    assert [shape for kind, shape in fetched if kind == "cuda"] == [(1, 1, 1)] * 5
+    assert fetched == [(1, 1, 1)] * 5
 
 
 @pytest.mark.parametrize("cuda_aware", ["0", "1"])

@@ -25,6 +25,7 @@ EXPORTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", EXPORTS, ids=label)
 @pytest.mark.parametrize("family", ["qwen2", "glm", "gpt_bigcode"])
 def test_our_runtime_and_verify_take_every_export(built, checkpoint, family, options):

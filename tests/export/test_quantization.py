@@ -7,9 +7,9 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder import layers, ops
-from graphbuilder.core.gptq import GPTQ
-from graphbuilder.core.quantization import SCHEMES, quantize
 from graphbuilder.folder.reading import read_manifest
+from graphbuilder.quantization.gptq import GPTQ
+from graphbuilder.quantization.rounding import SCHEMES, quantize
 from graphbuilder.verification.rewrites import keep_activations_exact
 from tests.support import tiny
 from tests.support.commands import refuses, succeeds
@@ -125,6 +125,7 @@ def test_int8_uses_the_integer_kernel_with_unsigned_weights(built):
     assert len(nodes) == 12 and {edit.weight(node.input[1]).dtype.name for node in nodes} == {"uint8"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_text", [False, True])
 def test_calibration_is_repeatable_and_closer_to_the_source(tmp_path, quick_calibration, from_text):
     source, oracle = tmp_path / "source", tiny.make_model("llama", **tiny.CONFIGS["llama"][1])

@@ -14,6 +14,10 @@ import pytest
 import typer
 
 import graphbuilder as gb
+from graphbuilder.folder import format_2
+from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.protos import dtype_of, read_model, shape_of
+from graphbuilder.folder.reading import read_manifest
 from graphbuilder.tools.commands import app
 from tests.support import ROOT, tiny
 from tests.support.commands import in_process
@@ -111,3 +115,55 @@ def test_a_released_program_still_runs(program, tmp_path):
 
 def test_a_released_spec_still_builds(tmp_path):
     assert gb.verify(gb.build(RELEASED / "programs/mqa.toml", tmp_path)).ok
+
+
+def declared_ports(folder):
+    """The inputs and outputs of a build's graphs as the ONNX files have them, and as its manifest does."""
+    manifest = read_manifest(folder)
+    graphs = [read_model(folder / rank.graph).graph for rank in manifest.ranks]
+    files = {
+        v.name: (str(dtype_of(v)), shape_of(v)) for graph in graphs for v in (*graph.input, *graph.output)
+    }
+    ports = [*manifest.graph.inputs.values(), *manifest.graph.outputs.values()]
+    return {port.name: files[port.name] for port in ports}, {
+        port.name: (port.dtype, port.shape) for port in ports
+    }
+
+
+@pytest.mark.parametrize("folder", BUILDS, ids=lambda folder: folder.name)
+def test_a_released_manifest_gains_its_task_and_its_graphs_types(folder):
+    in_files, in_manifest = declared_ports(folder)
+    assert in_manifest == in_files
+    task = (
+        "embed" if "last_hidden_state" in in_files else "generate" if "input_ids" in in_files else "tensors"
+    )
+    assert read_manifest(folder).signature.task == task
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("mistral", {"pp": 2}),
+        ("llama", {"target": "cuda"}),
+        ("llama", {"runtime": "genai"}),
+        ("bert-reranker", {"runtime": "transformers.js"}),
+        ({"mask": "boolean", "head_mask": True, "probabilities": True}, {"dtype": "fp16"}),
+        ({"probabilities": True}, {"cache": "growing"}),
+        ({"probabilities": True, "causal": False, "mask": "additive"}, {}),
+        ({"probabilities": True, "context_size": 8, "mask": "additive"}, {}),
+    ],
+    ids=str,
+)
+def test_migration_gives_what_a_new_build_records(talker, tmp_path, source, options):
+    if isinstance(source, str):
+        folder = talker(source, **options)
+    else:
+        folder = gb.build(gb.AttentionSpec(hidden_size=16, heads=2, **source), tmp_path, **options)
+    in_files, in_manifest = declared_ports(folder)
+    assert in_manifest == in_files
+    old = json.loads((folder / "manifest.json").read_text())
+    graph = old.pop("graphs")["main"]
+    old |= {side: {role: role for role in graph[side]} for side in ("inputs", "outputs")}
+    old["batched_chunks"] = graph["batched_chunks"]
+    del old["signature"]["task"]
+    assert Manifest(**format_2.upgraded_manifest(old)) == read_manifest(folder)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime import engine
+from graphbuilder.runtime.execution import executor
 from tests.support import tiny
 from tests.support.commands import GRAPHBUILDER, command, refuses, succeeds, take_ctrl_c
 
@@ -55,18 +55,19 @@ def test_a_loaded_model_outlives_its_folder(sources, tmp_path, monkeypatch, chan
 
 
 def test_a_load_never_mixes_two_builds(sources, tmp_path, monkeypatch):
-    out, read_model = gb.build(sources[0], tmp_path / "out", tp=2), engine.read_model
+    out, read_model = gb.build(sources[0], tmp_path / "out", tp=2), executor.read_model
 
     def rebuilding(path):
         if path.name == "rank1.onnx":
             gb.build(sources[1], out, tp=2, force=True)
         return read_model(path)
 
-    monkeypatch.setattr(engine, "read_model", rebuilding)
+    monkeypatch.setattr(executor, "read_model", rebuilding)
     with pytest.raises(gb.FolderError, match="rebuilt while"):
         gb.load(out)
 
 
+@pytest.mark.slow
 def test_names_that_are_not_utf_8(sources, tmp_path):
     source, out = (tmp_path / os.fsdecode(name) for name in (b"source\xff", b"out\xfe"))
     sources[0].rename(source)
@@ -127,6 +128,7 @@ def test_control_codes_never_reach_the_terminal(sources, tmp_path):
     assert "\x1b" not in said and "\x9b" not in said and "\\x1b[31m\\x9b" in said
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_threads_exits_with_130(sources, tmp_path):
     out = gb.build(sources[0], tmp_path / "out", tp=2, max_length=100000)
     for delay in (0.01, 0.1, 0.2):

@@ -11,9 +11,8 @@ from onnx import TensorProto, helper
 
 import graphbuilder as gb
 from graphbuilder.core.target import COLLECTIVES
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.devices import HOST
 from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.threads import ThreadWorld
@@ -42,7 +41,10 @@ class Job:
 
     def __init__(self, library, outputs, timeout=600):
         self.world, self._outputs = ThreadWorld(len(outputs), timeout), outputs
-        ends, settings = SharedAllReduce.for_ranks(library, self.world), Settings(threads=1, library=library)
+        ends, settings = (
+            SharedAllReduce.for_ranks(library, self.world),
+            Settings(threads=1, passes=HOST.load_passes(library)),
+        )
         self.programs = [
             Program(summing_graph(len(outputs), names), Path(), settings, rank, all_reduce=ends[rank.rank])
             for names, rank in zip(outputs, self.world.communicators, strict=True)
@@ -50,7 +52,7 @@ class Job:
         assert all(len(program.parts) == 1 for program in self.programs)
 
     def step(self, rank, x):
-        binding = Binding(self.programs[rank], {"x": Buffer.holding(HOST, np.float32(x))}, reusable=False)
+        binding = Binding(self.programs[rank], {"x": HOST.holding(np.float32(x))}, reusable=False)
         binding.run()
         return [binding.values[name].read() for name in self._outputs[rank]]
 

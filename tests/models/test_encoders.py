@@ -12,7 +12,7 @@ from graphbuilder.checkpoint.hub import download
 from tests.support import tiny
 from tests.support.checkpoints import with_text_files
 from tests.support.commands import refuses, succeeds
-from tests.support.parity import KERNELS, label
+from tests.support.parity import KERNELS, matrix
 from tests.support.reports import assert_all_passed
 
 BUILDS = [{}, {"target": "portable"}, {"tp": 4, "pp": 2}, {"ring": 2, "ulysses": 3}, {"patch": 2}]
@@ -31,8 +31,7 @@ def forward(oracle, **inputs):
     return result.hidden_states[-1].numpy(), result.logits.numpy() if "logits" in result else None
 
 
-@pytest.mark.parametrize("options", BUILDS, ids=label)
-@pytest.mark.parametrize("family", tiny.ENCODERS)
+@pytest.mark.parametrize(("family", "options"), matrix(tiny.ENCODERS, BUILDS))
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options, kernels):
     oracle, rows = checkpoint(family)[1], tiny.rows(64, 1, 13)

@@ -84,6 +84,7 @@ def test_the_loop_runs_only_the_chosen_experts(built, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"quantize": "int4", "tp": 2}, {"quantize": "int8"}], ids=label)
 @pytest.mark.parametrize(("family", "fused"), [("gpt_oss", True), ("qwen3_moe-odd", False)])
 def test_quantized_experts(built, family, fused, options):

@@ -11,8 +11,7 @@ from onnx.backend.test.case import node as node_cases
 
 import graphbuilder as gb
 from graphbuilder import ops
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.devices import HOST
+from graphbuilder.runtime.backends.cpu import HOST
 
 STAGES = ["scaled", "capped", "masked", "probabilities"]
 
@@ -99,14 +98,14 @@ def test_case(case, target, tmp_path):
 
     session = ort.InferenceSession(tmp_path / "case.onnx")
     binding = session.io_binding()
-    given = {name: Buffer.holding(HOST, array) for name, array in arrays.items()}
+    given = {name: HOST.holding(array) for name, array in arrays.items()}
     for name, buffer in given.items():
         buffer.bind(binding.bind_input, name)
     for name in graph.outputs:
         binding.bind_output(name)
     session.run_with_iobinding(binding)
     for value, wanted in zip(binding.get_outputs(), expected, strict=True):
-        actual = Buffer.adopt(HOST, value).read()
+        actual = HOST.adopt(value).read()
         assert actual.dtype == wanted.dtype
         # As in onnx's own runner, bfloat16 gets two units in its last place.
         rtol = 2**-6 if wanted.dtype.name == "bfloat16" else case.rtol

@@ -42,7 +42,7 @@ from mpi4py import MPI
 rank = MPI.COMM_WORLD.Get_rank()
 os.sched_getaffinity = lambda _: set(range(3 * rank, 3 * rank + 3))
 os.cpu_count = lambda: 6
-assert gb.load(sys.argv[1], comm=MPI.COMM_WORLD)._engine.threads == 3
+assert gb.load(sys.argv[1], comm=MPI.COMM_WORLD)._executor.threads == 3
 """
 OWN_KERNELS = """
 import sys, numpy as np, graphbuilder as gb
@@ -50,7 +50,7 @@ from mpi4py import MPI
 rank = MPI.COMM_WORLD.Get_rank()
 model = gb.load(sys.argv[1], comm=MPI.COMM_WORLD, threads=1, kernels=sys.argv[3 + rank])
 logits = model.start().feed([[1, 2, 3]])[0]
-np.savez(f"{sys.argv[2]}/{rank}.npz", logits=logits, sessions=len(model._engine.programs[0].sessions))
+np.savez(f"{sys.argv[2]}/{rank}.npz", logits=logits, sessions=len(model._executor.programs[0].sessions))
 """
 MESHES = [
     {"tp": 3},

@@ -29,7 +29,7 @@ import sys, graphbuilder as gb
 from mpi4py import MPI
 model = gb.load(sys.argv[1], comm=MPI.COMM_WORLD, threads=1)
 if MPI.COMM_WORLD.Get_rank() == 1:
-    model._engine.programs[0].sessions[0].run_with_iobinding = lambda *_: 1 / 0
+    model._executor.programs[0].sessions[0].run_with_iobinding = lambda *_: 1 / 0
 model.start().feed([[1]])
 """
 

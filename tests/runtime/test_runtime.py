@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import graphbuilder as gb
-from graphbuilder.runtime.execution.buffers import Buffer
+from graphbuilder.runtime.backends.base import Buffer
 from tests.support import tiny
 from tests.support.parity import label
 
@@ -49,9 +49,9 @@ def test_the_cache_fills_exactly_and_one_more_is_a_harmless_error(built, checkpo
 def test_generation_matches_transformers_while_the_cache_grows(
     built, checkpoint, family, options, monkeypatch
 ):
-    monkeypatch.setattr("graphbuilder.runtime.batch.CHUNK", 4)
-    monkeypatch.setattr("graphbuilder.runtime.batch._SPARE_SLOTS", 3)
-    monkeypatch.setattr("graphbuilder.runtime.batch._MOST_EXPECTED", 0)
+    monkeypatch.setattr("graphbuilder.runtime.engine.runner.CHUNK", 4)
+    monkeypatch.setattr("graphbuilder.runtime.backends.cpu.SPARE_SLOTS", 3)
+    monkeypatch.setattr("graphbuilder.runtime.cache.pool.MOST_EXPECTED_TOKENS", 0)
     rows = tiny.rows(19, 3)
     with gb.load(built(family, **options), threads=1) as model:
         tokens = model.generate_tokens(rows, max_new_tokens=14)
@@ -86,7 +86,7 @@ def test_cache_memory_follows_use(built):
     with gb.load(built("llama", max_length=131072)) as model:
         state = model.start()
         state.feed(tiny.rows(10))
-        assert 10 <= state._rows.batch.capacity < 100
+        assert 10 <= state._cache.layout.capacities[0] < 100
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_contexts_are_cached_and_never_mixed(tmp_path):
         for _ in range(2):
             for state, expected in zip(states, fresh, strict=True):
                 np.testing.assert_allclose(state.feed(x), expected, atol=1e-6)
-        assert states[0]._rows._context["context"].shape == (2, 0, 10)
+        assert states[0]._feeder._context["context"].shape == (2, 0, 10)
     assert np.abs(fresh[0] - fresh[1]).max() > 0.1
 
 
@@ -231,7 +231,7 @@ def test_cuda_is_never_quietly_the_cpu(built, monkeypatch):
     with pytest.raises(gb.Error, match="make gpu"):
         gb.load(built("llama"), device="cuda")
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr("graphbuilder.runtime.execution.cudart.gpu_count", lambda: 0)
+    monkeypatch.setattr("graphbuilder.runtime.backends.cudart.gpu_count", lambda: 0)
     with pytest.raises(gb.Error, match="no GPU was found"):
         gb.load(built("llama"), device="cuda")
     with pytest.raises(gb.Error, match="bf16 build needs --device cuda"):

@@ -1,13 +1,27 @@
 """The sampler's distributions, its streams and its refusals."""
 
+from functools import cache, partial
+
 import numpy as np
 import pytest
 
 from graphbuilder.core.errors import NumericError, OptionError
-from graphbuilder.runtime.text.sampling import Sampler
+from graphbuilder.runtime.engine import sampler as sampling
+from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7
+
+
+class Sampler:
+    """A sampler for each row of a batch."""
+
+    def __init__(self, **options):
+        self._of_row = cache(partial(sampling.Sampler, SamplingParams.of(options)))
+        self.greedy = self._of_row(0).greedy
+
+    def pick(self, logits):
+        return np.array([self._of_row(index).pick(row) for index, row in enumerate(logits)])
 
 
 def picks(sampler, logits, steps):
@@ -94,6 +108,16 @@ def test_a_row_does_not_depend_on_the_others():
         ("top_k", [0, -1, 2.5, True]),
         ("top_p", [0, 1.01, float("nan"), "0.9"]),
         ("seed", [-1, 1.5]),
+        ("lookup", ["no", 2, [True]]),
+        ("enable_thinking", ["false"]),
+        ("max_new_tokens", ["5", 5.0, True]),
+        ("stop_tokens", [5, "5", [1.0], [True]]),
+        ("stop", [5, [5], b"a", ["a"] * 65]),
+        ("presence_penalty", ["1", float("inf")]),
+        ("system", [["a"]]),
+        ("tools", ["a", {"name": "a"}]),
+        ("template_options", [["a"]]),
+        ("temprature", [1]),
     ],
 )
 def test_bad_options_are_refused_by_name(name, values):
@@ -106,4 +130,21 @@ def test_bad_options_are_refused_by_name(name, values):
 @pytest.mark.parametrize("row", [[1, np.nan], [np.inf, 0], [-np.inf, -np.inf]])
 def test_logits_that_are_not_numbers_are_an_error(temperature, row):
     with pytest.raises(NumericError, match="NaN or infinity"):
-        Sampler(temperature).pick(np.float32([[0, 1], row]))
+        Sampler(temperature=temperature).pick(np.float32([[0, 1], row]))
+
+
+def test_numpy_values_and_any_collection_are_taken():
+    options = {"top_k": np.int32(3), "temperature": np.float32(0.5), "lookup": np.True_, "stop": ("a", "b")}
+    for tokens in ({7}, (np.int64(7),), np.array([7]), range(7, 8)):
+        params = SamplingParams.of(options | {"stop_tokens": tokens})
+        assert params.model_dump(exclude_none=True) == {
+            "top_k": 3,
+            "temperature": 0.5,
+            "lookup": True,
+            "stop": ["a", "b"],
+            "stop_tokens": [7],
+        }
+
+
+def test_the_typed_keywords_are_the_checked_ones():
+    assert GenerationOptions.__annotations__.keys() == SamplingParams.model_fields.keys()

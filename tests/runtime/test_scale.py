@@ -23,6 +23,7 @@ def test_a_ranks_graph_does_not_grow_with_its_group(built, checkpoint, scheme, m
     assert_matches(built("llama", **{scheme: many}), checkpoint("llama")[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize("mesh", [{"ring": 4}, {"patch": 4}, {"ulysses": 4}, {"ring": 2, "tp": 2}], ids=label)
 def test_ranks_that_share_a_file_load_each_matrix_once(built, mesh, quantize, monkeypatch):

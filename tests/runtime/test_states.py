@@ -1,16 +1,13 @@
-"""Any mix of feed, rewind, fork, join, leave and failure agrees with a fresh pass over the same tokens."""
+"""Any mix of feed, rewind, fork and failure agrees with a fresh pass over the same tokens."""
 
 import random
-from contextlib import contextmanager
-from itertools import count
 
 import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.program import Binding
 from tests.support import tiny
+from tests.support.internals import failing
 from tests.support.parity import label
 
 BUILDS = [
@@ -26,34 +23,13 @@ BUILDS = [
 ]
 
 
-@contextmanager
-def failing(monkeypatch, chance):
-    """One of the next few allocations or runs fails. A run first spoils the slots that it wrote."""
-    calls, fatal = count(), chance.randrange(4)
-    zeros, run = Buffer.zeros, Binding.run
-
-    def allocate(*arguments):
-        if next(calls) == fatal:
-            raise MemoryError
-        return zeros(*arguments)
-
-    def run_and_fail(binding):
-        run(binding)
-        if next(calls) == fatal:
-            raise chance.choice([KeyboardInterrupt, RuntimeError])
-
-    with monkeypatch.context() as patch:
-        patch.setattr(*chance.choice([(Buffer, "zeros", allocate), (Binding, "run", run_and_fail)]))
-        yield
-
-
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("family", "options"), BUILDS, ids=lambda value: value if isinstance(value, str) else label(value)
 )
 def test_state_machine(built, checkpoint, monkeypatch, family, options, seed):
-    monkeypatch.setattr("graphbuilder.runtime.batch.CHUNK", 4)
-    monkeypatch.setattr("graphbuilder.runtime.batch._SPARE_SLOTS", 2)
+    monkeypatch.setattr("graphbuilder.runtime.engine.runner.CHUNK", 4)
+    monkeypatch.setattr("graphbuilder.runtime.backends.cpu.SPARE_SLOTS", 2)
     chance, oracle, done = random.Random(seed), checkpoint(family)[1], set()
 
     def new_tokens(rows):
@@ -73,9 +49,7 @@ def test_state_machine(built, checkpoint, monkeypatch, family, options, seed):
     with gb.load(built(family, **options), threads=1) as model:
         states = [(model.start(), [[], []])]
         feed(*states[0])
-        for action in chance.choices(
-            ["feed", "fail", "rewind", "fork", "join", "leave"], [6, 4, 2, 1, 1, 1], k=70
-        ):
+        for action in chance.choices(["feed", "fail", "rewind", "fork"], [6, 4, 2, 2], k=70):
             state, rows = chance.choice(states[-3:])
             if action == "feed":
                 feed(state, rows)
@@ -89,18 +63,11 @@ def test_state_machine(built, checkpoint, monkeypatch, family, options, seed):
             elif action == "rewind":
                 rows[:] = [row[: chance.randint(0, len(row))] for row in rows]
                 state.rewind(list(map(len, rows)))
-            elif action == "fork":
-                states.append((state.fork(), [list(row) for row in rows]))
             else:
-                members = [(state, rows), chance.choice(states)] if action == "join" else [(state, rows)]
-                pool = [(s._rows, index, list(row)) for s, own in members for index, row in enumerate(own)]
-                kept = chance.sample(pool, min(len(pool), 3) if action == "join" else max(len(pool) - 1, 1))
-                states.append(
-                    (gb.State(state._rows.of_rows([each[:2] for each in kept])), [each[2] for each in kept])
-                )
+                states.append((state.fork(), [list(row) for row in rows]))
             done.add(action)
             assert state.lengths == (list(map(len, rows)) if any(rows) else [])
-    assert len(done) == 6
+    assert len(done) == 4
 
 
 @pytest.mark.parametrize("options", [{}, {"ring": 2}, {"target": "portable"}], ids=label)

@@ -49,7 +49,7 @@ def assert_matches(ours, theirs):
 
 
 def stream(tokenizer, ids):
-    decoder = tokenizer.decoder()
+    decoder = tokenizer.detokenizer()
     return [*map(decoder.push, ids), decoder.flush()]
 
 

@@ -6,6 +6,7 @@ import pytest
 import graphbuilder as gb
 from graphbuilder.tools.inspection import PREFILL_TOKENS, inspect
 from tests.support import tiny
+from tests.support.internals import cache_buffers
 
 HIDDEN, HEADS, KV_HEADS, SIZE, SEQ, BYTES = 40, 8, 4, 16, 64, 4
 Q, KV = HEADS * SIZE, KV_HEADS * SIZE
@@ -82,8 +83,5 @@ def test_how_much_of_the_cache_a_rank_holds(tmp_path, scheme, share):
     with gb.load(gb.build(layer(), tmp_path, **{scheme: 4}), threads=1) as model:
         state = model.start()
         state.feed(np.ones((1, tokens, HIDDEN)))
-        held = [
-            sum(buffer.nbytes for buffer in set(caches.buffers.values()))
-            for caches in state._rows.batch.caches
-        ]
+        held = [sum(buffer.nbytes for buffer in cache_buffers(state, rank).values()) for rank in range(4)]
     assert all(1 <= count / (share * tokens * 2 * KV * BYTES) < 1.15 for count in held)

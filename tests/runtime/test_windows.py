@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.step import BoundStep
+from graphbuilder.runtime.execution.step import BoundStep
 from tests.support import tiny
+from tests.support.internals import cache_buffers, without_query_lengths
 from tests.support.parity import feed_in_steps, label
 
 LONG = {"max_length": 1500}
@@ -14,7 +15,7 @@ FEEDS = [(300, 20), (1, 1), (270, 290), *[(1, 1)] * 80, (0, 150), (1, 1)]
 
 
 def cache_bytes(state):
-    return {name: buffer.nbytes for name, buffer in state._rows.batch.caches[0].buffers.items()}
+    return {name: buffer.nbytes for name, buffer in cache_buffers(state).items()}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_long_rows_match_transformers(checkpoint, built, family, options):
 
 
 def test_long_rows_on_the_route_of_a_gpu(checkpoint, built, monkeypatch):
-    monkeypatch.setattr("graphbuilder.runtime.engine.gains_without_query_lengths", lambda *_: True)
+    without_query_lengths(monkeypatch)
     test_long_rows_match_transformers(checkpoint, built, "gpt_oss", {})
 
 
@@ -47,7 +48,7 @@ def test_only_the_layers_without_a_window_grow(built):
         short.feed(tiny.rows(512))
         long.feed(tiny.rows(1500))
         growth = {name: cache_bytes(long)[name] / size for name, size in cache_bytes(short).items()}
-    assert growth["present.0.key"] < 1.1 and growth["present.1.key"] > 1.9
+    assert growth["past_key_values.0.key"] < 1.1 and growth["past_key_values.1.key"] > 1.9
 
 
 @pytest.fixture
@@ -79,10 +80,10 @@ def test_a_failure_after_evicting_leaves_the_state_as_it_was(far_along, monkeypa
     state, row, expected = far_along
     run, calls = BoundStep.run, iter([True, True, True, False])
 
-    def failing(self, inputs):
+    def failing(*given):
         if not next(calls, True):
             raise KeyboardInterrupt
-        run(self, inputs)
+        run(*given)
 
     monkeypatch.setattr(BoundStep, "run", failing)
     with pytest.raises(KeyboardInterrupt):

@@ -50,7 +50,7 @@ def assert_right(runtime, builds, tolerance=1e-4):
             continue
         for scenario, logits in result.items():
             if isinstance(logits, str):
-                documented = scenario == "a batch of chunks" and not manifest.batched_chunks
+                documented = scenario == "a batch of chunks" and not manifest.graph.batched_chunks
                 faults += [(what, scenario, logits[:300])] * (not documented)
             elif not (error := error_of(logits, scenario, oracle)) < tolerance:
                 faults.append((what, scenario, error))

@@ -3,12 +3,14 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -16,10 +18,6 @@ import psutil
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.prompts import Prompt
-from graphbuilder.runtime.token_rows import TokenRows
-from graphbuilder.serving.jobs import Limits, Orders, Writing
-from graphbuilder.serving.scheduler import Scheduler
 from tests.support import tiny
 from tests.support.checkpoints import with_text_files
 from tests.support.commands import GRAPHBUILDER, refuses
@@ -199,63 +197,49 @@ def test_embeddings(checkpoint, tmp_path):
             client.completions.create(model="out", prompt="w5")
 
 
-class Driven:
-    """A scheduler without HTTP, a step at a time."""
-
-    def __init__(self, model, cache_bytes=1 << 30):
-        self.updates = []
-        self.scheduler = Scheduler(
-            model, Limits(8, 0, cache_bytes), lambda *update: self.updates.append(update)
-        )
-
-    def step(self, cancelled=(), **new):
-        """The jobs that got an update."""
-        jobs = {
-            name: Writing(Prompt(prompt, True), {"max_new_tokens": count})
-            for name, (prompt, count) in new.items()
-        }
-        self.updates.clear()
-        self.scheduler.step(Orders(jobs, set(cancelled)))
-        return {name for name, _ in self.updates}
+def peak_megabytes(client):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{client.process.pid}/status").read_text())[1]) / 1e3
 
 
-def test_a_long_prompt_stalls_nobody_and_a_prefix_is_read_once(talker, fed):
-    (prefix,) = tiny.rows(1000)
-    with gb.load(talker("llama", **LONG), threads=1) as model:
-        driven = Driven(model)
-        driven.step(running=([5], 500))
-        assert driven.step(long=([*prefix, 1], 1), twin=([*prefix, 2], 1)) == {"running"}
-        assert "short" in driven.step(short=([6], 1)) | driven.step()
-        assert all("running" in driven.step() for _ in range(30))
-        driven.step(cancelled=["running"])
-        assert driven.scheduler.is_idle and sum(count for count in fed if count > 1) < 1100
-        fed.clear()
-        assert driven.step(again=([*prefix, 3, 4], 1)) == {"again"} and fed == [2]
-        assert (
-            driven.updates[0][1].result.tokens
-            == model.generate_tokens([[*prefix, 3, 4]], max_new_tokens=1)[0]
-        )
+def test_one_long_text_is_never_tokenized_whole(checkpoint, client, tmp_path):
+    folder = gb.build(with_text_files(checkpoint("bert")[0], tmp_path / "source"), tmp_path / "out")
+    with serving(folder) as encoder:
+        expected = encoder.embeddings.create(model="out", input="w5 " * 1000).data[0].embedding
+        before = peak_megabytes(encoder)
+        assert encoder.embeddings.create(model="out", input="w5 " * 700_000).data[0].embedding == expected
+        with pytest.raises(openai.BadRequestError, match="fewer than"):
+            encoder.embeddings.create(model="out", input=" " * 2_000_000)
+        assert peak_megabytes(encoder) - before < 100
+    before = peak_megabytes(client)
+    with pytest.raises(openai.BadRequestError, match="far longer"):
+        client.completions.create(model="tiny", prompt="w8 " * 2_000_000)
+    assert peak_megabytes(client) - before < 100
 
 
-def test_requests_wait_for_cache_memory_and_one_that_fails_harms_no_other(talker, monkeypatch):
-    with gb.load(talker("llama", **LONG), threads=1) as model:
-        driven = Driven(model, cache_bytes=150 * 3 * 2 * 2 * 16 * 4)
-        assert driven.step(first=([5], 70), second=([6], 70), third=([7], 70)) | driven.step() == {
-            "first",
-            "second",
-        }
-        last_logits = TokenRows.last_logits
+def test_one_request_may_have_more_prompts_than_the_queue(client):
+    reply = client.completions.create(model="tiny", prompt=["w8", "w9 w9"] * 100, max_tokens=2)
+    texts = [choice.text for choice in reply.choices]
+    assert texts == texts[:2] * 100 and texts[0] != texts[1]
 
-        def spoiled(state, rows, **options):
-            logits = last_logits(state, rows, **options)
-            logits[0, 0] = np.nan if len(rows) == 2 else logits[0, 0]
-            return logits
 
-        monkeypatch.setattr(TokenRows, "last_logits", spoiled)
-        driven.step()
-        assert [type(update.result) for _, update in driven.updates] == [gb.NumericError, type(None)]
-        monkeypatch.undo()
-        assert driven.step() == {"second", "third"}
+def test_a_window_is_charged_for_what_it_holds(talker):
+    with serving(talker("mistral", max_length=8192), "--cache-memory", 1) as client:
+        assert client.completions.create(model="tiny", prompt=[1] * 3000, max_tokens=1).choices[0].text
+    with (
+        serving(talker("llama", **LONG), "--cache-memory", 1) as client,
+        pytest.raises(openai.BadRequestError, match="--cache-memory"),
+    ):
+        client.completions.create(model="tiny", prompt=[1] * 3000, max_tokens=1)
+
+
+@pytest.mark.slow
+def test_ranks_under_mpi_preempt_in_step(talker):
+    folder, prompts = talker("llama", tp=2, **LONG), tiny.rows(*range(200, 208))
+    with gb.load(folder, threads=1) as model:
+        expected = [words(row) for row in model.generate_tokens(prompts, max_new_tokens=300)]
+    with serving(folder, "--launcher", "mpi", "--cache-memory", 1) as client:
+        reply = client.completions.create(model="tiny", prompt=prompts, max_tokens=300)
+    assert [choice.text.strip() for choice in reply.choices] == expected
 
 
 def test_a_template_that_reads_parts_gets_the_words(talker, tmp_path):

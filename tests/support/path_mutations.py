@@ -15,7 +15,7 @@ import onnx
 import onnxruntime as ort
 
 import graphbuilder as gb
-from graphbuilder.runtime.execution.protos import bodies, dtype_of
+from graphbuilder.folder.protos import bodies, dtype_of
 from tests.support import tiny
 from tests.support.checkpoints import edit as edit_json
 from tests.support.checkpoints import with_text_files

@@ -44,6 +44,6 @@ def required_checks(path):
         (signature["context_size"], {"decode"}),
         (manifest["options"]["quantize"], {"quantization"}),
         (ranks > 1, {"collectives", "ranks"}),
-        (ranks == 1 and takes_ids and "attention_mask" in manifest["inputs"], {"padding"}),
+        (ranks == 1 and takes_ids and "attention_mask" in manifest["graphs"]["main"]["inputs"], {"padding"}),
     ]
     return common.union(*(names for applies, names in further if applies))

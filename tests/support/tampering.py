@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 
-from graphbuilder.runtime.execution.protos import all_nodes
+from graphbuilder.folder.protos import all_nodes
 
 
 def refresh_checksums(folder):

@@ -101,6 +101,7 @@ def test_inspect(built):
     assert "past_key_values.[0-1].key" in text and "not folded: groups of fewer than 6" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["decoder", "opensora"])
 def test_bench(built, tmp_path, source):
     folder = built("llama") if source == "decoder" else gb.build(source, tmp_path)
@@ -127,6 +128,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_names_stay_text(checkpoint, tmp_path):
     name = "<script>alert(1)<x onload=y>"
     folder = gb.build(checkpoint("llama")[0], tmp_path / name, tp=2, ring=2)

@@ -13,6 +13,7 @@ from graphbuilder.tools.inspection import inspect
 from tests.support import tiny
 from tests.support.checkpoints import edit
 from tests.support.commands import in_process, refuses, succeeds
+from tests.support.internals import cache_buffers
 from tests.support.parity import matrix
 
 BUILDS = [
@@ -88,7 +89,7 @@ def test_a_windows_cache_is_counted_as_the_runtime_allocates_it(checkpoint, buil
         state = model.start()
         for _ in range(4):
             state.feed([[1] * 512])
-            buffers = state._rows.batch.caches[0].buffers
+            buffers = cache_buffers(state)
             most = max(
                 most, sum(buffer.nbytes for name, buffer in buffers.items() if name.startswith("past"))
             )
@@ -130,6 +131,7 @@ def test_it_refuses_what_build_refuses(checkpoint, tmp_path, family, flags, conf
         )
 
 
+@pytest.mark.slow
 def test_the_meshes_that_fit(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     work = {"target": "cuda", "batch": 16}

@@ -69,7 +69,7 @@ def test_other_stop_tokens_and_another_tokenizer(source, tmp_path):
 
 def test_a_sabotaged_quantizer_cannot_vouch_for_itself(source, tmp_path, monkeypatch):
     honest = parameters.quantize
-    for module in ("graphbuilder.ops.parameters", "graphbuilder.core.quantization"):
+    for module in ("graphbuilder.ops.parameters", "graphbuilder.quantization.rounding"):
         monkeypatch.setattr(f"{module}.quantize", lambda rows, *rest: honest(np.roll(rows, 1, axis=1), *rest))
     report = gb.verify(gb.build(source, tmp_path / "out", quantize="int4"))
     assert report["weights"].status == "failed" and report.divergence.weight == "model.embed_tokens.weight"

@@ -10,7 +10,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder import layers
-from graphbuilder.runtime import retrieval
+from graphbuilder.runtime.tasks import embed
 from tests.support import path_mutations, tiny
 from tests.support.checkpoints import edit, with_text_files
 from tests.support.mods import score_mod
@@ -54,7 +54,7 @@ def test_a_build_that_embeds_unlike_its_source(checkpoint, tmp_path, change):
 
 
 def test_a_fault_in_the_pooling_itself(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setitem(retrieval._POOLINGS, "mean", lambda states: states[1:].mean(axis=0))
+    monkeypatch.setitem(embed._POOLINGS, "mean", lambda states: states[1:].mean(axis=0))
     folder = gb.build(with_text_files(checkpoint("bert")[0], tmp_path / "source"), tmp_path / "out")
     assert failed(folder) == {"embed"}
 
@@ -137,6 +137,7 @@ def test_an_encoders_quantization_is_measured_from_the_source(built):
     assert four.status == "passed" and four.error > 3 * eight.error > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"cache_dtype": "int8"}, {"dtype": "fp16"}], ids=label)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_router_that_flips_is_no_false_alarm(tmp_path, seed, options):
@@ -177,6 +178,7 @@ def test_text_and_against_for_a_layer(built, tmp_path):
         gb.verify(ours, against=built("llama"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", path_mutations.KINDS)
 def test_each_kind_of_fault_on_one_path_is_caught(tmp_path, name):
     build = path_mutations.Build.measure(path_mutations.KINDS[name][1], tmp_path)

@@ -53,6 +53,7 @@ def test_no_false_alarm_at_any_precision_or_on_any_mesh(built, family, options):
     assert_all_passed(gb.verify(built(family, **options), threads=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "options"),
     [

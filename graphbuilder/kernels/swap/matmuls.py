@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from graphbuilder.core.quantization import GRID, hadamard
 from graphbuilder.kernels.packing import (
     INT4_BLOCK,
     MAX_INT8_BLOCK,
@@ -28,6 +27,7 @@ from graphbuilder.kernels.swap.editing import (
     only_user,
     shape_of_constant,
 )
+from graphbuilder.quantization.rounding import GRID, hadamard
 
 _UINT8 = ir.DataType.UINT8
 # At this accuracy_level a node allows its activations to be rounded to 8 bits, as our kernel does.

@@ -7,6 +7,7 @@ longer steps to GroupQueryAttention, so both share one graph and one copy of the
 from dataclasses import replace
 
 from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import matmul, softmax, where
 from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings import group_query
@@ -29,7 +30,7 @@ def declines(problem: Problem) -> str | None:
     if reason := group_query.declines(problem):
         return reason
     assert problem.cache is not None
-    if problem.graph.target.gpu:
+    if problem.graph.target.has(Capability.SHARED_KV_READS):
         return "GPU kernels already share a KV head within a group"
     if {problem.q.dtype, problem.cache.dtype} != {FLOAT32}:
         return "the CPU's matmul is fast only in float32"

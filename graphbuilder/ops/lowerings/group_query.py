@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphbuilder.core.dims import replaced
-from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
-from graphbuilder.core.target import MICROSOFT, Feature
+from graphbuilder.core.dtypes import INT32
+from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings.problem import Problem
@@ -24,7 +24,7 @@ _INT8_CACHE: dict[str, Any] = {
 
 def declines(problem: Problem) -> str | None:
     target, mask, cache = problem.graph.target, problem.mask, problem.cache
-    if not target.fused:
+    if not target.has(Capability.CONTRIB_OPS):
         return "the target allows only standard ops"
     if cache is None or not mask.causal:
         return "it is for causal attention with a cache"
@@ -38,7 +38,7 @@ def declines(problem: Problem) -> str | None:
         return "it needs keys and values of their own, and of one size"
     if not problem.whole_step:
         return "the queries are a slice of the step"
-    if cache.dtype not in ((FLOAT16, BFLOAT16) if target.gpu else (FLOAT32, FLOAT16)):
+    if cache.dtype not in target.cache_dtypes:
         return f"it has no {cache.dtype} kernel on this target"
     if problem.head_dim % 8:
         return f"the head size {problem.head_dim} does not divide by 8"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.arithmetic import reduce_max
 from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings import primitive, standard
@@ -18,9 +18,11 @@ WHY = "MultiHeadAttention never holds the whole score matrix; steps with padding
 
 def declines(problem: Problem) -> str | None:
     target, mask = problem.graph.target, problem.mask
-    if not target.fused:
+    if not target.has(Capability.CONTRIB_OPS):
         return "the target allows only standard ops"
-    if target.gpu or {problem.q.dtype, problem.k.dtype, problem.v.dtype} != {FLOAT32}:
+    if not target.has(Capability.TILED_MULTI_HEAD) or {problem.q.dtype, problem.k.dtype, problem.v.dtype} != {
+        FLOAT32
+    }:
         return "its tiled kernel is for float32 on the CPU"
     if problem.cache or mask.reach != (None, None) or mask.dense is not None or problem.softcap:
         return "its tiled kernel takes no cache, mask or softcap"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from graphbuilder.core.dtypes import FLOAT16, FLOAT32
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.caches import KVCache
 from graphbuilder.ops.checks import fixed, graph_of, require, require_type
@@ -97,7 +98,7 @@ class Problem:
             )
         # A CPU has no bfloat16 kernel, and its float16 one rounds on the way. But a float16 cache stays as it
         # is, since widening would copy all of it on every step.
-        keeps = self.graph.target.gpu or (self.cache and problem.k.dtype == FLOAT16)
+        keeps = self.graph.target.has(Capability.HALF_KERNELS) or (self.cache and problem.k.dtype == FLOAT16)
         dtype = problem.k.dtype if keeps else FLOAT32
         return replace(problem, q=cast(problem.q, dtype), k=cast(problem.k, dtype), v=cast(problem.v, dtype))
 

@@ -2,7 +2,7 @@
 
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.target import Feature
+from graphbuilder.core.target import Capability, Feature
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.lowerings.primitive import sees_a_key
 from graphbuilder.ops.lowerings.problem import Problem
@@ -19,7 +19,7 @@ def declines(problem: Problem) -> str | None:
         return "the runtime has no reliable Attention op"
     if problem.changes_scores:
         return "it has no way to change the scores"
-    if problem.softcap and problem.graph.target.gpu:
+    if problem.softcap and not problem.graph.target.has(Capability.SOFTCAP_BESIDE_MASK):
         return "softcap beside a mask is not known to be applied in the right order on a GPU"
     return None
 

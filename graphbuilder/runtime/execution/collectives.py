@@ -10,9 +10,9 @@ import onnx
 
 from graphbuilder.core.dtypes import INT64, DType
 from graphbuilder.core.errors import DamageError
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.devices import HOST
-from graphbuilder.runtime.execution.protos import attributes, dtype_of, shape_of
+from graphbuilder.folder.protos import attributes, dtype_of, shape_of
+from graphbuilder.runtime.backends.base import Buffer
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.ranks.communicator import Communicator, Transfer
 
 Call = Callable[[], object]
@@ -91,9 +91,9 @@ def prepare(node: Collective, values: dict[str, Any], communicator: Communicator
         values[output], wait = started
         return wait
     x: Buffer = values[node.inputs[0]]
-    y = Buffer.zeros(x.device, node.dtype, _result_shape(node, x.shape))
-    staged = x.device != HOST and not communicator.takes_device_buffers
-    source, target = (Buffer.zeros(HOST, b.dtype, b.shape) for b in (x, y)) if staged else (x, y)
+    y = x.device.zeros(node.dtype, _result_shape(node, x.shape))
+    staged = not (x.device.is_host or communicator.takes_device_buffers)
+    source, target = (HOST.zeros(b.dtype, b.shape) for b in (x, y)) if staged else (x, y)
     element = np.float32 if node.op == "AllReduce" else np.uint8
     send, receive, label, group = source.flat(element), target.flat(element), node.label, node.group
     if node.op == "AllReduce" and not staged:
@@ -143,8 +143,8 @@ def prepare_ring(
     `body` reads the outputs of `start` from `values`, and fills the input of `end`.
     """
     own, initial = (values[name] for name in start.inputs)
-    held, so_far = (Buffer.zeros(x.device, x.dtype, x.shape) for x in (own, initial))
-    member = Buffer.zeros(own.device, INT64, (1,))
+    held, so_far = (x.device.zeros(x.dtype, x.shape) for x in (own, initial))
+    member = own.device.zeros(INT64, (1,))
     values.update(zip((*start.outputs, *end.outputs), (held, member, so_far, so_far), strict=True))
     shifting: dict[str, Any] = {"held": held}
     shift = replace(start, op="ShiftStart", inputs=("held",), outputs=("arriving",))

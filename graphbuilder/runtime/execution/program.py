@@ -12,13 +12,11 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.dtypes import UINT8
 from graphbuilder.core.errors import DamageError, summary
+from graphbuilder.folder.protos import all_nodes, dtype_of, value_types
+from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
-from graphbuilder.runtime.execution.buffers import Buffer, RecycledMemory
 from graphbuilder.runtime.execution.collectives import Call, Collective, prepare, prepare_ring
-from graphbuilder.runtime.execution.devices import HOST
-from graphbuilder.runtime.execution.protos import all_nodes, dtype_of, value_types
 from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.execution.sharing import Sessions, SharedSession
@@ -53,7 +51,7 @@ class _Ring:
 
 
 class Program:
-    """`path` is the file that `model` came from, beside which its weights lie.
+    """One rank's graph, cut into sessions and collectives. Its weights lie beside `path`.
 
     With `sessions`, it is ready once the caller has opened those.
     """
@@ -76,15 +74,15 @@ class Program:
         def stays(node: onnx.NodeProto) -> bool:
             return bool(all_reduce and all_reduce.adopts(Collective.parse(node, self.rank, types)))
 
-        pieces = cut(model, outputs, indices_first=settings.has_twins, stays=stays)
+        pieces = cut(model, outputs, indices_first=settings.shares_weights, stays=stays)
         has_control_flow = any(node.op_type in ("If", "Scan", "Loop") for node in all_nodes(model.graph.node))
         self.captures = settings.capture and len(pieces) == 1 and not has_control_flow
         self.uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
-        self._recycled = RecycledMemory(self.device)
-        settings = replace(settings, capture=self.captures, one_of_many=len(pieces) > 1)
+        self.allocate_cache = self.device.cache_allocator(captured=self.captures)
+        settings = replace(settings, capture=self.captures, is_segment=len(pieces) > 1)
         opener = sessions or Sessions()
-        movable = movable_weights(model.graph) if settings.one_of_many and self.device != HOST else []
-        # Those that its segments take as inputs.
+        movable = movable_weights(model.graph) if settings.is_segment and not self.device.is_host else []
+        # The weights that its segments take as inputs.
         self.weights: dict[str, Buffer] = {
             tensor.name: opener.upload(tensor, path, self.device) for tensor in movable
         }
@@ -110,14 +108,6 @@ class Program:
     @property
     def sessions(self) -> list[Any]:
         return [segment.shared.session for segment in self._segments]
-
-    def cache_memory(self, nbytes: int) -> Buffer:
-        """It holds zeros."""
-        return (
-            self._recycled.zeros(nbytes)
-            if self.captures
-            else Buffer.lasting_zeros(self.device, UINT8, (nbytes,))
-        )
 
 
 class Binding:
@@ -147,7 +137,7 @@ class Binding:
         program.bytes_sent_between_segments += self._bytes_sent
 
     def _bind_while_running(self) -> list[Call]:
-        """The shapes of a part's results are known only once it has run."""
+        """Runs and binds each part in turn, since the shapes of its results are known only then."""
         program, values, calls = self._program, self.values, []
         for part in program.parts:
             if missing := [name for name in part.inputs if name not in values]:
@@ -191,16 +181,16 @@ def _run_and_bind(program: Program, segment: _Segment, values: dict[str, Any]) -
         if name in values:
             values[name].bind(binding.bind_output, own_name)
         else:
-            binding.bind_output(own_name, program.device.kind, program.device.index)
+            binding.bind_output(own_name, program.device.name, program.device.index)
     shared.session.run_with_iobinding(binding, program.uncaptured)
     for name, value in zip(segment.outputs, binding.get_outputs(), strict=True):
         if name not in values:
-            values[name] = Buffer.adopt(program.device, value)
+            values[name] = program.device.adopt(value)
     return binding
 
 
 def _repeatable(program: Program, segment: _Segment, values: dict[str, Any]) -> Call:
-    """It binds the segment on its first call."""
+    """A function that runs the segment, and binds it on its first call."""
     binding = None
 
     def run() -> None:

@@ -7,7 +7,7 @@ import onnx
 
 from graphbuilder.core.errors import DamageError
 from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.runtime.execution.protos import all_nodes, value_types
+from graphbuilder.folder.protos import all_nodes, value_types
 
 _INDEX_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
 # Their CUDA kernels may repack constant weights for speed.

@@ -1,6 +1,7 @@
 """Opens the sessions of a process's ranks together, so that none holds what another has already."""
 
 import hashlib
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -12,17 +13,16 @@ import onnx
 import onnxruntime as ort
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from graphbuilder.core.dtypes import UINT8
 from graphbuilder.core.errors import DamageError
-from graphbuilder.runtime.execution import cudart
-from graphbuilder.runtime.execution.buffers import Buffer
-from graphbuilder.runtime.execution.devices import HOST, Device
-from graphbuilder.runtime.execution.protos import all_graphs, dtype_of, external_place, shape_of
+from graphbuilder.folder.protos import all_graphs, dtype_of, external_place, shape_of
+from graphbuilder.runtime.backends.base import Backend, Buffer
 from graphbuilder.runtime.execution.sessions import Settings, open_session
 
 
 @dataclass
 class SharedSession:
-    """`inputs` and `outputs` are the session's own names, which stand for each user's by their order."""
+    """A session of several segments. Its `inputs` and `outputs` stand for each one's by their order."""
 
     inputs: list[str]
     outputs: list[str]
@@ -33,7 +33,7 @@ class SharedSession:
 
 
 class Sessions:
-    """Ask for all of them, and then `open` them.
+    """A process's sessions. Ask for all of them, and then `open` them.
 
     Each session keeps its own repacked weights on the CPU, and its own cuBLAS handles on a GPU, so equal
     segments get one session. Each would upload its own tensors too, so any that several use is uploaded here.
@@ -43,21 +43,20 @@ class Sessions:
         self._wanted: dict[object, tuple[SharedSession, onnx.ModelProto, Path, Settings]] = {}
         self._uploaded: dict[object, Buffer] = {}
 
-    def upload(self, tensor: onnx.TensorProto, path: Path, device: Device) -> Buffer:
-        """Once, however many ranks on that GPU ask for it."""
+    def upload(self, tensor: onnx.TensorProto, path: Path, device: Backend) -> Buffer:
+        """A tensor on a device, uploaded once however many of its ranks ask for it."""
         if (key := (device, external_place(tensor))) not in self._uploaded:
-            buffer = Buffer.lasting_zeros(
-                device, tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-            )
-            _fill(device, buffer.pointer, buffer.nbytes, tensor, path)
+            dtype, shape = tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
+            buffer = device.lasting_zeros(math.prod(shape) * dtype.itemsize).part(0, dtype, shape)
+            _fill(buffer, tensor, path)
             self._uploaded[key] = buffer
         return self._uploaded[key]
 
     def ask_for(self, model: onnx.ModelProto, path: Path, settings: Settings, rank: int) -> SharedSession:
         key: object = object()
-        if settings.one_of_many and not settings.profile:
+        if settings.is_segment and not settings.profile:
             # A GPU's session has one stream, so it serves one rank.
-            key = (settings, None if settings.device == HOST else rank, _structure(model))
+            key = (settings, None if settings.device.is_host else rank, _structure(model))
         if key not in self._wanted:
             given, made = (
                 [value.name for value in values] for values in (model.graph.input, model.graph.output)
@@ -80,7 +79,7 @@ class Sessions:
             (shared, tensor, path, (settings.device, place))
             for shared, model, path, settings in self._wanted.values()
             for tensor in model.graph.initializer
-            if settings.device != HOST and (place := external_place(tensor))
+            if not settings.device.is_host and (place := external_place(tensor))
         ]
         counts, views = Counter(key for *_, key in uses), {}
         for shared, tensor, path, key in uses:
@@ -90,22 +89,25 @@ class Sessions:
                 shared.given[tensor.name] = views[key]
 
 
-def _view_on(device: Device, tensor: onnx.TensorProto, path: Path) -> Any:
-    """In place of an initializer, a session takes only an OrtValue that does not own its memory."""
+def _view_on(device: Backend, tensor: onnx.TensorProto, path: Path) -> Any:
+    """A tensor on a device, as an OrtValue that does not own its memory, which is all a session takes."""
     value = ort.OrtValue.ortvalue_from_shape_and_type(
-        list(tensor.dims), tensor.data_type, device.kind, device.index
+        list(tensor.dims), tensor.data_type, device.name, device.index
     )
-    _fill(device, value.data_ptr(), value.tensor_size_in_bytes(), tensor, path)
+    _fill(
+        device.buffer_type(device, UINT8, (value.tensor_size_in_bytes(),), value.data_ptr(), value),
+        tensor,
+        path,
+    )
     return ort.OrtValue.from_dlpack(value)
 
 
-def _fill(device: Device, pointer: int, room: int, tensor: onnx.TensorProto, path: Path) -> None:
-    """From the tensor's file, which lies beside `path`."""
+def _fill(buffer: Buffer, tensor: onnx.TensorProto, path: Path) -> None:
+    """Fills a buffer from the tensor's file, which lies beside `path`."""
     name, offset, size = external_place(tensor) or ("", 0, 0)
-    if not 0 < size <= room:
+    if not 0 < size <= buffer.nbytes:
         raise DamageError(f"in {path}, '{tensor.name}' has {size} bytes, which do not fit its shape")
-    content = np.memmap(path.parent / name, mode="r", offset=offset, shape=size)
-    cudart.copy(device.index, pointer, content.ctypes.data, size)
+    buffer.part(0, UINT8, (size,)).write(np.memmap(path.parent / name, mode="r", offset=offset, shape=size))
 
 
 def _structure(model: onnx.ModelProto) -> bytes:

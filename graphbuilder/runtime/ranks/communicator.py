@@ -79,6 +79,10 @@ class World(Protocol):
     def timeout(self) -> float:
         """The seconds that a rank may wait for another."""
 
+    @property
+    def outlives_failure(self) -> bool:
+        """True if the world can run again after the RankError that it has just raised."""
+
     def shared_memory(self, nbytes: int) -> NDArray[np.uint8] | None:
         """Zeroed memory that all ranks see, or None if they are on several hosts. A world has only one.
 

@@ -72,6 +72,10 @@ class MPIWorld:
     def exchange(self, label: str, value: T) -> list[T]:
         return list(self._call(label, self._everyone, self._comm.allgather, value))
 
+    @property
+    def outlives_failure(self) -> bool:
+        return False
+
     def shared_memory(self, nbytes: int) -> NDArray[np.uint8] | None:
         if not self._is_one_host:
             return None

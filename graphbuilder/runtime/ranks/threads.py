@@ -77,6 +77,10 @@ class ThreadWorld:
     def exchange(self, label: str, value: T) -> list[T]:
         return [value]
 
+    @property
+    def outlives_failure(self) -> bool:
+        return not (self._closed or self._round.stalled)
+
     def shared_memory(self, nbytes: int) -> NDArray[np.uint8]:
         if not self._shared.size:
             self._shared = aligned(np.zeros(nbytes + CACHE_LINE, np.uint8))

@@ -2,18 +2,11 @@
 
 from collections.abc import Sequence
 
-from graphbuilder.core.errors import OptionError
-
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-
 
 class StopStrings:
     def __init__(self, stops: str | Sequence[str] | None) -> None:
-        listed = [stops] if isinstance(stops, str) else () if stops is None else stops
-        fits = isinstance(listed, list | tuple) and len(listed) <= MAX_STOPS
-        if not (fits and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in listed)):
-            raise OptionError(f"stop must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
-        self.stops, self.found, self._held = tuple(listed), False, ""
+        self.stops = (stops,) if isinstance(stops, str) else tuple(stops or ())
+        self.found, self._held = False, ""
 
     def push(self, text: str) -> str:
         """The text that can no longer be part of a stop string."""

@@ -20,6 +20,8 @@ from graphbuilder.runtime.text.tokenizer_files import (
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _PART_CHARACTERS = 1 << 16
+# An encoder's text is first cut to the fewer characters a token, and never read past the more.
+_CHARACTERS_A_TOKEN, MOST_CHARACTERS_A_TOKEN = 8, 64
 # ChatGLM2, and the first release of ChatGLM3, have their formats only in their code.
 _CHATGLM3_TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>\n {{ message.content }}{% endfor %}<|assistant|>"
@@ -54,7 +56,7 @@ class Tokenizer:
             self.template = _CHATGLM3_TEMPLATE if is_third else _CHATGLM2_TEMPLATE
 
     def encode(self, text: str) -> list[int]:
-        """With the tokens that the model puts before every text, if it has any."""
+        """The text's tokens, after any that the model puts before every text."""
         if not isinstance(text, str):
             raise InputError(f"a tokenizer encodes text, not {type(text).__name__}")
         _check_unicode(text)
@@ -65,7 +67,7 @@ class Tokenizer:
         return self._vocabulary.decode([token for token in map(int, ids) if self._vocabulary.piece(token)])
 
     def encode_prompt(self, text: str, *, chat: bool) -> list[int]:
-        """With `chat`, the text is one user turn of the chat template, if the model has one."""
+        """A prompt's tokens. With `chat`, it is one user turn of the chat template, if there is one."""
         text = checked_prompt(text)
         if chat and self.template:
             return self.encode_chat([{"role": "user", "content": text}])
@@ -74,7 +76,7 @@ class Tokenizer:
         return ids
 
     def encode_chat(self, messages: Messages, options: Mapping[str, Any] | None = None) -> list[int]:
-        """`options` are further variables of the template."""
+        """A conversation's tokens. `options` are further variables of the template."""
         options = options or {}
         if not (template := (options.get("tools") and self._settings.tool_template) or self.template):
             raise InputError("this model has no chat template, so it takes only a plain prompt")
@@ -89,11 +91,11 @@ class Tokenizer:
         for part in re.finditer(rf"(?s).{{1,{_PART_CHARACTERS}}}\S{{0,100}}", text):
             yield self.encode(part[0])
 
-    def decoder(self, after: Sequence[int] = ()) -> "Decoder":
-        return Decoder(self._vocabulary, after)
+    def detokenizer(self, after: Sequence[int] = ()) -> "IncrementalDetokenizer":
+        return IncrementalDetokenizer(self._vocabulary, after)
 
 
-class Decoder:
+class IncrementalDetokenizer:
     """Decodes token by token. Its pieces join to what `Tokenizer.decode` gives, and split no character.
 
     If the text continues the tokens `after`, it keeps the space that it starts with.
@@ -145,11 +147,14 @@ class PairTokenizer:
         settings, self._encoding = TokenizerSettings(files), encoding
         if (document := tokenizer_document(files, settings)) is None:
             raise unusable("its checkpoint had no tokenizer.json or vocab.txt")
+        self._length = min(encoding.text_length or max_length, max_length)
+        self._keeps_end = settings.config.get("truncation_side") == "left"
+        direction = "Left" if self._keeps_end else "Right"
         truncation = {
-            "max_length": min(encoding.text_length or max_length, max_length),
+            "max_length": self._length,
             "strategy": "LongestFirst",
             "stride": 0,
-            "direction": "Left" if settings.config.get("truncation_side") == "left" else "Right",
+            "direction": direction,
         }
         with reading("tokenizer.json"):
             self._pipeline = vocabularies.compiled(document | {"truncation": truncation})
@@ -158,11 +163,26 @@ class PairTokenizer:
         texts = (self._encoding.prompt + first, *second)
         for text in texts:
             _check_unicode(text)
-        texts = tuple(map(str.lower, texts)) if self._encoding.lower_case else texts
-        # This is the one call that takes a pair both before and after tokenizers 1.0.
-        (encoded,) = self._pipeline.encode_batch([texts if second else texts[0]])
+        encoded = self._encode(*map(self._enough_of, texts))
         ids = list(encoded.ids)
         return ids, list(encoded.type_ids) if self._encoding.token_types > 1 else [0] * len(ids)
+
+    def _encode(self, *texts: str) -> Any:
+        texts = tuple(map(str.lower, texts)) if self._encoding.lower_case else texts
+        # This is the one call that takes a pair both before and after tokenizers 1.0.
+        return self._pipeline.encode_batch([texts if len(texts) > 1 else texts[0]])[0]
+
+    def _enough_of(self, text: str) -> str:
+        """A part of a long text that gives the same tokens: a tokenizer takes 160 bytes a character."""
+        size, earlier = max(_CHARACTERS_A_TOKEN * self._length, _PART_CHARACTERS // 4), None
+        while size < len(text):
+            if size > (most := max(MOST_CHARACTERS_A_TOKEN * self._length, 4 * _PART_CHARACTERS)):
+                raise InputError(f"a text has fewer than {self._length} tokens in {most:,} characters")
+            ids = list(self._encode(part := text[-size:] if self._keeps_end else text[:size]).ids)
+            if len(ids) == self._length and ids == earlier:
+                return part
+            size, earlier = 2 * size, ids
+        return text
 
 
 def _check_unicode(text: str) -> None:

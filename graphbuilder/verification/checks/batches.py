@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphbuilder.core.signature import Role
+from graphbuilder.core.signature import Role, Task
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
@@ -79,11 +79,14 @@ def batch_against_rows(context: VerifyContext, mode: Mode) -> Finding:
 
 
 def _takes_a_mask(context: VerifyContext) -> bool:
-    return isinstance(context.model, BuildUnderTest) and Role.ATTENTION_MASK in context.model.manifest.inputs
+    return (
+        isinstance(context.model, BuildUnderTest)
+        and Role.ATTENTION_MASK in context.model.manifest.graph.inputs
+    )
 
 
 def _runs_in_a_plain_session(context: VerifyContext) -> bool:
-    return _takes_a_mask(context) and context.world.size == 1 and bool(context.signature.input_vocabulary)
+    return _takes_a_mask(context) and context.world.size == 1 and context.signature.takes_tokens
 
 
 def unreached_padding(context: VerifyContext) -> list[str]:
@@ -101,7 +104,7 @@ def padding(context: VerifyContext) -> Finding:
         batch.error(graph.start(Mode.EXACT, BATCH_ROWS)),
         graph.start(Mode.EXACT, BATCH_ROWS, pad_left=True),
     )
-    left = _encoders_error(context, batch, run) if context.signature.encoding else batch.error(run)
+    left = _encoders_error(context, batch, run) if context.signature.task == Task.EMBED else batch.error(run)
     return Finding(max(left, right), tolerance, "a batch padded on each side, in a plain session")
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphbuilder.core.sharding import SEQUENCE_AXES
+from graphbuilder.folder.protos import read_model
 from graphbuilder.reference.interface import Array
-from graphbuilder.runtime.execution.protos import read_model
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.batches import batch_against_rows
 from graphbuilder.verification.checks.definition import Finding, check
@@ -75,10 +75,7 @@ def _ever_harder_inputs(context: VerifyContext) -> Iterator[Finding]:
     length = min(2 * step, signature.max_length) if traits.has_cache else step
     row = context.sample.long[np.arange(length) % len(context.sample.long)]
     yield _compared(context, row, step, f"{length} tokens in steps of {step}")
-    if (
-        not (signature.causal or signature.input_vocabulary or source.is_opaque)
-        and traits.precision == "fp32"
-    ):
+    if not (signature.causal or signature.takes_tokens or source.is_opaque) and traits.precision == "fp32":
         yield _compared(context, row * _LOUDNESS, length, "vectors that make huge scores")
 
 

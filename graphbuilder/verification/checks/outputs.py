@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from graphbuilder.core.errors import summary
+from graphbuilder.core.signature import Task
 from graphbuilder.reference.interface import Array
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
@@ -21,7 +22,7 @@ def prefill(context: VerifyContext) -> Finding:
     expectation, trace = context.expectation, context.whole
     error = expectation.error_of(trace)
     # If no step inside is wrong, what follows the last layer is.
-    last_step = StepError(None, None, "head" if context.signature.vocab_size else "output", error)
+    last_step = StepError(None, None, "head" if context.signature.task == Task.GENERATE else "output", error)
     sees_inside = expectation.step_tolerances and not context.traits.is_foreign
     detail = f"{len(context.sample.short)} tokens at once, against the reference"
     return Finding(error, expectation.tolerance, detail, last_step if sees_inside else None)
@@ -80,7 +81,7 @@ def _is_layout(steps: list[StepError]) -> bool:
 def transformers(context: VerifyContext) -> Finding:
     folder, row = context.options.transformers, context.sample.short
     assert folder is not None
-    if context.traits.mods or context.signature.encoding:
+    if context.traits.mods or context.signature.task == Task.EMBED:
         raise CannotRunError("it compares only decoders, without a score_mod or mask_mod")
     theirs = context.on_first_process(lambda: _transformers_logits(folder, row))
     if not context.traits.bits:

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from graphbuilder.core.specs import ROTARY_STRIDE, AttentionSpec, RotarySpec
+from graphbuilder.folder.protos import all_nodes, attributes, read_model
 from graphbuilder.reference.interface import Array
 from graphbuilder.reference.rotary import turns
-from graphbuilder.runtime.execution.protos import all_nodes, attributes, read_model
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.expectation import excess, first_fault

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.signature import Task
 from graphbuilder.core.source import Penalties
 from graphbuilder.reference.interface import Array, ReferenceInput
 from graphbuilder.reference.pooling import embedding
@@ -23,11 +24,15 @@ _NEW_TOKENS = 3
 
 
 def _is_our_decoder(context: VerifyContext) -> bool:
-    return not context.traits.is_foreign and context.signature.vocab_size is not None
+    return not context.traits.is_foreign and context.signature.task == Task.GENERATE
 
 
 def _is_our_encoder(context: VerifyContext) -> bool:
-    return not context.traits.is_foreign and bool(context.signature.encoding and context.source_info.encoding)
+    return (
+        not context.traits.is_foreign
+        and context.signature.task == Task.EMBED
+        and bool(context.source_info.encoding)
+    )
 
 
 def _embeds(context: VerifyContext) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.progress import progress
+from graphbuilder.core.signature import Task
 from graphbuilder.reference.interface import Array
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
 from graphbuilder.verification.checks.definition import Finding, check
@@ -31,7 +32,9 @@ WINDOW = 1024
 
 
 def _rounds_vectors(context: VerifyContext) -> bool:
-    return bool(context.traits.bits) and not (context.signature.vocab_size or context.source_info.is_opaque)
+    return bool(context.traits.bits) and not (
+        context.signature.task == Task.GENERATE or context.source_info.is_opaque
+    )
 
 
 @check("activations", applies=_rounds_vectors, compares=True)
@@ -43,7 +46,7 @@ def activations(context: VerifyContext) -> Finding:
 
 @check("quantization", applies=lambda context: context.traits.bits, compares=True)
 def quantization(context: VerifyContext) -> Finding:
-    if context.signature.vocab_size is None:
+    if context.signature.task != Task.GENERATE:
         row = context.sample.short
         expected, actual = context.source_output(row), context.feed(row, [len(row)], Mode.AS_SHIPPED).outputs
         limit = _DISTANCE_LIMITS[context.traits.bits or 8]
@@ -71,7 +74,7 @@ def _wants_text(context: VerifyContext) -> bool:
 
 @check("text", applies=_wants_text, compares=True)
 def on_text(context: VerifyContext) -> Finding:
-    if context.signature.vocab_size is None:
+    if context.signature.task != Task.GENERATE:
         return _on_vectors(context, "source", context.source_outputs, [context.traits])
     figures = context.quality["source"] = _compare(context, _ids(context), context.source_output)
     return Finding(
@@ -84,7 +87,7 @@ def against(context: VerifyContext) -> Finding:
     other = context.options.against
     assert other is not None
     length = other.signature.max_length
-    if context.signature.vocab_size is None:
+    if context.signature.task != Task.GENERATE:
         return _on_vectors(
             context, "against", partial(outputs_of, other), [context.traits, other.traits], length
         )
@@ -134,7 +137,7 @@ def _ids(context: VerifyContext) -> Array:
         return context.sample.long
     parts = tokenizer_from(context.text_files).encode_long(context.options.text)
     ids = np.fromiter(chain.from_iterable(parts), np.int64)
-    if len(ids) < 2 or ids.max() >= (context.signature.vocab_size or 0):
+    if len(ids) < 2 or ids.max() >= context.signature.input_vocabulary:
         raise InputError("the text must have at least two tokens, all inside the model's vocabulary")
     return ids
 

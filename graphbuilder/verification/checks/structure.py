@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx
 
 from graphbuilder.core.errors import DamageError, summary
-from graphbuilder.core.target import COLLECTIVES, MICROSOFT, TARGETS
+from graphbuilder.core.target import COLLECTIVES, MICROSOFT, TARGETS, Capability
 from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.protos import all_nodes, data_files, read_model, value_types
 from graphbuilder.folder.reading import check_size
 from graphbuilder.runtime.execution.collectives import Collective
-from graphbuilder.runtime.execution.protos import all_nodes, data_files, read_model, value_types
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.verification.report import Check
 
@@ -37,7 +37,8 @@ def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Chec
     passed = {
         "files": f"{len(manifest.files)} files match their checksums",
         "onnx": "the ONNX checker accepts every graph",
-        "target": "only standard ONNX ops" + (" and onnxruntime's own" if target.fused else ""),
+        "target": "only standard ONNX ops"
+        + (" and onnxruntime's own" if target.has(Capability.CONTRIB_OPS) else ""),
     }
     unread = any(findings.collectives is None for findings in ranks)
     checks = []
@@ -80,7 +81,7 @@ def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -
     except DamageError as error:
         return _Findings({**problems, "onnx": str(error)}, None)
 
-    allowed = {""} | ({MICROSOFT} if TARGETS[manifest.options.target].fused else set())
+    allowed = {""} | ({MICROSOFT} if TARGETS[manifest.options.target].has(Capability.CONTRIB_OPS) else set())
     allowed |= {COLLECTIVES} if len(manifest.ranks) > 1 else set()
     for node in all_nodes(model.graph.node):
         if node.domain not in allowed or (not node.domain and not onnx.defs.has(node.op_type)):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.sample import sample_text
+from graphbuilder.core.signature import Task
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
@@ -39,7 +40,7 @@ def _compare_tokenizers(context: VerifyContext) -> Finding:
         ours = tokenizer_from(context.model.text_files())
     except InputError as error:
         return Finding(1, 0, str(error))
-    ids = range(context.signature.input_vocabulary or 0)
+    ids = range(context.signature.input_vocabulary)
     # All the vocabulary's words as one text take in every merge.
     words = " ".join(word for token in ids if (word := theirs.decode([token]).strip()).isalpha())
     # Other tools save the tokenizer through transformers, which has its own rules for spaces and digits.
@@ -69,7 +70,9 @@ def _attempt(tokenizer: Tokenizer, conversation: list[dict[str, str]]) -> list[i
 @check(
     "stop tokens",
     applies=lambda context: (
-        context.source_info.has_weights and context.signature.vocab_size and context.model.stop_tokens()
+        context.source_info.has_weights
+        and context.signature.task == Task.GENERATE
+        and context.model.stop_tokens()
     ),
 )
 def stop_tokens(context: VerifyContext) -> Finding:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 
-from graphbuilder.runtime.execution.protos import all_nodes, attributes, read_model
+from graphbuilder.folder.protos import all_nodes, attributes, read_model
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import StepError

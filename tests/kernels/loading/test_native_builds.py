@@ -22,6 +22,7 @@ STOCK_WORK = {"MatMulNBits", "MatMulIntegerToFloat", "GroupQueryAttention", "Mul
 STOCK_WORK |= {"QMoE", "Softmax"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("half", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_16_bit_checkpoint_gives_fp32_results(checkpoint, tmp_path, family, half):

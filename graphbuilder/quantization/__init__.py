@@ -1,0 +1,1 @@
+"""Which weights are quantized, and how their numbers are rounded."""

@@ -1,0 +1,201 @@
+"""The CUDA backend."""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from graphbuilder.core.dtypes import UINT8, DType
+from graphbuilder.core.errors import DeviceError
+from graphbuilder.folder.protos import all_nodes
+from graphbuilder.kernels.library import Library
+from graphbuilder.runtime.backends import cudart
+from graphbuilder.runtime.backends.base import Backend, Buffer, Load, LoadPass, RawMemory, Shape
+
+# onnxruntime keeps these on the host by design when they work on shapes.
+SHAPE_ARITHMETIC = frozenset(
+    {"Add", "Div", "Equal", "Mul", "Sub", "Where"}
+    | {"Cast", "Concat", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+)
+_LOG_WARNINGS, _LOG_ERRORS = 2, 3
+_QUERY_LENGTHS_INPUT = 16
+_SPARE_SLOTS = 64
+_MOST_RECYCLED_BYTES = 1 << 30
+
+
+class _DeviceMemory(RawMemory):
+    __cuda_array_interface__ = property(RawMemory.interface)
+
+    def __getitem__(self, part: slice) -> "_DeviceMemory":
+        kept = range(self.size)[part]
+        return replace(self, pointer=self.pointer + kept.start * self.dtype.itemsize, size=len(kept))
+
+
+class CUDABuffer(Buffer):
+    def read(self) -> NDArray[Any]:
+        array = np.empty(self.shape, self.dtype)
+        cudart.copy(self.device.index, array.ctypes.data, self.pointer, self.nbytes)
+        return array
+
+    def write(self, array: ArrayLike) -> None:
+        whole = np.ascontiguousarray(np.broadcast_to(array, self.shape), self.dtype)
+        cudart.copy(self.device.index, self.pointer, whole.ctypes.data, self.nbytes)
+
+    def copy_from(self, other: Self) -> None:
+        cudart.copy(self.device.index, self.pointer, other.pointer, self.nbytes)
+
+    def flat(self, dtype: DTypeLike) -> Any:
+        return _DeviceMemory(self.pointer, self.nbytes // np.dtype(dtype).itemsize, np.dtype(dtype), self)
+
+    def copy_slots(self, row: int, first: int, source: Self, source_row: int, slots: range) -> None:
+        _, heads, _, width = self.shape
+        start, size = source._slot(source_row, slots.start), len(slots) * width * self.dtype.itemsize
+        if (source.pointer, source_row) == (self.pointer, row):
+            # CUDA's copies must not overlap.
+            staging = self.device.zeros(UINT8, (heads, size))
+            cudart.copy_strided(self.device.index, (staging.pointer, size), start, size, heads)
+            start = staging.pointer, size
+        cudart.copy_strided(self.device.index, self._slot(row, first), start, size, heads)
+
+    def clear_slots(self, row: int, first: int) -> None:
+        _, heads, capacity, width = self.shape
+        if first < capacity:
+            size = (capacity - first) * width * self.dtype.itemsize
+            cudart.zero_strided(self.device.index, self._slot(row, first), size, heads)
+
+    def _slot(self, row: int, slot: int) -> cudart.Strided:
+        """The address of a slot of a row's first head, and the bytes from one head to the next."""
+        _, heads, capacity, width = self.shape
+        size = width * self.dtype.itemsize
+        return self.pointer + (row * heads * capacity + slot) * size, capacity * size
+
+
+class CUDA(Backend):
+    name, provider, memory_name = "cuda", "CUDAExecutionProvider", "Cuda"
+    buffer_type = CUDABuffer
+    is_host, computes_bf16, captures = False, True, True
+    step_tokens = 1 << 14
+
+    @classmethod
+    def choose(cls, index: int | None, local_rank: int) -> Self:
+        """The GPU `index`. Without one, the host's ranks take its GPUs in turn."""
+        if cls.provider not in ort.get_available_providers():
+            raise DeviceError(
+                f"this onnxruntime has no CUDA provider; `pip uninstall onnxruntime`, then {cudart.INSTALL}"
+            )
+        if (count := cudart.gpu_count()) == 0:
+            raise DeviceError(
+                "no GPU was found; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu"
+            )
+        if index is not None and index >= count:
+            raise DeviceError(f"there is no cuda:{index}: the last GPU is cuda:{count - 1}")
+        return cls(local_rank % count if index is None else index)
+
+    def zeros(self, dtype: DType, shape: Shape) -> Buffer:
+        nbytes = math.prod(shape) * dtype.itemsize
+        # An empty tensor still needs an address to be bound to.
+        value = ort.OrtValue.ortvalue_from_shape_and_type((max(nbytes, 1),), np.uint8, self.name, self.index)
+        cudart.zero(self.index, value.data_ptr(), nbytes)
+        return CUDABuffer(self, dtype, shape, value.data_ptr(), value)
+
+    def lasting_zeros(self, nbytes: int) -> Buffer:
+        # onnxruntime's arena is quicker, but rounds up, and gives nothing back.
+        memory = cudart.Allocation(self.index, max(nbytes, 1))
+        cudart.zero(self.index, memory.pointer, nbytes)
+        return CUDABuffer(self, UINT8, (nbytes,), memory.pointer, memory)
+
+    def cache_allocator(self, *, captured: bool) -> Callable[[int], Buffer]:
+        return _RecycledMemory(self).zeros if captured else self.lasting_zeros
+
+    def cache_capacity(self, needed: int, expected: int) -> int:
+        # Few sizes mean few captured graphs.
+        return 1 << (needed + max(_SPARE_SLOTS, expected) - 1).bit_length()
+
+    def load_passes(self, library: Library | None) -> tuple[LoadPass, ...]:
+        return (drop_query_lengths,)
+
+    def session_options(self, *, capture: bool) -> tuple[dict[str, str], dict[str, int]]:
+        entries = {
+            "session.record_ep_graph_assignment_info": "1",
+            # In the arena, the weights would be rounded up to a power of two.
+            "session.use_device_allocator_for_initializers": "1",
+        }
+        # One stream, and so one set of cuBLAS handles, for loading and for running.
+        options = {"use_tf32": 0, "enable_cuda_graph": int(capture), "use_ep_level_unified_stream": 1}
+        return entries, options | ({"device_id": self.index} if self.index else {})
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Hides onnxruntime's warning, given a device_id, that no plugin has that device.
+
+        The log's level cannot be read, so it is left alone for the first GPU, which needs no device_id.
+        """
+        if not self.index:
+            yield
+            return
+        ort.set_default_logger_severity(_LOG_ERRORS)
+        try:
+            yield
+        finally:
+            ort.set_default_logger_severity(_LOG_WARNINGS)
+
+    def check_placement(self, session: Any, path: Path) -> None:
+        if self.provider not in session.get_providers():
+            raise DeviceError(
+                "the CUDA provider did not load; "
+                "onnxruntime-gpu needs CUDA 13 and cuDNN 9 on the library path"
+            )
+        on_host = Counter(
+            node.op_type
+            for part in session.get_provider_graph_assignment_info()
+            if part.ep_name.startswith("CPU")
+            for node in part.get_nodes()
+            if node.op_type not in SHAPE_ARITHMETIC
+        )
+        if on_host:
+            nodes = ", ".join(f"{count} {op}" for op, count in on_host.most_common(4))
+            raise DeviceError(f"{path} would run nodes on the CPU ({nodes}); build it with --target cuda")
+
+
+def drop_query_lengths(load: Load) -> None:
+    """The load pass that lets GroupQueryAttention take XQA, cuDNN and Flash's fast decode.
+
+    Its `query_seqlens` input rules those out. Only several rows that each add several tokens to a filled
+    cache need that input, and those can run one at a time instead.
+    """
+    for node in all_nodes(load.model.graph.node):
+        if node.op_type == "GroupQueryAttention":
+            del node.input[_QUERY_LENGTHS_INPUT:]
+            while not node.input[-1]:
+                del node.input[-1]
+
+
+class _RecycledMemory:
+    """Hands out a GPU's memory at addresses that were used before, since a CUDA graph is tied to those."""
+
+    def __init__(self, device: CUDA) -> None:
+        self._device, self._spare = device, list[Buffer]()
+
+    def zeros(self, nbytes: int) -> Buffer:
+        if fitting := [block for block in self._spare if block.nbytes == nbytes]:
+            self._spare.remove(block := min(fitting, key=lambda block: block.pointer))
+            cudart.zero(self._device.index, block.pointer, nbytes)
+        else:
+            while sum(block.nbytes for block in self._spare) > _MOST_RECYCLED_BYTES:
+                del self._spare[0]
+            try:
+                block = self._device.lasting_zeros(nbytes)
+            except MemoryError:
+                self._spare.clear()
+                block = self._device.lasting_zeros(nbytes)
+        lent = block.part(0, UINT8, block.shape)
+        weakref.finalize(lent, self._spare.append, block)
+        return lent

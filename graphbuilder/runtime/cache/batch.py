@@ -1,0 +1,213 @@
+"""The caches of the rows that can run in one step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.runtime.backends.base import Buffer
+from graphbuilder.runtime.cache.cross import CrossCache
+from graphbuilder.runtime.cache.dense import DenseCache, Snapshot
+from graphbuilder.runtime.cache.window import WindowCache
+from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.ranks.joining import together
+
+MAX_CACHE_BYTES = 1 << 40
+# The most that is allocated at once, and so about what a cache takes twice while it is resized.
+ALLOCATION_BYTES = 1 << 27
+T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    """A batch's rows, and the slots of a row in each kind of cache."""
+
+    rows: int
+    capacities: tuple[int, ...]
+
+
+class BatchCache:
+    """A cache of each kind that the model has, and the tokens that each of their rows holds.
+
+    `layout` may be changed at will. The memory follows it when it is next used.
+    """
+
+    def __init__(
+        self, executor: Executor, context_length: int = 0, allocation_bytes: int = ALLOCATION_BYTES
+    ) -> None:
+        self._executor, self._context_length = executor, context_length
+        self._allocation_bytes = allocation_bytes
+        pools = {entry.pool for entry in executor.manifest.caches}
+        self.window = WindowCache(executor) if "window" in pools else None
+        dense = DenseCache(executor) if "self" in pools else None
+        cross = CrossCache(executor, context_length) if "cross" in pools else None
+        self.kinds = [kind for kind in (dense, self.window, cross) if kind]
+        self.lengths: list[int] = []
+        self._layout = Layout(0, (0,) * len(self.kinds))
+        self._allocated: Layout | None = None
+        # It rises whenever the buffers move.
+        self.version = 0
+        self.may_hold_nan = False
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        for by_row in (self.lengths, *(kind.evicted for kind in self.kinds)):
+            by_row[:] = by_row[: layout.rows] + [0] * (layout.rows - len(by_row))
+        self._layout = layout
+
+    def nbytes(self, layout: Layout | None = None) -> int:
+        """The memory of this batch, or of one with another layout, on all ranks together."""
+        rows, capacities = layout or self._layout
+        return rows * sum(kind.slot_bytes * slots for kind, slots in zip(self.kinds, capacities, strict=True))
+
+    def has_room(self, past: int, width: int) -> bool:
+        """True if a row of `past` tokens has the slots for a step of `width`."""
+        kinds = zip(self.kinds, self._layout.capacities, strict=True)
+        return all(kind.slots_needed(past, width) <= capacity for kind, capacity in kinds)
+
+    def grown(self, past: int, width: int, expected: int = 0) -> Layout:
+        """The layout that has room for such a step. `expected` more tokens are likely to follow it."""
+        capacities = (
+            held if kind.slots_needed(past, width) <= held else kind.capacity_for(past, width, expected)
+            for kind, held in zip(self.kinds, self._layout.capacities, strict=True)
+        )
+        return Layout(self._layout.rows, tuple(capacities))
+
+    def reserve(self, past: int, width: int) -> None:
+        """Grows the layout until it has room for such a step."""
+        if not self.has_room(past, width):
+            self.layout = self.grown(past, width)
+
+    def allocate(self) -> None:
+        """Brings the memory into line with the layout. If that fails, the next call tries again."""
+        if self._allocated == self._layout:
+            return
+        if (size := self.nbytes()) > MAX_CACHE_BYTES:
+            raise InputError(
+                f"the cache would take {size >> 30} GiB, past the limit of {MAX_CACHE_BYTES >> 30}"
+            )
+
+        def resize() -> None:
+            for kind, capacity in zip(self.kinds, self._layout.capacities, strict=True):
+                kind.resize(self._layout.rows, capacity, self.lengths, self._allocation_bytes)
+
+        self._allocated, self.version = None, self.version + 1
+        self._on_all_ranks("growing the cache", resize, size)
+        self._allocated = self._layout
+
+    def shrink(self, needed: Layout) -> None:
+        """Frees the rows and the slots beyond `needed`. A window's slots stay, since any may be in use."""
+        capacities = (
+            held if kind is self.window else min(held, slots)
+            for kind, held, slots in zip(self.kinds, self._layout.capacities, needed.capacities, strict=True)
+        )
+        self.layout = Layout(needed.rows, tuple(capacities))
+        self.allocate()
+
+    def prepare(self, rows: range, past: int, width: int) -> None:
+        """Readies some rows, of at most `past` tokens, for a step of `width`."""
+        self.reserve(past, width)
+        self.allocate()
+        if self.may_hold_nan:
+            for kind in self.kinds:
+                for row, length in enumerate(self.lengths):
+                    kind.clear(row, length)
+            self.may_hold_nan = False
+        if self.window:
+            for row in rows:
+                self.window.make_room(row, self.lengths, width, self.capacity_of(self.window))
+
+    def capacity_of(self, kind: DenseCache) -> int:
+        return self._layout.capacities[self.kinds.index(kind)]
+
+    def buffers(self, rows: range) -> list[dict[str, Buffer]]:
+        """For each rank of this process, views of some rows that hold until `version` changes."""
+        by_program: dict[object, dict[str, Buffer]] = {program: {} for program in self._executor.programs}
+        for tensor in (tensor for kind in self.kinds for tensor in kind.tensors):
+            by_program[tensor.program] |= dict.fromkeys(tensor.names, tensor.buffer.borrow(rows))
+        return list(by_program.values())
+
+    def earliest(self, row: int) -> int:
+        """The fewest tokens, besides none, that a row can be trimmed to."""
+        return max((kind.earliest(row) for kind in self.kinds), default=0)
+
+    def first_held(self, row: int) -> int:
+        """The first position from which every kind of cache still holds a row's tokens."""
+        return max((kind.evicted[row] for kind in self.kinds), default=0)
+
+    def trim(self, row: int, length: int) -> None:
+        """Takes a row back to `length` tokens, which is 0 or at least `earliest(row)`."""
+        self.lengths[row] = length
+        for kind in self.kinds:
+            kind.trim(row, length)
+        self.may_hold_nan |= not self._executor.check_finite
+
+    def move(self, source_row: int, row: int) -> None:
+        """Moves a row's tokens to an empty row, which lies before it."""
+        for kind in self.kinds:
+            kind.copy(row, kind, source_row, self.lengths[source_row])
+        self.lengths[row] = self.lengths[source_row]
+        self.trim(source_row, 0)
+
+    def copy(self) -> "BatchCache":
+        """An independent copy."""
+        twin = BatchCache(self._executor, self._context_length)
+        twin.layout = self._layout
+        if self.version:
+            self.allocate()
+            twin.allocate()
+            for kind, own in zip(twin.kinds, self.kinds, strict=True):
+                for row, length in enumerate(self.lengths):
+                    kind.copy(row, own, row, length)
+            twin.lengths[:] = self.lengths
+        return twin
+
+    def snapshot_bytes(self, tokens: int) -> int:
+        return tokens * sum(kind.slot_bytes for kind in self.kinds) // self._executor.mesh.ring
+
+    def snapshot(self, row: int, start: int) -> list[Snapshot]:
+        """A copy of a row's tokens from `start` on, in each kind of cache."""
+        positions = range(start, self.lengths[row])
+        return self._on_all_ranks(
+            "copying the cache",
+            lambda: [kind.snapshot(row, positions) for kind in self.kinds],
+            self.snapshot_bytes(len(positions)),
+        )
+
+    def restore(self, row: int, snapshots: Sequence[Sequence[Snapshot]], length: int) -> None:
+        """Extends a row to `length` tokens, from snapshots that together cover them all."""
+        self.reserve(length, 1)
+        self.allocate()
+        positions, self.lengths[row] = range(self.lengths[row], length), 0
+        for kind, own in zip(self.kinds, zip(*snapshots, strict=True), strict=True):
+            kind.restore(row, own, positions)
+        self.lengths[row] = length
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Puts the rows back as they were if anything inside fails."""
+        lengths, window = list(self.lengths), self.window
+        if window:
+            window.before_sliding = {}
+        try:
+            yield
+        except BaseException:
+            self.lengths[:], self.may_hold_nan = lengths, True
+            if window:
+                window.undo_sliding()
+            raise
+        finally:
+            if window:
+                window.before_sliding = None
+
+    def _on_all_ranks(self, label: str, allocate: Callable[[], T], size: int) -> T:
+        def attempt() -> T:
+            try:
+                return allocate()
+            except MemoryError:
+                raise InputError(f"there is no memory for a cache of {size >> 20} MiB") from None
+
+        return together(self._executor.world, label, attempt)

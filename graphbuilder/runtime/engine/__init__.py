@@ -1,0 +1,1 @@
+"""The one engine under generate, chat, stream, embed and serve: schedule, run, postprocess."""

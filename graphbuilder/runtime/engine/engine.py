@@ -1,0 +1,61 @@
+"""The engine's loop."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, Protocol
+
+from graphbuilder.core.errors import Error, RankError
+from graphbuilder.runtime.engine.runner import ModelRunner
+from graphbuilder.runtime.engine.scheduler import S, Scheduler, SchedulerConfig
+from graphbuilder.runtime.engine.sequence import Output
+from graphbuilder.runtime.execution.executor import Executor
+
+
+class EngineTask(Protocol[S]):
+    """How a task's sequences go through the model."""
+
+    @property
+    def executor(self) -> Executor: ...
+
+    def split(self, runner: ModelRunner, batch: Mapping[S, int]) -> Iterable[dict[S, int]]:
+        """A step's sequences, in groups that each take one forward pass."""
+
+    def run(self, runner: ModelRunner, group: Mapping[S, int]) -> list[Output]:
+        """Runs so many tokens of each sequence in one forward pass."""
+
+
+class Engine(Generic[S]):
+    """Runs requests, each of any number of sequences, a step at a time."""
+
+    def __init__(self, task: EngineTask[S], config: SchedulerConfig | None = None) -> None:
+        self._task, self._runner = task, ModelRunner(task.executor)
+        self.scheduler = Scheduler[S](task.executor, config or SchedulerConfig())
+
+    def step(self) -> list[Output]:
+        """Runs one step. A forward pass that fails ends its own sequences, and the others go on."""
+        batch, outputs = self.scheduler.schedule(), []
+        for group in self._task.split(self._runner, batch):
+            try:
+                outputs += self._task.run(self._runner, group)
+            except (Error, MemoryError) as error:
+                if isinstance(error, RankError) and not self._task.executor.world.outlives_failure:
+                    raise
+                # Its frames would keep the pass's memory for as long as the error is kept.
+                error.__traceback__ = error.__context__ = None
+                failure = error if isinstance(error, Error) else Error("the model ran out of memory")
+                outputs += [sequence.output(failure) for sequence in group]
+        self.scheduler.postprocess(batch, outputs)
+        return outputs
+
+    def run(self, sequences: Iterable[S]) -> Iterator[Output]:
+        """The outputs of one request that has the engine to itself. It raises the first error."""
+        self.scheduler.add(0, sequences)
+        while self.scheduler.has_unfinished:
+            for output in self.step():
+                if isinstance(output.result, Error):
+                    raise output.result
+                yield output
+
+    def results(self, sequences: Iterable[S]) -> list[Any]:
+        """Each sequence's result, in order, from such a request."""
+        results = {output.index: output.result for output in self.run(sequences) if output.result is not None}
+        return [results[index] for index in sorted(results)]

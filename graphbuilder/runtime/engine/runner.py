@@ -1,0 +1,179 @@
+"""Runs forward passes over rows of a batch's cache."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import add
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, Mesh
+from graphbuilder.core.signature import CacheEntry, Role
+from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.execution.step import BoundStep, Inputs
+
+# The most tokens that a row brings to one pass, for each rank that shares them.
+CHUNK = 512
+# A windowed cache has room for a whole chunk, so where every cache is windowed, chunks are shorter.
+_LEAST_WINDOWED_CHUNK = 128
+# Reading the weights for one more pass takes about as long as computing this many tokens.
+_PASS_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Adjacent rows of a batch, and how many of the `width` columns from `start` on each fills."""
+
+    rows: range
+    counts: Sequence[int]
+    width: int
+    start: int = 0
+
+
+class ModelRunner:
+    """Makes a pass's inputs from the cache's lengths, runs it, and then advances those lengths."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self._signature = executor, executor.signature
+        self.last_step: BoundStep | None = None
+        self._takes_mask = Role.ATTENTION_MASK in executor.manifest.graph.inputs
+        # Steps of one token come in long runs, so each batch keeps its last one, with what that was bound to.
+        self._decode_steps: WeakKeyDictionary[BatchCache, tuple[object, BoundStep]] = WeakKeyDictionary()
+
+    def run(self, cache: BatchCache, chunk: Chunk, given: Inputs, shapes: object = None) -> BoundStep:
+        """Runs a chunk, whose tokens and the like are `given`. `shapes` stands for any other sizes there."""
+        rows, width, self.last_step = chunk.rows, chunk.width, None
+        past = cache.lengths[rows.start : rows.stop]
+        cache.prepare(rows, max(past), width)
+        inputs = {**given, **self._length_inputs(cache, chunk, past)}
+        if width > 1 or self._takes_mask or not any(past):
+            step = BoundStep(self.executor, cache.buffers(rows), inputs)
+        else:
+            step = self._decode_step(cache, rows, inputs, shapes)
+        try:
+            step.run(inputs, [tensor.buffer for kind in cache.kinds for tensor in kind.tensors])
+        except BaseException:
+            self._decode_steps.pop(cache, None)
+            cache.may_hold_nan = True
+            raise
+        if self._signature.causal:
+            cache.lengths[rows.start : rows.stop] = map(add, past, chunk.counts)
+        self.last_step = step
+        return step
+
+    def run_tokens(
+        self, cache: BatchCache, chunk: Chunk, ids: Sequence[list[int]], positions: Sequence[Any], role: Role
+    ) -> NDArray[Any]:
+        """Runs a language model, and gives its output `role` at each row's `positions` [rows, wanted]."""
+        padded = [row + [0] * (chunk.width - len(row)) for row in ids]
+        given = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions}
+        output = self.run(cache, chunk, given).output(role)
+        # A graph with a growing cache gives every position, whatever is asked.
+        return output[np.arange(len(ids))[:, None], positions] if self._takes_mask else output
+
+    def chunks(self, cache: BatchCache, counts: Sequence[int]) -> Iterator[Chunk]:
+        """The passes that add `counts` tokens to a batch's rows, each to be run before the next is taken."""
+        rows, start, longest = range(len(counts)), 0, max(counts)
+        if longest == 1 or not self._signature.causal:
+            yield Chunk(rows, counts, longest)
+            return
+        most = chunk_tokens(self.executor.manifest.caches, self.executor.mesh)
+        cache.reserve(max(map(add, cache.lengths, counts)) - min(longest, most), min(longest, most))
+        while start < longest:
+            width = min(longest - start, most, self._widest(max(cache.lengths)))
+            filled = [min(max(count - start, 0), width) for count in counts]
+            if self._takes_rows_together(cache, rows, width):
+                yield Chunk(rows, filled, width, start)
+            else:
+                yield from (Chunk(rows[i : i + 1], [n], n, start) for i, n in enumerate(filled) if n)
+            start += width
+
+    def group_rows(self, cache: BatchCache, counts: Mapping[int, int]) -> Iterator[list[int]]:
+        """Deals rows with `counts` new tokens out to passes. A pass pads the rows between its own too."""
+        group: list[int] = []
+        span, width = range(0), 0
+        for row in sorted(counts, key=lambda row: (counts[row], row)):
+            count, joined = counts[row], range(min(span.start, row), max(span.stop, row + 1))
+            saves_time = len(joined) * count <= len(span) * width + count + _PASS_TOKENS
+            if not (group and saves_time and self._fits_one_pass(cache, joined, count)):
+                yield from filter(None, [group])
+                group, joined = [], range(row, row + 1)
+            group.append(row)
+            span, width = joined, count
+        yield group
+
+    def chunk_of(self, cache: BatchCache, counts: Mapping[int, int]) -> Chunk:
+        """The pass for one of those groups."""
+        rows, width = range(min(counts), max(counts) + 1), max(counts.values())
+        # Each span of rows would be a captured graph of its own, and idle rows cost a GPU little.
+        if width == 1 and self.executor.programs[0].captures and cache.has_room(max(cache.lengths), 1):
+            rows = range(len(cache.lengths))
+        return Chunk(rows, [counts.get(row, 0) for row in rows], width)
+
+    def check_finite(self, values: NDArray[Any]) -> None:
+        if (
+            self.executor.check_finite
+            and values.size
+            and not -math.inf < values.min() <= values.max() < math.inf
+        ):
+            raise self.executor.not_finite()
+
+    def _length_inputs(self, cache: BatchCache, chunk: Chunk, past: list[int]) -> Inputs:
+        """The inputs that say where a pass stands in the cache."""
+        counts, width = chunk.counts, chunk.width
+        if self._signature.causal:
+            # Where a kernel needs a token in an idle row, padding passes for one, and is overwritten.
+            fills_rows = width == 1 and not self.executor.batched_chunks
+            counts = [count or int(fills_rows or not held) for count, held in zip(counts, past, strict=True)]
+        if self._takes_mask:
+            old, new = np.array([past, counts], np.int64)[..., None]
+            mask = np.concatenate([np.arange(max(past)) < old, np.arange(width) < new], axis=1)
+            return {Role.ATTENTION_MASK: mask, Role.POSITION_IDS: old + np.arange(width)}
+        return {
+            Role.LENGTHS: counts,
+            Role.PAST_LENGTHS: past,
+            Role.TOTAL_LENGTH: [max(past) + width],
+            Role.EVICTED: cache.window.evicted[chunk.rows.start : chunk.rows.stop] if cache.window else [0],
+        }
+
+    def _decode_step(
+        self, cache: BatchCache, rows: range, inputs: dict[Role, Any], shapes: object
+    ) -> BoundStep:
+        if self.executor.programs[0].captures:
+            # A captured graph keeps the value that it was captured with, so that must cover every step.
+            inputs[Role.TOTAL_LENGTH] = [max(cache.layout.capacities, default=1)]
+        key, kept = (cache.version, rows, shapes), self._decode_steps.get(cache)
+        if kept is None or kept[0] != key:
+            step = BoundStep.for_decode(self.executor, cache.buffers(rows), inputs)
+            kept = self._decode_steps[cache] = key, step
+        return kept[1]
+
+    def _widest(self, past: int) -> int:
+        """The most columns after `past` whose padding stays inside the tables of positions."""
+        return max(self._signature.max_length + PADDING_SLACK - past - self.executor.mesh.patch + 1, 1)
+
+    def _takes_rows_together(self, cache: BatchCache, rows: range, width: int) -> bool:
+        """False if GroupQueryAttention lacks the rows' lengths, and takes the pass for a continuation."""
+        if self.executor.batched_chunks or width == 1 or len(rows) == 1:
+            return True
+        return not (cache.window or any(cache.lengths[rows.start : rows.stop]))
+
+    def _fits_one_pass(self, cache: BatchCache, rows: range, width: int) -> bool:
+        past = max(cache.lengths[rows.start : rows.stop])
+        return (
+            len(rows) * width <= self.executor.device.step_tokens
+            and width <= self._widest(past)
+            and cache.has_room(past, width)
+            and self._takes_rows_together(cache, rows, width)
+        )
+
+
+def chunk_tokens(caches: Iterable[CacheEntry], mesh: Mesh) -> int:
+    """The most tokens that a row brings to one pass."""
+    windows = [cache.window or 0 for cache in caches if cache.kind == "self"]
+    per_rank = min(max(*windows, _LEAST_WINDOWED_CHUNK), CHUNK) if windows and all(windows) else CHUNK
+    return per_rank * mesh.size(*SEQUENCE_AXES)

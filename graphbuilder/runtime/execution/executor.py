@@ -1,0 +1,143 @@
+"""A build, loaded: the ranks that run in this process, and the world that joins them to the others."""
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from graphbuilder.core.cores import check_threads
+from graphbuilder.core.dtypes import BFLOAT16
+from graphbuilder.core.errors import DeviceError, InputError, NumericError
+from graphbuilder.core.target import Version
+from graphbuilder.folder.access import unchanged
+from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.protos import dtype_of, read_model
+from graphbuilder.folder.reading import check_size, read_side_files
+from graphbuilder.kernels.library import Kernels, choose_library
+from graphbuilder.runtime.backends import choose_device
+from graphbuilder.runtime.backends.cuda import drop_query_lengths
+from graphbuilder.runtime.backends.huge_pages import on_huge_pages
+from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
+from graphbuilder.runtime.execution.program import Program
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.execution.sharing import Sessions
+from graphbuilder.runtime.ranks.communicator import World
+from graphbuilder.runtime.ranks.joining import join_world, together
+
+
+class Executor:
+    """One program for each rank of this process.
+
+    `rewrite(rank, model)` may change each graph before it is loaded, as `verify` does to look inside.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        world: World,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        kernels: Kernels = "auto",
+        check_finite: bool = True,
+        rewrite: Callable[[int, onnx.ModelProto], None] | None = None,
+        profile: Path | None = None,
+    ) -> None:
+        check_threads(threads)
+        if Version.parse(ort.__version__) < Version.parse(manifest.lowest_onnxruntime):
+            raise DeviceError(
+                f"this build needs onnxruntime {manifest.lowest_onnxruntime}, not {ort.__version__}; "
+                "upgrade it, or build again with --runtime"
+            )
+        self.manifest, self.world, self.check_finite = manifest, world, check_finite
+        self.signature, self.mesh = manifest.signature, manifest.options.mesh()
+        self.threads = threads or world.cores_per_rank or 0
+        library = together(world, "compiling the kernels", lambda: choose_library(kernels, device))
+        self.kernels = "native" if library else "stock"
+        self.device = together(world, "choosing a device", lambda: choose_device(device, world.host_rank))
+        passes, options = self.device.load_passes(library), manifest.options
+        self.lowerings = {lowering.chosen for rank in manifest.ranks for lowering in rank.lowerings}
+        # True if several rows can each add several tokens to a filled cache in one step.
+        self.batched_chunks = manifest.graph.batched_chunks and not (
+            drop_query_lengths in passes and self.lowerings & {"group_query", "folded"}
+        )
+        # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
+        self.captured_steps: dict[object, Any] = {}
+        can_capture = (options.target, options.cache, options.ranks, profile) == ("cuda", "static", 1, None)
+        data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
+        sessions, all_reduces = Sessions(), SharedAllReduce.for_ranks(library, world)
+
+        def load(local: int) -> Program:
+            communicator = world.communicators[local]
+            rank, backend = communicator.rank, choose_device(device, world.host_rank + local)
+            model, entry = self._read_graph(folder, rank, rewrite), manifest.ranks[rank]
+            shares_weights = backend.is_host and data_files.count(entry.data) > 1
+            capture = can_capture and backend.captures
+            settings = Settings(backend, self.threads, passes, capture, profile, shares_weights)
+            return Program(
+                model, folder / entry.graph, settings, communicator, sessions, all_reduces.get(rank)
+            )
+
+        def load_all() -> list[Program]:
+            programs = list(map(load, range(len(world.communicators))))
+            sessions.open()
+            return programs
+
+        self._programs = together(world, "loading", load_all)
+        self.side_files = read_side_files(folder, manifest)
+
+    @staticmethod
+    def open(folder: Path, *, device: str, comm: Any, timeout: float, **options: Any) -> "Executor":
+        """Joins a world of ranks, and loads the build in it. The arguments are those of `gb.load`."""
+        manifest, world = join_world(folder, comm, timeout)
+        try:
+            weight_bytes = manifest.ranks[0].weight_bytes if device == "cpu" else 0
+            with unchanged(folder, manifest), on_huge_pages(weight_bytes):
+                executor = Executor(folder, manifest, world, device=device, **options)
+        except BaseException:
+            world.close()
+            raise
+        if comm is None:
+            # A state may outlive its model, and still needs the ranks' threads.
+            weakref.finalize(executor, world.close)
+        return executor
+
+    @property
+    def programs(self) -> list[Program]:
+        if not self._programs:
+            raise InputError("the model is closed")
+        return self._programs
+
+    def unload(self) -> None:
+        """Frees the sessions, and leaves the world open."""
+        self._programs, self.captured_steps = [], {}
+
+    def close(self) -> None:
+        self.unload()
+        self.world.close()
+
+    def not_finite(self) -> NumericError:
+        """The error for a result that holds NaN or infinity."""
+        is_half = self.manifest.options.dtype == "fp16"
+        hint = "its activations may overflow fp16, so try --dtype bf16 or fp32"
+        return NumericError(
+            f"the model produced NaN or infinity; {hint if is_half else 'run `verify` on it'}"
+        )
+
+    def _read_graph(
+        self, folder: Path, rank: int, rewrite: Callable[[int, onnx.ModelProto], None] | None
+    ) -> onnx.ModelProto:
+        entry = self.manifest.ranks[rank]
+        for name in filter(None, (entry.graph, entry.data)):
+            check_size(folder, name, self.manifest.files[name])
+        model = read_model(folder / entry.graph)
+        if rewrite:
+            rewrite(rank, model)
+        lacks_kernels = self.manifest.options.dtype == "bf16" and not self.device.computes_bf16
+        if lacks_kernels and any(dtype_of(value) == BFLOAT16 for value in model.graph.value_info):
+            raise DeviceError("a bf16 build needs --device cuda: onnxruntime has no bf16 kernels for the CPU")
+        return model

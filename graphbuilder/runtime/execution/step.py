@@ -1,0 +1,83 @@
+"""One shape of step, bound on every rank of this process."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import PROGRAMMING_ERRORS, Error, summary
+from graphbuilder.core.signature import Role
+from graphbuilder.runtime.backends.base import Buffer
+from graphbuilder.runtime.backends.cpu import HOST
+from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.execution.program import Binding
+
+Inputs = Mapping[Role, NDArray[Any] | Sequence[Any]]
+# For each rank of this process, the buffer of each cache's input and output.
+CacheBuffers = Sequence[Mapping[str, Buffer]]
+# onnxruntime frees a CUDA graph only with its session.
+MOST_CAPTURED_STEPS = 64
+
+
+class BoundStep:
+    """A step that owns the buffers of its inputs and outputs, and borrows those of its caches."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        caches: CacheBuffers,
+        inputs: Inputs,
+        *,
+        reusable: bool = False,
+        captured: bool = False,
+    ) -> None:
+        self._world, self._graph = executor.world, executor.manifest.graph
+        self._input_buffers: list[tuple[Role, Buffer]] = []
+        self.bindings: list[Binding] = []
+        for program, own_caches in zip(executor.programs, caches, strict=True):
+            buffers = dict(own_caches)
+            for role, port in self._graph.inputs.items():
+                if role == Role.EVICTED and port.name not in program.input_dtypes:
+                    continue
+                device = HOST if role == Role.TOTAL_LENGTH else program.device
+                buffers[port.name] = device.zeros(program.input_dtypes[port.name], np.shape(inputs[role]))
+                self._input_buffers.append((role, buffers[port.name]))
+            self.bindings.append(Binding(program, buffers, reusable=reusable, captured=captured))
+
+    @staticmethod
+    def for_decode(executor: Executor, caches: CacheBuffers, inputs: Inputs) -> "BoundStep":
+        """A step that can run again. A captured one serves any later caches that lie at its addresses."""
+        if not executor.programs[0].captures:
+            return BoundStep(executor, caches, inputs, reusable=True)
+        captured, key = (
+            executor.captured_steps,
+            (
+                *((name, buffer.pointer, buffer.shape) for name, buffer in caches[0].items()),
+                *map(np.shape, inputs.values()),
+                *inputs[Role.TOTAL_LENGTH],
+            ),
+        )
+        if key not in captured and len(captured) < MOST_CAPTURED_STEPS:
+            captured[key] = BoundStep(executor, caches, inputs, reusable=True, captured=True)
+        return captured.get(key) or BoundStep(executor, caches, inputs, reusable=True)
+
+    def run(self, inputs: Inputs, cache_memory: object = None) -> None:
+        """Runs the step. A rank that stalls keeps `cache_memory` alive, since it may still write there."""
+        for role, buffer in self._input_buffers:
+            buffer.write(inputs[role])
+        try:
+            self._world.run(partial(self._run_rank, cache_memory))
+        except (Error, MemoryError, *PROGRAMMING_ERRORS):
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise Error(f"onnxruntime failed: {summary(error)}") from None
+
+    def output(self, role: Role) -> NDArray[Any]:
+        """A whole result. On the host it is the buffer itself, which the next run overwrites."""
+        array: NDArray[Any] = self.bindings[0].values[self._graph.outputs[role].name].read()
+        return array
+
+    def _run_rank(self, cache_memory: object, local: int) -> None:
+        self.bindings[local].run()

@@ -1,0 +1,116 @@
+"""Embeds and reranks texts with an encoder, as sentence-transformers does."""
+
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import safetensors.numpy
+
+from graphbuilder.core.errors import DamageError, InputError
+from graphbuilder.core.model_specs import DenseActivation
+from graphbuilder.core.source import DENSE_WEIGHTS
+from graphbuilder.core.specs import Pooling
+from graphbuilder.core.weights import Floats
+from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.engine.runner import ModelRunner
+from graphbuilder.runtime.engine.sequence import Output, Sequence
+from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
+from graphbuilder.runtime.text.tokenizer import PairTokenizer
+
+# A sequence shares a pass with longer ones only if it has at least this share of their length.
+_LEAST_FILL = 0.85
+# Each takes one text's hidden states [tokens, hidden].
+_POOLINGS: dict[Pooling, Callable[[Floats], Floats]] = {
+    "cls": lambda states: states[0],
+    "max": lambda states: states.max(axis=0),
+    "mean": lambda states: states.mean(axis=0),
+    "mean_sqrt_len_tokens": lambda states: states.sum(axis=0) / len(states) ** 0.5,
+    "weightedmean": lambda states: np.average(states, axis=0, weights=np.arange(1, len(states) + 1)),
+    "lasttoken": lambda states: states[-1],
+}
+_ACTIVATIONS: dict[DenseActivation, Callable[[Floats], Floats]] = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
+class PoolingSequence(Sequence):
+    """A text whose result is its embedding, or with `is_pair`, a query and a text whose result is a score."""
+
+    def __init__(self, tokens: list[int], token_types: list[int], index: int, *, is_pair: bool) -> None:
+        super().__init__(tokens, index)
+        self.token_types, self.is_pair = token_types, is_pair
+        if not tokens:
+            raise InputError(f"text {index} is empty: this tokenizer makes no tokens of it")
+
+
+class EmbeddingTask:
+    """Turns texts into sequences, and runs them for an engine."""
+
+    def __init__(self, executor: Executor) -> None:
+        signature, files = executor.signature, executor.side_files
+        if signature.encoding is None:
+            raise InputError("only an encoder, such as BERT, can embed and rerank texts")
+        self.executor, self._encoding = executor, signature.encoding
+        self._tokenizer = PairTokenizer(files, self._encoding, signature.max_length)
+        try:
+            self._dense = safetensors.numpy.load(files[DENSE_WEIGHTS]) if self._encoding.dense else {}
+        except (KeyError, safetensors.SafetensorError):
+            raise DamageError(f"the build's {DENSE_WEIGHTS} is missing or truncated") from None
+        self.width = len(self._embedding(np.ones((1, signature.width or 0), np.float32)))
+
+    def texts(self, texts: abc.Sequence[str]) -> list[PoolingSequence]:
+        """A sequence for each text to embed."""
+        encoded = map(self._tokenizer.encode, _checked(texts))
+        return [PoolingSequence(*each, index, is_pair=False) for index, each in enumerate(encoded)]
+
+    def pairs(self, query: str, texts: abc.Sequence[str]) -> list[PoolingSequence]:
+        """A sequence for each text to score against the query."""
+        if (labels := self._encoding.labels) != 1:
+            raise InputError(
+                f"reranking needs a cross-encoder with one label, and this model has {labels or 'none'}"
+            )
+        (query,) = _checked([query])
+        encoded = (self._tokenizer.encode(query, text) for text in _checked(texts))
+        return [PoolingSequence(*each, index, is_pair=True) for index, each in enumerate(encoded)]
+
+    def split(
+        self, runner: ModelRunner, batch: Mapping[PoolingSequence, int]
+    ) -> Iterator[dict[PoolingSequence, int]]:
+        """Groups of like length, to spare padding."""
+        ranked = sorted(batch, key=lambda sequence: -batch[sequence])
+        while ranked:
+            width = batch[ranked[0]]
+            most = max(self.executor.device.step_tokens // width, 1)
+            group = {each: batch[each] for each in ranked[:most] if batch[each] >= _LEAST_FILL * width}
+            del ranked[: len(group)]
+            yield group
+
+    def run(self, runner: ModelRunner, group: Mapping[PoolingSequence, int]) -> list[Output]:
+        ids, types = [each.tokens for each in group], [each.token_types for each in group]
+        states, logits = EncoderFeeder(self.executor).encode(BatchCache(self.executor), ids, types)
+        return [
+            each.output(logits[row] if each.is_pair else self._embedding(states[row, : len(each.tokens)]))
+            for row, each in enumerate(group)
+        ]
+
+    def _embedding(self, states: Floats) -> Floats:
+        encoding = self._encoding
+        vector = np.concatenate([_POOLINGS[mode](states) for mode in encoding.pooling], dtype=np.float32)
+        for index, dense in enumerate(encoding.dense):
+            product = self._dense[f"{index}.weight"] @ vector + self._dense.get(f"{index}.bias", 0)
+            vector = _ACTIVATIONS[dense.activation](product)
+        if encoding.normalize:
+            vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
+        return vector[: encoding.truncate_dim]
+
+
+def _checked(texts: abc.Sequence[str]) -> list[str]:
+    listed = (
+        list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping) else None
+    )
+    if listed is None or not all(isinstance(text, str) for text in listed):
+        raise InputError('a query is a string, and texts are a list of them, such as ["a text", "another"]')
+    return listed

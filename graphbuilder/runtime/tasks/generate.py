@@ -1,0 +1,133 @@
+"""Generation: picks a token from each sequence's logits, and checks drafts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphbuilder.core.errors import InputError, NumericError
+from graphbuilder.core.signature import Role, Task
+from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.cache.pool import SequenceCache
+from graphbuilder.runtime.engine.runner import ModelRunner
+from graphbuilder.runtime.engine.sampler import likeliest
+from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.engine.sequence import GenerationSequence, Output
+from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.text.chat import Messages
+from graphbuilder.runtime.text.prompts import Prompt, encode_prompt
+from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+
+# In place of a token, where the logits are not finite. A graph's `next_token` gives it too.
+_NO_TOKEN = -1
+_REFUSALS = {
+    Task.EMBED: "this build is an encoder: it can embed and rerank texts, but not generate them",
+    Task.TENSORS: "this build is a layer, not a language model: it takes tensors, not a prompt",
+}
+
+
+class GenerationTask:
+    """Turns prompts into sequences, and runs them for an engine."""
+
+    def __init__(self, executor: Executor) -> None:
+        if refusal := _REFUSALS.get(executor.signature.task):
+            raise InputError(refusal)
+        self.executor = executor
+        self._graph_picks = Role.NEXT_TOKEN in executor.manifest.graph.outputs
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_from(self.executor.side_files)
+
+    def encode(self, prompt: str | Messages, params: SamplingParams, *, chat: bool = True) -> Prompt:
+        return encode_prompt(self.tokenizer, prompt, chat, params.for_template)
+
+    def sequence(
+        self, prompt: Prompt, params: SamplingParams, index: int = 0, *, with_text: bool = True
+    ) -> GenerationSequence:
+        detokenizer = prompt.detokenizer(self.tokenizer) if with_text else None
+        return GenerationSequence(self.executor.manifest, prompt.tokens, params, detokenizer, index)
+
+    def split(
+        self, runner: ModelRunner, batch: Mapping[GenerationSequence, int]
+    ) -> Iterator[dict[GenerationSequence, int]]:
+        owners: dict[BatchCache, dict[int, GenerationSequence]] = defaultdict(dict)
+        for sequence in batch:
+            owners[_cache(sequence).batch][_cache(sequence).row] = sequence
+        for cache, by_row in owners.items():
+            for rows in runner.group_rows(cache, {row: batch[each] for row, each in by_row.items()}):
+                yield {by_row[row]: batch[by_row[row]] for row in rows}
+
+    def run(self, runner: ModelRunner, group: Mapping[GenerationSequence, int]) -> list[Output]:
+        results = self._forward(runner, group)
+        outputs, position = [], 0
+        # A sequence goes on to its next position while it picks the tokens of its draft. Every token is so
+        # picked from the model's own logits, and sampling keeps its distribution.
+        while results:
+            picked = self._pick({sequence: result[position] for sequence, result in results.items()})
+            for sequence, token in picked.items():
+                result = results[sequence][position]
+                if token == _NO_TOKEN:
+                    _cache(sequence).spoil()
+                    outputs.append(sequence.output(self.executor.not_finite()))
+                elif sequence.uncomputed <= 0:
+                    outputs.append(sequence.append(token, result if sequence.needs_logits else None))
+                    if outputs[-1].result is None and sequence.draft[position : position + 1] == [token]:
+                        continue
+                    _settle_draft(sequence, position)
+                del results[sequence]
+            position += 1
+        return outputs
+
+    def _forward(
+        self, runner: ModelRunner, group: Mapping[GenerationSequence, int]
+    ) -> dict[GenerationSequence, NDArray[Any]]:
+        """Each sequence's logits after its last token and each of its draft, or the graph's own picks."""
+        cache = _cache(next(iter(group))).batch
+        chunk = runner.chunk_of(cache, {_cache(each).row: count for each, count in group.items()})
+        wanted = range(1 + max(len(each.draft) for each in group))
+        ids, positions = [list[int]() for _ in chunk.rows], [[0] * len(wanted) for _ in chunk.rows]
+        places = {each: _cache(each).row - chunk.rows.start for each in group}
+        for sequence, count in group.items():
+            start, last = sequence.computed, count - 1
+            ids[places[sequence]] = sequence.tokens[start : start + count] + sequence.draft
+            positions[places[sequence]] = [min(last - len(sequence.draft) + i, last) for i in wanted]
+        # The logits can then stay on the GPU.
+        takes_picks = self._graph_picks and not any(each.needs_logits for each in group)
+        results = runner.run_tokens(
+            cache, chunk, ids, positions, Role.NEXT_TOKEN if takes_picks else Role.LOGITS
+        )
+        return {sequence: results[place] for sequence, place in places.items()}
+
+    def _pick(self, results: Mapping[GenerationSequence, NDArray[Any]]) -> dict[GenerationSequence, int]:
+        """Each sequence's next token, which is the same on every rank."""
+        tokens = [self._token(sequence, result) for sequence, result in results.items()]
+        if self.executor.world.processes > 1:
+            tokens = self.executor.world.from_first_rank(np.array(tokens, np.int64)).tolist()
+        return dict(zip(results, tokens, strict=True))
+
+    def _token(self, sequence: GenerationSequence, result: NDArray[Any]) -> int:
+        checks = self.executor.check_finite
+        if result.dtype == np.int64:
+            return int(result[0]) if checks else max(int(result[0]), 0)
+        logits = result if checks else np.nan_to_num(result)
+        try:
+            # In the middle of a prompt, the logits are only checked.
+            return likeliest(logits) if sequence.uncomputed > 0 else sequence.pick(logits)
+        except NumericError:
+            return _NO_TOKEN
+
+
+def _cache(sequence: GenerationSequence) -> SequenceCache:
+    assert sequence.cache is not None
+    return sequence.cache
+
+
+def _settle_draft(sequence: GenerationSequence, accepted: int) -> None:
+    """Takes the rejected tokens of a draft out of the cache, and proposes the next draft."""
+    if sequence.draft:
+        _cache(sequence).trim(sequence.computed - len(sequence.draft) + accepted)
+    sequence.propose(accepted)

@@ -1,0 +1,43 @@
+"""`State.feed` of an encoder: token ids in, and hidden states out. It keeps nothing between feeds."""
+
+import numpy as np
+
+from graphbuilder.core.errors import InputError
+from graphbuilder.core.signature import Role
+from graphbuilder.core.weights import Floats
+from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.engine.runner import Chunk
+from graphbuilder.runtime.tasks.feeder import Feeder
+from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows
+
+
+class EncoderFeeder(Feeder):
+    def feed(
+        self, cache: BatchCache, input_ids: TokenIds, *, token_type_ids: TokenIds | None = None
+    ) -> Floats:
+        return self.encode(cache, input_ids, token_type_ids)[0]
+
+    def encode(
+        self, cache: BatchCache, input_ids: TokenIds, token_types: TokenIds | None
+    ) -> tuple[Floats, Floats]:
+        """The hidden states [batch, longest row, hidden], and the logits [batch, labels or 0]."""
+        encoding = self.signature.encoding
+        assert encoding is not None
+        rows = token_rows(input_ids, encoding.vocab_size)
+        counts = list(map(len, rows))
+        types = [[0] * count for count in counts]
+        if token_types is not None:
+            types = token_rows(token_types, encoding.token_types)
+        if 0 in counts or list(map(len, types)) != counts:
+            raise InputError("every row needs some tokens, and as many token types if it has any")
+        self.check_room(cache, counts)
+        width = max(counts)
+        given = {
+            role: [row + [0] * (width - len(row)) for row in values]
+            for role, values in ((Role.TOKEN_IDS, rows), (Role.TOKEN_TYPES, types))
+        }
+        step = self.runner.run(cache, Chunk(range(len(rows)), counts, width), given)
+        real = np.arange(width) < np.array(counts)[:, None]
+        states = np.where(real[..., None], step.output(Role.HIDDEN_STATES), np.float32(0))
+        self.runner.check_finite(states)
+        return states, step.output(Role.LOGITS).copy() if encoding.labels else states[:, 0, :0]

@@ -1,0 +1,52 @@
+"""From what a user passes as a prompt to its tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphbuilder.core.errors import InputError, OptionError
+from graphbuilder.runtime.text.chat import Messages
+from graphbuilder.runtime.text.tokenizer import IncrementalDetokenizer, Tokenizer, checked_prompt
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's tokens. The answer either `continues` its text, or is a new turn of a conversation."""
+
+    tokens: list[int]
+    continues: bool = True
+
+    def detokenizer(self, tokenizer: Tokenizer) -> IncrementalDetokenizer:
+        return tokenizer.detokenizer(self.tokens if self.continues else ())
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: str | Messages, chat: bool, options: Mapping[str, Any]
+) -> Prompt:
+    """Tokenizes text or messages. `options` are those that were given for the chat template."""
+    if not (isinstance(prompt, str) or is_conversation(prompt)):
+        raise InputError(
+            f"a prompt is text or messages, not {type(prompt).__name__}; generate_tokens takes token ids"
+        )
+    if chat not in (True, False, None):
+        raise OptionError(f"chat must be True or False, not {chat!r:.60}")
+    given = dict(options)
+    if isinstance(prompt, str) and not given:
+        return Prompt(tokenizer.encode_prompt(prompt, chat=chat), continues=not (chat and tokenizer.template))
+    if not chat:
+        raise OptionError(
+            f"{min(given, default='a list of messages')} needs the chat template, which is switched off"
+        )
+    messages = (
+        [{"role": "user", "content": checked_prompt(prompt)}] if isinstance(prompt, str) else list(prompt)
+    )
+    if "system" in given:
+        if messages[0].get("role") == "system":
+            raise OptionError("the messages have a system prompt already")
+        messages = [{"role": "system", "content": given.pop("system")}, *messages]
+    others = given.pop("template_options", {})
+    return Prompt(tokenizer.encode_chat(messages, {**others, **given}), continues=False)
