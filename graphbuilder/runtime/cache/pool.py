@@ -65,6 +65,8 @@ class CachePool:
         self._executor, self._most_rows, self._chunk = executor, most_rows, chunk
         self._allocation_bytes = int(min(ALLOCATION_BYTES, limit * _ALLOCATION_SHARE))
         self._owners: dict[BatchCache, dict[int, SequenceCache]] = {}
+        # The batches that have lost a sequence since they were last tidied.
+        self._thinned: set[BatchCache] = set()
         self._empty = self._new_batch()
         self.prefix_cache = PrefixCache(prefixes)
         tensors = [
@@ -117,6 +119,7 @@ class CachePool:
     def free(self, cache: SequenceCache) -> None:
         cache.trim(0)
         del self._owners[cache.batch][cache.row]
+        self._thinned.add(cache.batch)
         if not self._owners[cache.batch]:
             del self._owners[cache.batch]
             for kind in cache.batch.kinds:
@@ -124,12 +127,14 @@ class CachePool:
 
     def tidy(self) -> None:
         """Closes the gaps in batches that have many, and shrinks those that are mostly unused."""
-        for batch, owners in self._owners.items():
+        for batch in [batch for batch in self._owners if batch in self._thinned]:
+            owners = self._owners[batch]
             # A step computes the free rows between its first and its last too.
             if max(owners) - min(owners) + 1 - len(owners) > max(len(owners) // 2, 2):
                 self._close_gaps(batch)
             if batch.nbytes() > _MOST_WASTE * max(batch.nbytes(self._needed(batch)), self._weight_bytes):
                 self._shrink(batch)
+        self._thinned.clear()
 
     def restore_prefix(self, cache: SequenceCache, tokens: Sequence[int]) -> None:
         """Extends a row over as many of these tokens as the prefix cache has."""
