@@ -54,14 +54,11 @@ class TensorFeeder(Feeder):
         y = np.zeros(x.shape, np.float32)
         probabilities = np.zeros(scores_shape if signature.probabilities else (rows, 0, 0, 0), np.float32)
 
+        chunks = self.runner.chunks(cache, counts) if signature.causal else [Chunk(range(rows), counts, seq)]
         with cache.all_or_nothing():
-            for chunk in (
-                self.runner.chunks(cache, counts) if signature.causal else [Chunk(range(rows), counts, seq)]
-            ):
-                own, columns = (
-                    slice(chunk.rows.start, chunk.rows.stop),
-                    slice(chunk.start, chunk.start + chunk.width),
-                )
+            for chunk in chunks:
+                own = slice(chunk.rows.start, chunk.rows.stop)
+                columns = slice(chunk.start, chunk.start + chunk.width)
                 keys = self.context_length or max(cache.lengths[own]) + chunk.width
                 arrays = {role: array[own] for role, array in context.items()} | masks
                 arrays[Role.VECTORS] = x[own, columns]
