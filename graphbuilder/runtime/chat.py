@@ -68,4 +68,4 @@ class Chat:
         self._engine.scheduler.abort(sequence.request_id)
         if previous and previous.cache:
             sequence.cache = previous.cache
-            sequence.cache.trim(common_length(previous.tokens[: previous.computed], sequence.tokens[:-1]))
+            sequence.cache.trim(common_length(previous.tokens[: previous.computed], sequence.reusable))

@@ -102,10 +102,14 @@ class Model:
             raise InputError(f"{'a decoder' if self.is_decoder else 'an encoder'} takes no context")
         return State((TokenFeeder if self.is_decoder else EncoderFeeder)(self._executor))
 
-    def embed(self, texts: Sequence[str]) -> Floats:
-        """The embeddings [texts, width], pooled, normalised and cut to length as the checkpoint says."""
+    def embed(self, texts: Sequence[str], *, dimensions: int | None = None) -> Floats:
+        """The embeddings [texts, width], pooled, normalised and cut to length as the checkpoint says.
+
+        `dimensions` keeps only the first so many, for a model that was trained for that.
+        """
         task = self._embedding
-        return np.array(Engine(task).results(task.texts(texts)), np.float32).reshape(-1, task.width)
+        embeddings = np.array(Engine(task).results(task.texts(texts)), np.float32).reshape(-1, task.width)
+        return task.shortened(embeddings, dimensions)
 
     def rerank(self, query: str, texts: Sequence[str]) -> Floats:
         """A cross-encoder's logit for each text. A higher one answers the query better."""
@@ -139,7 +143,7 @@ class Model:
     def complete(
         self, prompt: str | Messages, *, chat: bool = True, **options: Unpack[GenerationOptions]
     ) -> Completion:
-        """`generate`'s text, with its tokens, its log-probabilities and the reason that it ended."""
+        """`generate`'s text, with its parts, its tokens, their log-probabilities and why it ended."""
         return self._complete(self._sequences([prompt], chat, options))[0]
 
     def stream(

@@ -1,165 +1,152 @@
 """The HTTP routes."""
 
-import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
 
+import numpy as np
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from graphbuilder.core.errors import Error, InputError, OptionError
-from graphbuilder.runtime.engine.sequence import Completion, Output
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.serving import replies, requests
-from graphbuilder.serving.intake import RefusalError, check_key, generation_request, read_body
-from graphbuilder.serving.protocol import ChatBody, CompletionBody, EmbeddingBody, GenerationBody
-from graphbuilder.serving.replies import ChatReply, CompletionReply, Json
-from graphbuilder.serving.requests import EmbeddingRequest, QueueFullError, RequestQueue
+from graphbuilder.runtime.tasks.inputs import token_rows
+from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.serving import intake, protocol, replies
+from graphbuilder.serving.intake import RefusalError, read_body
+from graphbuilder.serving.metrics import Metrics
+from graphbuilder.serving.open_request import OpenRequest
+from graphbuilder.serving.protocol import Json
+from graphbuilder.serving.requests import EmbeddingRequest, GenerationRequest, QueueFullError, RequestQueue
+from graphbuilder.serving.responses import ResponsesBody, ResponsesReply
 
 # The most tokens of an answer whose request sets no limit. The second is the protocol's own.
 _CHAT_TOKENS, _COMPLETION_TOKENS = 1024, 16
 
 
-def make_app(
-    task: GenerationTask | EmbeddingTask, name: str, queue: RequestQueue, key: str | None, cache_tokens: int
-) -> FastAPI:
+@dataclass
+class Routes:
     """The routes of a model called `name`, whose longest sequence may have `cache_tokens`."""
 
-    async def authorize(request: Request) -> None:
-        check_key(request, key)
+    task: GenerationTask | EmbeddingTask
+    name: str
+    queue: RequestQueue
+    metrics: Metrics
+    cache_tokens: int
 
-    app, routes = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "graphbuilder"}
+    def app(self, key: str | None) -> FastAPI:
+        async def authorize(request: Request) -> None:
+            intake.check_key(request, key)
 
-    async def generate(
-        request: Request,
-        body: GenerationBody,
-        prompts: Sequence[Any],
+        app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorize)])
+        app.get("/health")(self.health)
+        guarded.get("/metrics")(self.prometheus)
+        guarded.get("/v1/models")(self.models)
+        guarded.get("/v1/models/{wanted:path}")(self.one_model)
+        guarded.post("/v1/chat/completions")(self.chat)
+        guarded.post("/v1/completions")(self.completions)
+        guarded.post("/v1/responses")(self.responses)
+        guarded.post("/v1/embeddings")(self.embeddings)
+        guarded.post("/v1/rerank")(self.rerank)
+        guarded.post("/tokenize")(self.tokenize)
+        guarded.post("/detokenize")(self.detokenize)
+        app.include_router(guarded)
+        for kind in (RefusalError, Error, HTTPException, ClientDisconnect, Exception):
+            app.add_exception_handler(kind, _error_response)
+        return app
+
+    async def health(self) -> Response:
+        return _json({"status": "ok", "requests": self.queue.open_requests})
+
+    async def prometheus(self) -> Response:
+        self.metrics.open_requests.set(self.queue.open_requests)
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self) -> Response:
+        return _json({"object": "list", "data": [self._card]})
+
+    async def one_model(self, wanted: str) -> Response:
+        if wanted != self.name:
+            raise RefusalError(404, f"the only model here is {self.name!r}", code="model_not_found")
+        return _json(self._card)
+
+    async def chat(self, http: Request) -> Response:
+        return await self._generate(http, protocol.ChatBody, replies.ChatReply, _CHAT_TOKENS)
+
+    async def completions(self, http: Request) -> Response:
+        return await self._generate(
+            http, protocol.CompletionBody, replies.CompletionReply, _COMPLETION_TOKENS
+        )
+
+    async def responses(self, http: Request) -> Response:
+        return await self._generate(http, ResponsesBody, ResponsesReply, _CHAT_TOKENS)
+
+    async def embeddings(self, http: Request) -> Response:
+        body, task = await read_body(http, protocol.EmbeddingBody), self._embedding_task()
+        request = await run_in_threadpool(intake.embedding_request, task, body)
+        vectors = task.shortened(np.array(await self._open(http, request).results()), body.dimensions)
+        as_base64 = body.encoding_format == "base64"
+        return _json(replies.embeddings(self.name, vectors, request.tokens, as_base64=as_base64))
+
+    async def rerank(self, http: Request) -> Response:
+        body, task = await read_body(http, protocol.RerankBody), self._embedding_task()
+        request = EmbeddingRequest(await run_in_threadpool(task.pairs, body.query, body.texts()))
+        scores = [float(logit) for (logit,) in await self._open(http, request).results()]
+        texts = body.texts() if body.return_documents else None
+        return _json(replies.ranking(self.name, scores, request.tokens, body.top_n, texts))
+
+    async def tokenize(self, http: Request) -> Response:
+        body = await read_body(http, protocol.TokenizeBody)
+        tokens = await run_in_threadpool(lambda: intake.tokenized(self._tokenizer, body))
+        max_length = self.task.executor.signature.max_length
+        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": max_length})
+
+    async def detokenize(self, http: Request) -> Response:
+        body = await read_body(http, protocol.DetokenizeBody)
+        (tokens,) = token_rows([body.tokens], self.task.executor.signature.input_vocabulary)
+        return _json({"prompt": await run_in_threadpool(lambda: self._tokenizer.decode_whole(tokens))})
+
+    async def _generate(
+        self,
+        http: Request,
+        takes: type[protocol.GenerationBody],
+        gives: type[replies.Reply],
         usual_tokens: int,
-        kind: type[CompletionReply],
     ) -> Response:
+        body = await read_body(http, takes)
         # Another task's build is refused here.
-        own = task if isinstance(task, GenerationTask) else GenerationTask(task.executor)
-        check = partial(generation_request, usual_tokens=usual_tokens, cache_tokens=cache_tokens)
-        checked = await run_in_threadpool(check, own, prompts, body.options())
-        return await _answer(body, kind(name, own.tokenizer, checked), _OpenRequest(queue, request, checked))
+        task = self.task if isinstance(self.task, GenerationTask) else GenerationTask(self.task.executor)
+        check = partial(intake.generation_request, usual_tokens=usual_tokens, cache_tokens=self.cache_tokens)
+        request = await run_in_threadpool(check, task, body)
+        reply, opened = gives(self.name, task.tokenizer, body, request), self._open(http, request)
+        if body.stream:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(opened.stream(reply), media_type="text/event-stream", headers=headers)
+        return _json(await run_in_threadpool(reply.whole, await opened.results()))
 
-    @app.get("/health")
-    async def health() -> Response:
-        return _json({"status": "ok", "requests": queue.open_requests})
+    def _embedding_task(self) -> EmbeddingTask:
+        return self.task if isinstance(self.task, EmbeddingTask) else EmbeddingTask(self.task.executor)
 
-    @routes.get("/models")
-    async def models() -> Response:
-        return _json({"object": "list", "data": [card]})
+    def _open(self, http: Request, request: GenerationRequest | EmbeddingRequest) -> OpenRequest:
+        return OpenRequest(self.queue, self.metrics, http, request)
 
-    @routes.get("/models/{wanted:path}")
-    async def one_model(wanted: str) -> Response:
-        if wanted != name:
-            raise RefusalError(404, f"the only model here is {name!r}", code="model_not_found")
-        return _json(card)
-
-    @routes.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-        messages = [message.for_template() for message in body.messages]
-        return await generate(request, body, [messages], _CHAT_TOKENS, ChatReply)
-
-    @routes.post("/completions")
-    async def completions(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        return await generate(request, body, body.prompts(), _COMPLETION_TOKENS, CompletionReply)
-
-    @routes.post("/embeddings")
-    async def embeddings(request: Request) -> Response:
-        body = await read_body(request, EmbeddingBody)
-        own = task if isinstance(task, EmbeddingTask) else EmbeddingTask(task.executor)
-        sequences = await run_in_threadpool(
-            own.texts, [body.input] if isinstance(body.input, str) else body.input
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return (
+            self.task.tokenizer
+            if isinstance(self.task, GenerationTask)
+            else tokenizer_from(self.task.executor.side_files)
         )
-        vectors = await _OpenRequest(queue, request, EmbeddingRequest(sequences)).results()
-        tokens = sum(len(sequence.tokens) for sequence in sequences)
-        return _json(replies.embeddings(name, vectors, tokens, as_base64=body.encoding_format == "base64"))
 
-    app.include_router(routes)
-    for kind in (RefusalError, Error, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
-    return app
-
-
-class _OpenRequest:
-    """A request in the queue. It is closed when its client leaves, or its reply is complete."""
-
-    def __init__(self, queue: RequestQueue, http: Request, request: requests.Request) -> None:
-        self._outputs: asyncio.Queue[Output | None] = asyncio.Queue()
-        self._queue, self._loop, self._unfinished = queue, asyncio.get_running_loop(), len(request)
-        self._id = queue.submit(request, self._receive)
-        # The loop holds its tasks only weakly.
-        self._watcher = asyncio.create_task(self._watch(http))
-
-    async def outputs(self) -> AsyncIterator[Output]:
-        try:
-            while self._unfinished:
-                if (output := await self._outputs.get()) is None:
-                    raise ClientDisconnect
-                if isinstance(output.result, Error):
-                    # The request was checked, so the fault is the server's.
-                    raise Error(str(output.result))
-                self._unfinished -= output.result is not None
-                yield output
-        finally:
-            self._queue.finish(self._id)
-
-    async def results(self) -> list[Any]:
-        """Each sequence's result, in order."""
-        results = {each.index: each.result async for each in self.outputs() if each.result is not None}
-        return [results[index] for index in sorted(results)]
-
-    def _receive(self, output: Output) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._outputs.put_nowait, output)
-
-    async def _watch(self, http: Request) -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-        self._queue.finish(self._id)
-        self._outputs.put_nowait(None)
-
-
-async def _answer(body: GenerationBody, reply: CompletionReply, request: _OpenRequest) -> Response:
-    if body.stream:
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        events = (f"data: {data}\n\n" async for data in _stream(reply, request, with_usage))
-        return StreamingResponse(
-            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-        )
-    return _json(reply.whole(await request.results()))
-
-
-async def _stream(reply: CompletionReply, request: _OpenRequest, with_usage: bool) -> AsyncIterator[str]:
-    results = []
-    for chunk in reply.opening():
-        yield json.dumps(chunk)
-    try:
-        async for output in request.outputs():
-            if output.text or output.logprobs or output.result:
-                yield json.dumps(reply.chunk(output))
-            results += [output.result] if isinstance(output.result, Completion) else []
-    except ClientDisconnect:
-        return
-    except Error as error:
-        yield json.dumps(replies.error(500, str(error)))
-        return
-    if with_usage:
-        yield json.dumps(reply.usage_chunk(results))
-    yield "[DONE]"
+    @cached_property
+    def _card(self) -> Json:
+        return {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "graphbuilder"}
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

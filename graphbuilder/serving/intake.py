@@ -6,21 +6,26 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import ValidationError
+from pydantic_core import from_json
 from starlette.requests import Request
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
-from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.tasks.embed import EmbeddingTask
+from graphbuilder.runtime.tasks.generate import NO_TOOL_FORMAT, GenerationTask
 from graphbuilder.runtime.tasks.inputs import token_rows
 from graphbuilder.runtime.text.prompts import Prompt, is_conversation
-from graphbuilder.runtime.text.tokenizer import MOST_CHARACTERS_A_TOKEN
-from graphbuilder.serving.protocol import Strict
-from graphbuilder.serving.requests import GenerationRequest
+from graphbuilder.runtime.text.tokenizer import MOST_CHARACTERS_A_TOKEN, Tokenizer
+from graphbuilder.serving.protocol import MAX_INPUTS, EmbeddingBody, GenerationBody, Strict, TokenizeBody
+from graphbuilder.serving.requests import EmbeddingRequest, GenerationRequest
+from graphbuilder.serving.validation import explain
 
 MAX_BODY_BYTES = 1 << 23
 # A longer prompt is counted in parts before it is tokenized whole, which takes 160 bytes a character.
 _LONG_PROMPT_CHARACTERS = 1 << 16
+MAX_TOKENIZED_CHARACTERS = 1 << 20
 Body = TypeVar("Body", bound=Strict)
 
 
@@ -53,52 +58,74 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         if len(content) > MAX_BODY_BYTES:
             raise too_large
     try:
-        return kind.model_validate_json(content)
+        body = from_json(content, allow_inf_nan=False)
+    except ValueError as error:
+        raise RefusalError(400, f"the body is not valid JSON: {error}") from None
+    try:
+        return kind.model_validate(body)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        place = f"{'.'.join(map(str, problem['loc'])):.100}"
-        lacking = (
-            problem["type"] in ("extra_forbidden", "none_required")
-            or problem.get("ctx", {}).get("max_length") == 0
-        )
-        message = f"{place} is not supported" if lacking else f"{place or 'the body'}: {problem['msg']:.200}"
-        raise RefusalError(400, message, param=place.partition(".")[0] or None) from None
+        message, field = explain(error, body)
+        raise RefusalError(400, message, param=field) from None
 
 
 def generation_request(
-    task: GenerationTask,
-    given: Sequence[str | Sequence[Any]],
-    options: GenerationOptions,
-    *,
-    usual_tokens: int,
-    cache_tokens: int,
+    task: GenerationTask, body: GenerationBody, *, usual_tokens: int, cache_tokens: int
 ) -> GenerationRequest:
-    """The request for prompts that are each text, token ids or messages.
-
-    Without a limit of its own, an answer gets `usual_tokens`, or as many as fit.
-    """
-    params, max_length = SamplingParams.of(options), task.executor.signature.max_length
+    """A body's checked request. An answer without a limit gets `usual_tokens`, or as many as fit."""
+    params, prompts = SamplingParams.of(body.options()), body.prompts()
+    if (count := len(prompts) * body.choices) > MAX_INPUTS:
+        raise RefusalError(400, f"n makes {count} answers, past the limit of {MAX_INPUTS}", param="n")
+    if params.functions and not task.tokenizer.output_format.tools:
+        raise RefusalError(400, f"tools are not supported: {NO_TOOL_FORMAT}", param="tools")
+    if (
+        "reasoning_effort" in (params.template_options or {})
+        and "reasoning_effort" not in task.tokenizer.templates
+    ):
+        raise RefusalError(
+            400, "reasoning_effort is not supported by this model's chat template", param="reasoning_effort"
+        )
     # The last token is never fed back, so it needs no slot.
-    most, bound = (
-        cache_tokens + 1,
-        "the model" if cache_tokens == max_length else "the server's --cache-memory",
+    most, request = cache_tokens + 1, GenerationRequest([], [])
+    bound = (
+        "the model" if cache_tokens == task.executor.signature.max_length else "the server's --cache-memory"
     )
-    request = GenerationRequest([_prompt(task, each, params, most) for each in given], [])
-    for prompt in request.prompts:
-        length = len(prompt.tokens)
-        limit = params.max_new_tokens or max(min(usual_tokens, most - length), 1)
-        if length + limit > most:
+    for prompt in (_prompt(task, each, params, most) for each in prompts):
+        length, limit = len(prompt.tokens), params.max_new_tokens
+        limit = max(min(usual_tokens, most - length), 1) if limit is None else limit
+        if length + max(limit, 1) > most:
             raise _too_long(
                 f"{length} tokens of prompt and {limit} of answer are more than the {most} of {bound}"
             )
-        request.params.append(params.model_copy(update={"max_new_tokens": limit}))
+        request.prompts.extend([prompt] * body.choices)
+        request.params.extend([params.model_copy(update={"max_new_tokens": limit})] * body.choices)
+    # This refuses what only a sequence checks, and compiles any grammar away from the engine's thread.
+    task.sequence(request.prompts[0], request.params[0])
     return request
+
+
+def embedding_request(task: EmbeddingTask, body: EmbeddingBody) -> EmbeddingRequest:
+    if task.has_classifier:
+        raise InputError(
+            "this build is a classifier or a reranker, whose embeddings mean nothing; see /v1/rerank"
+        )
+    task.shortened(np.zeros((0, task.width), np.float32), body.dimensions)
+    inputs = body.inputs()
+    return EmbeddingRequest(task.texts(inputs) if isinstance(inputs[0], str) else task.token_rows(inputs))
+
+
+def tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[int]:
+    if len(body.model_dump_json()) > MAX_TOKENIZED_CHARACTERS:
+        raise _too_long(f"/tokenize takes up to {MAX_TOKENIZED_CHARACTERS} characters")
+    if body.messages:
+        tools = {"tools": [tool.function.for_template() for tool in body.tools]} if body.tools else {}
+        messages = [message.for_template() for message in body.messages]
+        return tokenizer.encode_chat(messages, (body.chat_template_kwargs or {}) | tools)
+    return (tokenizer.encode if body.add_special_tokens else tokenizer.encode_within)(body.prompt or "")
 
 
 def _prompt(task: GenerationTask, given: str | Sequence[Any], params: SamplingParams, most: int) -> Prompt:
     if isinstance(given, str) or is_conversation(given):
-        messages: Sequence[Any] = given
-        texts = [given] if isinstance(given, str) else [message["content"] for message in messages]
+        texts = [given] if isinstance(given, str) else list(map(str, given))
         _check_length(task, "\n".join([*texts, *map(str, params.for_template.values())]), most)
         prompt = task.encode(given, params, chat=is_conversation(given))
     else:

@@ -14,7 +14,7 @@ from graphbuilder.runtime.text.prompts import Prompt
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """Prompts, each with its own checked options."""
+    """A prompt and its checked options for each sequence."""
 
     prompts: list[Prompt]
     params: list[SamplingParams]
@@ -29,6 +29,10 @@ class EmbeddingRequest:
 
     def __len__(self) -> int:
         return len(self.sequences)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sequence.tokens) for sequence in self.sequences)
 
 
 Request = GenerationRequest | EmbeddingRequest

@@ -19,7 +19,8 @@ from graphbuilder.runtime.engine.scheduler import SchedulerConfig
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.serving.app import make_app
+from graphbuilder.serving.app import Routes
+from graphbuilder.serving.metrics import Metrics
 from graphbuilder.serving.requests import EmbeddingRequest, Request, RequestQueue
 
 # Idle ranks meet this often, far within any deadline. They sleep in between, since MPI's waits spin.
@@ -59,9 +60,10 @@ def serve(executor: Executor, name: str, address: Address, limits: Limits) -> No
     """Serves until SIGTERM, and returns once the open requests have been answered."""
     task, queue, world = _task_of(executor), RequestQueue(limits.batch + limits.queue), executor.world
     engine = Engine[Any](task, limits.scheduler_config())
+    metrics = Metrics(limits.cache_bytes)
     if is_first := world.communicators[0].rank == 0:
-        app = make_app(task, name, queue, address.key, engine.scheduler.pool.most_tokens)
-        _start_http(app, name, address, queue)
+        routes = Routes(task, name, queue, metrics, engine.scheduler.pool.most_tokens)
+        _start_http(routes.app(address.key), name, address, queue)
     else:
         # Rank 0 says when to stop.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -76,7 +78,9 @@ def serve(executor: Executor, name: str, address: Address, limits: Limits) -> No
             engine.scheduler.abort(request_id)
         for request_id, request in arrived.new.items():
             engine.scheduler.add(request_id, _sequences(task, request))
-        for output in engine.step():
+        outputs = engine.step()
+        metrics.observe(engine.scheduler)
+        for output in outputs:
             queue.deliver(output)
 
 

@@ -157,10 +157,8 @@ def serve(
     timeout: flags.Timeout = 60,
 ) -> None:
     """Serve a build over the OpenAI protocol."""
-    if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise OptionError(
-            'the server needs FastAPI and uvicorn; pip install "graphbuilder[serve]" brings both'
-        )
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise OptionError('the server needs more packages, which pip install "graphbuilder[serve]" brings')
     from graphbuilder.runtime.execution.executor import Executor
     from graphbuilder.serving import server
 

@@ -63,9 +63,8 @@ def test_state_machine(built, monkeypatch, family, options, seed, kernels):
         scheduler, restore = driven.scheduler, driven.pool.restore_prefix
 
         def counting(cache, tokens):
-            before = cache.length
-            restore(cache, tokens)
-            seen["shared"] += cache.length > before
+            seen["shared"] += (count := restore(cache, tokens))
+            return count
 
         driven.pool.restore_prefix = counting
         for name, action in enumerate(
@@ -73,6 +72,8 @@ def test_state_machine(built, monkeypatch, family, options, seed, kernels):
         ):
             if action == "arrive":
                 arrive(name)
+            elif name < 100:
+                driven.step()
             elif action == "cancel" and scheduler.running:
                 cancelled = chance.choice([*scheduler.running, *scheduler.preempted]).request_id
                 scheduler.abort(cancelled)

@@ -46,6 +46,7 @@ def test_greedy_takes_the_largest_logit(options):
         ({"top_k": 2}, [0, 0.4, 0, 0.3, 0]),
         ({"top_k": 99, "top_p": 1}, CHANCES),
         ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"min_p": 0.5}, [0, 0.4, 0, 0.3, 0]),
         ({"top_p": 1e-9}, [0, 1, 0, 0, 0]),
         # Top-p sees what temperature and top-k have left: alone, 0.75 keeps three tokens.
         ({"top_k": 3, "top_p": 0.75}, [0, 0.4, 0, 0.3, 0]),

@@ -257,3 +257,8 @@ def test_a_long_text_is_tokenized_in_parts_to_the_same_tokens(tmp_path):
     tokenizer, text = load_tokenizer(tmp_path), " ".join(CORPUS) * 400
     parts = list(tokenizer.encode_long(text))
     assert len(parts) > 1 and [token for part in parts for token in part] == tokenizer.encode(text)
+
+
+def test_the_bytes_of_tokens_join_to_their_text(folder):
+    tokenizer, text = load_tokenizer(folder), "the café 重力 🌍\nof people"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).decode().strip() == text

@@ -1,26 +1,22 @@
 """`graphbuilder serve`, as the real openai client meets it."""
 
-import http.client
 import json
-import os
 import re
 import shutil
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import openai
-import psutil
 import pytest
 
 import graphbuilder as gb
 from tests.support import tiny
 from tests.support.checkpoints import with_text_files
-from tests.support.commands import GRAPHBUILDER, refuses
+from tests.support.commands import refuses
+from tests.support.servers import raw, serving
 from tests.support.tiny import words
 
 LONG = {"max_length": 100_000}
@@ -37,35 +33,10 @@ OPTIONS = [
 ]
 
 
-@contextmanager
-def serving(folder, *flags, key="secret"):
-    command = [*GRAPHBUILDER, "serve", folder, "--port", "0", "--threads", "1", *map(str, flags)]
-    process = psutil.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"GRAPHBUILDER_API_KEY": key}
-    )
-    try:
-        url = process.stdout.readline().split()[-1]
-        assert url.startswith("http://127.0.0.1:")
-        client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=60)
-        client.process = process
-        yield client
-    finally:
-        for each in [*process.children(recursive=True), process] if process.poll() is None else ():
-            each.kill()
-
-
 @pytest.fixture(scope="module")
 def client(talker):
     with serving(talker("llama", **LONG), "--max-batch", 8, "--max-queue", 1) as opened:
         yield opened
-
-
-def raw(client, body, path="/v1/completions", **headers):
-    connection = http.client.HTTPConnection(client.base_url.host, client.base_url.port, timeout=60)
-    usual = {"Authorization": "Bearer secret", "Content-Type": "application/json"}
-    connection.request("POST" if body else "GET", path, body, usual | headers)
-    reply = connection.getresponse()
-    return reply.status, json.loads(reply.read())
 
 
 def await_open_requests(client, count):
@@ -143,16 +114,23 @@ def test_the_shapes_of_replies(client, talker):
 @pytest.mark.parametrize(
     ("body", "headers", "status", "message"),
     [
-        ('{"prompt": ', {}, 400, "Invalid JSON"),
-        (b'{"prompt": "\xff"}', {}, 400, "Invalid JSON"),
-        ("[" * 100_000, {}, 400, "Invalid JSON"),
+        ('{"prompt": ', {}, 400, "not valid JSON"),
+        (b'{"prompt": "\xff"}', {}, 400, "not valid JSON"),
+        ("[" * 100_000, {}, 400, "not valid JSON"),
         ('{"prompt": "w8"}', {"Content-Type": "text/plain"}, 400, "Content-Type"),
         ('{"prompt": "w8"}', {"Authorization": "Bearer é"}, 401, "API key"),
-        ('{"prompt": "w8", "n": 2}', {}, 400, "n: Input should be 1"),
-        ('{"prompt": "w8", "logit_bias": {"5": 1}}', {}, 400, "logit_bias is not supported"),
+        ('{"prompt": "w8", "n": 200}', {}, 400, "n must be at most 128"),
+        ('{"prompt": "w8", "best_of": 2}', {}, 400, "best_of is 2, which is not supported"),
+        ('{"prompt": "w8", "logit_bias": {"500": 1}}', {}, 400, "logit_bias has the token 500"),
+        ('{"prompt": "w8", "logit_bias": {"a": 1}}', {}, 400, "logit_bias.a must be a whole number"),
+        ('{"prompt": 5}', {}, 400, "prompt must be a list or text"),
+        ('{"prompt": ["a", 5, "b"]}', {}, 400, "prompt[1] must be text"),
+        ("{}", {}, 400, "prompt is required"),
+        ("[]", {}, 400, "the body must be an object"),
+        (json.dumps({"prompt": ["w8"] * 2049}), {}, 400, "prompt has 2049 items, past the limit of 2048"),
         ('{"prompt": "w8", "mirostat": 1}', {}, 400, "mirostat is not supported"),
         ('{"prompt": "w8", "top_p": 7}', {}, 400, "top_p must be"),
-        ('{"prompt": "w8", "temperature": NaN}', {}, 400, "temperature"),
+        ('{"prompt": "w8", "temperature": NaN}', {}, 400, "not valid JSON"),
         ('{"prompt": [5, 101]}', {}, 400, "outside the vocabulary"),
         ('{"prompt": [[]]}', {}, 400, "no tokens"),
         ('{"prompt": "w8", "max_tokens": 100001}', {}, 400, "more than the 100001 of the model"),

@@ -136,13 +136,14 @@ class CachePool:
                 self._shrink(batch)
         self._thinned.clear()
 
-    def restore_prefix(self, cache: SequenceCache, tokens: Sequence[int]) -> None:
-        """Extends a row over as many of these tokens as the prefix cache has."""
-        length, blocks = self.prefix_cache.match(tokens)
-        if length >= cache.length + _LEAST_SHARED_TOKENS:
+    def restore_prefix(self, cache: SequenceCache, tokens: Sequence[int]) -> int:
+        """Extends a row over as many of these tokens as the prefix cache has, and returns by how many."""
+        held, (length, blocks) = cache.length, self.prefix_cache.match(tokens)
+        if length >= held + _LEAST_SHARED_TOKENS:
             # A lack of memory fails the step that follows.
             with suppress(InputError):
                 cache.batch.restore(cache.row, [block.snapshots for block in blocks], length)
+        return cache.length - held
 
     def save_prefix(self, cache: SequenceCache, tokens: Sequence[int]) -> None:
         """Adds a row to the prefix cache, if that has room. `tokens` start with the row's."""

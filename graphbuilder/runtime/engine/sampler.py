@@ -31,14 +31,14 @@ class Logprob:
 
 
 class Sampler:
-    """One sequence's sampler, which applies temperature, then top-k, then top-p.
+    """One sequence's sampler, which applies temperature, then top-k, then top-p, then min-p.
 
     Each `index` draws from its own stream of the seed's random numbers, so no other row changes its tokens.
     """
 
     def __init__(self, params: SamplingParams, index: int = 0) -> None:
-        self._top_k, self._top_p = params.top_k, params.top_p
-        usual = 1.0 if params.given("top_k", "top_p") else 0.0
+        self._top_k, self._top_p, self._min_p = params.top_k, params.top_p, params.min_p
+        usual = 1.0 if params.given("top_k", "top_p") or params.min_p else 0.0
         self._temperature = usual if params.temperature is None else params.temperature
         self._random = np.random.default_rng(np.random.SeedSequence(params.seed, spawn_key=(index,)))
 
@@ -67,6 +67,9 @@ class Sampler:
             ranked = _ranked(odds, floor=(1 - self._top_p) * total / len(odds))
             nucleus = ranked[: np.searchsorted(odds[ranked].cumsum(), self._top_p * total) + 1]
             tokens, odds = tokens[nucleus], odds[nucleus]
+
+        if self._min_p:
+            odds = np.where(odds >= self._min_p * odds.max(), odds, 0)
 
         running = odds.cumsum()
         return int(tokens[np.searchsorted(running, chance * running[-1], side="right")])

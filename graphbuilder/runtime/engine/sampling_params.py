@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from graphbuilder.core.errors import OptionError
 
@@ -14,9 +14,10 @@ MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 20, 64, 1024
 class GenerationOptions(TypedDict, total=False):
     """The keywords of `generate`, for type checkers. None stands for an option's default.
 
-    Decoding is greedy unless `temperature`, `top_k` or `top_p` is given. `stop_tokens` and the penalties
-    replace the checkpoint's. `logprobs` asks for each token's log-probability, and those of so many of the
-    likeliest. The last four are for the chat template.
+    Decoding is greedy unless `temperature`, `top_k`, `top_p` or `min_p` is given. `stop_tokens` and the
+    penalties replace the checkpoint's. `logprobs` asks for each token's log-probability, and those of so many
+    of the likeliest, and `prompt_logprobs` for the prompt's. `response_format` and `tool_choice` are as in
+    OpenAI's protocol. The last four are for the chat template.
     """
 
     max_new_tokens: int | None
@@ -30,8 +31,15 @@ class GenerationOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     no_repeat_ngram_size: int | None
+    min_p: float | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
     logprobs: int | None
+    prompt_logprobs: int | None
     lookup: bool
+    response_format: Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     system: str | None
     tools: Sequence[Mapping[str, Any]] | None
     enable_thinking: bool | None
@@ -46,9 +54,27 @@ def _plain(value: object) -> object:
     return list(map(_plain, value)) if isinstance(value, Collection) and is_list else value
 
 
+def _schema_of(response_format: Mapping[str, Any]) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise ValueError
+
+
+def _check_format(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
+    _schema_of(response_format)
+    return response_format
+
+
 T = TypeVar("T")
 _Option = Annotated[T | None, BeforeValidator(_plain)]
 _Flag = bool | Literal[0, 1]
+_Bias = Annotated[float, BeforeValidator(_plain), Field(ge=-100, le=100)]
+_TOP_COUNT = Field(None, ge=0, le=MAX_LOGPROBS, description=f"a whole number from 0 to {MAX_LOGPROBS}")
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
@@ -70,9 +96,20 @@ class SamplingParams(BaseModel):
     presence_penalty: _Option[float] = Field(None, description="a finite number")
     frequency_penalty: _Option[float] = Field(None, description="a finite number")
     no_repeat_ngram_size: _Option[int] = Field(None, ge=0, description="a whole number from 0 up")
-    logprobs: _Option[int] = Field(
-        None, ge=0, le=MAX_LOGPROBS, description=f"a whole number from 0 to {MAX_LOGPROBS}"
+    min_p: _Option[float] = Field(None, ge=0, le=1, description="from 0 to 1")
+    logit_bias: Mapping[Annotated[int, BeforeValidator(_plain), Field(ge=0)], _Bias] | None = Field(
+        None, description="a mapping from token ids to numbers from -100 to 100"
     )
+    ignore_eos: _Option[_Flag] = Field(None, description="True or False")
+    logprobs: _Option[int] = _TOP_COUNT
+    prompt_logprobs: _Option[int] = _TOP_COUNT
+    response_format: Annotated[Mapping[str, Any], AfterValidator(_check_format)] | None = Field(
+        None, description="of the type 'text', 'json_object', or 'json_schema' with a json_schema.schema"
+    )
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None = Field(
+        None, description="'auto', 'none', 'required' or one of the tools' functions"
+    )
+    parallel_tool_calls: _Option[_Flag] = Field(None, description="True or False")
     lookup: _Option[_Flag] = Field(None, description="True or False")
     system: _Option[str] = Field(None, description="text")
     tools: _Option[list[Any]] = Field(None, description="a list of tools")
@@ -99,4 +136,37 @@ class SamplingParams(BaseModel):
     @property
     def for_template(self) -> dict[str, Any]:
         """The options that were given for the chat template."""
-        return self.given("system", "tools", "enable_thinking", "template_options")
+        tools = () if self.tool_choice == "none" else ("tools",)
+        return self.given("system", *tools, "enable_thinking", "template_options")
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON schema of the answer, if it has one."""
+        return _schema_of(self.response_format) if self.response_format else None
+
+    @property
+    def functions(self) -> dict[str, Mapping[str, Any]]:
+        """The functions that the answer may call, by name."""
+        offered = [] if self.tool_choice == "none" else self.tools or []
+        described = [tool.get("function", tool) for tool in offered if isinstance(tool, Mapping)]
+        functions = {str(each.get("name")): each for each in described if isinstance(each, Mapping)}
+        match self.tool_choice:
+            case {"function": {"name": str(name)}} | {"name": str(name)} if name in functions:
+                return {name: functions[name]}
+            case None | "auto" | "none":
+                return functions
+            case "required" if functions:
+                return functions
+        raise OptionError(
+            f"tool_choice {self.tool_choice!r:.80} needs a function that is not among the tools"
+        )
+
+    @property
+    def is_constrained(self) -> bool:
+        """True if a grammar must guide the answer."""
+        is_strict = any(function.get("strict") for function in self.functions.values())
+        return is_strict or self.output_schema is not None or self.tool_choice not in (None, "auto", "none")

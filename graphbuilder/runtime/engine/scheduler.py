@@ -52,7 +52,7 @@ class Scheduler(Generic[S]):
         self.preempted: deque[S] = deque()
         # In the order of their admission.
         self.running: list[S] = []
-        self._steps = 0
+        self._steps = self.preemptions = 0
 
     @property
     def has_unfinished(self) -> bool:
@@ -118,8 +118,7 @@ class Scheduler(Generic[S]):
             if budget <= 0:
                 break
             if sequence.cache and config.prefixes:
-                # The last token must run, to give logits.
-                self.pool.restore_prefix(sequence.cache, sequence.tokens[:-1])
+                sequence.cached_tokens += self.pool.restore_prefix(sequence.cache, sequence.reusable)
                 start = tuple(sequence.tokens[: sequence.computed + SHARED_TOKENS])
                 if sequence.uncomputed > SHARED_TOKENS and start in starts:
                     continue
@@ -134,6 +133,7 @@ class Scheduler(Generic[S]):
         sequence = self.running.pop()
         self._free(sequence)
         self.preempted.appendleft(sequence)
+        self.preemptions += 1
         return sequence
 
     def _retire(self, sequence: S) -> None:

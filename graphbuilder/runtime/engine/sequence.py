@@ -1,20 +1,24 @@
 """The unit of work of the engine, and what a step gives back."""
 
 from collections import abc
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from graphbuilder.core.errors import Error, InputError
+import numpy as np
+
+from graphbuilder.core.errors import Error, InputError, OptionError
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import Penalties
 from graphbuilder.core.weights import Floats
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.runtime.cache.pool import SequenceCache
+from graphbuilder.runtime.engine.grammar import Constraint
 from graphbuilder.runtime.engine.sampler import Logprob, Sampler, penalized
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.speculative import NgramProposer
-from graphbuilder.runtime.text.stops import StopStrings
-from graphbuilder.runtime.text.tokenizer import IncrementalDetokenizer
+from graphbuilder.runtime.text.formats import ToolCall
+from graphbuilder.runtime.text.output import OutputProcessor
+from graphbuilder.runtime.text.parser import Message
 
 DEFAULT_NEW_TOKENS = 256
 FinishReason = Literal["stop", "length"]
@@ -22,13 +26,32 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Completion:
-    """A whole answer. `finish_reason` is "stop" after a stop token or string, or else "length"."""
+    """A whole answer. `finish_reason` is "length" if its tokens ran out, or else "stop".
+
+    `text` is what the model wrote. It is parsed into `reasoning_content`, `content` and `tool_calls`.
+    `prompt_logprobs` start at the prompt's second token. With them, `logprobs` end with any stop token's.
+    """
 
     text: str
     tokens: list[int]
     finish_reason: FinishReason
     prompt_tokens: int
     logprobs: list[Logprob] | None
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] | None = None
+    # How many of the prompt's tokens came from the prefix cache, and how many of the answer's were reasoning.
+    cached_tokens: int = field(default=0, compare=False)
+    reasoning_tokens: int = 0
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant's message, to add to a conversation."""
+        calls = [call.as_json() for call in self.tool_calls]
+        parts = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
+        content = None if calls and not self.content else self.content
+        return {"role": "assistant", "content": content} | {key: part for key, part in parts.items() if part}
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,9 @@ class Output:
     text: str = ""
     logprobs: abc.Sequence[Logprob] = ()
     result: Completion | Floats | Error | None = None
+    delta: Message = field(default_factory=Message)
+    # Only the first output has them.
+    prompt_logprobs: abc.Sequence[Logprob] = ()
 
 
 class Sequence:
@@ -51,6 +77,7 @@ class Sequence:
         self.cache: SequenceCache | None = None
         # Proposed tokens, which the next step checks.
         self.draft: list[int] = []
+        self.cached_tokens = 0
 
     @property
     def computed(self) -> int:
@@ -71,67 +98,108 @@ class Sequence:
         """The most tokens that it may still generate."""
         return 0
 
+    @property
+    def reusable(self) -> list[int]:
+        """Its tokens that may come from the prefix cache. The last one must run, to give logits."""
+        return self.tokens[:-1]
+
     def output(self, result: Floats | Error) -> Output:
         """The output that ends it with this result."""
         return Output(self.request_id, self.index, result=result)
 
 
 class GenerationSequence(Sequence):
-    """One prompt's generation state. Without a `detokenizer`, it has tokens but no text."""
+    """One prompt's generation state. Without a `processor`, it has tokens but no text."""
 
     def __init__(
         self,
         manifest: Manifest,
         prompt: abc.Sequence[int],
         params: SamplingParams,
-        detokenizer: IncrementalDetokenizer | None = None,
         index: int = 0,
+        processor: OutputProcessor | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         super().__init__(prompt, index)
-        self._prompt_length, self._detokenizer, self._top = len(prompt), detokenizer, params.logprobs
+        self._prompt_length, self._params = len(prompt), params
+        self._processor, self._constraint = processor, constraint
         self._end = len(prompt) + _new_tokens(params, len(prompt), manifest.signature, index)
-        self._sampler, self._stop_strings = Sampler(params, index), StopStrings(params.stop)
-        self._stop_tokens = set(manifest.stop_tokens if params.stop_tokens is None else params.stop_tokens)
+        self._sampler, self._bias = Sampler(params, index), _bias(params, manifest.signature)
+        own_stops = () if params.ignore_eos else manifest.stop_tokens
+        self._stop_tokens = list(own_stops if params.stop_tokens is None else params.stop_tokens)
         penalties = manifest.penalties.replace(**params.given(*Penalties.model_fields))
         self._penalties = None if dict(penalties) == dict(Penalties()) else penalties
         self._proposer = NgramProposer(prompt) if params.lookup else None
-        self._pieces: list[str] = []
         self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
+        self._reasoning_tokens = 0
+        changes_logits = self._penalties or self._bias is not None or constraint
+        # True unless the likeliest token is all that it needs of the logits.
+        self.needs_logits = bool(
+            changes_logits or not self._sampler.greedy or params.given("logprobs", "prompt_logprobs")
+        )
 
     @property
     def remaining(self) -> int:
         return self._end - len(self.tokens)
 
     @property
-    def needs_logits(self) -> bool:
-        """True if sampling, penalties or logprobs need the full logits."""
-        return not self._sampler.greedy or self._penalties is not None or self._top is not None
+    def scores_prompt(self) -> bool:
+        """True while some of the prompt's log-probabilities are still to come."""
+        return (
+            self._params.prompt_logprobs is not None and len(self._prompt_logprobs) < self._prompt_length - 1
+        )
+
+    @property
+    def reusable(self) -> list[int]:
+        return self.tokens[: len(self._prompt_logprobs)] if self.scores_prompt else super().reusable
+
+    def score_prompt(self, start: int, logits: Floats) -> None:
+        """Takes in the logits after each of the prompt's tokens from `start` on."""
+        top, done = self._params.prompt_logprobs or 0, len(self._prompt_logprobs)
+        for position in range(done, min(start + len(logits), self._prompt_length - 1)):
+            self._prompt_logprobs.append(Logprob.of(self.tokens[position + 1], logits[position - start], top))
 
     def pick(self, logits: Floats) -> int:
         """The next token, from the logits after the last one."""
         if self._penalties:
             logits = penalized(logits, self._penalties, self.tokens, self._prompt_length)
-        return self._sampler.pick(logits)
+        if self._bias is not None:
+            logits = logits.copy()
+            logits[self._bias[0]] += self._bias[1]
+        return self._sampler.pick(
+            self._constraint.masked(logits, self._stop_tokens) if self._constraint else logits
+        )
 
     def append(self, token: int, logits: Floats | None) -> Output:
         """Adds the token that was picked from these logits, unless it is a stop token or one too many."""
-        is_stop = self.remaining > 0 and token in self._stop_tokens
-        text, logprobs = "", []
-        if self.remaining and not is_stop:
+        is_first, has_room = len(self.tokens) == self._prompt_length, self.remaining > 0
+        is_stop = has_room and token in self._stop_tokens
+        is_added, top, logprobs = has_room and not is_stop, self._params.logprobs, []
+        if (
+            top is not None
+            and logits is not None
+            and (is_added or (is_stop and self._params.given("prompt_logprobs")))
+        ):
+            self._logprobs += (logprobs := [Logprob.of(token, logits, top)])
+        if is_added:
             self.tokens.append(token)
-            text = self._detokenizer.push(token) if self._detokenizer else ""
-            if self._top is not None and logits is not None:
-                self._logprobs += (logprobs := [Logprob.of(token, logits, self._top)])
             if self._proposer:
                 self._proposer.add(token)
-        ends = is_stop or not self.remaining
-        text = self._stop_strings.push(
-            text + (self._detokenizer.flush() if ends and self._detokenizer else "")
+            if self._constraint:
+                self._constraint.advance(token)
+                is_stop = self._constraint.is_complete
+        text, delta = "", Message()
+        if self._processor:
+            text, delta = self._processor.push(
+                token if is_added else None, final=is_stop or not self.remaining
+            )
+            is_stop |= self._processor.is_stopped
+            self._reasoning_tokens += bool(delta.reasoning)
+        result = self._completion("stop" if is_stop else "length") if is_stop or not self.remaining else None
+        return Output(
+            self.request_id, self.index, text, logprobs, result, delta, self._prompt_logprobs * is_first
         )
-        self._pieces.append(text + (self._stop_strings.flush() if ends else ""))
-        is_stopped = is_stop or self._stop_strings.found
-        result = self._completion("stop" if is_stopped else "length") if ends or is_stopped else None
-        return Output(self.request_id, self.index, self._pieces[-1], logprobs, result)
 
     def propose(self, accepted: int) -> None:
         """Replaces the draft, of which `accepted` tokens were right."""
@@ -141,8 +209,20 @@ class GenerationSequence(Sequence):
             self.draft = self._proposer.propose(self.remaining - 1)
 
     def _completion(self, reason: FinishReason) -> Completion:
-        tokens, logprobs = self.tokens[self._prompt_length :], None if self._top is None else self._logprobs
-        return Completion("".join(self._pieces), tokens, reason, self._prompt_length, logprobs)
+        message = self._processor.message if self._processor else Message()
+        return Completion(
+            self._processor.text if self._processor else "",
+            self.tokens[self._prompt_length :],
+            reason,
+            self._prompt_length,
+            None if self._params.logprobs is None else self._logprobs,
+            message.content,
+            message.reasoning,
+            message.tool_calls,
+            None if self._params.prompt_logprobs is None else self._prompt_logprobs,
+            min(self.cached_tokens, self._prompt_length),
+            self._reasoning_tokens,
+        )
 
 
 def too_long(signature: Signature, row: int, tokens: int) -> InputError:
@@ -169,3 +249,14 @@ def _new_tokens(params: SamplingParams, prompt_length: int, signature: Signature
             f"{prompt_length}, so at most {room} new ones fit (see --max-new-tokens and --max-length)"
         )
     return params.max_new_tokens
+
+
+def _bias(params: SamplingParams, signature: Signature) -> tuple[list[int], Floats] | None:
+    """The tokens that have a bias, and those biases."""
+    if not params.logit_bias:
+        return None
+    if (last := max(params.logit_bias)) >= signature.input_vocabulary:
+        raise OptionError(
+            f"logit_bias has the token {last}, outside the vocabulary of {signature.input_vocabulary}"
+        )
+    return list(params.logit_bias), np.array(list(params.logit_bias.values()), np.float32)

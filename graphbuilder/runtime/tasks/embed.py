@@ -2,11 +2,12 @@
 
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
 
 import numpy as np
 import safetensors.numpy
 
-from graphbuilder.core.errors import DamageError, InputError
+from graphbuilder.core.errors import DamageError, InputError, OptionError
 from graphbuilder.core.model_specs import DenseActivation
 from graphbuilder.core.source import DENSE_WEIGHTS
 from graphbuilder.core.specs import Pooling
@@ -54,6 +55,7 @@ class EmbeddingTask:
         if signature.encoding is None:
             raise InputError("only an encoder, such as BERT, can embed and rerank texts")
         self.executor, self._encoding = executor, signature.encoding
+        self.has_classifier = self._encoding.labels is not None
         self._tokenizer = PairTokenizer(files, self._encoding, signature.max_length)
         try:
             self._dense = safetensors.numpy.load(files[DENSE_WEIGHTS]) if self._encoding.dense else {}
@@ -65,6 +67,29 @@ class EmbeddingTask:
         """A sequence for each text to embed."""
         encoded = map(self._tokenizer.encode, _checked(texts))
         return [PoolingSequence(*each, index, is_pair=False) for index, each in enumerate(encoded)]
+
+    def token_rows(self, rows: abc.Sequence[list[int]]) -> list[PoolingSequence]:
+        """A sequence for each row of token ids to embed."""
+        for row in rows:
+            self._tokenizer.check_ids(row)
+        return [PoolingSequence(row, [0] * len(row), index, is_pair=False) for index, row in enumerate(rows)]
+
+    def shortened(self, embeddings: Floats, dimensions: int | None) -> Floats:
+        """The first `dimensions` of each embedding, normalised again if the model normalises."""
+        if dimensions is None:
+            return embeddings
+        if (
+            isinstance(dimensions, bool)
+            or not isinstance(dimensions, Integral)
+            or not 0 < dimensions <= self.width
+        ):
+            raise OptionError(
+                f"dimensions must be a whole number from 1 to {self.width}, not {dimensions!r:.60}"
+            )
+        kept = embeddings[:, :dimensions]
+        norms = np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), np.float32(1e-12))
+        shortened: Floats = kept / norms if self._encoding.normalize else kept.copy()
+        return shortened
 
     def pairs(self, query: str, texts: abc.Sequence[str]) -> list[PoolingSequence]:
         """A sequence for each text to score against the query."""

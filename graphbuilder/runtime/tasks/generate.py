@@ -1,5 +1,6 @@
 """Generation: picks a token from each sequence's logits, and checks drafts."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -8,21 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import InputError, NumericError
+from graphbuilder.core.errors import Error, InputError, NumericError
 from graphbuilder.core.signature import Role, Task
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.cache.pool import SequenceCache
+from graphbuilder.runtime.engine.grammar import GrammarCompiler
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sampler import likeliest
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import GenerationSequence, Output
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.text.chat import Messages
+from graphbuilder.runtime.text.output import OutputProcessor
 from graphbuilder.runtime.text.prompts import Prompt, encode_prompt
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
 
 # In place of a token, where the logits are not finite. A graph's `next_token` gives it too.
 _NO_TOKEN = -1
+NO_TOOL_FORMAT = "this model's chat template has no format of tool calls that graphbuilder knows"
 _REFUSALS = {
     Task.EMBED: "this build is an encoder: it can embed and rerank texts, but not generate them",
     Task.TENSORS: "this build is a layer, not a language model: it takes tensors, not a prompt",
@@ -42,14 +46,28 @@ class GenerationTask:
     def tokenizer(self) -> Tokenizer:
         return tokenizer_from(self.executor.side_files)
 
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self.executor.signature.input_vocabulary)
+
     def encode(self, prompt: str | Messages, params: SamplingParams, *, chat: bool = True) -> Prompt:
+        if params.functions and not self.tokenizer.output_format.tools:
+            logging.getLogger("graphbuilder").warning(
+                "note: %s, so a call comes back as text", NO_TOOL_FORMAT
+            )
         return encode_prompt(self.tokenizer, prompt, chat, params.for_template)
 
     def sequence(
         self, prompt: Prompt, params: SamplingParams, index: int = 0, *, with_text: bool = True
     ) -> GenerationSequence:
-        detokenizer = prompt.detokenizer(self.tokenizer) if with_text else None
-        return GenerationSequence(self.executor.manifest, prompt.tokens, params, detokenizer, index)
+        processor = None
+        if with_text:
+            one_call = params.parallel_tool_calls in (False, 0)
+            processor = OutputProcessor(
+                self.tokenizer, prompt, params.stops, params.functions, one_call=one_call
+            )
+        constraint = self._grammars.constraint(params, prompt) if params.is_constrained else None
+        return GenerationSequence(self.executor.manifest, prompt.tokens, params, index, processor, constraint)
 
     def split(
         self, runner: ModelRunner, batch: Mapping[GenerationSequence, int]
@@ -74,7 +92,7 @@ class GenerationTask:
                     _cache(sequence).spoil()
                     outputs.append(sequence.output(self.executor.not_finite()))
                 elif sequence.uncomputed <= 0:
-                    outputs.append(sequence.append(token, result if sequence.needs_logits else None))
+                    outputs.append(_append(sequence, token, result))
                     if outputs[-1].result is None and sequence.draft[position : position + 1] == [token]:
                         continue
                     _settle_draft(sequence, position)
@@ -88,19 +106,24 @@ class GenerationTask:
         """Each sequence's logits after its last token and each of its draft, or the graph's own picks."""
         cache = _cache(next(iter(group))).batch
         chunk = runner.chunk_of(cache, {_cache(each).row: count for each, count in group.items()})
-        wanted = range(1 + max(len(each.draft) for each in group))
+        needed = {each: count if each.scores_prompt else 1 + len(each.draft) for each, count in group.items()}
+        wanted = range(max(needed.values()))
         ids, positions = [list[int]() for _ in chunk.rows], [[0] * len(wanted) for _ in chunk.rows]
         places = {each: _cache(each).row - chunk.rows.start for each in group}
         for sequence, count in group.items():
             start, last = sequence.computed, count - 1
             ids[places[sequence]] = sequence.tokens[start : start + count] + sequence.draft
-            positions[places[sequence]] = [min(last - len(sequence.draft) + i, last) for i in wanted]
+            positions[places[sequence]] = [min(count - needed[sequence] + i, last) for i in wanted]
         # The logits can then stay on the GPU.
         takes_picks = self._graph_picks and not any(each.needs_logits for each in group)
         results = runner.run_tokens(
             cache, chunk, ids, positions, Role.NEXT_TOKEN if takes_picks else Role.LOGITS
         )
-        return {sequence: results[place] for sequence, place in places.items()}
+        own = {sequence: results[place, : needed[sequence]] for sequence, place in places.items()}
+        for sequence in [each for each in group if each.scores_prompt]:
+            sequence.score_prompt(sequence.computed - group[sequence], own[sequence])
+            own[sequence] = own[sequence][-1:]
+        return own
 
     def _pick(self, results: Mapping[GenerationSequence, NDArray[Any]]) -> dict[GenerationSequence, int]:
         """Each sequence's next token, which is the same on every rank."""
@@ -124,6 +147,14 @@ class GenerationTask:
 def _cache(sequence: GenerationSequence) -> SequenceCache:
     assert sequence.cache is not None
     return sequence.cache
+
+
+def _append(sequence: GenerationSequence, token: int, result: NDArray[Any]) -> Output:
+    """Adds a token. A grammar that fails ends only its own sequence."""
+    try:
+        return sequence.append(token, result if sequence.needs_logits else None)
+    except Error as error:
+        return sequence.output(error)
 
 
 def _settle_draft(sequence: GenerationSequence, accepted: int) -> None:

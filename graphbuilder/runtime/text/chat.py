@@ -13,19 +13,32 @@ from pathlib import Path
 from typing import Any
 
 from graphbuilder.core.errors import InputError
+from graphbuilder.runtime.text.formats import ToolCall, ToolFormat
 
 Messages = Sequence[Mapping[str, Any]]
 MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 5, 1 << 30, 1 << 26
 
 
-def render_chat(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+def render_chat(
+    template: str, messages: Messages, variables: Mapping[str, Any], calls: ToolFormat | None = None
+) -> str:
     """The conversation, up to where the assistant's next answer starts.
 
-    `variables` are the special tokens, such as `bos_token`, and options such as `tools`.
+    `variables` are the special tokens, such as `bos_token`, and options such as `tools`. With `calls`,
+    earlier tool calls are written into their messages' content in that format.
     """
     usual = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        question = json.dumps([template, {**usual, **variables, "messages": _checked(messages)}])
+        question = json.dumps(
+            [
+                template,
+                {
+                    **usual,
+                    **variables,
+                    "messages": [_for_template(each, calls) for each in _checked(messages)],
+                },
+            ]
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages and template options must be plain data, as in JSON: {error}") from None
     answer = _renderer(os.getpid()).ask(question)
@@ -51,6 +64,33 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
             raise InputError(f'a part of a message must be {{"type": "text", "text": ...}}, not {part!r:.80}')
     # Templates ask whether a key such as `tool_calls` is there, and not whether it has a value.
     return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def _for_template(message: dict[str, Any], form: ToolFormat | None) -> dict[str, Any]:
+    """The message, with any calls' arguments as templates take them: parsed, and not as JSON text."""
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    calls, message = list(map(_parsed, message["tool_calls"])), {"content": ""} | message
+    if reasoning := message.get("reasoning_content"):
+        # gpt-oss has its own word for it, and takes either it or content beside a call.
+        message |= {} if message["content"] else {"thinking": reasoning}
+    if form and isinstance(message["content"], str):
+        functions = [call.get("function", call) for call in calls]
+        message["content"] += form.write([ToolCall(each["name"], each["arguments"]) for each in functions])
+    return message | {"tool_calls": calls}
+
+
+def _parsed(call: Any) -> dict[str, Any]:
+    match call:
+        case {"function": function}:
+            return {**call, "function": _parsed(function)}
+        case {"name": str(), "arguments": str(arguments)}:
+            with suppress(ValueError):
+                return {**call, "arguments": json.loads(arguments or "{}")}
+            raise InputError(f"a tool call's arguments must be JSON, not {arguments!r:.80}")
+        case {"name": str()}:
+            return {"arguments": {}, **call}
+    raise InputError(f'a tool call has a "name" and "arguments", and {call!r:.80} does not')
 
 
 class _Renderer:

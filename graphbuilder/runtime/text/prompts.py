@@ -8,6 +8,8 @@ from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.runtime.text.chat import Messages
 from graphbuilder.runtime.text.tokenizer import IncrementalDetokenizer, Tokenizer, checked_prompt
 
+_TAG_TOKENS = 12
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -18,6 +20,13 @@ class Prompt:
 
     def detokenizer(self, tokenizer: Tokenizer) -> IncrementalDetokenizer:
         return tokenizer.detokenizer(self.tokens if self.continues else ())
+
+    def opens_reasoning(self, tokenizer: Tokenizer) -> bool:
+        """True if the chat template has begun the answer's reasoning itself, as DeepSeek-R1's does."""
+        tags = None if self.continues else tokenizer.output_format.reasoning
+        return tags is not None and tokenizer.decode_whole(self.tokens[-_TAG_TOKENS:]).rstrip().endswith(
+            tags[0]
+        )
 
 
 def is_conversation(prompt: object) -> bool:

@@ -10,6 +10,7 @@ from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.source import read_text_files
 from graphbuilder.runtime.text import vocabularies
 from graphbuilder.runtime.text.chat import Messages, render_chat
+from graphbuilder.runtime.text.formats import OutputFormat
 from graphbuilder.runtime.text.tokenizer_files import (
     Files,
     TokenizerSettings,
@@ -17,8 +18,8 @@ from graphbuilder.runtime.text.tokenizer_files import (
     tokenizer_document,
     unusable,
 )
+from graphbuilder.runtime.text.vocabularies import BYTE_PIECE
 
-_BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _PART_CHARACTERS = 1 << 16
 # An encoder's text is first cut to the fewer characters a token, and never read past the more.
 _CHARACTERS_A_TOKEN, MOST_CHARACTERS_A_TOKEN = 8, 64
@@ -54,6 +55,12 @@ class Tokenizer:
         if isinstance(vocabulary, vocabularies.ChatGLM) and not self.template:
             is_third = "chatglm3" in str(settings.config.get("name_or_path")).lower()
             self.template = _CHATGLM3_TEMPLATE if is_third else _CHATGLM2_TEMPLATE
+        self.templates = f"{self.template or ''}\n{settings.tool_template or ''}"
+        self.added_tokens = {each.content: token for token, each in vocabulary.added.items() if each.content}
+        self.special_tokens = {
+            text: token for text, token in self.added_tokens.items() if not vocabulary.piece(token)
+        }
+        self.output_format = OutputFormat.of(self.templates, self.added_tokens)
 
     def encode(self, text: str) -> list[int]:
         """The text's tokens, after any that the model puts before every text."""
@@ -65,6 +72,29 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
         return self._vocabulary.decode([token for token in map(int, ids) if self._vocabulary.piece(token)])
+
+    def encode_within(self, text: str) -> list[int]:
+        """The text's tokens, with none put before or after them."""
+        _check_unicode(text)
+        return self._vocabulary.encode(text, templated=True)
+
+    def decode_whole(self, ids: Iterable[int]) -> str:
+        """The text, with its special tokens spelled out."""
+        detokenizer, parts = self.detokenizer(), []
+        for token in ids:
+            special = "" if self._vocabulary.piece(token) else self.special_text(token)
+            parts.append(detokenizer.flush() + special if special else detokenizer.push(token))
+        return "".join(parts) + detokenizer.flush()
+
+    def special_text(self, token: int) -> str:
+        """How an added token is spelled. It is empty for any other."""
+        return added.content if (added := self._vocabulary.added.get(token)) else ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes that a token stands for in running text. A special token has none."""
+        if not (piece := self._vocabulary.piece(token)):
+            return b""
+        return self.special_text(token).encode() or self._vocabulary.piece_bytes(piece)
 
     def encode_prompt(self, text: str, *, chat: bool) -> list[int]:
         """A prompt's tokens. With `chat`, it is one user turn of the chat template, if there is one."""
@@ -82,9 +112,10 @@ class Tokenizer:
             raise InputError("this model has no chat template, so it takes only a plain prompt")
         if options.get("tools") and "tools" not in template:
             raise InputError("this model's chat template has no place for tools")
-        return self._vocabulary.encode(
-            render_chat(template, messages, {**self._settings.named, **options}), templated=True
-        )
+        # Granite 3's template leaves it to the caller to write earlier calls into their message.
+        calls = None if "tool_calls" in template else self.output_format.tools
+        text = render_chat(template, messages, {**self._settings.named, **options}, calls)
+        return self._vocabulary.encode(text, templated=True)
 
     def encode_long(self, text: str) -> Iterator[list[int]]:
         """The tokens of a text of any size, a part at a time: a tokenizer takes 160 bytes a character."""
@@ -109,7 +140,7 @@ class IncrementalDetokenizer:
             piece = vocabulary.piece(token)
             if (
                 piece
-                and not _BYTE_PIECE.fullmatch(piece)
+                and not BYTE_PIECE.fullmatch(piece)
                 and (text := vocabulary.decode([token]))
                 and "\ufffd" not in text
             ):
@@ -122,7 +153,7 @@ class IncrementalDetokenizer:
             return ""
         self._window.append(token)
         # One bad byte spoils its whole run of byte pieces, so a run waits for its end.
-        if _BYTE_PIECE.fullmatch(piece) or (text := self._vocabulary.decode(self._window)).endswith("\ufffd"):
+        if BYTE_PIECE.fullmatch(piece) or (text := self._vocabulary.decode(self._window)).endswith("\ufffd"):
             return ""
         fresh, self._sent = text[self._sent :], len(text)
         # Decoding drops the spaces that a text starts with, so some sent text stays in front.
@@ -166,6 +197,19 @@ class PairTokenizer:
         encoded = self._encode(*map(self._enough_of, texts))
         ids = list(encoded.ids)
         return ids, list(encoded.type_ids) if self._encoding.token_types > 1 else [0] * len(ids)
+
+    def check_ids(self, ids: list[int]) -> None:
+        """Refuses token ids that this tokenizer cannot have made."""
+        frame, limit = list(self._encode("").ids), self._encoding.vocab_size
+        half = len(frame) // 2
+        is_framed = ids[: len(frame) - half] + ids[len(ids) - half :] == frame
+        if not (ids and is_framed and all(0 <= token < limit for token in ids)):
+            raise InputError(
+                "the token ids are not this model's, with its special tokens, as /tokenize gives them. "
+                "Send text instead: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+            )
+        if len(ids) > self._length:
+            raise InputError(f"{len(ids)} token ids are more than the model's {self._length}")
 
     def _encode(self, *texts: str) -> Any:
         texts = tuple(map(str.lower, texts)) if self._encoding.lower_case else texts

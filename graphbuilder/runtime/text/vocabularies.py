@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, Protocol
 
 from graphbuilder.runtime.text.tokenizer_files import AddedToken, Document, TokenizerSettings
@@ -18,9 +19,17 @@ _GLM4_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# A byte-level vocabulary spells printable bytes as themselves, and the others as the letters from 256 on.
+_PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | dict(
+    zip(map(chr, count(256)), sorted({*range(256)} - _PRINTABLE_BYTES), strict=False)
+)
 
 
 class Vocabulary(Protocol):
+    added: dict[int, AddedToken]
+
     def encode(self, text: str, *, templated: bool) -> list[int]:
         """A template writes its own BOS, so `templated` text gets none."""
 
@@ -30,6 +39,9 @@ class Vocabulary(Protocol):
         """None for a token with no text: a special one, or a padding row of the model's embedding."""
 
     def id_of(self, piece: str) -> int | None: ...
+
+    def piece_bytes(self, piece: str) -> bytes:
+        """The bytes that a piece, which is not an added token, stands for in running text."""
 
 
 def compiled(document: Document) -> Any:
@@ -49,6 +61,11 @@ class Pipeline:
             # The library numbers added tokens itself, whatever ids the file states.
             if self.id_of(token["content"]) != token["id"]:
                 raise ValueError(f"the added token {token['content']!r} cannot have the id {token['id']}")
+        self.added = {
+            token["id"]: AddedToken(content=token["content"], special=token["special"])
+            for token in document["added_tokens"]
+        }
+        self._decoder = json.dumps(document.get("decoder"), ensure_ascii=False)
         self._silent = {token["id"] for token in document["added_tokens"] if token["special"]}
         # Authors set add_bos_token by hand, and seldom save tokenizer.json again afterwards.
         bos, wanted = self.id_of(settings.named.get("bos_token", "")), settings.config.get("add_bos_token")
@@ -71,6 +88,15 @@ class Pipeline:
         token: int | None = self._pipeline.token_to_id(piece)
         return token
 
+    def piece_bytes(self, piece: str) -> bytes:
+        if "ByteLevel" in self._decoder and set(piece) <= _BYTE_OF_LETTER.keys():
+            return bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
+        if "▁" in self._decoder:
+            return _sentencepiece_bytes(piece)
+        # The second of two shows any space that goes between words.
+        twice = [self._pipeline.token_to_id(piece)] * 2
+        return self.decode(twice)[len(self.decode(twice[:1])) :].encode()
+
 
 class SentencePiece:
     """A SentencePiece model as Llama's family uses it."""
@@ -82,7 +108,7 @@ class SentencePiece:
         self._unspaced = SentencePieceProcessor(model_proto=content + _NO_DUMMY_PREFIX)
         self._config = settings.config
         controls = [i for i in range(len(model)) if model.is_control(i) or model.is_unknown(i)]
-        self._added = {
+        self.added = {
             i: AddedToken(content=model.id_to_piece(i), special=True) for i in controls
         } | settings.added
 
@@ -90,7 +116,7 @@ class SentencePiece:
         ids = []
         # A space goes before the text, and in legacy mode after each added token too.
         spaced = self._config.get("add_prefix_space") is not False
-        for part in _split(text, self._added):
+        for part in _split(text, self.added):
             if isinstance(part, int):
                 ids.append(part)
                 spaced = spaced and bool(self._config.get("legacy"))
@@ -105,14 +131,17 @@ class SentencePiece:
         return str(self._model.decode_pieces([self.piece(token) or "" for token in ids])) if ids else ""
 
     def piece(self, token: int) -> str | None:
-        if added := self._added.get(token):
+        if added := self.added.get(token):
             return None if added.special else added.content
         return self._model.id_to_piece(token) if 0 <= token < len(self._model) else None
 
     def id_of(self, piece: str) -> int | None:
         known = self._model.piece_to_id(piece)
         own = known if self._model.id_to_piece(known) == piece else None
-        return next((index for index, token in self._added.items() if token.content == piece), own)
+        return next((index for index, token in self.added.items() if token.content == piece), own)
+
+    def piece_bytes(self, piece: str) -> bytes:
+        return _sentencepiece_bytes(piece)
 
 
 class ChatGLM(SentencePiece):
@@ -157,7 +186,7 @@ class GLM4:
             index: AddedToken(content=name, special=True)
             for index, name in enumerate(_GLM4_MARKS + _GLM_ROLES, len(ranks))
         }
-        added = usual | settings.added
+        added = self.added = usual | settings.added
         self._pieces |= {index: token.content.encode() for index, token in added.items() if not token.special}
         self._added = {token.content: index for index, token in added.items()}
         self._encoding = Encoding(
@@ -175,6 +204,13 @@ class GLM4:
 
     def id_of(self, piece: str) -> int | None:
         return self._added.get(piece)
+
+    def piece_bytes(self, piece: str) -> bytes:
+        return piece.encode("latin-1")
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    return bytes.fromhex(piece[3:5]) if BYTE_PIECE.fullmatch(piece) else piece.replace("▁", " ").encode()
 
 
 def _split(text: str, added: dict[int, AddedToken]) -> Iterator[str | int]:
