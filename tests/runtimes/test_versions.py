@@ -97,7 +97,7 @@ def test_other_precisions(built, runtime, options, tolerance):
         target = read_manifest(built(family, runtime=runtime, **options)).options.target
         folder = built(family, target=target, quantize=options.get("quantize"))
         subject = BuildUnderTest(folder, read_manifest(folder), ThreadWorld(1, DEFAULT_TIMEOUT), "cpu", 1)
-        return lambda row: subject.starts(Mode.EXACT)[0](1).feed([np.array(row)])[0]
+        return lambda row: subject.start(Mode.EXACT).feed([np.array(row)])[0]
 
     builds = [(built(f, runtime=runtime, **options), in_floats(f)) for f in ("llama-tied", "qwen2", "gpt2")]
     assert_right(runtime, builds, tolerance)
