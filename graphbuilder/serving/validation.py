@@ -1,5 +1,6 @@
 """Says in plain words what is wrong with a request's body."""
 
+from collections import Counter
 from typing import Any
 
 from pydantic import ValidationError
@@ -37,7 +38,8 @@ def explain(error: ValidationError, body: Any) -> tuple[str, str | None]:
     problems = [(_place(each["loc"], body, each["type"] == "missing"), each) for each in error.errors()]
     field = problems[0][0][:1]
     own = [(place, each) for place, each in problems if place[:1] == field]
-    place, problem = max(own, key=lambda pair: _relevance(*pair))
+    of_form = Counter(each["loc"][:2] for _, each in own)
+    place, problem = max(own, key=lambda pair: _relevance(*pair, of_form[pair[1]["loc"][:2]]))
     name = (
         "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in place)[1:] or "the body"
     )
@@ -63,7 +65,7 @@ def _place(location: Place, body: Any, is_missing: bool) -> Place:
     return (*place, *location[-1:] * is_missing)
 
 
-def _relevance(place: Place, problem: Any) -> tuple[Any, ...]:
-    """Orders problems: a list's length, then the deepest and earliest place, then an object's own type."""
+def _relevance(place: Place, problem: Any, of_its_form: int) -> tuple[Any, ...]:
+    """Orders problems: a list's length, the deepest place, the closest form, the earliest item, its type."""
     kind, indices = problem["type"], [-part for part in place if isinstance(part, int)]
-    return kind == "too_long", len(place), indices, place[-1:] == ("type",), kind not in _KINDS
+    return kind == "too_long", len(place), -of_its_form, indices, place[-1:] == ("type",), kind not in _KINDS

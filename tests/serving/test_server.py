@@ -166,7 +166,7 @@ def test_embeddings(checkpoint, tmp_path):
         gb.build(with_text_files(checkpoint("bert")[0], tmp_path / "source"), tmp_path / "out"),
         ["w5", "w6 w7"],
     )
-    with serving(folder) as client, gb.load(folder) as model:
+    with serving(folder, strict=False) as client, gb.load(folder) as model:
         for options in ({}, {"encoding_format": "float"}):
             reply = client.embeddings.create(model="out", input=texts, **options)
             assert np.allclose([each.embedding for each in reply.data], model.embed(texts), atol=1e-5)
@@ -181,7 +181,7 @@ def peak_megabytes(client):
 
 def test_one_long_text_is_never_tokenized_whole(checkpoint, client, tmp_path):
     folder = gb.build(with_text_files(checkpoint("bert")[0], tmp_path / "source"), tmp_path / "out")
-    with serving(folder) as encoder:
+    with serving(folder, strict=False) as encoder:
         expected = encoder.embeddings.create(model="out", input="w5 " * 1000).data[0].embedding
         before = peak_megabytes(encoder)
         assert encoder.embeddings.create(model="out", input="w5 " * 700_000).data[0].embedding == expected

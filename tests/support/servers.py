@@ -13,7 +13,8 @@ from tests.support.commands import GRAPHBUILDER
 
 
 @contextmanager
-def serving(folder, *flags, key="secret"):
+def serving(folder, *flags, key="secret", strict=True):
+    """With `strict`, replies must have the package's types. Its own default of base64 embeddings does not."""
     command = [*GRAPHBUILDER, "serve", folder, "--port", "0", "--threads", "1", *map(str, flags)]
     process = psutil.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"GRAPHBUILDER_API_KEY": key}
@@ -22,7 +23,7 @@ def serving(folder, *flags, key="secret"):
         url = process.stdout.readline().split()[-1]
         assert url.startswith("http://127.0.0.1:")
         client = openai.OpenAI(
-            base_url=url, api_key=key, max_retries=0, timeout=120, _strict_response_validation=True
+            base_url=url, api_key=key, max_retries=0, timeout=120, _strict_response_validation=strict
         )
         client.process = process
         yield client
