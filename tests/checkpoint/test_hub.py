@@ -81,6 +81,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_revisions_subfolder_with_the_files_that_its_index_names(hub, checkpoint, tmp_path):
     text = hub.folder / "text"
     checkpoint("llama")[1].save_pretrained(text, max_shard_size="300KB")

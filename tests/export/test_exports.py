@@ -77,6 +77,7 @@ def test_what_a_runtime_cannot_do_is_refused(tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_layout_for_transformers_js_comes_and_goes_whole(checkpoint, tmp_path):
     source, out = shutil.copytree(checkpoint("llama")[0], tmp_path / "source"), tmp_path / "out"
     write_merges(source)

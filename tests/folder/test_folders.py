@@ -71,6 +71,7 @@ def test_a_failed_build_leaves_the_last_one_and_no_trace(tmp_path):
     assert contents(tmp_path / "old") == before and not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_build_killed_at_any_point_leaves_one_whole_build(tmp_path):
     subprocess.run(
         [sys.executable, "-c", DYING, tmp_path / "out"],
@@ -97,6 +98,7 @@ def test_builds_are_reproducible(checkpoint, tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_the_memory_of_a_build_does_not_grow_with_the_layers(tmp_path, quantize, monkeypatch):
     # Whether two threads' chunks overlap is chance, and moves the peak by more than half a layer.

@@ -68,6 +68,7 @@ def test_a_released_float_build_gives_the_same_on_our_kernels(folder):
     assert error_from_release(folder, "native") < 1e-4
 
 
+@pytest.mark.slow
 # The checkpoint of format-1-decoder was not kept.
 @pytest.mark.parametrize("folder", [b for b in BUILDS if b.name != "format-1-decoder"], ids=lambda b: b.name)
 def test_a_released_build_verifies(folder):

@@ -111,6 +111,7 @@ def test_a_result_never_overwrites_a_model(sources, tmp_path):
     assert gb.verify(out).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["verify", "inspect"])
 def test_a_closed_stdout_is_not_a_fault_of_the_graph(built, verb):
     reader, writer = os.pipe()

@@ -206,6 +206,7 @@ def test_build_warns_where_a_division_can_meet_a_negative(tmp_path, caplog, mod,
     assert caplog.text.count("ops.floor_divide") == warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"ring": 3}, {"patch": 3}, {"ring": 2, "ulysses": 3}], ids=label)
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_padded_query_stays_inside_a_table(built, mesh, kernels):

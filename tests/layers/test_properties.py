@@ -58,6 +58,7 @@ def test_sequence_parallel_layers(scheme, data):
     assert error_of(spec, schedule, target=data.draw(TARGETS), **mesh) < 1e-4
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(specs(groups=(6, 7, 16), extras=False), schedules(longest=90))
 def test_folded_decode(spec, schedule):

@@ -137,6 +137,7 @@ def test_a_module_that_we_lack_is_refused(checkpoint, tmp_path):
         gb.build(folder, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_run_embeds_and_reranks(checkpoint, built, tmp_path):
     source, oracle = checkpoint("bert-reranker")
     folder = tmp_path / "out"

@@ -19,6 +19,7 @@ def test_other_settings_match_transformers(checkpoint, built, variant, options):
     assert_matches(built(variant, **options), checkpoint(variant)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cache": "growing"}, {"tp": 2, "ulysses": 2}, {"pp": 2}], ids=label)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
 def test_the_route_of_a_gpu_without_query_lengths(checkpoint, built, family, options, monkeypatch):

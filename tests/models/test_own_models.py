@@ -49,6 +49,7 @@ def own_llama(folder, oracle):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

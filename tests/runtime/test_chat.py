@@ -37,6 +37,7 @@ def test_a_template_renders_as_in_transformers(template):
     assert render_chat(template, MESSAGES, SPECIAL_TOKENS) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "reason"),
     [

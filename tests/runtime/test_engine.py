@@ -65,7 +65,7 @@ def test_generate_computes_a_shared_start_once(model, fed):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("mesh", [{}, {"tp": 2, "ring": 2}], ids=label)
+@pytest.mark.parametrize("mesh", [{}, pytest.param({"tp": 2, "ring": 2}, marks=pytest.mark.slow)], ids=label)
 def test_sequences_join_and_leave_without_a_copy_of_the_others(built, monkeypatch, mesh, kernels):
     copied, copy_slots = [0], HostBuffer.copy_slots
     with gb.load(built("llama", max_length=2000, **mesh), threads=1, kernels=kernels) as model:

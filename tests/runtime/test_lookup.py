@@ -7,6 +7,7 @@ from graphbuilder.runtime.engine.speculative import NgramProposer
 from tests.support.parity import label
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.15, "seed": 3}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("options", [{}, {"cache": "growing"}, {"tp": 2, "ring": 2}], ids=label)
 def test_the_same_tokens_in_fewer_steps(built, fed, options, sampling):

@@ -97,6 +97,7 @@ def test_large_buffers_go_in_pieces():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", ["native", "stock"])
 def test_ranks_sum_through_shared_memory_only_if_all_have_our_kernels(built, checkpoint, tmp_path, second):
     done = under_mpiexec(2, OWN_KERNELS, built("llama", tp=2), tmp_path, "native", second)
@@ -108,6 +109,7 @@ def test_ranks_sum_through_shared_memory_only_if_all_have_our_kernels(built, che
         assert (result["sessions"] <= 2) == (second == "native")
 
 
+@pytest.mark.slow
 def test_ranks_that_are_bound_to_cores_use_them_all(built):
     done = under_mpiexec(2, BOUND, built("llama", tp=2))
     assert done.returncode == 0, done.stderr

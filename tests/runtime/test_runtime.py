@@ -70,6 +70,7 @@ def test_steady_decode_allocates_and_binds_nothing(built, checkpoint, monkeypatc
     assert tiny.relative_error(logits, tiny.logits(checkpoint("gpt_bigcode")[1], row)[6:]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"ring": 2}, {"runtime": "onnxruntime-1.22"}, {"target": "cuda"}], ids=label
 )

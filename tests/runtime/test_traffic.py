@@ -63,6 +63,7 @@ def test_a_pipeline_sends_hidden_states_on_and_logits_back(built):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"tp": 4, "pp": 2}, {"ring": 2, "ulysses": 3}, {"patch": 3}], ids=str)
 def test_inspect_foretells_the_traffic(built, mesh):
     folder = built("llama", max_length=600, **mesh)
