@@ -133,6 +133,11 @@ def nested(depth):
         ({"response_format": in_schema(SMALL | {"minimum": 999})}, "cannot be followed"),
         ({"response_format": in_schema(nested(70))}, "64 levels"),
         ({"response_format": in_schema({"enum": list(map(str, range(50_000)))})}, "131072 bytes"),
+        (
+            {"response_format": in_schema({"properties": dict.fromkeys(map(str, range(401)), SMALL)})},
+            "400 opt",
+        ),
+        ({"response_format": in_schema({"$ref": "#"})}, "allows no answer"),
         ({"tool_choice": "required"}, "not among the tools"),
         ({"tools": [WEATHER], "tool_choice": {"function": {"name": "other"}}}, "not among the tools"),
         ({"tools": [WEATHER], "tool_choice": "required"}, "none is known"),
@@ -141,3 +146,10 @@ def nested(depth):
 def test_refusals(loaded, options, message):
     with loaded("none") as model, pytest.raises(gb.OptionError, match=message):
         model.generate("Hi", **options)
+
+
+def test_a_function_without_parameters_gets_no_arguments(loaded):
+    with loaded("qwen") as model:
+        tools = [{"type": "function", "function": {"name": "ping"}}]
+        answer = model.complete("Hi", tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == [("ping", {})]

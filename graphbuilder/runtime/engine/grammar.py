@@ -19,9 +19,11 @@ from graphbuilder.runtime.text.prompts import Prompt
 from graphbuilder.runtime.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 1 << 17, 64
+# More would fill llguidance's parser in the middle of an answer, while other requests wait.
+MAX_OPTIONAL_PROPERTIES = 400
 # JSON as `json.dumps` writes it. Given free whitespace, a model can write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY_OBJECT = {"type": "object"}
+_ANY_OBJECT, _NO_ARGUMENTS = {"type": "object"}, {"additionalProperties": False}
 # llguidance knows a special token by this first byte, which no UTF-8 has.
 _SPECIAL = b"\xff"
 _KEPT_GRAMMARS = 32
@@ -119,7 +121,9 @@ class GrammarCompiler:
                 raise OptionError(
                     f"a tool's name has only letters, digits, '_', '.' and '-', unlike {name!r:.60}"
                 )
-            schema = function.get("parameters") if function.get("strict") or not is_lazy else None
+            schema = (
+                function.get("parameters", _NO_ARGUMENTS) if function.get("strict") or not is_lazy else None
+            )
             arguments = _json(
                 {**_ANY_OBJECT, **(schema if isinstance(schema, Mapping) else {})},
                 f"the parameters of {name}",
@@ -189,6 +193,8 @@ def _json(schema: Mapping[str, Any], name: str) -> str:
     """Lark for the JSON that a schema allows."""
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
+        if any(_optional_properties(each) > MAX_OPTIONAL_PROPERTIES for each in level):
+            raise OptionError(f"{name} has an object of over {MAX_OPTIONAL_PROPERTIES} optional properties")
         nested = (each.values() if isinstance(each, dict) else each for each in level)
         level = [value for values in nested for value in values if isinstance(value, dict | list)]
     if level:
@@ -202,6 +208,17 @@ def _json(schema: Mapping[str, Any], name: str) -> str:
     return f"%json {text}"
 
 
+def _optional_properties(part: object) -> int:
+    match part:
+        case {"properties": dict(properties), "required": list(required)}:
+            return len(properties) - len(required)
+        case {"properties": dict(properties)}:
+            return len(properties)
+    return 0
+
+
 def _first_line(problem: str) -> str:
     """llguidance's message, without its place in a grammar that the user never saw."""
+    if problem.startswith("NoExtension"):
+        return "it allows no answer that this vocabulary can write"
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem.partition("\n")[0])[:300]
