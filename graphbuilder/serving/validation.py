@@ -47,7 +47,13 @@ def explain(error: ValidationError, body: Any) -> tuple[str, str | None]:
     if kind == "literal_error":
         cause = f"is {problem['input']!r:.60}, which is not supported; it may be {context['expected']}"
     elif kind in _KINDS:
-        kinds = {_KINDS[each["type"]] for at, each in own if at == place and each["type"] in _KINDS}
+        # Inside a list, only the closest form counts.
+        rivals = [
+            each
+            for at, each in own
+            if at == place and of_form[each["loc"][:2]] == of_form[problem["loc"][:2]]
+        ]
+        kinds = {_KINDS[each["type"]] for each in rivals if each["type"] in _KINDS}
         cause = f"must be {' or '.join(sorted(kinds))}"
     else:
         cause = _LIMITS.get(kind, "is not supported").format_map(context)

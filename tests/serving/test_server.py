@@ -72,7 +72,7 @@ def test_eight_at_once(client, talker):
 @pytest.mark.parametrize("flags", [(), ("--launcher", "mpi", "--timeout", 3)], ids=["threads", "mpi"])
 @pytest.mark.slow
 def test_two_ranks_outlast_idleness_and_finish_their_work_after_sigterm(talker, flags):
-    with serving(folder := talker("gemma3_text", tp=2, **LONG), *flags) as client:
+    with serving(folder := talker("gemma3_text", tp=2, **LONG), *flags, strict=False) as client:
         time.sleep(4 * bool(flags))
         assert_eight_at_once_get_what_they_get_alone(client, folder)
         chunks = iter(client.completions.create(model="tiny", prompt="w8", max_tokens=600, stream=True))

@@ -14,7 +14,10 @@ from tests.support.commands import GRAPHBUILDER
 
 @contextmanager
 def serving(folder, *flags, key="secret", strict=True):
-    """With `strict`, replies must have the package's types. Its own default of base64 embeddings does not."""
+    """With `strict`, replies must have the package's types.
+
+    Those types lack two things that the protocol has: base64 embeddings, and a completion's unfinished chunks.
+    """
     command = [*GRAPHBUILDER, "serve", folder, "--port", "0", "--threads", "1", *map(str, flags)]
     process = psutil.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"GRAPHBUILDER_API_KEY": key}
