@@ -16,7 +16,7 @@ from tests.support.commands import GRAPHBUILDER
 def serving(folder, *flags, key="secret", strict=True):
     """With `strict`, replies must have the package's types.
 
-    Those types lack two things that the protocol has: base64 embeddings, and a completion's unfinished chunks.
+    Those lack two things that the protocol has: base64 embeddings, and a completion's unfinished chunks.
     """
     command = [*GRAPHBUILDER, "serve", folder, "--port", "0", "--threads", "1", *map(str, flags)]
     process = psutil.Popen(
