@@ -1,1 +1,1 @@
-"""`graphbuilder serve`: the OpenAI protocol in front of one running batch."""
+"""`graphbuilder serve`: the OpenAI protocol in front of the engine."""
