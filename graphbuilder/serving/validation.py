@@ -39,7 +39,7 @@ def explain(error: ValidationError, body: Any) -> tuple[str, str | None]:
     field = problems[0][0][:1]
     own = [(place, each) for place, each in problems if place[:1] == field]
     of_form = Counter(each["loc"][:2] for _, each in own)
-    place, problem = max(own, key=lambda pair: _relevance(*pair, of_form[pair[1]["loc"][:2]]))
+    place, problem = max(own, key=lambda pair: _relevance(pair[0], pair[1], of_form[pair[1]["loc"][:2]]))
     name = (
         "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in place)[1:] or "the body"
     )
