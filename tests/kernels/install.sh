@@ -6,7 +6,7 @@ create() { micromamba create --quiet --yes --channel conda-forge "$@" >/dev/null
 create --prefix "$folder/headers" --no-deps "simde>=0.8" onnxruntime-cpp
 create --prefix "$folder/arm" --platform linux-aarch64 python=3.11
 "$pip" install --quiet --upgrade --target "$folder/arm/lib/python3.11/site-packages" --only-binary :all: \
-  --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+  --python-version 3.11 --platform={manylinux_2_31,manylinux_2_28,manylinux2014}_aarch64 \
   $(sed -n '/^install_requires/,/^$/s/^ *\([A-Za-z0-9_-]*>=.*\)/\1/p' setup.cfg) hypothesis pytest
 # qemu looks in this folder first. onnxruntime crashes if it finds the host's processor in /proc/cpuinfo.
 mkdir -p "$folder/root/proc"
