@@ -36,7 +36,7 @@ class Options(Record):
     error_type = OptionError
 
     runtime: str | None = None
-    target: Literal["cpu", "cuda", "portable"] = Field(default_factory=_default_target)
+    target: Literal["cpu", "cuda", "webgpu", "portable"] = Field(default_factory=_default_target)
     dtype: Precision = Field(default_factory=_default_dtype)
     quantize: Quantization | None = None
     cache: Literal["static", "growing"] = Field(default_factory=_default_cache)
@@ -67,15 +67,15 @@ class Options(Record):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_runtime()
-        if self.dtype == "bf16" and self.target == "cpu":
-            raise ValueError("onnxruntime has no bf16 kernels for the CPU; use --target cuda or --dtype fp32")
+        if self.dtype == "bf16" and (where := {"cpu": "the CPU", "webgpu": "WebGPU"}.get(self.target)):
+            raise ValueError(f"onnxruntime has no bf16 kernels for {where}; use --target cuda or --dtype fp32")
         if self.patch > 1 and self.ulysses * self.ring > 1:
             raise ValueError("--patch cannot be combined with --ulysses or --ring")
         if self.ring > 1 and self.cache == "growing":
             raise ValueError("--ring splits the cache by token, so it needs --cache static")
         if self.calibrate and self.quantize != "int4":
             raise ValueError("--calibrate improves int4 weights, so it needs --quantize int4")
-        if self.cache_dtype and (self.target == "cuda" or self.cache == "growing" or self.runtime):
+        if self.cache_dtype and (TARGETS[self.target].is_gpu or self.cache == "growing" or self.runtime):
             raise ValueError("--cache-dtype int8 needs a static cache on the CPU, and no --runtime")
         if self.ranks > MAX_RANKS:
             raise ValueError(f"{self.ranks} ranks are past the limit of {MAX_RANKS}")
@@ -102,7 +102,9 @@ class Options(Record):
     def graph_target(self) -> Target:
         """The target, with only the features that the runtime has."""
         target = TARGETS[self.target]
-        return replace(target, features=runtime_named(self.runtime).features) if self.runtime else target
+        if self.runtime is None:
+            return target
+        return replace(target, features=target.features & runtime_named(self.runtime).features)
 
     @property
     def runtime_generates(self) -> bool:

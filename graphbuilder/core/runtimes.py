@@ -34,7 +34,7 @@ _NAMED = {
     runtime.name: runtime
     for runtime in (
         Runtime("genai", _BUNDLED, ("cpu", "cuda"), generates=True),
-        Runtime("transformers.js", _BUNDLED, ("cpu",), generates=True),
+        Runtime("transformers.js", _BUNDLED, ("webgpu", "cpu"), generates=True),
         Runtime("openvino", _BUNDLED - {Feature.SCAN}, ("portable",)),
     )
 }

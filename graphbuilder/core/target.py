@@ -1,11 +1,11 @@
 """What a graph may use, as data: what its device's kernels can do, and its runtime's features."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from graphbuilder.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
 from graphbuilder.core.errors import OptionError
 
 MICROSOFT = "com.microsoft"
@@ -28,6 +28,8 @@ class Version(NamedTuple):
 
 
 OLDEST_ONNXRUNTIME = Version(1, 22)
+# From opset 25, onnxruntime expands Attention into some 70 nodes.
+NEWEST_OPSET = 24
 
 
 class Feature(Enum):
@@ -44,6 +46,7 @@ class Feature(Enum):
     # Earlier releases take the attribute too, and show one key more.
     GQA_WINDOW = "GroupQueryAttention's sliding window", Version(1, 24)
     GQA_SINKS = "GroupQueryAttention's head_sink input", Version(1, 24)
+    QUANTIZED_GATHER = "GatherBlockQuantized with 4-bit and 8-bit codes", Version(1, 24)
     TENSOR_SCATTER = "the TensorScatter op", Version(1, 25)
     GQA_QUERY_LENGTHS = "GroupQueryAttention's query_seqlens input", Version(1, 32)
     EXPERTS = "the MoE and QMoE kernels", Version(1, 32)
@@ -61,11 +64,8 @@ def lowest_onnxruntime(features: Iterable[Feature]) -> Version:
 
 
 def file_format(version: Version) -> tuple[int, int]:
-    """The IR version and the opset of a graph that needs this release.
-
-    The opset stops at 24: from 25, onnxruntime expands Attention into some 70 nodes.
-    """
-    return {Version(1, 22): (10, 21), Version(1, 23): (11, 23)}.get(version, (12, 24))
+    """The IR version and the opset of a graph that needs this release."""
+    return {Version(1, 22): (10, 21), Version(1, 23): (11, 23)}.get(version, (12, NEWEST_OPSET))
 
 
 class Capability(Enum):
@@ -73,6 +73,11 @@ class Capability(Enum):
 
     CONTRIB_OPS = "onnxruntime's `com.microsoft` ops"
     HOST_TENSORS = "tensors that lie beside the shapes, so that their values can steer a shape or a branch"
+    CONTROL_FLOW = "the If, Scan and Loop ops"
+    INT64 = "arithmetic on 64-bit integers"
+    BYTE_TENSORS = "a Gather and a Cast for 8-bit codes"
+    FUSED_MATMUL = "a matmul that transposes and scales"
+    GQA_SOFTCAP = "a GroupQueryAttention that applies its soft cap"
     HALF_KERNELS = "kernels that are fast in float16 and bfloat16"
     INT8_ARITHMETIC = "quantized matmuls that round their activations to 8 bits"
     FLOAT_REDUCE_MAX = "a ReduceMax for every type of float that needs no further library"
@@ -86,36 +91,82 @@ class Capability(Enum):
 @dataclass(frozen=True)
 class Target:
     name: str
+    # The execution providers on which its graphs are right.
+    providers: str
     capabilities: frozenset[Capability]
     # The dtypes for which it has GroupQueryAttention.
     cache_dtypes: tuple[DType, ...] = ()
     features: frozenset[Feature] = frozenset(Feature)
+    newest_opset: int = NEWEST_OPSET
+    # For the ops that lack kernels for some integers or for booleans, which of those dtypes they do take.
+    integer_kernels: Mapping[str, tuple[DType, ...]] = field(default_factory=dict, hash=False)
 
     def has(self, wanted: Feature | Capability) -> bool:
         return wanted in self.features or wanted in self.capabilities
 
+    @property
+    def is_gpu(self) -> bool:
+        return not self.has(Capability.HOST_TENSORS)
 
-_ON_ANY_CPU = frozenset(
-    {
-        Capability.HOST_TENSORS,
-        Capability.INT8_ARITHMETIC,
-        Capability.FLOAT_REDUCE_MAX,
-        Capability.SOFTCAP_BESIDE_MASK,
-    }
-)
-_FUSED_ON_A_CPU = frozenset(
-    {
-        Capability.CONTRIB_OPS,
-        Capability.HALF_SKIP_NORM,
-        Capability.TILED_MULTI_HEAD,
-        Capability.EXPERTS_OF_ANY_WIDTH,
-    }
-)
-_ON_CUDA = frozenset({Capability.CONTRIB_OPS, Capability.HALF_KERNELS, Capability.SHARED_KV_READS})
+
+_STANDARD = frozenset({Capability.CONTROL_FLOW, Capability.INT64, Capability.BYTE_TENSORS})
+_CONTRIB = frozenset({Capability.CONTRIB_OPS, Capability.FUSED_MATMUL, Capability.GQA_SOFTCAP})
+_ON_ANY_CPU = _STANDARD | {
+    Capability.HOST_TENSORS,
+    Capability.INT8_ARITHMETIC,
+    Capability.FLOAT_REDUCE_MAX,
+    Capability.SOFTCAP_BESIDE_MASK,
+}
+_FUSED_ON_A_CPU = _CONTRIB | {
+    Capability.HALF_SKIP_NORM,
+    Capability.TILED_MULTI_HEAD,
+    Capability.EXPERTS_OF_ANY_WIDTH,
+}
+_ON_ANY_GPU = frozenset({Capability.CONTRIB_OPS, Capability.HALF_KERNELS, Capability.SHARED_KV_READS})
+_ON_WEBGPU = _ON_ANY_GPU | {
+    Capability.INT8_ARITHMETIC,
+    Capability.FLOAT_REDUCE_MAX,
+    Capability.HALF_SKIP_NORM,
+}
+# Its QMoE has a race that loses tokens, and its GroupQueryAttention ignores query_seqlens.
+_NOT_ON_WEBGPU = {
+    Feature.SCAN,
+    Feature.ATTENTION,
+    Feature.TENSOR_SCATTER,
+    Feature.GQA_QUERY_LENGTHS,
+    Feature.EXPERTS,
+}
+_WEBGPU_INTEGER_KERNELS = {
+    op: dtypes
+    for dtypes, ops in {
+        (INT32, BOOL): ("Expand", "Reshape", "Unsqueeze"),
+        (INT32,): (
+            *("Add", "Sub", "Mul", "Div", "Min", "Max", "Where", "Range", "CumSum", "ReduceSum", "ReduceMax"),
+            *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+            *("Concat", "Split", "Pad", "Squeeze", "Transpose", "Identity"),
+            *("Gather", "ScatterElements", "ScatterND"),
+        ),
+        (): ("Slice", "GatherElements", "Neg", "Abs", "Mod", "Or"),
+    }.items()
+    for op in ops
+}
 TARGETS = {
-    "portable": Target("portable", _ON_ANY_CPU),
-    "cpu": Target("cpu", _ON_ANY_CPU | _FUSED_ON_A_CPU, (FLOAT32, FLOAT16)),
-    "cuda": Target("cuda", _ON_CUDA, (FLOAT16, BFLOAT16)),
+    target.name: target
+    for target in (
+        Target("portable", "any that follows the ONNX standard", _ON_ANY_CPU),
+        Target("cpu", "CPU", _ON_ANY_CPU | _FUSED_ON_A_CPU, (FLOAT32, FLOAT16)),
+        Target("cuda", "CUDA", _STANDARD | _CONTRIB | _ON_ANY_GPU, (FLOAT16, BFLOAT16)),
+        Target(
+            "webgpu",
+            "WebGPU, WebAssembly and CPU",
+            _ON_WEBGPU,
+            (FLOAT32, FLOAT16),
+            features=frozenset(Feature) - _NOT_ON_WEBGPU,
+            # It has no Pad of opset 24.
+            newest_opset=23,
+            integer_kernels=_WEBGPU_INTEGER_KERNELS,
+        ),
+    )
 }
 
 

@@ -15,6 +15,7 @@ from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.ops.arithmetic import cumulative_sum, reduce_sum
 from graphbuilder.ops.padding import real_tokens_first
+from graphbuilder.ops.shapes import tail
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.saving import operands
 from graphbuilder.tracing.tensor import Tensor
@@ -121,7 +122,7 @@ def _declare_encoder_inputs(graph: Graph, encoding: Encoding) -> tuple[ModelInpu
 def _declare_growing_step(graph: Graph, options: Options) -> tuple[ops.Step, Tensor, Tensor]:
     """The step, the order that moves its padding to the right, and the inverse of that order."""
     mask = graph.input(Role.ATTENTION_MASK, "int64", ["batch", "total"])
-    order, places = real_tokens_first(ops.narrow(mask, 1, ops.size("total") - ops.size("seq"), "seq"))
+    order, places = real_tokens_first(tail(mask, 1, "seq"))
     positions = None
     if not options.runtime_generates:
         positions = ops.maximum(ops.take(graph.input(Role.POSITION_IDS, "int64", ["batch", "seq"]), order), 0)
@@ -150,6 +151,6 @@ def _declare_output(
             )
         y = ops.cast(tokens.for_logits(y), "float32")
     graph.output(role, y)
-    if role == Role.LOGITS and options.target == "cuda" and options.cache == "static":
+    if role == Role.LOGITS and graph.target.is_gpu and options.cache == "static":
         # So that greedy decoding copies one number from the device. It is -1 after a NaN or an infinity.
         graph.output(Role.NEXT_TOKEN, ops.where(ops.reduce_sum(y - y) <= 0, ops.argmax(y), -1))

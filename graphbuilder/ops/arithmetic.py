@@ -169,7 +169,7 @@ def matmul(a: Tensor, b: Tensor | ArrayLike, *, transpose_b: bool = False, scale
     if batch is None:
         graph.refuse("matmul", "the leading axes do not broadcast", a, b)
     shape = (*batch, a.shape[-2], columns)
-    if graph.target.has(Capability.CONTRIB_OPS) and (transpose_b or scale != 1):
+    if graph.target.has(Capability.FUSED_MATMUL) and (transpose_b or scale != 1):
         options = {"transB": int(transpose_b), "alpha": float(scale)}
         return graph.emit("FusedMatMul", [a, b], a.dtype, shape, domain=MICROSOFT, **options)
     # Scaling first keeps a half-precision product in range.

@@ -24,6 +24,7 @@ from graphbuilder.ops.shapes import (
     size_on_device,
     sizes,
     split_heads,
+    tail,
     unsqueeze,
 )
 from graphbuilder.tracing.graph import current_graph
@@ -70,9 +71,9 @@ class Step:
         def count(mask: Tensor) -> Tensor:
             return mask.graph.emit("ReduceSum", [mask, mask.graph.constant([1])], INT64, (batch,), keepdims=0)
 
-        old = arithmetic.cast(arange(total) < size_on_device(total) - size_on_device(seq), INT64)
-        past = count(attention_mask * old)
-        return cls(past, count(attention_mask) - past, arithmetic.cast(size(total), INT32), total, positions)
+        lengths = count(tail(attention_mask, 1, seq))
+        past = count(attention_mask) - lengths
+        return cls(past, lengths, arithmetic.cast(size(total), INT32), total, positions)
 
     def token_positions(self, seq: Dim) -> Tensor:
         """Each new token's position, [batch, seq]."""

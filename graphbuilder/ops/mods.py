@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, DType
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import exp
+from graphbuilder.ops.magnitudes import may_overflow_int32
 from graphbuilder.ops.shapes import arange, expand, unsqueeze
 from graphbuilder.ops.signs import divides_a_negative
 from graphbuilder.tracing.graph import current_graph
@@ -77,6 +79,12 @@ def _called(
         graph.dtype = usual
     if not isinstance(result, Tensor) or result.dtype != dtype or broadcast(result.shape, shape) != shape:
         graph.refuse(name, f"it must return a {dtype} tensor that broadcasts to the scores", result)
+    if not graph.target.has(Capability.INT64) and may_overflow_int32(result, arguments):
+        graph.refuse(
+            name,
+            f"its integers can pass 2**31, and {graph.target.name} has no wider ones; "
+            "lower --max-length, or use --target cpu",
+        )
     if divides_a_negative(result, arguments):
         graph.model.notes.append(
             f"a // in the {name} can meet a negative number, which it rounds towards zero; "

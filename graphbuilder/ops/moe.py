@@ -1,19 +1,22 @@
-"""A mixture of experts, which computes only the experts that each token chose."""
+"""A mixture of experts. Where the target can, it computes only the experts that each token chose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
 from typing import Any
 
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import ExpertsSpec
+from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Weight
-from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k
+from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k, where
 from graphbuilder.ops.checks import graph_of
 from graphbuilder.ops.control import Entry, branch, fold
 from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
-from graphbuilder.ops.projections import INT8_ARITHMETIC, unpacked
+from graphbuilder.ops.projections import INT8_ARITHMETIC, linear, unpacked
 from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
 from graphbuilder.quantization.rounding import SCHEMES, Scheme
 from graphbuilder.tracing.graph import Graph, current_graph
@@ -70,13 +73,19 @@ def mixture(
     """
     graph = graph_of("mixture", x)
     reason = _why_not_fused(graph, spec, gate_up, down)
-    if reason and not graph.target.has(Capability.HOST_TENSORS):
-        raise OptionError(f"these experts cannot be built for --target cuda: {reason}")
-    # Off the GPU, both ways have kernels only in float32.
+    if not reason:
+        way = _fused
+    elif not graph.target.has(Capability.CONTROL_FLOW):
+        way = _densely
+    elif not graph.target.is_gpu:
+        way = _in_a_loop
+    else:
+        raise OptionError(f"these experts cannot be built for --target {graph.target.name}: {reason}")
+    # A CPU has kernels for them only in float32.
     dtype = x.dtype if graph.target.has(Capability.HALF_KERNELS) else FLOAT32
     with graph.model.mixing_tokens():
         tokens, logits = (reshape(cast(each, dtype), (-1, each.shape[-1])) for each in (x, logits))
-        y = (_in_a_loop if reason else _fused)(tokens, logits, spec, gate_up, down)
+        y = way(tokens, logits, spec, gate_up, down)
         return cast(reshape(y, x.shape), x.dtype)
 
 
@@ -87,12 +96,12 @@ def _why_not_fused(
         return "the runtime has no kernel for them"
     if spec.mlp.activation != "silu":
         return f"the kernel has no gated {spec.mlp.activation}"
-    if any(linear.held != linear.columns for linear in (gate_up, down)):
+    if any(each.held != each.columns for each in (gate_up, down)):
         return "quantized, the hidden size and each rank's share of an expert must be whole blocks"
     if (
         not graph.target.has(Capability.EXPERTS_OF_ANY_WIDTH)
         and down.scheme
-        and any(len(linear.columns) % _CUDA_TILE for linear in (gate_up, down))
+        and any(len(each.columns) % _CUDA_TILE for each in (gate_up, down))
     ):
         return f"quantized, the hidden size and each rank's share of an expert must divide by {_CUDA_TILE}"
     return None
@@ -122,7 +131,7 @@ def _fused(
             "accuracy_level": INT8_ARITHMETIC if graph.target.has(Capability.INT8_ARITHMETIC) else None
         }
     order = ("weights", "scales", "bias") if scheme else ("weights", "bias")
-    operands = [linear.tensors(spec.count, x.dtype).get(name) for linear in (gate_up, down) for name in order]
+    operands = [each.tensors(spec.count, x.dtype).get(name) for each in (gate_up, down) for name in order]
     op = "QMoE" if scheme else "MoE"
     return graph.emit(
         op, [x, logits, *operands], x.dtype, x.shape, domain=MICROSOFT, needs=[Feature.EXPERTS], **options
@@ -134,10 +143,7 @@ def _in_a_loop(
 ) -> Tensor:
     """`mixture` as a loop over the experts. An expert that no token chose is never read."""
     graph = graph_of("mixture", x)
-    first, second = (linear.tensors(spec.count, x.dtype) for linear in (gate_up, down))
-
-    def zeros(like: Tensor) -> Tensor:
-        return expand(graph.constant([[0]], like.dtype), like.shape)
+    first, second = (each.tensors(spec.count, x.dtype) for each in (gate_up, down))
 
     def add_expert(entries: Sequence[Entry], total: Tensor) -> Tensor:
         shares = entries[0]()
@@ -152,11 +158,34 @@ def _in_a_loop(
 
         return branch(size("routed") > 0, with_its_tokens, lambda: [total])[0]
 
+    shares = transpose(_shares(logits, spec), (1, 0))
+    return fold(add_expert, _zeros(x), shares, *first.values(), *second.values())
+
+
+def _densely(
+    x: Tensor, logits: Tensor, spec: ExpertsSpec, gate_up: StackedLinear, down: StackedLinear
+) -> Tensor:
+    """`mixture` without a branch: every expert takes every token, and those not chosen count for nothing."""
+    both = linear(x, gate_up.weight) + (parameter(gate_up.bias, x.dtype) if gate_up.bias else 0)
+    inner = reshape(_gated(both, spec), (x.shape[0], spec.count, -1))
+    shares = _shares(logits, spec)
+    # Not the product alone, since an expert that was not chosen may overflow.
+    weighted = where(unsqueeze(shares > 0, 2), inner, 0) * unsqueeze(shares, 2)
+    inputs = split(reshape(weighted, (x.shape[0], -1)), [len(down.columns)] * spec.count)
+    matrices = map(down.weight.rows, consecutive([down.weight.height // spec.count] * spec.count))
+    y = reduce(add, map(partial(linear, columns=down.columns), inputs, matrices))
+    return y + matmul(shares, reshape(parameter(down.bias, x.dtype), (spec.count, -1))) if down.bias else y
+
+
+def _shares(logits: Tensor, spec: ExpertsSpec) -> Tensor:
+    """Each token's weight for each expert, which is 0 unless it chose that one."""
     best, chosen = top_k(logits, spec.chosen)
-    shares = graph.emit(
-        "ScatterElements", [zeros(logits), chosen, softmax(best)], x.dtype, logits.shape, axis=1
-    )
-    return fold(add_expert, zeros(x), transpose(shares, (1, 0)), *first.values(), *second.values())
+    inputs = [_zeros(logits), chosen, softmax(best)]
+    return logits.graph.emit("ScatterElements", inputs, logits.dtype, logits.shape, axis=1)
+
+
+def _zeros(like: Tensor) -> Tensor:
+    return expand(like.graph.constant([[0]], like.dtype), like.shape)
 
 
 def _gated(both: Tensor, spec: ExpertsSpec) -> Tensor:

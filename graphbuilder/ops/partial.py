@@ -123,26 +123,13 @@ def _in_tiles(
     mods: Mods,
 ) -> Tensor:
     graph, (batch, heads, queries, head_dim) = graph_of("partial_attention", q), q.shape
-    # Tiles are equal, and no longer than the queries: a decode step is one short tile.
-    turns = (size(queries) + (TILE - 1)) // TILE
-    tiles = graph.define("tiles", turns)
-    tile = graph.define("tile", (size(queries) + turns - 1) // turns)
-    padded = product([tiles, tile])
-    q = reshape(pad(cast(q, keys.k.dtype), 2, padded), (batch, heads, tiles, tile, head_dim))
-    repeating_last = minimum(arange(padded), size_on_device(queries) - 1)
-    positions = reshape(
-        take(positions, expand(unsqueeze(repeating_last, 0), (batch, padded))), (batch, tiles, tile)
-    )
-    key_bias = unsqueeze(where(keys.real, 0, HIDDEN), 1, 2)
+    q, key_bias = cast(q, keys.k.dtype), unsqueeze(where(keys.real, 0, HIDDEN), 1, 2)
     # A mod may look its keys up in a table, which the spare slots' positions would run past.
     key_positions = unsqueeze(where(keys.real, keys.positions, 0) if mods else keys.positions, 1, 2)
 
-    def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
+    def attend(q: Tensor, positions: Tensor, visible: Dim | None = None) -> Tensor:
         k, v, bias, key = keys.k, keys.v, key_bias, key_positions
-        # On a GPU, the turn would have to be copied to the host to cut by it.
-        if lead is not None and graph.target.has(Capability.HOST_TENSORS):
-            # Slice stops at the end of an axis, so this bound may overshoot.
-            visible = graph.define("visible", (turn + 1) * size(tile) + lead)
+        if visible is not None:
             k, v, bias, key = (
                 narrow(x, axis, 0, visible) for x, axis in ((k, 2), (v, 2), (bias, 3), (key, 3))
             )
@@ -165,6 +152,25 @@ def _in_tiles(
         log_sum = log_sum_exp(scores, probabilities)
         return concat([cast(grouped_matmul(cast(probabilities, v.dtype), v), FLOAT32), log_sum])
 
+    def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
+        # On a GPU, the turn would have to be copied to the host to cut by it.
+        if lead is None or graph.target.is_gpu:
+            return attend(q, positions)
+        # Slice stops at the end of an axis, so this bound may overshoot.
+        return attend(q, positions, graph.define("visible", (turn + 1) * size(tile) + lead))
+
+    if not graph.target.has(Capability.CONTROL_FLOW):
+        return attend(q, positions)
+    # Tiles are equal, and no longer than the queries: a decode step is one short tile.
+    turns = (size(queries) + (TILE - 1)) // TILE
+    tiles = graph.define("tiles", turns)
+    tile = graph.define("tile", (size(queries) + turns - 1) // turns)
+    padded = product([tiles, tile])
+    q = reshape(pad(q, 2, padded), (batch, heads, tiles, tile, head_dim))
+    repeating_last = minimum(arange(padded), size_on_device(queries) - 1)
+    positions = reshape(
+        take(positions, expand(unsqueeze(repeating_last, 0), (batch, padded))), (batch, tiles, tile)
+    )
     result = scan(attend_tile, transpose(q, (2, 0, 1, 3, 4)), transpose(positions, (1, 0, 2)), arange(tiles))
     result = reshape(transpose(result, (1, 2, 0, 3, 4)), (batch, heads, padded, -1))
     return narrow(result, 2, 0, queries)
@@ -212,7 +218,7 @@ def asking_queries(total: Tensor, seq: Dim, queries: Dim) -> Dim:
     One will do in a first step, which finds nothing there, and in decode, where the others are padding.
     """
     graph = graph_of("asking_queries", total)
-    if not graph.target.has(Capability.HOST_TENSORS):
+    if graph.target.is_gpu:
         return queries
     needs_all = (cast(total, INT64) > size(seq)) & (size(seq) > 1)
     return graph.define("asking", where(needs_all, size(queries), 1))

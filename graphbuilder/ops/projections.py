@@ -1,7 +1,7 @@
 """The ops that hold a model's large matrices, in floats or quantized as each weight's storage says."""
 
 from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
-from graphbuilder.core.target import MICROSOFT, Capability
+from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Storage, Weight
 from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
@@ -132,11 +132,31 @@ def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
         codes = transpose(gather(table.codes, ids, 1), [*range(1, ids.rank + 1), 0])
         rotated = (cast(codes, dtype) - scheme.middle) * unsqueeze(gather(table.scales, ids), -1)
         values = reshape(matmul(reshape(rotated, (-1, GRID)), table.rotation), rotated.shape)
+    elif not graph.target.has(Capability.BYTE_TENSORS):
+        values = _gathered_blocks(ids, table, scheme)
     elif graph.target.has(Capability.CONTRIB_OPS):
         values = unpacked(gather(table.codes, ids), gather(table.scales, ids), scheme)
     else:
         values = gather(_dequantized(table, scheme), ids)
     return narrow(values, -1, 0, weight.width)
+
+
+def _gathered_blocks(ids: Tensor, table: Quantized, scheme: Scheme) -> Tensor:
+    """The rows `ids` of a table, from the kernel that dequantizes as it gathers."""
+    assert scheme.block_size is not None
+    blocks = ids.graph.emit(
+        "GatherBlockQuantized",
+        [table.codes, ids, unsqueeze(table.scales, -1)],
+        table.scales.dtype,
+        (*ids.shape, table.scales.shape[1], scheme.block_size),
+        domain=MICROSOFT,
+        needs=[Feature.QUANTIZED_GATHER],
+        bits=scheme.bits,
+        block_size=scheme.block_size,
+        gather_axis=0,
+        quantize_axis=2,
+    )
+    return reshape(blocks, (*ids.shape, -1))
 
 
 def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:

@@ -39,11 +39,15 @@ def one_if_positive(count: Tensor) -> Tensor:
 
 
 def size_on_device(dim: Dim) -> Tensor:
-    """`size`, for arithmetic with data. Sizes live on the host, and Range crosses over without a copy."""
+    """`size`, for arithmetic with data. Sizes live on the host, and cross over only as an op's shape."""
     graph = current_graph()
     value = graph.size(dim)
-    is_in_place = graph.target.has(Capability.HOST_TENSORS) or not isinstance(dim, str)
-    return value if is_in_place else _range(value, value + 1, 1)
+    if not graph.target.is_gpu or not isinstance(dim, str):
+        return value
+    if graph.target.has(Capability.INT64):
+        return _range(value, value + 1, 1)
+    # A Range of int32 would need its bounds cast on the host.
+    return graph.emit("ReduceSum", [expand(graph.constant([1]), (dim,))], INT64, (1,), keepdims=1)
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -93,7 +97,11 @@ def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     graph, shape = graph_of("expand", x), tuple(shape)
     fits = len(shape) == x.rank and all(old in (1, new) for old, new in zip(x.shape, shape, strict=True))
     require("expand", fits, f"it cannot become {list(shape)}", x)
-    return x if shape == x.shape else graph.emit("Expand", [x, sizes(shape)], x.dtype, shape)
+    if shape == x.shape:
+        return x
+    # Expand broadcasts, so only the axes that grow need their sizes worked out.
+    repeats = [1 if old == new else new for old, new in zip(x.shape, shape, strict=True)]
+    return graph.emit("Expand", [x, sizes(repeats)], x.dtype, shape)
 
 
 def split(x: Tensor, parts: Sequence[int], axis: int = -1) -> list[Tensor]:
@@ -141,6 +149,13 @@ def narrow(x: Tensor, axis: int, start: Dim | Tensor, length: Dim) -> Tensor:
     return graph.emit(
         "Slice", [x, first, last, graph.constant([axis])], x.dtype, replaced(x.shape, axis, length)
     )
+
+
+def tail(x: Tensor, axis: int, length: Dim) -> Tensor:
+    """The last `length` entries of an axis."""
+    graph, end = graph_of("tail", x), size(x.shape[axis])
+    inputs = [x, end - size(length), end, graph.constant([axis])]
+    return graph.emit("Slice", inputs, x.dtype, replaced(x.shape, axis, length))
 
 
 def pad(x: Tensor, axis: int, length: Dim, *, before: int = 0, value: float = 0) -> Tensor:

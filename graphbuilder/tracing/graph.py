@@ -147,6 +147,7 @@ class Graph:
             {value: stored for value, stored in self.stored.items() if value in used},
             [probe.replace(value=value.name) for value, probe in probed if value in made],
             frozenset(self.features),
+            self.target,
         )
 
     def refuse(self, op: str, problem: str, *operands: object) -> NoReturn:

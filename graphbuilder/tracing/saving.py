@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from graphbuilder.core.annotations import METADATA_KEY, Annotations, Probe
 from graphbuilder.core.errors import GraphError, writing
-from graphbuilder.core.target import COLLECTIVES, Feature, file_format, lowest_onnxruntime
+from graphbuilder.core.target import COLLECTIVES, Feature, Target, file_format, lowest_onnxruntime
 from graphbuilder.tracing.data_file import DataFile, Stored
+from graphbuilder.tracing.legalize import legalize
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Traced:
     stored: dict[ir.Value, Stored]
     probes: list[Probe]
     features: frozenset[Feature]
+    target: Target
 
     def save(self, path: Path) -> None:
         """Both files are written aside first, so that a failure leaves older ones whole."""
@@ -59,7 +61,7 @@ class Traced:
             initializers=[
                 value for value in dict.fromkeys(operands(self.nodes)) if value.const_value is not None
             ],
-            opset_imports={"": opset, **dict.fromkeys(domains, 1)},
+            opset_imports={"": min(opset, self.target.newest_opset), **dict.fromkeys(domains, 1)},
             name="graphbuilder",
         )
         try:
@@ -69,6 +71,8 @@ class Traced:
             whole.remove(self.nodes)
             for values in (whole.inputs, whole.outputs, whole.initializers):
                 values.clear()
+        if self.target.integer_kernels:
+            legalize(model.graph, self.target)
         if axis_names:
             _rename_axes(model.graph, axis_names)
         return model

@@ -32,6 +32,8 @@ def declines(problem: Problem) -> str | None:
         return "a dense mask rules out its fused kernel"
     if problem.mods:
         return "it has no way to change the scores"
+    if problem.softcap and not target.has(Capability.GQA_SOFTCAP):
+        return "it ignores a soft cap on this target"
     if problem.sinks is not None and not target.has(Feature.GQA_SINKS):
         return "it has no sinks before onnxruntime 1.24"
     if cache.entry.value_dim is not None:

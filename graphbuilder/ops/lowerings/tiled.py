@@ -1,5 +1,6 @@
 """Attention with a score_mod, a mask_mod or sinks, a tile of queries at a time."""
 
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.partial import Keys, finished, partial_attention
@@ -13,6 +14,8 @@ WHY = "the scores are computed and changed a tile of queries at a time, so they 
 def declines(problem: Problem) -> str | None:
     if not problem.changes_scores:
         return "the scores need no changing"
+    if not problem.graph.target.has(Capability.CONTROL_FLOW):
+        return "the target has no loops"
     if problem.mask.dense is not None:
         return "a dense mask is as large as the scores anyway"
     return None
