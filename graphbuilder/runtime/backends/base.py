@@ -2,45 +2,39 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import onnx
-from numpy.typing import ArrayLike, DTypeLike, NDArray
-from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
+from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import DType
 from graphbuilder.kernels.library import Library
 
 Shape = tuple[int, ...]
+TensorType = tuple[DType, Shape]
 
 
 class Buffer(ABC):
-    """A tensor whose address never changes, so that a session can be bound to it once.
+    """A tensor that never moves, so that a session can be bound to it once."""
 
-    `owner` keeps the memory alive.
-    """
-
-    def __init__(self, device: "Backend", dtype: DType, shape: Shape, pointer: int, owner: object) -> None:
-        self.device, self.dtype, self.shape, self.pointer, self._owner = device, dtype, shape, pointer, owner
+    def __init__(self, device: "Backend", dtype: DType, shape: Shape) -> None:
+        self.device, self.dtype, self.shape = device, dtype, shape
         self.nbytes = math.prod(shape) * dtype.itemsize
 
-    def part(self, offset: int, dtype: DType, shape: Shape) -> Self:
-        """A view of the same memory, from `offset` bytes in."""
-        return type(self)(self.device, dtype, shape, self.pointer + offset, self)
+    @abstractmethod
+    def borrow(self, rows: range) -> "Buffer":
+        """Some rows, for a step to work on. They need not keep the memory alive."""
 
-    def borrow(self, rows: range) -> Self:
-        """A view of some rows that does not keep the memory alive."""
-        pointer = self.pointer + rows.start * self.nbytes // self.shape[0]
-        return type(self)(self.device, self.dtype, (len(rows), *self.shape[1:]), pointer, None)
+    @abstractmethod
+    def bind_input(self, binding: Any, name: str) -> None:
+        """Makes the buffer an input of an IOBinding."""
 
-    def bind(self, bind: Any, name: str) -> None:
-        """Binds the buffer through `bind`, which is an IOBinding's `bind_input` or `bind_output`."""
-        kind = np_dtype_to_tensor_dtype(self.dtype)
-        bind(name, self.device.name, self.device.index, kind, self.shape, self.pointer)
+    @abstractmethod
+    def bind_output(self, binding: Any, name: str) -> None:
+        """Makes the buffer an output of an IOBinding."""
 
     @abstractmethod
     def read(self) -> NDArray[Any]:
@@ -55,10 +49,6 @@ class Buffer(ABC):
         """Fills the buffer from one of the same shape, on the same device."""
 
     @abstractmethod
-    def flat(self, dtype: DTypeLike) -> Any:
-        """The memory itself as one axis of `dtype`, for a communicator."""
-
-    @abstractmethod
     def copy_slots(self, row: int, first: int, source: Self, source_row: int, slots: range) -> None:
         """Copies `slots` of a row of a cache [rows, heads, slots, width] here. The two may overlap."""
 
@@ -67,15 +57,23 @@ class Buffer(ABC):
         """Zeroes a row of a cache from a slot on."""
 
 
+# Gives a zeroed buffer of each type.
+Allocator = Callable[[Sequence[TensorType]], list[Buffer]]
+
+
 @dataclass
 class Load:
     """A session on its way to being opened, which load passes may change."""
 
     model: onnx.ModelProto
-    # Where the model's weights lie.
-    folder: Path
+    # The graph's file, beside which its weights lie.
+    path: Path
     options: Any
     threads: int
+    # Let a step be captured and replayed.
+    capture: bool = False
+    # The session is one of a rank's several, which take turns.
+    is_segment: bool = False
     # A session does not keep the tensors that it was given alive.
     keep_alive: list[object] = field(default_factory=list)
 
@@ -89,16 +87,16 @@ class Backend(ABC):
 
     index: int = 0
 
-    # onnxruntime's names for the kind of device, its execution provider and its memory.
+    # onnxruntime's names for the kind of device and for its execution provider.
     name: ClassVar[str]
     provider: ClassVar[str]
-    memory_name: ClassVar[str]
-    buffer_type: ClassVar[type[Buffer]]
     # True if Python, MPI and every session can read its memory in place.
     is_host: ClassVar[bool]
-    computes_bf16: ClassVar[bool]
-    # True if a decode step can be captured and replayed.
-    captures: ClassVar[bool]
+    computes_bf16: ClassVar[bool] = False
+    # True if a captured step reads the total length from the device, and not once from the host.
+    captures_total_length: ClassVar[bool] = False
+    # True if a captured step can be freed before its session.
+    releases_captures: ClassVar[bool] = False
     # The padded tokens of a step beyond which it gains nothing from more rows.
     step_tokens: ClassVar[int]
 
@@ -106,13 +104,13 @@ class Backend(ABC):
     def zeros(self, dtype: DType, shape: Shape) -> Buffer:
         """Allocates a zeroed buffer for a step's inputs or results."""
 
-    @abstractmethod
-    def lasting_zeros(self, nbytes: int) -> Buffer:
-        """Allocates zeroed bytes for weights or a cache, which go back to the system with the buffer."""
+    def lasting(self, types: Sequence[TensorType]) -> list[Buffer]:
+        """Allocates zeroed buffers for weights or caches."""
+        return [self.zeros(*each) for each in types]
 
-    def cache_allocator(self, *, captured: bool) -> Callable[[int], Buffer]:
+    def cache_allocator(self, *, captured: bool) -> Allocator:
         """The function that allocates a program's caches, which `captured` steps may be tied to."""
-        return self.lasting_zeros
+        return self.lasting
 
     def holding(self, array: NDArray[Any]) -> Buffer:
         """A buffer with the array's contents."""
@@ -120,42 +118,26 @@ class Backend(ABC):
         buffer.write(array)
         return buffer
 
+    @abstractmethod
     def adopt(self, value: Any) -> Buffer:
         """A buffer over an OrtValue that a session allocated."""
-        dtype, shape = tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape())
-        if not math.prod(shape):
-            return self.zeros(dtype, shape)
-        return self.buffer_type(self, dtype, shape, value.data_ptr(), value)
 
     @abstractmethod
     def cache_capacity(self, needed: int, expected: int) -> int:
         """The slots to allocate for `needed` ones, when `expected` more are likely to follow."""
 
-    @abstractmethod
+    def can_capture(self, graph: onnx.GraphProto) -> bool:
+        """True if a decode step of this graph can be captured and replayed."""
+        return False
+
     def load_passes(self, library: Library | None) -> tuple[LoadPass, ...]:
         """The passes that a build's graphs go through as they are loaded. `library` has our kernels."""
-
-    def session_options(self, *, capture: bool) -> tuple[dict[str, str], dict[str, int]]:
-        """The session's config entries, and the execution provider's options."""
-        return {}, {}
-
-    def opening(self) -> AbstractContextManager[None]:
-        """The context in which a session is opened."""
-        return nullcontext()
+        return ()
 
     @abstractmethod
-    def check_placement(self, session: Any, path: Path) -> None:
-        """Refuses a session that would compute on another device."""
+    def open(self, load: Load) -> Any:
+        """A session on this device."""
 
-
-@dataclass(frozen=True)
-class RawMemory:
-    """`size` elements at an address, for NumPy's and CUDA's array interfaces."""
-
-    pointer: int
-    size: int
-    dtype: DType
-    owner: object
-
-    def interface(self) -> dict[str, Any]:
-        return {"version": 3, "data": (self.pointer, False), "typestr": self.dtype.str, "shape": (self.size,)}
+    def misplaced(self, session: Any) -> str:
+        """The compute nodes that a session would run on another device, in words, or nothing."""
+        return ""

@@ -4,7 +4,6 @@ import math
 import mmap
 from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.dtypes import UINT8, DType
 from graphbuilder.kernels.library import Library
-from graphbuilder.runtime.backends.base import Backend, Buffer, Load, LoadPass, RawMemory, Shape
+from graphbuilder.runtime.backends.addressed import AddressedBackend, AddressedBuffer, RawMemory
+from graphbuilder.runtime.backends.base import Load, LoadPass, Shape
 
 SPARE_SLOTS = 64
 _ALIGNMENT = 64
@@ -23,7 +23,7 @@ class _HostMemory(RawMemory):
     __array_interface__ = property(RawMemory.interface)
 
 
-class HostBuffer(Buffer):
+class HostBuffer(AddressedBuffer):
     @cached_property
     def _array(self) -> NDArray[Any]:
         memory = _HostMemory(self.pointer, self.nbytes, UINT8, self._owner)
@@ -50,17 +50,17 @@ class HostBuffer(Buffer):
         self._array[row, :, first:] = 0
 
 
-class CPU(Backend):
+class CPU(AddressedBackend):
     name, provider, memory_name = "cpu", "CPUExecutionProvider", "Cpu"
     buffer_type = HostBuffer
-    is_host, computes_bf16, captures = True, False, False
+    is_host = True
     step_tokens = 1 << 10
 
-    def zeros(self, dtype: DType, shape: Shape) -> Buffer:
+    def zeros(self, dtype: DType, shape: Shape) -> HostBuffer:
         raw = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
         return HostBuffer(self, dtype, shape, raw.ctypes.data + -raw.ctypes.data % _ALIGNMENT, raw)
 
-    def lasting_zeros(self, nbytes: int) -> Buffer:
+    def lasting_zeros(self, nbytes: int) -> HostBuffer:
         # Not malloc, which keeps freed blocks of up to 32 MB.
         try:
             pages = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
@@ -71,7 +71,7 @@ class CPU(Backend):
             pages.madvise(mmap.MADV_HUGEPAGE)
         return self.holding(np.frombuffer(pages, np.uint8))
 
-    def holding(self, array: NDArray[Any]) -> Buffer:
+    def holding(self, array: NDArray[Any]) -> HostBuffer:
         """A buffer over the array's own memory."""
         contiguous = np.ascontiguousarray(array)
         return HostBuffer(self, array.dtype, array.shape, contiguous.ctypes.data, contiguous)
@@ -83,8 +83,8 @@ class CPU(Backend):
     def load_passes(self, library: Library | None) -> tuple[LoadPass, ...]:
         return (partial(swap_kernels, library),) if library else ()
 
-    def check_placement(self, session: Any, path: Path) -> None:
-        """The session has no other provider, so there is nothing to refuse."""
+    def open(self, load: Load) -> Any:
+        return self._session(load, {})
 
 
 HOST = CPU()
@@ -93,6 +93,6 @@ HOST = CPU()
 def swap_kernels(library: Library, load: Load) -> None:
     """The load pass that puts our kernels in place of the nodes that they can run."""
     load.model, packed = library.prepare(
-        load.model, load.folder, load.options, load.threads or usable_cores()
+        load.model, load.path.parent, load.options, load.threads or usable_cores()
     )
     load.keep_alive += packed

@@ -2,11 +2,10 @@
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,16 +17,12 @@ from graphbuilder.core.errors import DeviceError
 from graphbuilder.folder.protos import all_nodes
 from graphbuilder.kernels.library import Library
 from graphbuilder.runtime.backends import cudart
-from graphbuilder.runtime.backends.base import Backend, Buffer, Load, LoadPass, RawMemory, Shape
+from graphbuilder.runtime.backends.addressed import AddressedBackend, AddressedBuffer, RawMemory, carve
+from graphbuilder.runtime.backends.base import Allocator, Load, LoadPass, Shape
+from graphbuilder.runtime.backends.gpu import GPU
 
-# onnxruntime keeps these on the host by design when they work on shapes.
-SHAPE_ARITHMETIC = frozenset(
-    {"Add", "Div", "Equal", "Mul", "Sub", "Where"}
-    | {"Cast", "Concat", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
-)
 _LOG_WARNINGS, _LOG_ERRORS = 2, 3
 _QUERY_LENGTHS_INPUT = 16
-_SPARE_SLOTS = 64
 _MOST_RECYCLED_BYTES = 1 << 30
 
 
@@ -39,7 +34,9 @@ class _DeviceMemory(RawMemory):
         return replace(self, pointer=self.pointer + kept.start * self.dtype.itemsize, size=len(kept))
 
 
-class CUDABuffer(Buffer):
+class CUDABuffer(AddressedBuffer):
+    device: "CUDA"
+
     def read(self) -> NDArray[Any]:
         array = np.empty(self.shape, self.dtype)
         cudart.copy(self.device.index, array.ctypes.data, self.pointer, self.nbytes)
@@ -78,11 +75,10 @@ class CUDABuffer(Buffer):
         return self.pointer + (row * heads * capacity + slot) * size, capacity * size
 
 
-class CUDA(Backend):
+class CUDA(GPU, AddressedBackend):
     name, provider, memory_name = "cuda", "CUDAExecutionProvider", "Cuda"
     buffer_type = CUDABuffer
-    is_host, computes_bf16, captures = False, True, True
-    step_tokens = 1 << 14
+    computes_bf16 = True
 
     @classmethod
     def choose(cls, index: int | None, local_rank: int) -> Self:
@@ -99,41 +95,48 @@ class CUDA(Backend):
             raise DeviceError(f"there is no cuda:{index}: the last GPU is cuda:{count - 1}")
         return cls(local_rank % count if index is None else index)
 
-    def zeros(self, dtype: DType, shape: Shape) -> Buffer:
+    def zeros(self, dtype: DType, shape: Shape) -> CUDABuffer:
         nbytes = math.prod(shape) * dtype.itemsize
         # An empty tensor still needs an address to be bound to.
         value = ort.OrtValue.ortvalue_from_shape_and_type((max(nbytes, 1),), np.uint8, self.name, self.index)
         cudart.zero(self.index, value.data_ptr(), nbytes)
         return CUDABuffer(self, dtype, shape, value.data_ptr(), value)
 
-    def lasting_zeros(self, nbytes: int) -> Buffer:
+    def lasting_zeros(self, nbytes: int) -> CUDABuffer:
         # onnxruntime's arena is quicker, but rounds up, and gives nothing back.
         memory = cudart.Allocation(self.index, max(nbytes, 1))
         cudart.zero(self.index, memory.pointer, nbytes)
         return CUDABuffer(self, UINT8, (nbytes,), memory.pointer, memory)
 
-    def cache_allocator(self, *, captured: bool) -> Callable[[int], Buffer]:
-        return _RecycledMemory(self).zeros if captured else self.lasting_zeros
+    def cache_allocator(self, *, captured: bool) -> Allocator:
+        return partial(carve, _RecycledMemory(self).zeros) if captured else self.lasting
 
-    def cache_capacity(self, needed: int, expected: int) -> int:
-        # Few sizes mean few captured graphs.
-        return 1 << (needed + max(_SPARE_SLOTS, expected) - 1).bit_length()
+    def initializer(self, data: NDArray[np.uint8], element_type: int, shape: Shape) -> Any:
+        """These bytes on the GPU, as an OrtValue that does not own them, which is all that a session takes."""
+        value = ort.OrtValue.ortvalue_from_shape_and_type(shape, element_type, self.name, self.index)
+        CUDABuffer(self, UINT8, data.shape, value.data_ptr(), value).write(data)
+        return ort.OrtValue.from_dlpack(value)
 
     def load_passes(self, library: Library | None) -> tuple[LoadPass, ...]:
         return (drop_query_lengths,)
 
-    def session_options(self, *, capture: bool) -> tuple[dict[str, str], dict[str, int]]:
-        entries = {
-            "session.record_ep_graph_assignment_info": "1",
-            # In the arena, the weights would be rounded up to a power of two.
-            "session.use_device_allocator_for_initializers": "1",
-        }
+    def open(self, load: Load) -> Any:
+        self._record_placement(load)
+        # In the arena, the weights would be rounded up to a power of two.
+        load.options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # One stream, and so one set of cuBLAS handles, for loading and for running.
-        options = {"use_tf32": 0, "enable_cuda_graph": int(capture), "use_ep_level_unified_stream": 1}
-        return entries, options | ({"device_id": self.index} if self.index else {})
+        options = {"use_tf32": 0, "enable_cuda_graph": int(load.capture), "use_ep_level_unified_stream": 1}
+        with self._without_warnings():
+            session = self._session(load, options | ({"device_id": self.index} if self.index else {}))
+        if self.provider not in session.get_providers():
+            raise DeviceError(
+                "the CUDA provider did not load; "
+                "onnxruntime-gpu needs CUDA 13 and cuDNN 9 on the library path"
+            )
+        return session
 
     @contextmanager
-    def opening(self) -> Iterator[None]:
+    def _without_warnings(self) -> Iterator[None]:
         """Hides onnxruntime's warning, given a device_id, that no plugin has that device.
 
         The log's level cannot be read, so it is left alone for the first GPU, which needs no device_id.
@@ -146,23 +149,6 @@ class CUDA(Backend):
             yield
         finally:
             ort.set_default_logger_severity(_LOG_WARNINGS)
-
-    def check_placement(self, session: Any, path: Path) -> None:
-        if self.provider not in session.get_providers():
-            raise DeviceError(
-                "the CUDA provider did not load; "
-                "onnxruntime-gpu needs CUDA 13 and cuDNN 9 on the library path"
-            )
-        on_host = Counter(
-            node.op_type
-            for part in session.get_provider_graph_assignment_info()
-            if part.ep_name.startswith("CPU")
-            for node in part.get_nodes()
-            if node.op_type not in SHAPE_ARITHMETIC
-        )
-        if on_host:
-            nodes = ", ".join(f"{count} {op}" for op, count in on_host.most_common(4))
-            raise DeviceError(f"{path} would run nodes on the CPU ({nodes}); build it with --target cuda")
 
 
 def drop_query_lengths(load: Load) -> None:
@@ -182,9 +168,9 @@ class _RecycledMemory:
     """Hands out a GPU's memory at addresses that were used before, since a CUDA graph is tied to those."""
 
     def __init__(self, device: CUDA) -> None:
-        self._device, self._spare = device, list[Buffer]()
+        self._device, self._spare = device, list[CUDABuffer]()
 
-    def zeros(self, nbytes: int) -> Buffer:
+    def zeros(self, nbytes: int) -> CUDABuffer:
         if fitting := [block for block in self._spare if block.nbytes == nbytes]:
             self._spare.remove(block := min(fitting, key=lambda block: block.pointer))
             cudart.zero(self._device.index, block.pointer, nbytes)

@@ -1,19 +1,20 @@
 """The cache of layers that attend to every earlier token."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import ClassVar, Self
 
 from graphbuilder.core.dtypes import UINT8, DType
 from graphbuilder.core.sharding import PADDING_SLACK, Mesh, ring_count, tokens_per_rank
 from graphbuilder.core.signature import CacheEntry, Pool
 from graphbuilder.runtime.backends.base import Buffer, Shape
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Program
 
-_ALIGNMENT = 256
+_UNALLOCATED = HOST.zeros(UINT8, (0, 0, 0, 0))
 
 
 @dataclass(eq=False)
@@ -31,7 +32,7 @@ class CacheTensor:
     dtype: DType
     width: int
     ring_member: int
-    buffer: Buffer
+    buffer: Buffer = _UNALLOCATED
 
     def shape(self, rows: int, capacity: int) -> Shape:
         return rows, self.entry.heads, capacity, self.width
@@ -88,7 +89,7 @@ class DenseCache:
             count = max(1, allocation_bytes // max(1, *(tensor.nbytes(rows, capacity) for tensor in tensors)))
             for first in range(0, len(tensors), count):
                 group = tensors[first : first + count]
-                buffers = _allocate(program.allocate_cache, group, rows, [capacity] * len(group))
+                buffers = program.allocate_cache([(each.dtype, each.shape(rows, capacity)) for each in group])
                 for tensor, buffer in zip(group, buffers, strict=True):
                     for row, length in enumerate(lengths):
                         _copy(buffer, row, 0, tensor.buffer, row, self.slots(tensor, row, 0, length))
@@ -97,7 +98,7 @@ class DenseCache:
     def release(self) -> None:
         """Frees the memory now, whoever still refers to this cache."""
         for tensor in self.tensors:
-            tensor.buffer = _unallocated(tensor.program)
+            tensor.buffer = _UNALLOCATED
 
     def earliest(self, row: int) -> int:
         """The fewest tokens, besides none, that a row can be trimmed to."""
@@ -124,7 +125,7 @@ class DenseCache:
         buffers = []
         for program, own in groupby(self.tensors, lambda tensor: tensor.program):
             held = {tensor: self.slots(tensor, row, positions.start, positions.stop) for tensor in own}
-            copies = _allocate(program.device.lasting_zeros, list(held), 1, list(map(len, held.values())))
+            copies = program.device.lasting([(each.dtype, each.shape(1, len(held[each]))) for each in held])
             for (tensor, slots), buffer in zip(held.items(), copies, strict=True):
                 _copy(buffer, 0, 0, tensor.buffer, row, slots)
             buffers += copies
@@ -156,7 +157,7 @@ class DenseCache:
                 if entry.pool == self.pool:
                     dtype = program.input_dtypes[names[0]]
                     yield CacheTensor(
-                        program, entry, part, names, dtype, width, member, _unallocated(program)
+                        program, entry, part, names, dtype, width, member
                     )
 
 
@@ -166,23 +167,6 @@ def slots_needed(past: int, width: int, mesh: Mesh) -> int:
         return past + width
     held = max(ring_count(past, member, mesh.ring) for member in (0, mesh.ring - 1))
     return held + tokens_per_rank(width, mesh) * mesh.ulysses
-
-
-def _unallocated(program: Program) -> Buffer:
-    return program.device.buffer_type(program.device, UINT8, (0, 0, 0, 0), 0, None)
-
-
-def _allocate(
-    allocate: Callable[[int], Buffer], tensors: Sequence[CacheTensor], rows: int, capacities: Sequence[int]
-) -> list[Buffer]:
-    """A buffer for each tensor, all in one allocation, which may then be large enough for huge pages."""
-    sizes = [tensor.nbytes(rows, capacity) for tensor, capacity in zip(tensors, capacities, strict=True)]
-    *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-    memory = allocate(total)
-    return [
-        memory.part(offset, tensor.dtype, tensor.shape(rows, capacity))
-        for tensor, offset, capacity in zip(tensors, offsets, capacities, strict=True)
-    ]
 
 
 def _copy(target: Buffer, row: int, first: int, source: Buffer, source_row: int, slots: range) -> None:

@@ -109,8 +109,8 @@ class ModelRunner:
     def chunk_of(self, cache: BatchCache, counts: Mapping[int, int]) -> Chunk:
         """The pass for one of those groups."""
         rows, width = range(min(counts), max(counts) + 1), max(counts.values())
-        # Each span of rows would be a captured graph of its own, and idle rows cost a GPU little.
-        if width == 1 and self.executor.programs[0].captures and cache.has_room(max(cache.lengths), 1):
+        # Idle rows cost a GPU little, and each span of rows would be a captured graph or a copy of its own.
+        if width == 1 and not self.executor.device.is_host and cache.has_room(max(cache.lengths), 1):
             rows = range(len(cache.lengths))
         return Chunk(rows, [counts.get(row, 0) for row in rows], width)
 

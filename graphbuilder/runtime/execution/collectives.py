@@ -11,6 +11,7 @@ import onnx
 from graphbuilder.core.dtypes import INT64, DType
 from graphbuilder.core.errors import DamageError
 from graphbuilder.folder.protos import attributes, dtype_of, shape_of
+from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.ranks.communicator import Communicator, Transfer
@@ -92,8 +93,8 @@ def prepare(node: Collective, values: dict[str, Any], communicator: Communicator
         return wait
     x: Buffer = values[node.inputs[0]]
     y = x.device.zeros(node.dtype, _result_shape(node, x.shape))
-    staged = not (x.device.is_host or communicator.takes_device_buffers)
-    source, target = (HOST.zeros(b.dtype, b.shape) for b in (x, y)) if staged else (x, y)
+    source, target = (_for_communicator(each, communicator) for each in (x, y))
+    staged = source is not x
     element = np.float32 if node.op == "AllReduce" else np.uint8
     send, receive, label, group = source.flat(element), target.flat(element), node.label, node.group
     if node.op == "AllReduce" and not staged:
@@ -166,6 +167,13 @@ def prepare_ring(
                 held.copy_from(arrived)
 
     return go_round
+
+
+def _for_communicator(buffer: Buffer, communicator: Communicator) -> AddressedBuffer:
+    """The buffer itself if the communicator can reach its memory, or else one like it on the host."""
+    if isinstance(buffer, AddressedBuffer) and (buffer.device.is_host or communicator.takes_device_buffers):
+        return buffer
+    return HOST.zeros(buffer.dtype, buffer.shape)
 
 
 def _result_shape(node: Collective, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -67,7 +67,8 @@ class Executor:
         )
         # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
         self.captured_steps: dict[object, Any] = {}
-        can_capture = (options.target, options.cache, options.ranks, profile) == ("cuda", "static", 1, None)
+        capture = options.target == self.device.name and options.cache == "static"
+        capture &= options.ranks == 1 and not profile
         data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
         sessions, all_reduces = Sessions(), SharedAllReduce.for_ranks(library, world)
 
@@ -76,7 +77,6 @@ class Executor:
             rank, backend = communicator.rank, choose_device(device, world.host_rank + local)
             model, entry = self._read_graph(folder, rank, rewrite), manifest.ranks[rank]
             shares_weights = backend.is_host and data_files.count(entry.data) > 1
-            capture = can_capture and backend.captures
             settings = Settings(backend, self.threads, passes, capture, profile, shares_weights)
             return Program(
                 model, folder / entry.graph, settings, communicator, sessions, all_reduces.get(rank)
@@ -139,5 +139,5 @@ class Executor:
             rewrite(rank, model)
         lacks_kernels = self.manifest.options.dtype == "bf16" and not self.device.computes_bf16
         if lacks_kernels and any(dtype_of(value) == BFLOAT16 for value in model.graph.value_info):
-            raise DeviceError("a bf16 build needs --device cuda: onnxruntime has no bf16 kernels for the CPU")
+            raise DeviceError("a bf16 build needs --device cuda: onnxruntime has no bf16 kernels elsewhere")
         return model

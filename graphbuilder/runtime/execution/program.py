@@ -1,6 +1,7 @@
 """Runs one rank's graph: its segments on onnxruntime, and the collectives between them."""
 
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,8 +14,9 @@ import onnx
 import onnxruntime as ort
 
 from graphbuilder.core.errors import DamageError, summary
-from graphbuilder.folder.protos import all_nodes, dtype_of, value_types
+from graphbuilder.folder.protos import dtype_of, value_types
 from graphbuilder.runtime.backends.base import Buffer
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
 from graphbuilder.runtime.execution.collectives import Call, Collective, prepare, prepare_ring
 from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
@@ -75,8 +77,8 @@ class Program:
             return bool(all_reduce and all_reduce.adopts(Collective.parse(node, self.rank, types)))
 
         pieces = cut(model, outputs, indices_first=settings.shares_weights, stays=stays)
-        has_control_flow = any(node.op_type in ("If", "Scan", "Loop") for node in all_nodes(model.graph.node))
-        self.captures = settings.capture and len(pieces) == 1 and not has_control_flow
+        self.captures = settings.capture and len(pieces) == 1 and self.device.can_capture(model.graph)
+        self.total_length_device = self.device if self.captures and self.device.captures_total_length else HOST
         self.uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
         self.allocate_cache = self.device.cache_allocator(captured=self.captures)
         settings = replace(settings, capture=self.captures, is_segment=len(pieces) > 1)
@@ -114,7 +116,7 @@ class Binding:
     """A program tied to buffers: its inputs, and any outputs that must be written to a given place.
 
     The first run allocates the other `values`. A `reusable` binding keeps them all, so that later runs
-    allocate and bind nothing, and may be `captured` as a CUDA graph. Any other frees each as soon as it can,
+    allocate and bind nothing, and may be `captured` and replayed. Any other frees each as soon as it can,
     and runs once.
     """
 
@@ -154,9 +156,15 @@ class Binding:
     def _run_segment(self, segment: _Segment) -> Call:
         program, session = self._program, segment.shared.session
         binding = _run_and_bind(program, segment, self.values)
-        if self._captured:
-            return partial(_run_captured, program, session, binding, _capturing(next(_graph_ids)))
-        return partial(session.run_with_iobinding, binding, program.uncaptured)
+        if not self._captured:
+            return partial(session.run_with_iobinding, binding, program.uncaptured)
+        # A capture takes no output that the session allocates.
+        for name, own_name in zip(segment.outputs, segment.shared.outputs, strict=True):
+            self.values[name].bind_output(binding, own_name)
+        graph_id = next(_graph_ids)
+        if program.device.releases_captures:
+            weakref.finalize(self, session.release_captured_graph, graph_id).atexit = False
+        return partial(_run_captured, program, session, binding, _capturing(graph_id))
 
     def _communicate(self, part: Collective | _Ring) -> Call:
         program, values = self._program, self.values
@@ -176,10 +184,10 @@ def _run_and_bind(program: Program, segment: _Segment, values: dict[str, Any]) -
     shared = segment.shared
     binding = shared.session.io_binding()
     for name, own_name in zip(segment.inputs, shared.inputs, strict=True):
-        values[name].bind(binding.bind_input, own_name)
+        values[name].bind_input(binding, own_name)
     for name, own_name in zip(segment.outputs, shared.outputs, strict=True):
         if name in values:
-            values[name].bind(binding.bind_output, own_name)
+            values[name].bind_output(binding, own_name)
         else:
             binding.bind_output(own_name, program.device.name, program.device.index)
     shared.session.run_with_iobinding(binding, program.uncaptured)
@@ -211,7 +219,7 @@ def _run_captured(program: Program, session: Any, binding: Any, options: Any) ->
         session.run_with_iobinding(binding, program.uncaptured)
         program.captures = False
         warnings.warn(
-            f"decode goes on without CUDA graph capture, which failed: {summary(error)}", stacklevel=1
+            f"decode goes on without graph capture, which failed: {summary(error)}", stacklevel=1
         )
 
 

@@ -10,6 +10,8 @@ from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.protos import all_nodes, value_types
 
 _INDEX_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
+# A buffer has at least a byte for each element.
+_PACKED = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
 # Their CUDA kernels may repack constant weights for speed.
 _REPACKING = ("MatMulNBits", "MoE", "QMoE")
 
@@ -87,7 +89,8 @@ def movable_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
         if node.op_type in _REPACKING or constants.issuperset(node.input)
         for name in node.input
     }
-    return [tensor for tensor in graph.initializer if tensor.external_data and tensor.name not in staying]
+    stored = (tensor for tensor in graph.initializer if tensor.external_data and tensor.data_type not in _PACKED)
+    return [tensor for tensor in stored if tensor.name not in staying]
 
 
 def make_inputs(segment: onnx.ModelProto, names: Container[str]) -> None:

@@ -3,20 +3,17 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, summary
+from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, Error, summary
 from graphbuilder.runtime.backends.base import Backend, Load, LoadPass
 from graphbuilder.runtime.backends.cpu import HOST
 
 _LOG_FATAL_ONLY = 4
-# Nothing else in our graphs calls cuDNN.
-_NEEDS_CUDNN = {"BiasSoftmaxFusion"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Settings:
     # 0 leaves the choice to onnxruntime.
     threads: int = 0
     passes: tuple[LoadPass, ...] = ()
-    # Let a step be captured as a CUDA graph.
+    # Let a step be captured and replayed.
     capture: bool = False
     # A folder for onnxruntime's profiles.
     profile: Path | None = None
@@ -33,6 +30,8 @@ class Settings:
     shares_weights: bool = False
     # The session is one of a rank's several segments.
     is_segment: bool = False
+    # Compute nodes may run on the CPU beside a GPU.
+    falls_back: bool = False
 
 
 def open_session(
@@ -45,13 +44,9 @@ def open_session(
     device, options = settings.device, ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
     options.log_severity_level = _LOG_FATAL_ONLY
-    entries, provider_options = device.session_options(capture=settings.capture)
     if settings.is_segment:
-        # Sessions that take turns should neither spin against each other nor each keep their peak memory.
-        _register_shared_arena(device)
-        entries |= {"session.force_spinning_stop": "1", "session.use_env_allocators": "1"}
-    for key, value in entries.items():
-        options.add_session_config_entry(key, value)
+        # Sessions that take turns should not spin against each other.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     # As bytes, since a folder's name need not be UTF-8.
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", os.fsencode(path.parent.absolute())
@@ -61,34 +56,20 @@ def open_session(
     if settings.profile:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.profile / f"{path.stem}-{model.graph.name}")
-    load = Load(model, path.parent, options, settings.threads)
+    load = Load(model, path, options, settings.threads, settings.capture, settings.is_segment)
     for load_pass in settings.passes:
         load_pass(load)
 
     try:
-        with device.opening():
-            session = ort.InferenceSession(
-                load.model.SerializeToString(),
-                options,
-                [(device.provider, provider_options)],
-                enable_fallback=0,
-                disabled_optimizers=_NEEDS_CUDNN,
-            )
-    except (MemoryError, *PROGRAMMING_ERRORS):
+        session = device.open(load)
+    except (Error, MemoryError, *PROGRAMMING_ERRORS):
         raise
     except Exception as error:  # onnxruntime's errors share no base class
-        blames_device = "NOT_IMPLEMENTED" in str(error) or "CUDA" in str(error)
+        blames_device = any(word in str(error) for word in ("NOT_IMPLEMENTED", "CUDA", "WebGPU"))
         raise (DeviceError if blames_device else DamageError)(
             f"onnxruntime cannot load {path} on {device.name}: {summary(error)}"
         ) from None
-    device.check_placement(session, path)
+    if not settings.falls_back and (nodes := device.misplaced(session)):
+        raise DeviceError(f"{path} would run nodes on the CPU ({nodes}); build it with --target {device.name}")
     session._keep_alive = load.keep_alive
     return session
-
-
-@cache
-def _register_shared_arena(device: Backend) -> None:
-    """Registers an arena that only the sessions that ask for it use, so other code is not affected."""
-    arena = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
-    memory = ort.OrtMemoryInfo(device.memory_name, arena, device.index, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator_v2(device.provider, memory, {}, ort.OrtArenaCfg({}))

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
+import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from graphbuilder.core.dtypes import UINT8
 from graphbuilder.core.errors import DamageError
 from graphbuilder.folder.protos import all_graphs, dtype_of, external_place, shape_of
 from graphbuilder.runtime.backends.base import Backend, Buffer
+from graphbuilder.runtime.backends.cuda import CUDA
 from graphbuilder.runtime.execution.sessions import Settings, open_session
 
 
@@ -47,8 +48,8 @@ class Sessions:
         """A tensor on a device, uploaded once however many of its ranks ask for it."""
         if (key := (device, external_place(tensor))) not in self._uploaded:
             dtype, shape = tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-            buffer = device.lasting_zeros(math.prod(shape) * dtype.itemsize).part(0, dtype, shape)
-            _fill(buffer, tensor, path)
+            (buffer,) = device.lasting([(dtype, shape)])
+            buffer.write(_stored_bytes(tensor, path).view(dtype).reshape(shape))
             self._uploaded[key] = buffer
         return self._uploaded[key]
 
@@ -79,35 +80,23 @@ class Sessions:
             (shared, tensor, path, (settings.device, place))
             for shared, model, path, settings in self._wanted.values()
             for tensor in model.graph.initializer
-            if not settings.device.is_host and (place := external_place(tensor))
+            if isinstance(settings.device, CUDA) and (place := external_place(tensor))
         ]
         counts, views = Counter(key for *_, key in uses), {}
         for shared, tensor, path, key in uses:
             if counts[key] > 1:
                 if key not in views:
-                    views[key] = _view_on(key[0], tensor, path)
+                    data = _stored_bytes(tensor, path)
+                    views[key] = key[0].initializer(data, tensor.data_type, tuple(tensor.dims))
                 shared.given[tensor.name] = views[key]
 
 
-def _view_on(device: Backend, tensor: onnx.TensorProto, path: Path) -> Any:
-    """A tensor on a device, as an OrtValue that does not own its memory, which is all a session takes."""
-    value = ort.OrtValue.ortvalue_from_shape_and_type(
-        list(tensor.dims), tensor.data_type, device.name, device.index
-    )
-    _fill(
-        device.buffer_type(device, UINT8, (value.tensor_size_in_bytes(),), value.data_ptr(), value),
-        tensor,
-        path,
-    )
-    return ort.OrtValue.from_dlpack(value)
-
-
-def _fill(buffer: Buffer, tensor: onnx.TensorProto, path: Path) -> None:
-    """Fills a buffer from the tensor's file, which lies beside `path`."""
+def _stored_bytes(tensor: onnx.TensorProto, path: Path) -> NDArray[np.uint8]:
+    """The tensor's bytes in its file, which lies beside `path`."""
     name, offset, size = external_place(tensor) or ("", 0, 0)
-    if not 0 < size <= buffer.nbytes:
+    if not 0 < size == math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize):
         raise DamageError(f"in {path}, '{tensor.name}' has {size} bytes, which do not fit its shape")
-    buffer.part(0, UINT8, (size,)).write(np.memmap(path.parent / name, mode="r", offset=offset, shape=size))
+    return np.memmap(path.parent / name, mode="r", offset=offset, shape=size)
 
 
 def _structure(model: onnx.ModelProto) -> bytes:

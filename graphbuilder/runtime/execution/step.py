@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, Error, summary
 from graphbuilder.core.signature import Role
+from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer
-from graphbuilder.runtime.backends.cpu import HOST
+from graphbuilder.runtime.backends.webgpu_buffer import CopiedRows
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding
 
@@ -36,29 +37,26 @@ class BoundStep:
         self._world, self._graph = executor.world, executor.manifest.graph
         self._input_buffers: list[tuple[Role, Buffer]] = []
         self.bindings: list[Binding] = []
+        self._copied_rows = {each for own in caches for each in own.values() if isinstance(each, CopiedRows)}
         for program, own_caches in zip(executor.programs, caches, strict=True):
             buffers = dict(own_caches)
             for role, port in self._graph.inputs.items():
                 if role == Role.EVICTED and port.name not in program.input_dtypes:
                     continue
-                device = HOST if role == Role.TOTAL_LENGTH else program.device
+                device = program.total_length_device if role == Role.TOTAL_LENGTH else program.device
                 buffers[port.name] = device.zeros(program.input_dtypes[port.name], np.shape(inputs[role]))
                 self._input_buffers.append((role, buffers[port.name]))
             self.bindings.append(Binding(program, buffers, reusable=reusable, captured=captured))
 
     @staticmethod
     def for_decode(executor: Executor, caches: CacheBuffers, inputs: Inputs) -> "BoundStep":
-        """A step that can run again. A captured one serves any later caches that lie at its addresses."""
-        if not executor.programs[0].captures:
-            return BoundStep(executor, caches, inputs, reusable=True)
-        captured, key = (
-            executor.captured_steps,
-            (
-                *((name, buffer.pointer, buffer.shape) for name, buffer in caches[0].items()),
-                *map(np.shape, inputs.values()),
-                *inputs[Role.TOTAL_LENGTH],
-            ),
-        )
+        """A step that can run again. A CUDA graph serves any later caches that lie at its addresses."""
+        captures = executor.programs[0].captures
+        if not captures or executor.device.releases_captures:
+            return BoundStep(executor, caches, inputs, reusable=True, captured=captures)
+        places = [(x.pointer, x.shape) for x in caches[0].values() if isinstance(x, AddressedBuffer)]
+        key = (*places, *map(np.shape, inputs.values()), *inputs[Role.TOTAL_LENGTH])
+        captured = executor.captured_steps
         if key not in captured and len(captured) < MOST_CAPTURED_STEPS:
             captured[key] = BoundStep(executor, caches, inputs, reusable=True, captured=True)
         return captured.get(key) or BoundStep(executor, caches, inputs, reusable=True)
@@ -68,7 +66,11 @@ class BoundStep:
         for role, buffer in self._input_buffers:
             buffer.write(inputs[role])
         try:
+            for rows in self._copied_rows:
+                rows.copy_in()
             self._world.run(partial(self._run_rank, cache_memory))
+            for rows in self._copied_rows:
+                rows.copy_back()
         except (Error, MemoryError, *PROGRAMMING_ERRORS):
             raise
         except Exception as error:  # onnxruntime's errors share no base class

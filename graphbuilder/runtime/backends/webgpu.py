@@ -1,0 +1,65 @@
+"""The WebGPU backend."""
+
+from typing import Any, Self
+
+import onnx
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from graphbuilder.core.dtypes import DType
+from graphbuilder.core.errors import DeviceError
+from graphbuilder.core.signature import Role
+from graphbuilder.folder.protos import all_nodes, attributes
+from graphbuilder.runtime.backends import webgpu_plugin as plugin
+from graphbuilder.runtime.backends.base import Buffer, Load, Shape
+from graphbuilder.runtime.backends.gpu import GPU
+from graphbuilder.runtime.backends.webgpu_buffer import WebGPUBuffer
+
+# GroupQueryAttention's inputs that the provider takes and does not read.
+_IGNORED_INPUTS = {9: "position_ids", 12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
+
+
+class WebGPU(GPU):
+    name, provider = "webgpu", plugin.PROVIDER
+    captures_total_length = releases_captures = True
+
+    @classmethod
+    def choose(cls) -> Self:
+        """The GPU that the plugin prefers, which all of a host's ranks share."""
+        plugin.device()
+        return cls()
+
+    def zeros(self, dtype: DType, shape: Shape) -> Buffer:
+        buffer = WebGPUBuffer(self, dtype, shape)
+        buffer.write(0)
+        return buffer
+
+    def adopt(self, value: Any) -> Buffer:
+        return WebGPUBuffer(self, tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape()), value)
+
+    def can_capture(self, graph: onnx.GraphProto) -> bool:
+        # The total length is then on the device, where it can neither size a tensor nor turn a window on.
+        return super().can_capture(graph) and all(
+            node.op_type == "GroupQueryAttention" and attributes(node).get("local_window_size", -1) < 0
+            for node in graph.node
+            if Role.TOTAL_LENGTH in node.input
+        )
+
+    def open(self, load: Load) -> Any:
+        for node in all_nodes(load.model.graph.node):
+            if fault := _fault(node):
+                raise DeviceError(
+                    f"{load.path} would be wrong on WebGPU, where {fault}; build it with --target webgpu"
+                )
+        self._record_placement(load)
+        return plugin.open_session(load.model, load.options, capture=load.capture)
+
+
+def _fault(node: onnx.NodeProto) -> str | None:
+    """What the provider would silently get wrong in a node."""
+    if node.op_type == "QMoE":
+        return "QMoE can lose tokens"
+    if node.op_type != "GroupQueryAttention":
+        return None
+    ignored = ["softcap"] * bool(attributes(node).get("softcap"))
+    ignored += [_IGNORED_INPUTS[i] for i, name in enumerate(node.input) if name and i in _IGNORED_INPUTS]
+    return f"GroupQueryAttention ignores {' and '.join(ignored)}" if ignored else None
