@@ -51,9 +51,13 @@ class _Rewriter:
     def rewrite(self, node: onnx.NodeProto) -> None:
         """Adds the node, or others that do its work."""
         op = node.op_type
-        if op == "Shape" or (op not in _LEAVING_THE_HOST and self._on_host.issuperset(node.input)):
+        if op not in _LEAVING_THE_HOST and self._on_host.issuperset(node.input):
             self._on_host.update(node.output)
-            node.input[:] = [self._latest(name) if op == "Shape" else name for name in node.input]
+            self._nodes.append(node)
+        elif op == "Shape":
+            self._on_host.update(node.output)
+            (name,) = node.input
+            node.input[0] = self._as(name, self._narrowed(name))
             self._nodes.append(node)
         elif op == "Cast":
             self._cast(node)
@@ -62,7 +66,7 @@ class _Rewriter:
         else:
             takes_any_indices = op == "GatherBlockQuantized"
             node.input[:] = [
-                name and (self._as_indices(name) if takes_any_indices else self._as(name, self._dtypes[name]))
+                name and (self._as(name, self._narrowed(name) if takes_any_indices else self._dtypes[name]))
                 for name in node.input
             ]
             self._nodes.append(node)
@@ -91,7 +95,8 @@ class _Rewriter:
             self._nodes.append(_cast_node(self._latest(source), self._made_as(result, dtype), dtype))
 
     def _with_stand_ins(self, node: onnx.NodeProto) -> None:
-        schema, kernels = onnx.defs.get_schema(node.op_type), self._target.integer_kernels[node.op_type]
+        schema = onnx.defs.get_schema(node.op_type, self._target.newest_opset)
+        kernels = self._target.integer_kernels[node.op_type]
         roles = [schema.inputs[min(i, len(schema.inputs) - 1)].type_str for i in range(len(node.input))]
         dtype = next(self._dtypes[name] for name, role in zip(node.input, roles, strict=True) if role in _DATA)
         formula = _FORMULAS.get(node.op_type) if dtype in (INT32, INT64, BOOL) else None
@@ -100,7 +105,7 @@ class _Rewriter:
 
         def operand(name: str, role: str) -> str:
             if role == _INDICES and node.op_type != "Slice":
-                return self._as_indices(name)
+                return self._as(name, INT32)
             return self._as(name, dtype if role in _DATA else self._dtypes[name])
 
         node.input[:] = list(map(operand, node.input, roles))
@@ -124,13 +129,11 @@ class _Rewriter:
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
+    def _narrowed(self, name: str) -> DType:
+        return INT32 if self._dtypes[name] in (INT64, BOOL) else self._dtypes[name]
+
     def _latest(self, name: str) -> str:
         return next(reversed(self._forms[name].values()))
-
-    def _as_indices(self, name: str) -> str:
-        """The value as it is, if it exists as int64 and in no form that is already on the device."""
-        forms = self._forms[name]
-        return self._as(name, INT32) if INT64 not in forms or INT32 in forms else forms[INT64]
 
     def _as(self, name: str, dtype: DType) -> str:
         """The name of a value in some dtype, to which it is cast if this is the first need of that."""

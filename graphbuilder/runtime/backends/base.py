@@ -11,10 +11,15 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import DType
+from graphbuilder.core.errors import DeviceError
 from graphbuilder.kernels.library import Library
 
 Shape = tuple[int, ...]
 TensorType = tuple[DType, Shape]
+
+
+class CannotCaptureError(DeviceError):
+    """A session that was to capture steps cannot be opened so."""
 
 
 class Buffer(ABC):

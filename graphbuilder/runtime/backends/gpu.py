@@ -11,7 +11,7 @@ from graphbuilder.runtime.backends.base import Backend, Load
 # onnxruntime keeps these on the host by design when they work on shapes.
 SHAPE_ARITHMETIC = frozenset(
     {"Add", "Div", "Equal", "Mul", "Sub", "Where"}
-    | {"Cast", "Concat", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+    | {"Cast", "Concat", "Gather", "Reshape", "Shape", "Slice", "Squeeze", "Unsqueeze"}
 )
 _SPARE_SLOTS = 64
 

@@ -10,7 +10,7 @@ from graphbuilder.core.errors import DeviceError
 from graphbuilder.core.signature import Role
 from graphbuilder.folder.protos import all_nodes, attributes
 from graphbuilder.runtime.backends import webgpu_plugin as plugin
-from graphbuilder.runtime.backends.base import Buffer, Load, Shape
+from graphbuilder.runtime.backends.base import Buffer, CannotCaptureError, Load, Shape
 from graphbuilder.runtime.backends.gpu import GPU
 from graphbuilder.runtime.backends.webgpu_buffer import WebGPUBuffer
 
@@ -51,7 +51,12 @@ class WebGPU(GPU):
                     f"{load.path} would be wrong on WebGPU, where {fault}; build it with --target webgpu"
                 )
         self._record_placement(load)
-        return plugin.open_session(load.model, load.options, capture=load.capture)
+        try:
+            return plugin.open_session(load.model, load.options, capture=load.capture)
+        except Exception as error:  # onnxruntime's errors share no base class
+            if "cannot use the graph capture" in str(error):
+                raise CannotCaptureError(f"{load.path} copies data between the GPU and the host") from None
+            raise
 
 
 def _fault(node: onnx.NodeProto) -> str | None:

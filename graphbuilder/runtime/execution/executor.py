@@ -18,6 +18,7 @@ from graphbuilder.folder.protos import dtype_of, read_model
 from graphbuilder.folder.reading import check_size, read_side_files
 from graphbuilder.kernels.library import Kernels, choose_library
 from graphbuilder.runtime.backends import choose_device
+from graphbuilder.runtime.backends.base import CannotCaptureError
 from graphbuilder.runtime.backends.cuda import drop_query_lengths
 from graphbuilder.runtime.backends.huge_pages import on_huge_pages
 from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
@@ -67,12 +68,11 @@ class Executor:
         )
         # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
         self.captured_steps: dict[object, Any] = {}
-        capture = options.target == self.device.name and options.cache == "static"
-        capture &= options.ranks == 1 and not profile
+        may_capture = (options.target, options.cache, options.ranks) == (self.device.name, "static", 1)
         data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
-        sessions, all_reduces = Sessions(), SharedAllReduce.for_ranks(library, world)
+        all_reduces = SharedAllReduce.for_ranks(library, world)
 
-        def load(local: int) -> Program:
+        def load(local: int, sessions: Sessions, capture: bool) -> Program:
             communicator = world.communicators[local]
             rank, backend = communicator.rank, choose_device(device, world.host_rank + local)
             model, entry = self._read_graph(folder, rank, rewrite), manifest.ranks[rank]
@@ -82,12 +82,16 @@ class Executor:
                 model, folder / entry.graph, settings, communicator, sessions, all_reduces.get(rank)
             )
 
-        def load_all() -> list[Program]:
-            programs = list(map(load, range(len(world.communicators))))
-            sessions.open()
+        def load_all(capture: bool) -> list[Program]:
+            sessions = Sessions()
+            programs = [load(local, sessions, capture) for local in range(len(world.communicators))]
+            try:
+                sessions.open()
+            except CannotCaptureError:
+                return load_all(capture=False)
             return programs
 
-        self._programs = together(world, "loading", load_all)
+        self._programs = together(world, "loading", lambda: load_all(may_capture and not profile))
         self.side_files = read_side_files(folder, manifest)
 
     @staticmethod
