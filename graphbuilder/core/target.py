@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from graphbuilder.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
-from graphbuilder.core.errors import OptionError
+from graphbuilder.core.errors import GraphError, OptionError
 
 MICROSOFT = "com.microsoft"
 # The domain of our collectives, which our runtime carries out between onnxruntime's sessions.
@@ -57,6 +57,10 @@ class Feature(Enum):
 
 def features_of(version: Version) -> frozenset[Feature]:
     return frozenset(feature for feature in Feature if feature.since <= version)
+
+
+class WideIntegersError(GraphError):
+    """A graph needs integers of more than 32 bits, which its target lacks."""
 
 
 def lowest_onnxruntime(features: Iterable[Feature]) -> Version:

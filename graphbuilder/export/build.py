@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
+from graphbuilder.core.target import WideIntegersError
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for
@@ -84,7 +85,15 @@ def build(
         )
         options = options_for(model, options, dtype_was_given=dtype is not None)
         _warn(model.notes)
-        compile_model(replace(model, score_mod=score_mod, mask_mod=mask_mod), options, staging, text)
+        model = replace(model, score_mod=score_mod, mask_mod=mask_mod)
+        try:
+            compile_model(model, options, staging, text)
+        except WideIntegersError:
+            if target is not None:
+                raise
+            # The runtime's default target was only a preference.
+            _warn(["this model needs 64-bit integers, so it is built for the CPU, and not for WebGPU"])
+            compile_model(model, options.replace(target="cpu"), staging, text)
     return Path(output)
 
 

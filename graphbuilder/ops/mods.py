@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, DType
-from graphbuilder.core.target import Capability
+from graphbuilder.core.target import Capability, WideIntegersError
 from graphbuilder.ops.arithmetic import exp
 from graphbuilder.ops.magnitudes import may_overflow_int32
 from graphbuilder.ops.shapes import arange, expand, unsqueeze
@@ -80,10 +80,9 @@ def _called(
     if not isinstance(result, Tensor) or result.dtype != dtype or broadcast(result.shape, shape) != shape:
         graph.refuse(name, f"it must return a {dtype} tensor that broadcasts to the scores", result)
     if not graph.target.has(Capability.INT64) and may_overflow_int32(result, arguments):
-        graph.refuse(
-            name,
-            f"its integers can pass 2**31, and {graph.target.name} has no wider ones; "
-            "lower --max-length, or use --target cpu",
+        raise WideIntegersError(
+            f"the {name}'s integers can pass 2**31, and {graph.target.name} has no wider ones; "
+            "lower --max-length, or use --target cpu"
         )
     if divides_a_negative(result, arguments):
         graph.model.notes.append(

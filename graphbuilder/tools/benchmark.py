@@ -183,7 +183,7 @@ def _share_read(node: onnx.NodeProto, graph: onnx.GraphProto, rows: int) -> floa
 def _bandwidth(executor: Executor, settings: list[Settings]) -> float:
     """Bytes a second that all ranks reach together when each only adds up a large array."""
     world = executor.world
-    with Graph("portable") as graph:
+    with Graph("webgpu" if executor.device.name == "webgpu" else "portable") as graph:
         graph.output("sums", ops.reduce_sum(graph.input("x", "float32", _BANDWIDTH_SHAPE)))
     with tempfile.TemporaryDirectory() as scratch:
         graph.save(path := Path(scratch, "read.onnx"))

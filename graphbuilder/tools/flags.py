@@ -20,7 +20,7 @@ class KernelChoice(StrEnum):
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A build folder.")]
 FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build, or another tool's export.")]
-Device = Annotated[str, Option(metavar="cpu|cuda|cuda:N", help="Where to run.")]
+Device = Annotated[str, Option(metavar="cpu|webgpu|cuda|cuda:N", help="Where to run.")]
 Threads = Annotated[int | None, Option(help="Threads for each rank. By default the ranks share the cores.")]
 Kernels = Annotated[
     KernelChoice, Option(help="native is graphbuilder's CPU kernels, and stock is onnxruntime's own.")
@@ -60,7 +60,7 @@ Runtime = Annotated[
 ]
 Target = Annotated[
     str | None,
-    Option(metavar="cpu|cuda|portable", help="Default cpu. portable uses only standard ONNX ops."),
+    Option(metavar="cpu|cuda|webgpu|portable", help="Default cpu. portable uses only standard ONNX ops."),
 ]
 DType = Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")]
 Quantize = Annotated[str | None, Option(metavar="int8|int4", help="Store the weights in 8 or 4 bits.")]

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from graphbuilder.core.source import VOCABULARY_FILES
+from graphbuilder.core.target import TARGETS
 from graphbuilder.export.genai import GENAI_CONFIG
 from graphbuilder.folder.manifest import Manifest
 
@@ -21,7 +22,9 @@ def opens_in(manifest: Manifest) -> list[str]:
 
 def next_steps(folder: Path, manifest: Manifest) -> list[str]:
     options, path = manifest.options, shlex.quote(str(folder))
-    device = " --device cuda" * (options.target == "cuda" or options.dtype == "bf16")
+    gpu = "cuda" if options.dtype == "bf16" else options.target
+    # Users of transformers.js need not have our plugin.
+    device = f" --device {gpu}" * (TARGETS[gpu].is_gpu and options.runtime != "transformers.js")
     has_tokenizer = not manifest.files.keys().isdisjoint(VOCABULARY_FILES)
     inputs = '--prompt "Hello"' if has_tokenizer else "--input IN.npz --output OUT.npz"
     encoding = manifest.signature.encoding
@@ -29,6 +32,7 @@ def next_steps(folder: Path, manifest: Manifest) -> list[str]:
         inputs = '--query "A question" --prompt "A text"'
     lines = [
         f"Opens in: {'; '.join(opens_in(manifest))}",
+        f"Right on the providers: {TARGETS[options.target].providers}",
         "Next:",
         f"  graphbuilder verify {path}{device}",
         f"  graphbuilder run {path}{device} {inputs}",

@@ -95,6 +95,8 @@ class ForeignGraph:
         )
         self.paths, self.layer_inputs = PathCoverage(), LayerInputs(self.signature)
         self._sessions: dict[Mode, Any] = {}
+        # The compute nodes that a GPU has left to the CPU, in words.
+        self.misplaced = ""
 
     def start(self, mode: Mode, rows: int = 1, *, pad_left: bool = False) -> Run:
         counts_paths = (
@@ -115,6 +117,7 @@ class ForeignGraph:
             self._sessions[mode] = open_session(
                 model, self.path, replace(self._settings, passes=HOST.load_passes(library))
             )
+            self.misplaced = self._settings.device.misplaced(self._sessions[mode])
         flags = self.paths.output_names(None) if counts_paths else []
         return _ForeignRun(self, self._sessions[mode], rows, pad_left, flags)
 

@@ -145,7 +145,8 @@ class _Opener:
         return self._foreign(found, source) if found.is_file() else self._build(found, None)[0]
 
     def _foreign(self, path: Path, source: Definition | None) -> ForeignGraph:
-        return ForeignGraph(path, source, Settings(choose_device(self._device), self._threads or 0))
+        settings = Settings(choose_device(self._device), self._threads or 0, falls_back=True)
+        return ForeignGraph(path, source, settings)
 
     def _build(self, folder: Path, comm: Any) -> tuple[BuildUnderTest, World]:
         manifest, world = join_world(folder, comm, self._timeout)
@@ -220,7 +221,7 @@ def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -
         (*context.coverage, *_caveats(context)),
         context.quality,
         () if obstacle else (*context.unreached, *_never_checked(context)),
-        tuple(dict.fromkeys((*context.source_info.notes, *_build_notes(context.model)))),
+        tuple(dict.fromkeys((*context.source_info.notes, *_own_notes(context.model)))),
     )
 
 
@@ -240,7 +241,9 @@ def _never_checked(context: VerifyContext) -> list[str]:
     return [*outputs, *unreached_padding(context)]
 
 
-def _build_notes(model: ModelUnderTest) -> tuple[str, ...]:
+def _own_notes(model: ModelUnderTest) -> tuple[str, ...]:
+    if isinstance(model, ForeignGraph) and model.misplaced:
+        return (f"some nodes ran on the CPU ({model.misplaced})",)
     return model.manifest.notes if isinstance(model, BuildUnderTest) else ()
 
 

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 
-def genai_command(checkpoint, folder, precision, *extra):
+def genai_command(checkpoint, folder, precision, *extra, provider=None):
     """Its builder makes fp16 only for a GPU, and that graph runs on a CPU too."""
-    provider = "cuda" if precision == "fp16" else "cpu"
+    provider = provider or ("cuda" if precision == "fp16" else "cpu")
     options = [
         "-i",
         checkpoint,
@@ -23,10 +23,9 @@ def genai_command(checkpoint, folder, precision, *extra):
     return list(map(str, [*builder, *options, "--extra_options", "hf_token=false", *extra]))
 
 
-def genai_build(checkpoint, folder, precision, *extra):
-    done = subprocess.run(
-        genai_command(checkpoint, folder, precision, *extra), capture_output=True, text=True
-    )
+def genai_build(checkpoint, folder, precision, *extra, provider=None):
+    command = genai_command(checkpoint, folder, precision, *extra, provider=provider)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     return folder
 

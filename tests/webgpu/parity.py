@@ -1,0 +1,24 @@
+"""Holds a build's results on the WebGPU provider to transformers'."""
+
+import numpy as np
+
+import graphbuilder as gb
+from tests.support import tiny
+from tests.support.parity import feed_in_steps
+
+# A prompt long enough for the flash shader, tokens, and a chunk.
+ONE_ROW = [(37,), (1,), (1,), (1,), (9,), (1,)]
+# The same for a ragged batch, with idle rows.
+THREE_ROWS = [(35, 4, 1), (1, 1, 1), (1, 1, 1), (1, 1, 1), (2, 9, 0), (1, 0, 1), (1, 1, 1)]
+
+
+def on_webgpu(folder):
+    return gb.load(folder, device="webgpu")
+
+
+def assert_matches(folder, oracle, scripts=(ONE_ROW, THREE_ROWS)):
+    with on_webgpu(folder) as model:
+        for feeds in scripts:
+            rows = tiny.rows(*np.sum(feeds, axis=0))
+            for row, logits in zip(rows, feed_in_steps(model, rows, feeds), strict=True):
+                assert tiny.relative_error(logits, tiny.logits(oracle, row)) < 1e-4, (feeds, len(row))

@@ -1,0 +1,77 @@
+"""Every family, mesh, precision and layer on the WebGPU provider. CI leaves the slow ones out."""
+
+import numpy as np
+import pytest
+
+import graphbuilder as gb
+from tests.cuda.builds import MESHES
+from tests.models.test_encoders import forward
+from tests.support import tiny
+from tests.support.mods import mask_mod, score_mod
+from tests.support.parity import label, matrix
+from tests.support.reports import LAYERS, assert_all_passed
+from tests.webgpu.parity import assert_matches, on_webgpu
+
+pytestmark = pytest.mark.webgpu
+FAMILIES_ON_MESHES = ("qwen2", "gpt_bigcode", "gemma2", "deepseek_v3", "gpt_oss", "llama")
+PRECISIONS = [{"dtype": "fp16"}, {"quantize": "int4"}, {"quantize": "int4", "dtype": "fp16"}, {"quantize": "int8"}]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_family(built, checkpoint, family):
+    assert_matches(built(family, target="webgpu"), checkpoint(family)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_family_for_transformers_js(built, checkpoint, family):
+    assert_matches(built(family, runtime="transformers.js"), checkpoint(family)[1])
+
+
+@pytest.mark.parametrize(("family", "mesh"), matrix(FAMILIES_ON_MESHES, MESHES, quick=1))
+def test_mesh(built, checkpoint, family, mesh):
+    assert_matches(built(family, target="webgpu", **mesh), checkpoint(family)[1])
+
+
+@pytest.mark.parametrize(("family", "options"), matrix(tiny.ENCODERS, [{}, {"tp": 2, "ring": 2}], quick=1))
+def test_encoder(built, checkpoint, family, options):
+    rows = tiny.rows(64, 1, 13)
+    with on_webgpu(built(family, target="webgpu", **options)) as model:
+        states = model.start().feed(rows)
+    for row, own in zip(rows, states, strict=True):
+        assert tiny.relative_error(own[: len(row)], forward(checkpoint(family)[1], input_ids=[row])[0][0]) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "options"), matrix(["llama", "gemma2", "mixtral", "bert"], PRECISIONS, quick=1))
+def test_precision_verifies(built, family, options):
+    assert_all_passed(gb.verify(built(family, target="webgpu", **options), device="webgpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS])
+def test_every_family_verifies_in_int4_with_fp16(built, family):
+    assert_all_passed(gb.verify(built(family, target="webgpu", quantize="int4", dtype="fp16"), device="webgpu"))
+
+
+@pytest.mark.parametrize("mesh", [{}, pytest.param({"ring": 2, "tp": 2}, marks=pytest.mark.slow)], ids=label)
+def test_mods_verify(built, mesh):
+    folder = built("olmo2", target="webgpu", score_mod=score_mod, mask_mod=mask_mod, **mesh)
+    assert_all_passed(gb.verify(folder, device="webgpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_verifies(tmp_path, name):
+    spec = gb.AttentionSpec(**{"hidden_size": 48, "heads": 4, **LAYERS[name]})
+    assert_all_passed(gb.verify(gb.build(spec, tmp_path, target="webgpu"), device="webgpu"))
+
+
+def test_integer_ops_without_a_kernel_follow_numpy():
+    with gb.Graph("webgpu") as graph:
+        a, b = (graph.input(name, "int64", ["count"]) for name in "ab")
+        for name, result in {"mod": a % b, "abs": abs(a), "neg": -a, "or": (a > 0) | (b > 0)}.items():
+            graph.output(name, result)
+    a, b = np.mgrid[-7:8, -3:4].reshape(2, -1)
+    given = {"a": a, "b": np.where(b, b, 5)}
+    report = gb.check_graph(graph, lambda a, b: (a % b, abs(a), -a, (a > 0) | (b > 0)), given, device="webgpu")
+    assert report.ok, report
