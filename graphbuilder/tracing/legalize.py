@@ -103,7 +103,7 @@ class _Rewriter:
             dtype = INT32 if formula or INT32 in kernels else FLOAT32
 
         def operand(name: str, role: str) -> str:
-            if role == _INDICES and node.op_type != "Slice":
+            if role == _INDICES and node.op_type not in ("Slice", "Pad"):
                 return self._as(name, INT32)
             return self._as(name, dtype if role in _DATA else self._dtypes[name])
 

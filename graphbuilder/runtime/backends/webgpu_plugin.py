@@ -1,6 +1,6 @@
 """onnxruntime's WebGPU plugin: its device, and a lock around it, since two threads in it crash it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from threading import RLock
 from typing import Any
@@ -17,33 +17,43 @@ _LOCK = RLock()
 class Locked:
     """A session, a binding or a tensor of the plugin, which is called and freed only under the lock.
 
-    `maker` is what it came from, which must outlive it.
+    `sessions` are those whose memory it may hold. Freeing that after its session crashes too.
     """
 
-    def __init__(self, inner: Any, maker: object = None) -> None:
-        self._inner, self._maker = inner, maker
+    def __init__(self, inner: Any, sessions: Iterable[object]) -> None:
+        self._inner, self._sessions = inner, set(sessions)
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *arguments: call(getattr(type(self._inner), method), self, *arguments, maker=self)
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def method(*arguments: Any) -> Any:
+            if isinstance(self._inner, ort.IOBinding):
+                self._sessions.update(*(each._sessions for each in arguments if isinstance(each, Locked)))
+            return call(getattr(type(self._inner), name), self, *arguments)
+
+        return method
 
     def __del__(self) -> None:
         with _LOCK:
             self._inner = None
+            self._sessions.clear()
 
 
-def call(function: Callable[..., Any], *arguments: Any, maker: object = None, **options: Any) -> Any:
+def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Calls onnxruntime under the lock, with `Locked` objects in place of the plugin's own."""
-
-    def unwrapped(x: Any) -> Any:
-        return list(map(unwrapped, x)) if isinstance(x, list) else x._inner if isinstance(x, Locked) else x
-
-    def wrapped(x: Any) -> Any:
-        if isinstance(x, list):
-            return list(map(wrapped, x))
-        return Locked(x, maker) if isinstance(x, ort.InferenceSession | ort.IOBinding | ort.OrtValue) else x
-
     with _LOCK:
-        return wrapped(function(*map(unwrapped, arguments), **options))
+        result = function(*map(_unlocked, arguments), **options)
+        return _locked(result, arguments[0]._sessions if isinstance(arguments[0], Locked) else ())
+
+
+def _unlocked(x: Any) -> Any:
+    return list(map(_unlocked, x)) if isinstance(x, list) else x._inner if isinstance(x, Locked) else x
+
+
+def _locked(x: Any, sessions: Iterable[object]) -> Any:
+    if isinstance(x, list):
+        return [_locked(each, sessions) for each in x]
+    if isinstance(x, ort.InferenceSession):
+        return Locked(x, [x])
+    return Locked(x, sessions) if isinstance(x, ort.IOBinding | ort.OrtValue) else x
 
 
 @cache
