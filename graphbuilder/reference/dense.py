@@ -21,6 +21,7 @@ def affine(x: Array, weight: Weight, bias: Weight | None, arithmetic: Arithmetic
     y = np.empty((len(x), weight.height), arithmetic.dtype)
     for rows in weight.chunk_ranges():
         y[:, rows.start : rows.stop] = x @ arithmetic.round(weight.read(rows.start, rows.stop)).T
+    y = arithmetic.as_summed(y, x.shape[1])
     if bias:
         y += arithmetic.round(bias.numpy())
     return arithmetic.round(y)

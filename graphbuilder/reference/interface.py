@@ -30,6 +30,18 @@ class Arithmetic:
     int8_cache: bool = False
     # By layer, how far each router's favourites are set back, so that every near tie goes the other way.
     router_nudges: Mapping[int, float] = field(default_factory=dict)
+    # A matmul keeps its running sums in `precision` too.
+    rounds_sums: bool = False
+
+    def as_summed(self, y: Array, terms: int) -> Array:
+        """A matmul's results [tokens, outputs], with noise like that of rounding after each of the terms."""
+        if not self.rounds_sums:
+            return y
+        # A running sum is a random walk, and each rounding is uniform within half a spacing.
+        typical = np.sqrt(np.mean(y**2, axis=1, keepdims=True) / 2)
+        spread = typical * float(np.finfo(self.precision).eps) * np.sqrt(terms / 12)
+        noisy: Array = y + spread * np.random.default_rng(0).standard_normal(y.shape)
+        return noisy
 
     def as_cached(self, x: Array) -> Array:
         """x is [heads, tokens, head_dim].

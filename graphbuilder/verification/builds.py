@@ -50,6 +50,7 @@ class BuildUnderTest:
             int(options.quantize[3:]) if options.quantize else None,
             has_cache=self.signature.causal,
             has_int8_cache="int8" in dtypes,
+            is_on_webgpu=device == "webgpu",
             is_calibrated=options.calibrate,
             has_only_configs_stops=manifest.format_version == 1,
             mods=manifest.mods,

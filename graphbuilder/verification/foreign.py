@@ -92,6 +92,7 @@ class ForeignGraph:
             scales_whole_batch=any(node.op_type in _WHOLE_BATCH_SCALES for node in all_nodes(graph.node)),
             # onnxruntime's NumPy interface cannot feed bfloat16 to a GPU either.
             is_widened=BFLOAT16 in dtypes,
+            is_on_webgpu=settings.device.name == "webgpu",
         )
         self.paths, self.layer_inputs = PathCoverage(), LayerInputs(self.signature)
         self._sessions: dict[Mode, Any] = {}

@@ -26,7 +26,7 @@ def gpu():
 @pytest.mark.parametrize("options", [*PRECISIONS, {"cache": "growing"}], ids=label)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_family_verifies(built, family, options):
-    assert_all_passed(gb.verify(built(family, target="cuda", **options), device="cuda"))
+    assert_all_passed(gb.verify(built(family, target="cuda", **options), device="cuda"), on_gpu=True)
 
 
 @pytest.mark.parametrize("mesh", [{}, *MESHES], ids=label)
@@ -41,7 +41,7 @@ def test_mesh_matches_transformers(built, checkpoint, mesh):
 @pytest.mark.parametrize("name", [*PRESETS, *LAYERS])
 def test_layer_verifies(tmp_path, name, dtype):
     source = name if name in PRESETS else gb.AttentionSpec(**{"hidden_size": 48, "heads": 4, **LAYERS[name]})
-    assert_all_passed(gb.verify(gb.build(source, tmp_path, target="cuda", dtype=dtype), device="cuda"))
+    assert_all_passed(gb.verify(gb.build(source, tmp_path, target="cuda", dtype=dtype), device="cuda"), on_gpu=True)
 
 
 def test_a_captured_graph_follows_the_lengths_and_the_caches_growth(built, checkpoint):

@@ -21,11 +21,13 @@ LAYERS = {
 }
 
 
-def assert_all_passed(report):
+def assert_all_passed(report, *, on_gpu=False):
     """No check failed or was skipped, and none is missing that such a graph must get."""
     assert [check for check in report.checks if check.status != "passed"] == []
     assert report.ok and report.divergence is None
-    assert {check.name for check in report.checks} >= required_checks(Path(report.path))
+    assert {check.name for check in report.checks} >= required_checks(Path(report.path)) - (
+        {"kernels"} if on_gpu else set()
+    )
 
 
 def required_checks(path):

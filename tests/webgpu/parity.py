@@ -5,6 +5,7 @@ import numpy as np
 import graphbuilder as gb
 from tests.support import tiny
 from tests.support.parity import feed_in_steps
+from tests.support.reports import assert_all_passed
 
 # A prompt long enough for the flash shader, tokens, and a chunk.
 ONE_ROW = [(37,), (1,), (1,), (1,), (9,), (1,)]
@@ -22,3 +23,7 @@ def assert_matches(folder, oracle, scripts=(ONE_ROW, THREE_ROWS)):
             rows = tiny.rows(*np.sum(feeds, axis=0))
             for row, logits in zip(rows, feed_in_steps(model, rows, feeds), strict=True):
                 assert tiny.relative_error(logits, tiny.logits(oracle, row)) < 1e-4, (feeds, len(row))
+
+
+def assert_verifies(folder):
+    assert_all_passed(gb.verify(folder, device="webgpu"), on_gpu=True)

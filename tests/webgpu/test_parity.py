@@ -9,8 +9,8 @@ from tests.models.test_encoders import forward
 from tests.support import tiny
 from tests.support.mods import mask_mod, score_mod
 from tests.support.parity import label, matrix
-from tests.support.reports import LAYERS, assert_all_passed
-from tests.webgpu.parity import assert_matches, on_webgpu
+from tests.support.reports import LAYERS
+from tests.webgpu.parity import assert_matches, assert_verifies, on_webgpu
 
 pytestmark = pytest.mark.webgpu
 FAMILIES_ON_MESHES = ("qwen2", "gpt_bigcode", "gemma2", "deepseek_v3", "gpt_oss", "llama")
@@ -44,26 +44,26 @@ def test_encoder(built, checkpoint, family, options):
 
 @pytest.mark.parametrize(("family", "options"), matrix(["llama", "gemma2", "mixtral", "bert"], PRECISIONS, quick=1))
 def test_precision_verifies(built, family, options):
-    assert_all_passed(gb.verify(built(family, target="webgpu", **options), device="webgpu"))
+    assert_verifies(built(family, target="webgpu", **options))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS])
 def test_every_family_verifies_in_int4_with_fp16(built, family):
-    assert_all_passed(gb.verify(built(family, target="webgpu", quantize="int4", dtype="fp16"), device="webgpu"))
+    assert_verifies(built(family, target="webgpu", quantize="int4", dtype="fp16"))
 
 
 @pytest.mark.parametrize("mesh", [{}, pytest.param({"ring": 2, "tp": 2}, marks=pytest.mark.slow)], ids=label)
 def test_mods_verify(built, mesh):
     folder = built("olmo2", target="webgpu", score_mod=score_mod, mask_mod=mask_mod, **mesh)
-    assert_all_passed(gb.verify(folder, device="webgpu"))
+    assert_verifies(folder)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_verifies(tmp_path, name):
     spec = gb.AttentionSpec(**{"hidden_size": 48, "heads": 4, **LAYERS[name]})
-    assert_all_passed(gb.verify(gb.build(spec, tmp_path, target="webgpu"), device="webgpu"))
+    assert_verifies(gb.build(spec, tmp_path, target="webgpu"))
 
 
 def test_integer_ops_without_a_kernel_follow_numpy():
