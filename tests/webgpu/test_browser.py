@@ -1,0 +1,130 @@
+"""Builds for transformers.js in real headless Chromium, on its WebGPU and on WebAssembly."""
+
+import os
+import re
+import shutil
+import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+import numpy as np
+import onnx
+import pytest
+
+import graphbuilder as gb
+from tests.support import tiny
+from tests.support.peers import genai_build
+
+pytestmark = pytest.mark.webgpu
+EXAMPLE = Path(__file__).parents[2] / "examples" / "browser"
+NODE_MODULES = Path(sys.prefix, "webgpu", "node_modules")
+IS_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER" in os.environ
+FLAGS = ["--enable-unsafe-webgpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+FLAGS += ["--use-webgpu-adapter=swiftshader"] if IS_SOFTWARE else ["--enable-features=Vulkan"]
+# A software device miscomputes the shaders that use subgroups.
+WITHOUT_SUBGROUPS = """
+const request = GPUAdapter.prototype.requestDevice;
+GPUAdapter.prototype.requestDevice = function ({ requiredFeatures = [], ...rest } = {}) {
+  const kept = [...requiredFeatures].filter((name) => !name.includes("subgroup"));
+  return request.call(this, { ...rest, requiredFeatures: kept });
+};
+"""
+# It gives the logits from which `generate` picks each of some tokens, after a batch of padded prompts.
+GENERATE = """
+async ({ name, device, ids, mask, tokens }) => {
+  const { AutoModelForCausalLM, Tensor } = await import("/node_modules/@huggingface/transformers/dist/transformers.js");
+  const model = await AutoModelForCausalLM.from_pretrained(name, { device, session_options: { logSeverityLevel: 0 } });
+  const tensor = (rows) => new Tensor("int64", rows.flat().map(BigInt), [rows.length, rows[0].length]);
+  const logits = [];
+  const record = (_, each) => (logits.push(each.tolist()), each);
+  const options = { max_new_tokens: tokens, eos_token_id: [], logits_processor: [record] };
+  const sequences = await model.generate({ input_ids: tensor(ids), attention_mask: tensor(mask), ...options });
+  await model.dispose();
+  return [logits, sequences.tolist().map((row) => row.slice(-tokens).map(Number))];
+}
+"""
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A copy of the example, as a user would have it."""
+    folder = shutil.copytree(EXAMPLE, tmp_path / "site", ignore=shutil.ignore_patterns("model", "node_modules"))
+    (folder / "node_modules").symlink_to(NODE_MODULES)
+    return folder
+
+
+@pytest.fixture
+def page(site):
+    from playwright.sync_api import sync_playwright
+
+    handler = partial(SimpleHTTPRequestHandler, directory=site)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+        Thread(target=server.serve_forever, daemon=True).start()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        page = browser.new_page(base_url=f"http://127.0.0.1:{server.server_port}")
+        page.set_default_timeout(900_000)
+        if IS_SOFTWARE:
+            page.add_init_script(WITHOUT_SUBGROUPS)
+        yield page
+        browser.close()
+        server.shutdown()
+
+
+def generate(page, name, device, rows, tokens=3):
+    """The logits [step, row, vocabulary], the tokens, and how many nodes onnxruntime-web left on the CPU."""
+    width, log = max(map(len, rows)), []
+    ids = [[0] * (width - len(row)) + list(map(int, row)) for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    page.on("console", lambda message: log.append(message.text))
+    page.goto("/")
+    logits, picked = page.evaluate(GENERATE, {"name": name, "device": device, "ids": ids, "mask": mask, "tokens": tokens})
+    counts = dict(re.findall(r"placed on \[(\w+)ExecutionProvider\]\. Number of nodes: (\d+)", "\n".join(log)))
+    assert ("WebGpu" in counts) == (device == "webgpu")
+    return np.array(logits), picked, int(counts.get("CPU", 0))
+
+
+@pytest.mark.parametrize("device", ["webgpu", "wasm"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=[pytest.mark.slow] * (family not in ("gemma2", "gpt_oss")))
+        for family in tiny.FAMILIES
+    ],
+)
+def test_a_padded_batch_matches_transformers(site, page, built, checkpoint, family, device):
+    (site / "tiny").symlink_to(built(family, runtime="transformers.js"))
+    rows = tiny.rows(37, 5)
+    logits, picked, _ = generate(page, "tiny", device, rows)
+    for index, row in enumerate(rows):
+        expected = tiny.logits(checkpoint(family)[1], [*row, *picked[index][:-1]])[len(row) - 1 :]
+        assert tiny.relative_error(logits[:, index], expected) < 1e-4
+
+
+@pytest.mark.parametrize(("quantize", "precision"), [pytest.param(None, "fp32", marks=pytest.mark.slow), ("int4", "int4")])
+def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path, quantize, precision):
+    source = tmp_path / "source"
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(source)
+    tiny.write_word_tokenizer(source)
+    ours = gb.build(source, site / "ours", runtime="transformers.js", quantize=quantize)
+    # Their graph goes into our layout, which is the one that transformers.js reads.
+    export = genai_build(source, tmp_path / "genai", precision, "use_webgpu_fp32=true", provider="webgpu")
+    (graph,) = (shutil.copytree(ours, site / "theirs") / "onnx").glob("*.onnx")
+    graph.with_name(f"{graph.name}_data").unlink()
+    onnx.save(onnx.load(export / "model.onnx"), graph, save_as_external_data=True, location=f"{graph.name}_data")
+    on_cpu = {name: generate(page, name, "webgpu", tiny.rows(5), tokens=1)[2] for name in ("ours", "theirs")}
+    print(on_cpu)
+    assert on_cpu["ours"] <= on_cpu["theirs"]
+
+
+@pytest.mark.download
+def test_the_example_answers(site, page):
+    gb.build("HuggingFaceTB/SmolLM2-135M-Instruct", site / "model", runtime="transformers.js", quantize="int4")
+    page.goto("/")
+    page.get_by_role("button").click()
+    page.wait_for_function(
+        "document.querySelector('output').textContent.split(' ').length > 6 || !document.querySelector('button').disabled"
+    )
+    assert page.text_content("output").startswith("The capital of France is Paris"), page.text_content("p")
