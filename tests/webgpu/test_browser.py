@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -31,18 +32,22 @@ GPUAdapter.prototype.requestDevice = function ({ requiredFeatures = [], ...rest 
   return request.call(this, { ...rest, requiredFeatures: kept });
 };
 """
-# It gives the logits from which `generate` picks each of some tokens, after a batch of padded prompts.
+LOAD = """
+async ({ name, device }) => {
+  window.library = await import("/node_modules/@huggingface/transformers/dist/transformers.js");
+  const options = { device, session_options: { logSeverityLevel: 0 } };
+  window.model = await library.AutoModelForCausalLM.from_pretrained(name, options);
+}
+"""
+# It gives the logits from which `generate` picks each of three tokens, and those tokens.
 GENERATE = """
-async ({ name, device, ids, mask, tokens }) => {
-  const { AutoModelForCausalLM, Tensor } = await import("/node_modules/@huggingface/transformers/dist/transformers.js");
-  const model = await AutoModelForCausalLM.from_pretrained(name, { device, session_options: { logSeverityLevel: 0 } });
-  const tensor = (rows) => new Tensor("int64", rows.flat().map(BigInt), [rows.length, rows[0].length]);
+async ({ ids, mask }) => {
+  const tensor = (rows) => new library.Tensor("int64", rows.flat().map(BigInt), [rows.length, rows[0].length]);
   const logits = [];
   const record = (_, each) => (logits.push(each.tolist()), each);
-  const options = { max_new_tokens: tokens, eos_token_id: [], logits_processor: [record] };
+  const options = { max_new_tokens: 3, eos_token_id: [], logits_processor: [record] };
   const sequences = await model.generate({ input_ids: tensor(ids), attention_mask: tensor(mask), ...options });
-  await model.dispose();
-  return [logits, sequences.tolist().map((row) => row.slice(-tokens).map(Number))];
+  return [logits, sequences.tolist().map((row) => row.slice(-3).map(Number))];
 }
 """
 
@@ -72,17 +77,14 @@ def page(site):
         server.shutdown()
 
 
-def generate(page, name, device, rows, tokens=3):
-    """The logits [step, row, vocabulary], the tokens, and how many nodes onnxruntime-web left on the CPU."""
-    width, log = max(map(len, rows)), []
-    ids = [[0] * (width - len(row)) + list(map(int, row)) for row in rows]
-    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+def load(page, name, device):
+    """Loads a build into the page, and gives the number of its nodes on each provider."""
+    log = []
     page.on("console", lambda message: log.append(message.text))
     page.goto("/")
-    logits, picked = page.evaluate(GENERATE, {"name": name, "device": device, "ids": ids, "mask": mask, "tokens": tokens})
-    counts = dict(re.findall(r"placed on \[(\w+)ExecutionProvider\]\. Number of nodes: (\d+)", "\n".join(log)))
-    assert ("WebGpu" in counts) == (device == "webgpu")
-    return np.array(logits), picked, int(counts.get("CPU", 0))
+    page.evaluate(LOAD, {"name": name, "device": device})
+    placed = re.findall(r"placed on \[(\w+)ExecutionProvider\]\. Number of nodes: (\d+)", "\n".join(log))
+    return Counter({provider: int(count) for provider, count in placed})
 
 
 @pytest.mark.parametrize("device", ["webgpu", "wasm"])
@@ -96,10 +98,12 @@ def generate(page, name, device, rows, tokens=3):
 def test_a_padded_batch_matches_transformers(site, page, built, checkpoint, family, device):
     (site / "tiny").symlink_to(built(family, runtime="transformers.js"))
     rows = tiny.rows(37, 5)
-    logits, picked, _ = generate(page, "tiny", device, rows)
+    assert ("WebGpu" in load(page, "tiny", device)) == (device == "webgpu")
+    ids, mask = ([[0] * (37 - len(row)) + list(map(kind, row)) for row in rows] for kind in (int, lambda _: 1))
+    logits, picked = page.evaluate(GENERATE, {"ids": ids, "mask": mask})
     for index, row in enumerate(rows):
         expected = tiny.logits(checkpoint(family)[1], [*row, *picked[index][:-1]])[len(row) - 1 :]
-        assert tiny.relative_error(logits[:, index], expected) < 1e-4
+        assert tiny.relative_error(np.array(logits)[:, index], expected) < 1e-4
 
 
 @pytest.mark.parametrize(("quantize", "precision"), [pytest.param(None, "fp32", marks=pytest.mark.slow), ("int4", "int4")])
@@ -114,9 +118,9 @@ def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path
     (graph,) = (shutil.copytree(ours, site / "theirs") / "onnx").glob("*.onnx")
     graph.with_name(f"{graph.name}_data").unlink()
     onnx.save(onnx.load(export / "model.onnx"), graph, save_as_external_data=True, location=f"{graph.name}_data")
-    on_cpu = {name: generate(page, name, "webgpu", tiny.rows(5), tokens=1)[2] for name in ("ours", "theirs")}
-    print(on_cpu)
-    assert on_cpu["ours"] <= on_cpu["theirs"]
+    ours, theirs = (load(page, name, "webgpu") for name in ("ours", "theirs"))
+    print(ours, theirs)
+    assert ours["WebGpu"] and ours["CPU"] <= theirs["CPU"]
 
 
 @pytest.mark.download

@@ -1,0 +1,78 @@
+"""What the provider would get wrong or leave to the CPU is refused, whatever a build's target."""
+
+import os
+
+import onnx
+import pytest
+
+import graphbuilder as gb
+from graphbuilder import ops
+from tests.support import tiny
+from tests.support.commands import refuses
+from tests.support.peers import genai_build
+from tests.webgpu.parity import assert_matches, on_webgpu
+
+pytestmark = pytest.mark.webgpu
+OLDER = {"runtime": "onnxruntime-1.31"}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("gemma2", {**OLDER, "quantize": "int4"}, "ignores softcap"),
+        ("llama", {"quantize": "int4"}, "ignores query_seqlens"),
+        ("llama", {"target": "cuda"}, "ignores query_seqlens"),
+        ("llama", {"cache_dtype": "int8"}, "ignores"),
+        ("llama", OLDER, r"on the CPU \(\d+ FusedMatMul"),
+        ("llama", {**OLDER, "quantize": "int8"}, "on the CPU .*MatMulIntegerToFloat"),
+        ("llama", {"target": "portable"}, "on the CPU .*(Attention|TensorScatter)"),
+        ("llama", {"target": "portable", "quantize": "int4"}, "on the CPU .*DequantizeLinear"),
+        ("bloom", {"target": "portable", "ring": 2}, "on the CPU"),
+        ("deepseek_v3", {"quantize": "int4"}, "QMoE can lose tokens|on the CPU"),
+        ("bert", {"quantize": "int4"}, "on the CPU"),
+    ],
+)
+def test_a_build_for_another_target_is_refused(built, family, options, reason):
+    with pytest.raises(gb.Error, match=f"({reason}).*build it with --target webgpu"):
+        on_webgpu(built(family, **options))
+
+
+@pytest.mark.parametrize(("quantize", "reason"), [("int4", "QMoE can lose tokens"), (None, "on the CPU .*MoE")])
+def test_fused_experts_are_refused(built, quantize, reason):
+    def hide_nothing(head, query, key):
+        """It keeps GroupQueryAttention out of the graph, which would be refused first."""
+        return key >= 0
+
+    with pytest.raises(gb.Error, match=reason):
+        on_webgpu(built("mixtral", target="cuda", quantize=quantize, mask_mod=hide_nothing))
+
+
+def test_a_software_device_is_used_only_when_asked_for(built):
+    drivers = {name: value for name, value in os.environ.items() if "SOFTWARE_ADAPTER" not in name}
+    if drivers == os.environ:
+        pytest.skip("this machine has a card")
+    refuses("run", built("llama", target="webgpu"), "--device", "webgpu", "--prompt", "w1", saying="no GPU", env=drivers)
+
+
+def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):
+    def with_a_host_node(score, head, query, key):
+        return ops.where(ops.cast(ops.cast(key, "int8"), "int64") >= -128, score, 0)
+
+    assert_matches(built("llama", target="webgpu", score_mod=with_a_host_node), checkpoint("llama")[1])
+
+
+def test_another_tools_graph_verifies_and_its_nodes_on_the_cpu_are_noted(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(tmp_path / "source")
+    tiny.write_word_tokenizer(tmp_path / "source")
+    export = genai_build(tmp_path / "source", tmp_path / "genai", "fp32", provider="webgpu")
+    report = gb.verify(export, source=tmp_path / "source", device="webgpu")
+    print(report.notes, report.checks)
+    assert report.ok and report["decode"].status == "passed"
+
+    model = onnx.load(export / "model.onnx", load_external_data=False)
+    attention = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    next(each for each in attention.attribute if each.name == "softcap").f = 30
+    onnx.save(model, export / "model.onnx")
+    with pytest.raises(gb.Error, match="ignores softcap"):
+        gb.verify(export, device="webgpu")
