@@ -76,9 +76,8 @@ def test_the_cases_are_all_there():
     assert kinds.count("Attention") >= 80 and kinds.count("RotaryEmbedding") >= 8 and "TensorScatter" in kinds
 
 
-@pytest.mark.parametrize("target", ["cpu", "portable"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case(case, target, tmp_path):
+def traced(case, target):
+    """The case as a graph of our ops, with its inputs by name and its expected outputs."""
     (node,), ((inputs, expected),) = case.model.graph.node, case.data_sets
     inputs, expected = (
         [onnx.numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else a for a in arrays]
@@ -94,13 +93,20 @@ def test_case(case, target, tmp_path):
         for name, result in zip(node.output, translate(tensors, options, len(node.output)), strict=False):
             if name:
                 graph.output(name, result)
+    return graph, arrays, expected
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case, target, tmp_path):
+    graph, arrays, expected = traced(case, target)
     graph.save(tmp_path / "case.onnx")
 
     session = ort.InferenceSession(tmp_path / "case.onnx")
     binding = session.io_binding()
     given = {name: HOST.holding(array) for name, array in arrays.items()}
     for name, buffer in given.items():
-        buffer.bind(binding.bind_input, name)
+        buffer.bind_input(binding, name)
     for name in graph.outputs:
         binding.bind_output(name)
     session.run_with_iobinding(binding)

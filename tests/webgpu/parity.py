@@ -7,6 +7,8 @@ from tests.support import tiny
 from tests.support.parity import feed_in_steps
 from tests.support.reports import assert_all_passed
 
+# It cannot hold a latent cache.
+FOR_TRANSFORMERS_JS = [family for family in tiny.FAMILIES if family != "deepseek_v3"]
 # A prompt long enough for the flash shader, tokens, and a chunk.
 ONE_ROW = [(37,), (1,), (1,), (1,), (9,), (1,)]
 # The same for a ragged batch, with idle rows.

@@ -17,6 +17,7 @@ import pytest
 import graphbuilder as gb
 from tests.support import tiny
 from tests.support.peers import genai_build
+from tests.webgpu.parity import FOR_TRANSFORMERS_JS
 
 pytestmark = pytest.mark.webgpu
 EXAMPLE = Path(__file__).parents[2] / "examples" / "browser"
@@ -92,7 +93,7 @@ def load(page, name, device):
     "family",
     [
         pytest.param(family, marks=[pytest.mark.slow] * (family not in ("gemma2", "gpt_oss")))
-        for family in tiny.FAMILIES
+        for family in FOR_TRANSFORMERS_JS
     ],
 )
 def test_a_padded_batch_matches_transformers(site, page, built, checkpoint, family, device):

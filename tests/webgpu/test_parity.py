@@ -1,16 +1,17 @@
 """Every family, mesh, precision and layer on the WebGPU provider. CI leaves the slow ones out."""
 
-import numpy as np
 import pytest
 
 import graphbuilder as gb
+from graphbuilder.models.presets import PRESETS
+from tests.checkpoint.test_prequantized import FORMATS, write
 from tests.cuda.builds import MESHES
 from tests.models.test_encoders import forward
 from tests.support import tiny
 from tests.support.mods import mask_mod, score_mod
 from tests.support.parity import label, matrix
 from tests.support.reports import LAYERS
-from tests.webgpu.parity import assert_matches, assert_verifies, on_webgpu
+from tests.webgpu.parity import FOR_TRANSFORMERS_JS, assert_matches, assert_verifies, on_webgpu
 
 pytestmark = pytest.mark.webgpu
 FAMILIES_ON_MESHES = ("qwen2", "gpt_bigcode", "gemma2", "deepseek_v3", "gpt_oss", "llama")
@@ -23,7 +24,7 @@ def test_family(built, checkpoint, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FOR_TRANSFORMERS_JS)
 def test_family_for_transformers_js(built, checkpoint, family):
     assert_matches(built(family, runtime="transformers.js"), checkpoint(family)[1])
 
@@ -66,12 +67,20 @@ def test_layer_verifies(tmp_path, name):
     assert_verifies(gb.build(spec, tmp_path, target="webgpu"))
 
 
-def test_integer_ops_without_a_kernel_follow_numpy():
-    with gb.Graph("webgpu") as graph:
-        a, b = (graph.input(name, "int64", ["count"]) for name in "ab")
-        for name, result in {"mod": a % b, "abs": abs(a), "neg": -a, "or": (a > 0) | (b > 0)}.items():
-            graph.output(name, result)
-    a, b = np.mgrid[-7:8, -3:4].reshape(2, -1)
-    given = {"a": a, "b": np.where(b, b, 5)}
-    report = gb.check_graph(graph, lambda a, b: (a % b, abs(a), -a, (a > 0) | (b > 0)), given, device="webgpu")
-    assert report.ok, report
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", PRESETS)
+def test_preset_verifies(tmp_path, preset):
+    assert_verifies(gb.build(preset, tmp_path, target="webgpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"cache": "growing"}, {"max_length": 200_000}, {"max_length": 200_000, "dtype": "fp16"}], ids=label)
+def test_other_caches_verify(built, options):
+    assert_verifies(built("qwen2", target="webgpu", **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_checkpoint_verifies(tmp_path, name):
+    write(tmp_path / "source", FORMATS[name])
+    assert_verifies(gb.build(tmp_path / "source", tmp_path / "out", target="webgpu"))

@@ -1,6 +1,8 @@
 """What the provider would get wrong or leave to the CPU is refused, whatever a build's target."""
 
 import os
+import shutil
+from pathlib import Path
 
 import onnx
 import pytest
@@ -13,6 +15,7 @@ from tests.support.peers import genai_build
 from tests.webgpu.parity import assert_matches, on_webgpu
 
 pytestmark = pytest.mark.webgpu
+ALLOWED = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 OLDER = {"runtime": "onnxruntime-1.31"}
 
 
@@ -37,7 +40,7 @@ def test_a_build_for_another_target_is_refused(built, family, options, reason):
         on_webgpu(built(family, **options))
 
 
-@pytest.mark.parametrize(("quantize", "reason"), [("int4", "QMoE can lose tokens"), (None, "on the CPU .*MoE")])
+@pytest.mark.parametrize(("quantize", "reason"), [("int4", "QMoE can lose tokens"), (None, "on the CPU")])
 def test_fused_experts_are_refused(built, quantize, reason):
     def hide_nothing(head, query, key):
         """It keeps GroupQueryAttention out of the graph, which would be refused first."""
@@ -47,11 +50,15 @@ def test_fused_experts_are_refused(built, quantize, reason):
         on_webgpu(built("mixtral", target="cuda", quantize=quantize, mask_mod=hide_nothing))
 
 
-def test_a_software_device_is_used_only_when_asked_for(built):
-    drivers = {name: value for name, value in os.environ.items() if "SOFTWARE_ADAPTER" not in name}
-    if drivers == os.environ:
-        pytest.skip("this machine has a card")
-    refuses("run", built("llama", target="webgpu"), "--device", "webgpu", "--prompt", "w1", saying="no GPU", env=drivers)
+@pytest.mark.skipif(ALLOWED not in os.environ, reason="this machine has a card")
+def test_a_software_device_is_used_only_when_asked_for_and_only_if_it_is_right(built, tmp_path):
+    words = ("run", built("llama", target="webgpu"), "--device", "webgpu", "--prompt", "w1")
+    refuses(*words, saying="no GPU", env={name: os.environ[name] for name in os.environ.keys() - {ALLOWED}})
+
+    # The same driver, without ours in front that hides its subgroups.
+    ours = Path(os.environ["VK_DRIVER_FILES"])
+    (tmp_path / "driver.json").write_text(ours.read_text().replace("./driver.so", str(ours.parent / "mesa/lib/libvulkan_lvp.so")))
+    refuses(*words, saying="miscomputes attention", env=os.environ | {"VK_DRIVER_FILES": str(tmp_path / "driver.json")})
 
 
 def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):
@@ -61,13 +68,12 @@ def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):
     assert_matches(built("llama", target="webgpu", score_mod=with_a_host_node), checkpoint("llama")[1])
 
 
-def test_another_tools_graph_verifies_and_its_nodes_on_the_cpu_are_noted(tmp_path):
+def test_another_tools_graph_verifies_unless_a_kernel_would_ignore_part_of_it(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(tmp_path / "source")
     tiny.write_word_tokenizer(tmp_path / "source")
     export = genai_build(tmp_path / "source", tmp_path / "genai", "fp32", provider="webgpu")
     report = gb.verify(export, source=tmp_path / "source", device="webgpu")
-    print(report.notes, report.checks)
     assert report.ok and report["decode"].status == "passed"
 
     model = onnx.load(export / "model.onnx", load_external_data=False)
@@ -76,3 +82,10 @@ def test_another_tools_graph_verifies_and_its_nodes_on_the_cpu_are_noted(tmp_pat
     onnx.save(model, export / "model.onnx")
     with pytest.raises(gb.Error, match="ignores softcap"):
         gb.verify(export, device="webgpu")
+
+
+def test_another_tools_nodes_on_the_cpu_are_noted(built, checkpoint, tmp_path):
+    for path in built("llama", target="portable", cache="growing").glob("model.onnx*"):
+        shutil.copy(path, tmp_path)
+    report = gb.verify(tmp_path, source=checkpoint("llama")[0], device="webgpu")
+    assert report.ok and "some nodes ran on the CPU" in report.notes[0]

@@ -94,7 +94,7 @@ def test_chat_and_bench(talker):
     with on_webgpu(folder) as model, gb.load(folder) as on_cpu:
         chats = [each.chat(max_new_tokens=5) for each in (model, on_cpu)]
         for turn in ("w7 w8", "w9"):
-            assert chats[0].say(turn) == chats[1].say(turn)
+            assert chats[0].send(turn) == chats[1].send(turn)
     result = json.loads(succeeds("bench", folder, "--device", "webgpu", "--json", "--new-tokens", 4, "--repeats", 1))
     assert result["device"] == "webgpu" and "GroupQueryAttention" in str(result)
 

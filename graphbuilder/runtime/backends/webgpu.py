@@ -1,13 +1,17 @@
 """The WebGPU backend."""
 
+from functools import cache
 from typing import Any, Self
 
+import numpy as np
 import onnx
-from onnx.helper import tensor_dtype_to_np_dtype
+import onnxruntime as ort
+from onnx import helper
 
 from graphbuilder.core.dtypes import DType
 from graphbuilder.core.errors import DeviceError
 from graphbuilder.core.signature import Role
+from graphbuilder.core.target import MICROSOFT
 from graphbuilder.folder.protos import all_nodes, attributes
 from graphbuilder.runtime.backends import webgpu_plugin as plugin
 from graphbuilder.runtime.backends.base import Buffer, CannotCaptureError, Load, Shape
@@ -25,7 +29,10 @@ class WebGPU(GPU):
     @classmethod
     def choose(cls) -> Self:
         """The GPU that the plugin prefers, which all of a host's ranks share."""
-        plugin.device()
+        if not _attends_rightly():
+            raise DeviceError(
+                "the WebGPU provider miscomputes attention on this device; update its driver, or use --device cpu"
+            )
         return cls()
 
     def zeros(self, dtype: DType, shape: Shape) -> Buffer:
@@ -34,7 +41,7 @@ class WebGPU(GPU):
         return buffer
 
     def adopt(self, value: Any) -> Buffer:
-        return WebGPUBuffer(self, tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape()), value)
+        return WebGPUBuffer(self, helper.tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape()), value)
 
     def can_capture(self, graph: onnx.GraphProto) -> bool:
         # The total length is then on the device, where it can neither size a tensor nor turn a window on.
@@ -57,6 +64,28 @@ class WebGPU(GPU):
             if "cannot use the graph capture" in str(error):
                 raise CannotCaptureError(f"{load.path} copies data between the GPU and the host") from None
             raise
+
+
+@cache
+def _attends_rightly() -> bool:
+    """True if the device agrees with the CPU on a prompt. Some drivers fail the shader for 32 tokens and more."""
+    tokens, width = 40, 64
+    feeds = {
+        "qkv": np.random.default_rng(0).standard_normal((1, tokens, 3 * width), np.float32),
+        "last": np.array([tokens - 1], np.int32),
+        "total": np.array([tokens], np.int32),
+    }
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feeds.items()
+    ]
+    outputs = ["attended", "keys", "values"]
+    operands = ["qkv", "", "", "", "", "last", "total"]
+    node = helper.make_node("GroupQueryAttention", operands, outputs, domain=MICROSOFT, num_heads=1, kv_num_heads=1)
+    model = plugin.small_model([node], inputs, [helper.make_empty_tensor_value_info(name) for name in outputs])
+    on_cpu = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    actual, expected = (each.run(None, feeds)[0] for each in (plugin.open_session(model), on_cpu))
+    return bool(np.allclose(actual, expected, atol=1e-3))
 
 
 def _fault(node: onnx.NodeProto) -> str | None:

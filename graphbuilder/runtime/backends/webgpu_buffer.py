@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper
 
 from graphbuilder.core.dtypes import DType
-from graphbuilder.core.target import OLDEST_ONNXRUNTIME, file_format
 from graphbuilder.runtime.backends import webgpu_plugin as plugin
 from graphbuilder.runtime.backends.base import Backend, Buffer, Shape
 
@@ -92,13 +91,11 @@ class CopiedRows(WebGPUBuffer):
 @cache
 def _copier(dtype: DType) -> Any:
     """The session behind `scatter`. It writes in place where `before` and `after` are one buffer."""
-    kind, (ir_version, opset) = helper.np_dtype_to_tensor_dtype(dtype), file_format(OLDEST_ONNXRUNTIME)
+    kind = helper.np_dtype_to_tensor_dtype(dtype)
     source, before, after = (helper.make_tensor_value_info(x, kind, None) for x in ("source", "before", "after"))
     places = [helper.make_tensor_value_info(x, TensorProto.INT64, None) for x in ("source_places", "places")]
     nodes = [
         helper.make_node("GatherND", ["source", "source_places"], ["taken"]),
         helper.make_node("ScatterND", ["before", "places", "taken"], ["after"]),
     ]
-    graph = helper.make_graph(nodes, "copy", [source, before, *places], [after])
-    model = helper.make_model(graph, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
-    return plugin.open_session(model, ort.SessionOptions())
+    return plugin.open_session(plugin.small_model(nodes, [source, before, *places], [after]))

@@ -1,6 +1,6 @@
 """onnxruntime's WebGPU plugin: its device, and a lock around it, since two threads in it crash it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from threading import RLock
 from typing import Any
@@ -9,6 +9,7 @@ import onnx
 import onnxruntime as ort
 
 from graphbuilder.core.errors import DeviceError
+from graphbuilder.core.target import MICROSOFT, OLDEST_ONNXRUNTIME, file_format
 
 PROVIDER = "WebGpuExecutionProvider"
 _LOCK = RLock()
@@ -74,8 +75,20 @@ def device() -> Any:
     )
 
 
-def open_session(model: onnx.ModelProto, options: Any, *, capture: bool = False) -> Any:
+def open_session(model: onnx.ModelProto, options: Any = None, *, capture: bool = False) -> Any:
+    """A `Locked` session on the device."""
+    options = options or ort.SessionOptions()
     # A pattern puts several tensors into one allocation, which needs addresses.
     options.enable_mem_pattern = False
     options.add_provider_for_devices([device()], {"enableInt64": "1", "enableGraphCapture": str(int(capture))})
     return call(ort.InferenceSession, model.SerializeToString(), options, enable_fallback=0)
+
+
+def small_model(
+    nodes: Sequence[onnx.NodeProto], inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+) -> onnx.ModelProto:
+    """A model of a few nodes, for the runtime's own use."""
+    ir_version, opset = file_format(OLDEST_ONNXRUNTIME)
+    opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid(MICROSOFT, 1)]
+    graph = onnx.helper.make_graph(nodes, "graphbuilder", inputs, outputs)
+    return onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=opsets)
