@@ -68,7 +68,9 @@ class Options(Record):
     def _check(self) -> Self:
         self._check_runtime()
         if self.dtype == "bf16" and (where := {"cpu": "the CPU", "webgpu": "WebGPU"}.get(self.target)):
-            raise ValueError(f"onnxruntime has no bf16 kernels for {where}; use --target cuda or --dtype fp32")
+            raise ValueError(
+                f"onnxruntime has no bf16 kernels for {where}; use --target cuda or --dtype fp32"
+            )
         if self.patch > 1 and self.ulysses * self.ring > 1:
             raise ValueError("--patch cannot be combined with --ulysses or --ring")
         if self.ring > 1 and self.cache == "growing":

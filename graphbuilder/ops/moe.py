@@ -12,7 +12,17 @@ from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Weight
-from graphbuilder.ops.arithmetic import ACTIVATIONS, cast, matmul, maximum, minimum, sigmoid, softmax, top_k, where
+from graphbuilder.ops.arithmetic import (
+    ACTIVATIONS,
+    cast,
+    matmul,
+    maximum,
+    minimum,
+    sigmoid,
+    softmax,
+    top_k,
+    where,
+)
 from graphbuilder.ops.checks import graph_of
 from graphbuilder.ops.control import Entry, branch, fold
 from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter

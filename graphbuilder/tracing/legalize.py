@@ -97,7 +97,9 @@ class _Rewriter:
         schema = onnx.defs.get_schema(node.op_type, self._target.newest_opset)
         kernels = self._target.integer_kernels[node.op_type]
         roles = [schema.inputs[min(i, len(schema.inputs) - 1)].type_str for i in range(len(node.input))]
-        dtype = next(self._dtypes[name] for name, role in zip(node.input, roles, strict=True) if role in _DATA)
+        dtype = next(
+            self._dtypes[name] for name, role in zip(node.input, roles, strict=True) if role in _DATA
+        )
         formula = _FORMULAS.get(node.op_type) if dtype in (INT32, INT64, BOOL) else None
         if dtype in (INT32, INT64, BOOL) and dtype not in kernels:
             dtype = INT32 if formula or INT32 in kernels else FLOAT32
@@ -118,7 +120,9 @@ class _Rewriter:
 
     def _add(self, op: str, *operands: str | int) -> str:
         """Adds a node of a formula. A number stands for an int32 constant."""
-        inputs = [each if isinstance(each, str) else self._constant(np.array(each, INT32)) for each in operands]
+        inputs = [
+            each if isinstance(each, str) else self._constant(np.array(each, INT32)) for each in operands
+        ]
         name = f"/legalized/{op}_{next(self._numbers)}"
         self._nodes.append(helper.make_node(op, inputs, [name], name))
         return name
@@ -142,7 +146,9 @@ class _Rewriter:
         if (constant := self._constants.get(name)) and not constant.external_data:
             array = numpy_helper.to_array(constant)
             if not np.array_equal(array, array.astype(dtype)):
-                raise WideIntegersError(f"{self._target.name} cannot hold the integers {array}; use --target cpu")
+                raise WideIntegersError(
+                    f"{self._target.name} cannot hold the integers {array}; use --target cpu"
+                )
             forms[dtype] = self._constant(array.astype(dtype))
         else:
             self._nodes.append(_cast_node(self._latest(name), self._declare(name, dtype), dtype))

@@ -88,7 +88,9 @@ def expect(
         return [Expectation(expected, traits.usual_tolerance, {}) for expected in exact]
     angles = FLOAT32 if traits.is_foreign else EXACT.angle_dtype
     rounds_sums = traits.is_on_webgpu and traits.precision == "fp16"
-    arithmetic = Arithmetic(FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache, rounds_sums=rounds_sums)
+    arithmetic = Arithmetic(
+        FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache, rounds_sums=rounds_sums
+    )
     with np.errstate(all="ignore"):
         rounded = flipped = reference.run(weights, inputs, arithmetic)
         margin, _ = _margin(traits)

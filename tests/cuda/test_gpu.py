@@ -41,7 +41,9 @@ def test_mesh_matches_transformers(built, checkpoint, mesh):
 @pytest.mark.parametrize("name", [*PRESETS, *LAYERS])
 def test_layer_verifies(tmp_path, name, dtype):
     source = name if name in PRESETS else gb.AttentionSpec(**{"hidden_size": 48, "heads": 4, **LAYERS[name]})
-    assert_all_passed(gb.verify(gb.build(source, tmp_path, target="cuda", dtype=dtype), device="cuda"), on_gpu=True)
+    assert_all_passed(
+        gb.verify(gb.build(source, tmp_path, target="cuda", dtype=dtype), device="cuda"), on_gpu=True
+    )
 
 
 def test_a_captured_graph_follows_the_lengths_and_the_caches_growth(built, checkpoint):

@@ -20,17 +20,6 @@ TEXTS = ["w5 w9 w7", "W8", "", "w6 " * 100, "w11 w12 w13"]
 REAL_TEXTS = ["Berlin has 3.5 million inhabitants.", " Café naïve 重力 ", "", "A cat sat on the mat. " * 120]
 
 
-def forward(oracle, **inputs):
-    """The last hidden states, and the logits if there are any."""
-    import torch
-
-    with torch.no_grad():
-        result = oracle(
-            **{name: torch.tensor(np.array(x)) for name, x in inputs.items()}, output_hidden_states=True
-        )
-    return result.hidden_states[-1].numpy(), result.logits.numpy() if "logits" in result else None
-
-
 @pytest.mark.parametrize(("family", "options"), matrix(tiny.ENCODERS, BUILDS))
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options, kernels):
@@ -41,7 +30,7 @@ def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options,
     with gb.load(built(family, **options), threads=1, kernels=kernels) as model:
         states = model.start().feed(rows, token_type_ids=types)
     for index, row in enumerate(rows):
-        expected = forward(oracle, input_ids=[row], token_type_ids=[types[index]])[0][0]
+        expected = tiny.encoded(oracle, input_ids=[row], token_type_ids=[types[index]])[0][0]
         assert tiny.relative_error(states[index, : len(row)], expected) < 1e-4
         assert not states[index, len(row) :].any()
 
@@ -60,7 +49,7 @@ def ecosystem_inputs(names):
 def test_a_plain_session_takes_the_ecosystems_inputs(checkpoint, built, family):
     session = ort.InferenceSession(built(family, runtime="onnxruntime-1.22") / "model.onnx")
     inputs = ecosystem_inputs(given.name for given in session.get_inputs())
-    states, logits = forward(checkpoint(family)[1], **inputs)
+    states, logits = tiny.encoded(checkpoint(family)[1], **inputs)
     real = inputs["attention_mask"] > 0
     assert tiny.relative_error(session.run(["last_hidden_state"], inputs)[0][real], states[real]) < 1e-4
     if logits is not None:
@@ -122,9 +111,9 @@ def test_embed_follows_the_checkpoints_pooling_and_length(checkpoint, tmp_path):
             with pytest.raises(gb.InputError):
                 call()
     for text, vector in zip(TEXTS, vectors, strict=True):
-        states = forward(oracle, input_ids=[[2, *[99, *(int(word[1:]) for word in text.split())][:10], 3]])[
-            0
-        ][0]
+        states = tiny.encoded(
+            oracle, input_ids=[[2, *[99, *(int(word[1:]) for word in text.split())][:10], 3]]
+        )[0][0]
         pooled = np.concatenate([states[0], states.max(0)])
         assert tiny.relative_error(vector, pooled / np.linalg.norm(pooled)) < 1e-4
 
@@ -144,11 +133,11 @@ def test_run_embeds_and_reranks(checkpoint, built, tmp_path):
     assert "--query" in succeeds(
         "build", with_text_files(source, tmp_path / "source"), "-o", folder, "--tp", 2
     )
-    states, logits = forward(oracle, input_ids=[[2, 5, 3, 8, 9, 3]], token_type_ids=[[0, 0, 0, 1, 1, 1]])
+    states, logits = tiny.encoded(oracle, input_ids=[[2, 5, 3, 8, 9, 3]], token_type_ids=[[0, 0, 0, 1, 1, 1]])
     assert float(succeeds("run", folder, "--query", "w5", "--prompt", "w8 w9")) == pytest.approx(
         logits[0, 0], abs=1e-4
     )
-    states = forward(oracle, input_ids=[[2, 5, 3]])[0][0]
+    states = tiny.encoded(oracle, input_ids=[[2, 5, 3]])[0][0]
     assert (
         tiny.relative_error(np.array(json.loads(succeeds("run", folder, "--prompt", "w5"))), states.mean(0))
         < 1e-4
@@ -165,7 +154,7 @@ def test_minilm_embeds_as_transformers_does(tmp_path):
         REAL_TEXTS, padding=True, truncation=True, max_length=256
     )
     states, mask = (
-        forward(AutoModel.from_pretrained(download(name)), **inputs)[0],
+        tiny.encoded(AutoModel.from_pretrained(download(name)), **inputs)[0],
         np.array(inputs["attention_mask"]),
     )
     summed = (states * mask[..., None]).sum(1)
@@ -183,7 +172,7 @@ def test_minilm_reranks_as_transformers_does(tmp_path):
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     tokenizer = AutoTokenizer.from_pretrained(download(name))
     inputs = tokenizer([query] * len(REAL_TEXTS), REAL_TEXTS, padding=True, truncation=True)
-    logits = forward(AutoModelForSequenceClassification.from_pretrained(download(name)), **inputs)[1]
+    logits = tiny.encoded(AutoModelForSequenceClassification.from_pretrained(download(name)), **inputs)[1]
     with gb.load(gb.build(name, tmp_path)) as model:
         assert np.abs(model.rerank(query, REAL_TEXTS) - logits[:, 0]).max() < 1e-4
 

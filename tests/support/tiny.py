@@ -237,6 +237,17 @@ def logits(model, row):
         return model(torch.tensor([list(row)])).logits[0].numpy()
 
 
+def encoded(oracle, **inputs):
+    """An encoder's last hidden states, and the logits if there are any."""
+    import torch
+
+    with torch.no_grad():
+        result = oracle(
+            **{name: torch.tensor(np.array(x)) for name, x in inputs.items()}, output_hidden_states=True
+        )
+    return result.hidden_states[-1].numpy(), result.logits.numpy() if "logits" in result else None
+
+
 def rows(*lengths, seed=0):
     generator = np.random.default_rng(seed)
     return [generator.integers(0, VOCAB, length).tolist() for length in lengths]

@@ -56,7 +56,9 @@ async ({ ids, mask }) => {
 @pytest.fixture
 def site(tmp_path):
     """A copy of the example, as a user would have it."""
-    folder = shutil.copytree(EXAMPLE, tmp_path / "site", ignore=shutil.ignore_patterns("model", "node_modules"))
+    folder = shutil.copytree(
+        EXAMPLE, tmp_path / "site", ignore=shutil.ignore_patterns("model", "node_modules")
+    )
     (folder / "node_modules").symlink_to(NODE_MODULES)
     return folder
 
@@ -100,14 +102,18 @@ def test_a_padded_batch_matches_transformers(site, page, built, checkpoint, fami
     (site / "tiny").symlink_to(built(family, runtime="transformers.js"))
     rows = tiny.rows(37, 5)
     assert ("WebGpu" in load(page, "tiny", device)) == (device == "webgpu")
-    ids, mask = ([[0] * (37 - len(row)) + list(map(kind, row)) for row in rows] for kind in (int, lambda _: 1))
+    ids, mask = (
+        [[0] * (37 - len(row)) + list(map(kind, row)) for row in rows] for kind in (int, lambda _: 1)
+    )
     logits, picked = page.evaluate(GENERATE, {"ids": ids, "mask": mask})
     for index, row in enumerate(rows):
         expected = tiny.logits(checkpoint(family)[1], [*row, *picked[index][:-1]])[len(row) - 1 :]
         assert tiny.relative_error(np.array(logits)[:, index], expected) < 1e-4
 
 
-@pytest.mark.parametrize(("quantize", "precision"), [pytest.param(None, "fp32", marks=pytest.mark.slow), ("int4", "int4")])
+@pytest.mark.parametrize(
+    ("quantize", "precision"), [pytest.param(None, "fp32", marks=pytest.mark.slow), ("int4", "int4")]
+)
 def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path, quantize, precision):
     source = tmp_path / "source"
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -118,7 +124,9 @@ def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path
     export = genai_build(source, tmp_path / "genai", precision, "use_webgpu_fp32=true", provider="webgpu")
     (graph,) = (shutil.copytree(ours, site / "theirs") / "onnx").glob("*.onnx")
     graph.with_name(f"{graph.name}_data").unlink()
-    onnx.save(onnx.load(export / "model.onnx"), graph, save_as_external_data=True, location=f"{graph.name}_data")
+    onnx.save(
+        onnx.load(export / "model.onnx"), graph, save_as_external_data=True, location=f"{graph.name}_data"
+    )
     ours, theirs = (load(page, name, "webgpu") for name in ("ours", "theirs"))
     print(ours, theirs)
     assert ours["WebGpu"] and ours["CPU"] <= theirs["CPU"]
@@ -126,7 +134,9 @@ def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path
 
 @pytest.mark.download
 def test_the_example_answers(site, page):
-    gb.build("HuggingFaceTB/SmolLM2-135M-Instruct", site / "model", runtime="transformers.js", quantize="int4")
+    gb.build(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", site / "model", runtime="transformers.js", quantize="int4"
+    )
     page.goto("/")
     page.get_by_role("button").click()
     page.wait_for_function(

@@ -4,18 +4,22 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
-from tests.checkpoint.test_prequantized import FORMATS, write
 from tests.cuda.builds import MESHES
-from tests.models.test_encoders import forward
 from tests.support import tiny
 from tests.support.mods import mask_mod, score_mod
 from tests.support.parity import label, matrix
+from tests.support.prequantized import FORMATS, write
 from tests.support.reports import LAYERS
 from tests.webgpu.parity import FOR_TRANSFORMERS_JS, assert_matches, assert_verifies, on_webgpu
 
 pytestmark = pytest.mark.webgpu
 FAMILIES_ON_MESHES = ("qwen2", "gpt_bigcode", "gemma2", "deepseek_v3", "gpt_oss", "llama")
-PRECISIONS = [{"dtype": "fp16"}, {"quantize": "int4"}, {"quantize": "int4", "dtype": "fp16"}, {"quantize": "int8"}]
+PRECISIONS = [
+    {"dtype": "fp16"},
+    {"quantize": "int4"},
+    {"quantize": "int4", "dtype": "fp16"},
+    {"quantize": "int8"},
+]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -40,10 +44,15 @@ def test_encoder(built, checkpoint, family, options):
     with on_webgpu(built(family, target="webgpu", **options)) as model:
         states = model.start().feed(rows)
     for row, own in zip(rows, states, strict=True):
-        assert tiny.relative_error(own[: len(row)], forward(checkpoint(family)[1], input_ids=[row])[0][0]) < 1e-4
+        assert (
+            tiny.relative_error(own[: len(row)], tiny.encoded(checkpoint(family)[1], input_ids=[row])[0][0])
+            < 1e-4
+        )
 
 
-@pytest.mark.parametrize(("family", "options"), matrix(["llama", "gemma2", "mixtral", "bert"], PRECISIONS, quick=1))
+@pytest.mark.parametrize(
+    ("family", "options"), matrix(["llama", "gemma2", "mixtral", "bert"], PRECISIONS, quick=1)
+)
 def test_precision_verifies(built, family, options):
     assert_verifies(built(family, target="webgpu", **options))
 
@@ -74,7 +83,11 @@ def test_preset_verifies(tmp_path, preset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"cache": "growing"}, {"max_length": 200_000}, {"max_length": 200_000, "dtype": "fp16"}], ids=label)
+@pytest.mark.parametrize(
+    "options",
+    [{"cache": "growing"}, {"max_length": 200_000}, {"max_length": 200_000, "dtype": "fp16"}],
+    ids=label,
+)
 def test_other_caches_verify(built, options):
     assert_verifies(built("qwen2", target="webgpu", **options))
 
@@ -82,5 +95,24 @@ def test_other_caches_verify(built, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_quantized_checkpoint_verifies(tmp_path, name):
-    write(tmp_path / "source", FORMATS[name])
+    write(tmp_path / "source", FORMATS[name][0])
     assert_verifies(gb.build(tmp_path / "source", tmp_path / "out", target="webgpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(2, 2, 8), (9, 3, 64), (16, 1, 80), (4, 2, 128), (2, 1, 256)]
+)
+def test_real_head_sizes(tmp_path, heads, kv_heads, size):
+    sizes = {
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": size,
+        "hidden_size": 144,
+    }
+    oracle = tiny.make_model(
+        "llama", vocab_size=tiny.VOCAB, num_hidden_layers=1, intermediate_size=32, **sizes
+    )
+    oracle.save_pretrained(tmp_path / "source")
+    script = [(3, 130, 64), *[(1, 1, 1)] * 4, (70, 0, 33), (1, 1, 1)]
+    assert_matches(gb.build(tmp_path / "source", tmp_path / "out", target="webgpu"), oracle, [script])

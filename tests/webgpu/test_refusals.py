@@ -57,8 +57,14 @@ def test_a_software_device_is_used_only_when_asked_for_and_only_if_it_is_right(b
 
     # The same driver, without ours in front that hides its subgroups.
     ours = Path(os.environ["VK_DRIVER_FILES"])
-    (tmp_path / "driver.json").write_text(ours.read_text().replace("./driver.so", str(ours.parent / "mesa/lib/libvulkan_lvp.so")))
-    refuses(*words, saying="miscomputes attention", env=os.environ | {"VK_DRIVER_FILES": str(tmp_path / "driver.json")})
+    (tmp_path / "driver.json").write_text(
+        ours.read_text().replace("./driver.so", str(ours.parent / "mesa/lib/libvulkan_lvp.so"))
+    )
+    refuses(
+        *words,
+        saying="miscomputes attention",
+        env=os.environ | {"VK_DRIVER_FILES": str(tmp_path / "driver.json")},
+    )
 
 
 def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):
@@ -70,7 +76,9 @@ def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):
 
 def test_another_tools_graph_verifies_unless_a_kernel_would_ignore_part_of_it(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(tmp_path / "source")
+    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(
+        tmp_path / "source"
+    )
     tiny.write_word_tokenizer(tmp_path / "source")
     export = genai_build(tmp_path / "source", tmp_path / "genai", "fp32", provider="webgpu")
     report = gb.verify(export, source=tmp_path / "source", device="webgpu")

@@ -27,9 +27,9 @@ def fetched(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_the_cache_grows_and_slides_on_the_device(built, checkpoint, fetched, family):
-    script = [(60, 7), *[(1, 1)] * 3, (63, 0), *[(1, 1)] * 4, (100, 3), *[(1, 1)] * 3]
+    script = [(7, 60), *[(1, 1)] * 6, (0, 60), *[(1, 1)] * 4, (3, 100), *[(1, 1)] * 3]
     assert_matches(built(family, target="webgpu"), checkpoint(family)[1], [script])
     assert {shape[-1] for shape in fetched} == {tiny.VOCAB}
 
@@ -43,7 +43,11 @@ def test_decode_is_replayed_and_its_captures_are_freed(built, checkpoint, monkey
         run(session, binding, options)
 
     monkeypatch.setattr(ort.InferenceSession, "run_with_iobinding", recorded)
-    monkeypatch.setattr(ort.InferenceSession, "release_captured_graph", lambda *given: released.append(given[1]) or release(*given))
+    monkeypatch.setattr(
+        ort.InferenceSession,
+        "release_captured_graph",
+        lambda *given: released.append(given[1]) or release(*given),
+    )
     # Replays cross the sizes at which the attention shader takes more tiles, and the cache's growth.
     script = [(55,), *[(1,)] * 90]
     assert_matches(built("llama", target="webgpu"), checkpoint("llama")[1], [script])
@@ -67,7 +71,9 @@ def test_a_fork_is_independent(built, checkpoint):
         fork = state.fork()
         state.feed([[1, 2, 3]])
         assert {buffer.device.name for buffer in cache_buffers(fork).values()} == {"webgpu"}
-        assert tiny.relative_error(fork.feed([row[9:]])[0], tiny.logits(checkpoint("qwen2")[1], row)[-1]) < 1e-4
+        assert (
+            tiny.relative_error(fork.feed([row[9:]])[0], tiny.logits(checkpoint("qwen2")[1], row)[-1]) < 1e-4
+        )
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -84,8 +90,14 @@ def test_the_server_answers_clients_at_once(talker):
     prompts = [" ".join(f"w{token}" for token in row) for row in tiny.rows(3, 50, 9, 20, 1, 35)]
     with gb.load(talker("llama")) as model:
         expected = model.generate(prompts, chat=False, max_new_tokens=10)
-    with serving(talker("llama", target="webgpu"), "--device", "webgpu") as client, ThreadPoolExecutor(6) as pool:
-        replies = pool.map(lambda text: client.completions.create(model="tiny", prompt=text, max_tokens=10, temperature=0), prompts)
+    with (
+        serving(talker("llama", target="webgpu"), "--device", "webgpu") as client,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        replies = pool.map(
+            lambda text: client.completions.create(model="tiny", prompt=text, max_tokens=10, temperature=0),
+            prompts,
+        )
         assert [reply.choices[0].text for reply in replies] == expected
 
 
@@ -95,17 +107,32 @@ def test_chat_and_bench(talker):
         chats = [each.chat(max_new_tokens=5) for each in (model, on_cpu)]
         for turn in ("w7 w8", "w9"):
             assert chats[0].send(turn) == chats[1].send(turn)
-    result = json.loads(succeeds("bench", folder, "--device", "webgpu", "--json", "--new-tokens", 4, "--repeats", 1))
+    result = json.loads(
+        succeeds("bench", folder, "--device", "webgpu", "--json", "--new-tokens", 4, "--repeats", 1)
+    )
     assert result["device"] == "webgpu" and "GroupQueryAttention" in str(result)
 
 
 def test_ranks_in_processes_of_their_own_verify(built):
-    assert "OK" in succeeds("verify", built("llama", target="webgpu", tp=2), "--device", "webgpu", launcher=mpiexec(2))
+    assert "OK" in succeeds(
+        "verify", built("llama", target="webgpu", tp=2), "--device", "webgpu", launcher=mpiexec(2)
+    )
 
 
 @pytest.mark.download
 def test_a_real_model_answers(tmp_path):
-    said = succeeds("build", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", tmp_path, "--target", "webgpu", "--quantize", "int4")
+    said = succeeds(
+        "build",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "-o",
+        tmp_path,
+        "--target",
+        "webgpu",
+        "--quantize",
+        "int4",
+    )
     assert "Right on the providers: WebGPU" in said and "--device webgpu" in said
     prompt = ("--prompt", "What is the capital of France?", "--max-new-tokens", 8)
-    assert succeeds("run", tmp_path, "--device", "webgpu", *prompt).startswith("The capital of France is Paris")
+    assert succeeds("run", tmp_path, "--device", "webgpu", *prompt).startswith(
+        "The capital of France is Paris"
+    )

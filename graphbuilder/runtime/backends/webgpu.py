@@ -41,7 +41,9 @@ class WebGPU(GPU):
         return buffer
 
     def adopt(self, value: Any) -> Buffer:
-        return WebGPUBuffer(self, helper.tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape()), value)
+        return WebGPUBuffer(
+            self, helper.tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape()), value
+        )
 
     def can_capture(self, graph: onnx.GraphProto) -> bool:
         # The total length is then on the device, where it can neither size a tensor nor turn a window on.
@@ -81,8 +83,12 @@ def _attends_rightly() -> bool:
     ]
     outputs = ["attended", "keys", "values"]
     operands = ["qkv", "", "", "", "", "last", "total"]
-    node = helper.make_node("GroupQueryAttention", operands, outputs, domain=MICROSOFT, num_heads=1, kv_num_heads=1)
-    model = plugin.small_model([node], inputs, [helper.make_empty_tensor_value_info(name) for name in outputs])
+    node = helper.make_node(
+        "GroupQueryAttention", operands, outputs, domain=MICROSOFT, num_heads=1, kv_num_heads=1
+    )
+    model = plugin.small_model(
+        [node], inputs, [helper.make_empty_tensor_value_info(name) for name in outputs]
+    )
     on_cpu = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     actual, expected = (each.run(None, feeds)[0] for each in (plugin.open_session(model), on_cpu))
     return bool(np.allclose(actual, expected, atol=1e-3))

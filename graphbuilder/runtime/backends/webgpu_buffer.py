@@ -92,7 +92,9 @@ class CopiedRows(WebGPUBuffer):
 def _copier(dtype: DType) -> Any:
     """The session behind `scatter`. It writes in place where `before` and `after` are one buffer."""
     kind = helper.np_dtype_to_tensor_dtype(dtype)
-    source, before, after = (helper.make_tensor_value_info(x, kind, None) for x in ("source", "before", "after"))
+    source, before, after = (
+        helper.make_tensor_value_info(x, kind, None) for x in ("source", "before", "after")
+    )
     places = [helper.make_tensor_value_info(x, TensorProto.INT64, None) for x in ("source_places", "places")]
     nodes = [
         helper.make_node("GatherND", ["source", "source_places"], ["taken"]),

@@ -80,12 +80,16 @@ def open_session(model: onnx.ModelProto, options: Any = None, *, capture: bool =
     options = options or ort.SessionOptions()
     # A pattern puts several tensors into one allocation, which needs addresses.
     options.enable_mem_pattern = False
-    options.add_provider_for_devices([device()], {"enableInt64": "1", "enableGraphCapture": str(int(capture))})
+    options.add_provider_for_devices(
+        [device()], {"enableInt64": "1", "enableGraphCapture": str(int(capture))}
+    )
     return call(ort.InferenceSession, model.SerializeToString(), options, enable_fallback=0)
 
 
 def small_model(
-    nodes: Sequence[onnx.NodeProto], inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
 ) -> onnx.ModelProto:
     """A model of a few nodes, for the runtime's own use."""
     ir_version, opset = file_format(OLDEST_ONNXRUNTIME)

@@ -156,9 +156,7 @@ class DenseCache:
             for part, (names, width) in enumerate(zip(entry.names(), entry.sizes.values(), strict=True)):
                 if entry.pool == self.pool:
                     dtype = program.input_dtypes[names[0]]
-                    yield CacheTensor(
-                        program, entry, part, names, dtype, width, member
-                    )
+                    yield CacheTensor(program, entry, part, names, dtype, width, member)
 
 
 def slots_needed(past: int, width: int, mesh: Mesh) -> int:

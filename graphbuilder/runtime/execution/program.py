@@ -78,7 +78,9 @@ class Program:
 
         pieces = cut(model, outputs, indices_first=settings.shares_weights, stays=stays)
         self.captures = settings.capture and len(pieces) == 1 and self.device.can_capture(model.graph)
-        self.total_length_device = self.device if self.captures and self.device.captures_total_length else HOST
+        self.total_length_device = (
+            self.device if self.captures and self.device.captures_total_length else HOST
+        )
         self.uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
         self.allocate_cache = self.device.cache_allocator(captured=self.captures)
         settings = replace(settings, capture=self.captures, is_segment=len(pieces) > 1)
@@ -218,9 +220,7 @@ def _run_captured(program: Program, session: Any, binding: Any, options: Any) ->
         # Repeating a step writes the same slots again. If the fault is not capture's, this raises.
         session.run_with_iobinding(binding, program.uncaptured)
         program.captures = False
-        warnings.warn(
-            f"decode goes on without graph capture, which failed: {summary(error)}", stacklevel=1
-        )
+        warnings.warn(f"decode goes on without graph capture, which failed: {summary(error)}", stacklevel=1)
 
 
 def _capturing(graph_id: int) -> Any:

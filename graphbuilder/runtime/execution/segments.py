@@ -89,7 +89,9 @@ def movable_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
         if node.op_type in _REPACKING or constants.issuperset(node.input)
         for name in node.input
     }
-    stored = (tensor for tensor in graph.initializer if tensor.external_data and tensor.data_type not in _PACKED)
+    stored = (
+        tensor for tensor in graph.initializer if tensor.external_data and tensor.data_type not in _PACKED
+    )
     return [tensor for tensor in stored if tensor.name not in staying]
 
 

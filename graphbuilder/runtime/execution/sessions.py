@@ -70,6 +70,8 @@ def open_session(
             f"onnxruntime cannot load {path} on {device.name}: {summary(error)}"
         ) from None
     if not settings.falls_back and (nodes := device.misplaced(session)):
-        raise DeviceError(f"{path} would run nodes on the CPU ({nodes}); build it with --target {device.name}")
+        raise DeviceError(
+            f"{path} would run nodes on the CPU ({nodes}); build it with --target {device.name}"
+        )
     session._keep_alive = load.keep_alive
     return session
