@@ -3,14 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+ON_WEBGPU := bash tests/webgpu/on_device.sh $(BIN)/python $(VENV)/webgpu
 C := graphbuilder/kernels/csrc
 KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx_vnni header)
 SLOW := slow or download
 # These have targets of their own.
-ELSEWHERE := standin or runtimes or header or gpu
+ELSEWHERE := standin or runtimes or header or gpu or webgpu
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu
+.PHONY: demo test test-all lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -64,6 +65,11 @@ test-gpu: $(VENV)/.installed-dev
 	$(PYTEST) -q -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks.gpu
 
+# It needs node and Chromium, and without a card also micromamba and a Vulkan loader.
+test-webgpu: $(VENV)/webgpu/.installed
+	$(ON_WEBGPU) -m pytest -q -n 2 --dist worksteal -m webgpu tests/webgpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu webgpu
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -77,6 +83,12 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/python
 
 $(VENV)/runtimes/.installed: tests/runtimes/install.sh tests/runtimes/package.json $(VENV)/.installed-dev
 	bash tests/runtimes/install.sh $(BIN)/pip $(VENV)/runtimes
+	touch $@
+
+$(VENV)/webgpu/.installed: examples/browser/package.json $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --editable ".[webgpu]" playwright
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel=error
 	touch $@
 
 $(VENV)/kernels/.installed: tests/kernels/install.sh $(VENV)/.installed-dev

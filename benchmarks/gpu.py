@@ -1,7 +1,7 @@
 """Prefill and decode on a GPU in fp16, beside onnxruntime-genai's own graph and runtime.
 
-Each checkpoint is a few layers of a large model's shape, with random weights. `python -m benchmarks.gpu cpu`
-rehearses the same steps in fp32 without a card.
+Each checkpoint is a few layers of a large model's shape, with random weights. The argument is the device: cuda,
+webgpu, or cpu, which rehearses the same steps in fp32 without a card.
 """
 
 import sys
@@ -18,15 +18,15 @@ from graphbuilder.runtime.backends import choose_device
 from tests.support.peers import genai_command
 
 # For each device: the precision, the prompts' lengths, and the rounds.
-SETTINGS = {"cuda": ("fp16", (256, 4096), 7), "cpu": ("fp32", (16,), 1)}
+SETTINGS = {"cuda": ("fp16", (256, 4096), 7), "webgpu": ("fp16", (256, 2048), 7), "cpu": ("fp32", (16,), 1)}
 STEPS = 32
 
 
 def measure(work: Path, device: str, shape: str) -> list[tuple[object, ...]]:
     precision, lengths, rounds = SETTINGS[device]
     checkpoint = write_checkpoint(work / "checkpoint", *SHAPES[shape])
-    graph_capture = ["enable_cuda_graph=true"] * (device == "cuda")
-    run_process(genai_command(checkpoint, work / "genai", precision, *graph_capture))
+    graph_capture = [f"enable_{device}_graph=true"] * (device != "cpu")
+    run_process(genai_command(checkpoint, work / "genai", precision, *graph_capture, provider=device))
     starts = {
         "ours": peers.ours(gb.build(checkpoint, work / "ours", target=device, dtype=precision), device),
         "genai": peers.genai(work / "genai"),

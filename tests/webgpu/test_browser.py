@@ -43,11 +43,13 @@ async ({ name, device }) => {
 # It gives the logits from which `generate` picks each of three tokens, and those tokens.
 GENERATE = """
 async ({ ids, mask }) => {
-  const tensor = (rows) => new library.Tensor("int64", rows.flat().map(BigInt), [rows.length, rows[0].length]);
+  const { Tensor } = library;
+  const tensor = (rows) => new Tensor("int64", rows.flat().map(BigInt), [rows.length, rows[0].length]);
   const logits = [];
   const record = (_, each) => (logits.push(each.tolist()), each);
   const options = { max_new_tokens: 3, eos_token_id: [], logits_processor: [record] };
-  const sequences = await model.generate({ input_ids: tensor(ids), attention_mask: tensor(mask), ...options });
+  const inputs = { input_ids: tensor(ids), attention_mask: tensor(mask) };
+  const sequences = await model.generate({ ...inputs, ...options });
   return [logits, sequences.tolist().map((row) => row.slice(-3).map(Number))];
 }
 """
@@ -139,7 +141,7 @@ def test_the_example_answers(site, page):
     )
     page.goto("/")
     page.get_by_role("button").click()
-    page.wait_for_function(
-        "document.querySelector('output').textContent.split(' ').length > 6 || !document.querySelector('button').disabled"
-    )
+    # The whole answer would take minutes on a software device.
+    six_words = page.locator("output", has_text=re.compile(r"(\S+ ){5}\S"))
+    six_words.or_(page.locator("button:enabled")).first.wait_for()
     assert page.text_content("output").startswith("The capital of France is Paris"), page.text_content("p")

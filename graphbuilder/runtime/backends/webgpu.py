@@ -31,7 +31,7 @@ class WebGPU(GPU):
         """The GPU that the plugin prefers, which all of a host's ranks share."""
         if not _attends_rightly():
             raise DeviceError(
-                "the WebGPU provider miscomputes attention on this device; update its driver, or use --device cpu"
+                "WebGPU miscomputes attention on this device; update its driver, or use --device cpu"
             )
         return cls()
 
@@ -70,7 +70,7 @@ class WebGPU(GPU):
 
 @cache
 def _attends_rightly() -> bool:
-    """True if the device agrees with the CPU on a prompt. Some drivers fail the shader for 32 tokens and more."""
+    """True if the device agrees with the CPU on a prompt. Some fail the shader for 32 tokens and more."""
     tokens, width = 40, 64
     feeds = {
         "qkv": np.random.default_rng(0).standard_normal((1, tokens, 3 * width), np.float32),
