@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime_genai as og
 
 import graphbuilder as gb
 from benchmarks import peers
@@ -47,6 +48,11 @@ def main(device: str) -> None:
     except gb.Error as error:
         print(f"Skipped, since it needs a GPU: {error}")
         return
+    if device == "webgpu":
+        import onnxruntime_ep_webgpu as plugin
+
+        # genai loads an onnxruntime of its own.
+        og.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
     columns = ("shape", "prompt", "prefill", "genai", "ratio", "decode", "genai", "ratio")
     for shape in SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
