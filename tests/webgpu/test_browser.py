@@ -15,6 +15,7 @@ import onnx
 import pytest
 
 import graphbuilder as gb
+from graphbuilder.verification.report import TOLERANCES
 from tests.support import tiny
 from tests.support.peers import genai_build
 from tests.webgpu.parity import FOR_TRANSFORMERS_JS
@@ -92,25 +93,44 @@ def load(page, name, device):
     return Counter({provider: int(count) for provider, count in placed})
 
 
+def generate(page, rows):
+    """The logits [step, row, vocabulary] and the tokens that follow some rows."""
+    width = max(map(len, rows))
+    ids = [[0] * (width - len(row)) + list(map(int, row)) for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    logits, picked = page.evaluate(GENERATE, {"ids": ids, "mask": mask})
+    return np.array(logits), picked
+
+
 @pytest.mark.parametrize("device", ["webgpu", "wasm"])
 @pytest.mark.parametrize(
     "family",
-    [
-        pytest.param(family, marks=[pytest.mark.slow] * (family not in ("gemma2", "gpt_oss")))
-        for family in FOR_TRANSFORMERS_JS
-    ],
+    [pytest.param(family, marks=[pytest.mark.slow] * (family != "gemma2")) for family in FOR_TRANSFORMERS_JS],
 )
 def test_a_padded_batch_matches_transformers(site, page, built, checkpoint, family, device):
     (site / "tiny").symlink_to(built(family, runtime="transformers.js"))
     rows = tiny.rows(37, 5)
     assert ("WebGpu" in load(page, "tiny", device)) == (device == "webgpu")
-    ids, mask = (
-        [[0] * (37 - len(row)) + list(map(kind, row)) for row in rows] for kind in (int, lambda _: 1)
-    )
-    logits, picked = page.evaluate(GENERATE, {"ids": ids, "mask": mask})
+    logits, picked = generate(page, rows)
     for index, row in enumerate(rows):
         expected = tiny.logits(checkpoint(family)[1], [*row, *picked[index][:-1]])[len(row) - 1 :]
-        assert tiny.relative_error(np.array(logits)[:, index], expected) < 1e-4
+        assert tiny.relative_error(logits[:, index], expected) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["webgpu", "wasm"])
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_int4_gives_the_logits_that_it_gives_on_the_cpu(site, page, built, dtype, device):
+    if IS_SOFTWARE and (dtype, device) == ("fp16", "webgpu"):
+        pytest.skip("Chromium's software device has no fp16")
+    (site / "tiny").symlink_to(built("granite", runtime="transformers.js", quantize="int4", dtype=dtype))
+    load(page, "tiny", device)
+    (row,) = tiny.rows(37)
+    logits, (picked,) = generate(page, [row])
+    with gb.load(built("granite", target="portable", quantize="int4"), kernels="stock") as model:
+        expected = model.start().feed([[*row, *picked[:-1]]], all_positions=True)[0, -3:]
+    # Some kernels round their activations to 8 bits.
+    assert tiny.relative_error(logits[:, 0], expected) < TOLERANCES["fp16"]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +150,6 @@ def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path
         onnx.load(export / "model.onnx"), graph, save_as_external_data=True, location=f"{graph.name}_data"
     )
     ours, theirs = (load(page, name, "webgpu") for name in ("ours", "theirs"))
-    print(ours, theirs)
     assert ours["WebGpu"] and ours["CPU"] <= theirs["CPU"]
 
 
