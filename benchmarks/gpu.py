@@ -1,7 +1,7 @@
 """Prefill and decode on a GPU in fp16, beside onnxruntime-genai's own graph and runtime.
 
-Each checkpoint is a few layers of a large model's shape, with random weights. The argument is the device: cuda,
-webgpu, or cpu, which rehearses the same steps in fp32 without a card.
+Each checkpoint is a few layers of a large model's shape, with random weights. The argument is the device:
+cuda, webgpu, or cpu, which rehearses the same steps in fp32 without a card.
 """
 
 import sys

@@ -46,7 +46,6 @@ class Feature(Enum):
     # Earlier releases take the attribute too, and show one key more.
     GQA_WINDOW = "GroupQueryAttention's sliding window", Version(1, 24)
     GQA_SINKS = "GroupQueryAttention's head_sink input", Version(1, 24)
-    QUANTIZED_GATHER = "GatherBlockQuantized with 4-bit and 8-bit codes", Version(1, 24)
     TENSOR_SCATTER = "the TensorScatter op", Version(1, 25)
     GQA_QUERY_LENGTHS = "GroupQueryAttention's query_seqlens input", Version(1, 32)
     EXPERTS = "the MoE and QMoE kernels", Version(1, 32)

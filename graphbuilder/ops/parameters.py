@@ -1,7 +1,7 @@
 """Declares weights to the graph. Their numbers are read, converted and quantized only as it is saved."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -65,11 +65,18 @@ class Quantized:
 
 
 def quantized(
-    weight: Weight, held: range, scheme: Scheme, scale_dtype: DType, *, stacked: int | None = None
+    weight: Weight,
+    held: range,
+    scheme: Scheme,
+    scale_dtype: DType,
+    *,
+    stacked: int | None = None,
+    in_words: bool = False,
 ) -> Quantized:
     """The columns `held` of a matrix, in the layout of the kernel that this target has for the scheme.
 
     A matrix that is `stacked` equal ones gives bytes and scales with that many on a first axis.
+    `in_words` declares each row's bytes as int32.
     """
     graph, rows, rounding = current_graph(), weight.height, weight.segments[0].rounding
     share = weight.columns(range(held.start, min(held.stop, weight.width)))
@@ -121,9 +128,17 @@ def quantized(
         scale_shape = (rows, len(held) // size)
         code_shape = (rows, len(held)) if is_signed else (*scale_shape, size * scheme.bits // 8)
     kind = DataType.UINT8 if not is_signed else DataType.INT4 if scheme.bits == 4 else DataType.INT8
+    codes = Stored(
+        f"{share.name}.codes", kind, code_shape, code_chunks if size else transposed_codes, weight.identity
+    )
+    if in_words:
+        words = (rows, len(held) * scheme.bits // 32)
+        codes = replace(
+            codes, name=f"{share.name}.words", dtype=DataType.INT32, shape=words, alias=codes.name
+        )
     helpers = {"column_scales": column_scales, "mean_row": mean_row, "rotation": rotation}
     placement = Placement(
-        tensor=f"{share.name}.codes",
+        tensor=codes.name,
         scales=f"{share.name}.scales",
         zeros=f"{share.name}.zeros" if scheme.has_zeros else None,
         slices=_slices(share),
@@ -131,17 +146,15 @@ def quantized(
         block_size=size,
         **{key: tensor.value.name for key, tensor in helpers.items() if tensor is not None},
     )
-    chunks = code_chunks if size else transposed_codes
 
     def stored(
         part: str, kind: DataType, shape: tuple[int, ...], chunks: Callable[[], Iterator[NDArray[Any]]]
     ) -> Tensor:
-        described = placement if part == "codes" else None
-        return graph.store(Stored(f"{share.name}.{part}", kind, shape, chunks, weight.identity, described))
+        return graph.store(Stored(f"{share.name}.{part}", kind, shape, chunks, weight.identity))
 
     zero_shape = scale_shape if is_signed else (rows, -(-scale_shape[-1] * scheme.bits // 8))
     return Quantized(
-        stored("codes", kind, code_shape, chunks),
+        graph.store(replace(codes, placement=placement)),
         stored("scales", DataType.from_numpy(scale_dtype), scale_shape, scale_chunks),
         stored("zeros", kind, zero_shape, zero_chunks) if scheme.has_zeros else None,
         **helpers,

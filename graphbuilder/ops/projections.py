@@ -1,7 +1,9 @@
 """The ops that hold a model's large matrices, in floats or quantized as each weight's storage says."""
 
+import numpy as np
+
 from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
-from graphbuilder.core.target import MICROSOFT, Capability, Feature
+from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.core.weights import Storage, Weight
 from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
@@ -125,15 +127,20 @@ def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
     if storage == "float":
         return gather(parameter(weight), ids)
     graph, scheme = graph_of("embedding", ids), SCHEMES[storage]
-    table = quantized(weight, scheme.enclosing(range(weight.width)), scheme, _scale_dtype(graph))
+    in_words = not graph.target.has(Capability.BYTE_TENSORS)
+    table = quantized(
+        weight, scheme.enclosing(range(weight.width)), scheme, _scale_dtype(graph), in_words=in_words
+    )
     dtype = table.scales.dtype
     if table.rotation is not None:
         # The codes are transposed, so the rows that are asked for come out along the last axes.
         codes = transpose(gather(table.codes, ids, 1), [*range(1, ids.rank + 1), 0])
         rotated = (cast(codes, dtype) - scheme.middle) * unsqueeze(gather(table.scales, ids), -1)
         values = reshape(matmul(reshape(rotated, (-1, GRID)), table.rotation), rotated.shape)
-    elif not graph.target.has(Capability.BYTE_TENSORS):
-        values = _gathered_blocks(ids, table, scheme)
+    elif in_words:
+        # Not GatherBlockQuantized, which transformers.js lacks under WebAssembly.
+        codes = _digits(gather(table.codes, ids), scheme.bits) - scheme.middle
+        values = _scaled(cast(codes, dtype), gather(table.scales, ids))
     elif graph.target.has(Capability.CONTRIB_OPS):
         values = unpacked(gather(table.codes, ids), gather(table.scales, ids), scheme)
     else:
@@ -141,22 +148,13 @@ def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
     return narrow(values, -1, 0, weight.width)
 
 
-def _gathered_blocks(ids: Tensor, table: Quantized, scheme: Scheme) -> Tensor:
-    """The rows `ids` of a table, from the kernel that dequantizes as it gathers."""
-    assert scheme.block_size is not None
-    blocks = ids.graph.emit(
-        "GatherBlockQuantized",
-        [table.codes, ids, unsqueeze(table.scales, -1)],
-        table.scales.dtype,
-        (*ids.shape, table.scales.shape[1], scheme.block_size),
-        domain=MICROSOFT,
-        needs=[Feature.QUANTIZED_GATHER],
-        bits=scheme.bits,
-        block_size=scheme.block_size,
-        gather_axis=0,
-        quantize_axis=2,
-    )
-    return reshape(blocks, (*ids.shape, -1))
+def _digits(words: Tensor, bits: int) -> Tensor:
+    """The codes in each int32, lowest first, along a new axis. Division would misread the sign's bit."""
+    graph, words, base = words.graph, unsqueeze(words, -1), 1 << bits
+    places = base ** np.arange(32 // bits)
+    sign = cast(words < 0, INT32)
+    shifted = (words - sign * -(1 << 31)) // graph.constant(places, INT32)
+    return shifted - shifted // base * base + sign * graph.constant((places == places[-1]) * base // 2, INT32)
 
 
 def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
@@ -165,6 +163,10 @@ def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
         codes = cast(packed, scales.dtype) - scheme.middle
     else:
         codes = gather(packed.graph.constant(_HALVES, scales.dtype), cast(packed, INT32))
+    return _scaled(codes, scales)
+
+
+def _scaled(codes: Tensor, scales: Tensor) -> Tensor:
     return reshape(reshape(codes, (*scales.shape, -1)) * unsqueeze(scales, -1), (*scales.shape[:-1], -1))
 
 

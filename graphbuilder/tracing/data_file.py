@@ -29,6 +29,8 @@ class Stored:
     chunks: Callable[[], Iterable[NDArray[Any]]]
     identity: int | None = None
     placement: Placement | None = None
+    # Another name for the same bytes, under which they may be written already.
+    alias: str | None = None
 
     @property
     def size(self) -> int:
@@ -65,10 +67,10 @@ class DataFile:
         return self._digest.hexdigest()
 
     def place(self, tensor: Stored) -> ir.ExternalTensor:
-        if tensor.name not in self._offsets:
+        if (name := tensor.alias or tensor.name) not in self._offsets:
             if gap := -self.size % (_PAGE if tensor.size >= _LARGE else _LINE):
                 self._append(bytes(gap))
-            start = self._offsets[tensor.name] = self.size
+            start = self._offsets[name] = self.size
             for chunk in tensor.chunks():
                 self._append(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
                 self._advance(chunk.nbytes)
@@ -76,7 +78,7 @@ class DataFile:
                 raise SourceError(f"'{tensor.name}' gave {self.size - start} bytes, not {tensor.size}")
         return ir.ExternalTensor(
             self.path.name,
-            self._offsets[tensor.name],
+            self._offsets[name],
             tensor.size,
             tensor.dtype,
             shape=ir.Shape(tensor.shape),

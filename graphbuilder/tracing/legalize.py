@@ -63,11 +63,7 @@ class _Rewriter:
         elif not node.domain and op in self._target.integer_kernels:
             self._with_stand_ins(node)
         else:
-            takes_any_indices = op == "GatherBlockQuantized"
-            node.input[:] = [
-                name and (self._as(name, self._narrowed(name) if takes_any_indices else self._dtypes[name]))
-                for name in node.input
-            ]
+            node.input[:] = [name and self._as(name, self._dtypes[name]) for name in node.input]
             self._nodes.append(node)
 
     def finish(self) -> None:

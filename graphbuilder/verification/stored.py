@@ -19,6 +19,8 @@ from graphbuilder.core.weights import Floats
 from graphbuilder.reference.interface import Array
 
 _WHOLE_ROW = 1 << 30
+# Tensors of these dtypes hold bytes of unsigned codes.
+_PACKING = (np.uint8, np.int32)
 _FOUR_BITS = (onnx.TensorProto.UINT4, onnx.TensorProto.INT4)
 
 
@@ -115,7 +117,9 @@ class Initializers:
 
         def integers(name: str, start: int, stop: int, count: int) -> Array:
             part = self.array(name).reshape(rows, -1)[start:stop]
-            return (_halves(part) if bits == 4 and self.dtype(name) == np.uint8 else part)[:, :count]
+            if self.dtype(name) in _PACKING:
+                part = _halves(part.view(np.uint8)) if bits == 4 else part.view(np.uint8)
+            return part[:, :count]
 
         def read(start: int, stop: int) -> Floats:
             values = integers(codes, start, stop, blocks * block_size).astype(np.float32)
@@ -124,7 +128,7 @@ class Initializers:
             )
             if zeros:
                 values -= integers(zeros, start, stop, blocks)[..., None]
-            elif self.dtype(codes) == np.uint8:
+            elif self.dtype(codes) in _PACKING:
                 values -= 2 ** (bits - 1)
             values *= self.array(scales).reshape(rows, blocks, 1)[start:stop].astype(np.float32)
             return values.reshape(stop - start, -1)

@@ -77,7 +77,7 @@ class Sessions:
 
     def _upload_common_tensors(self) -> None:
         uses = [
-            (shared, tensor, path, (settings.device, place))
+            (shared, tensor, path, (settings.device, place, tensor.data_type))
             for shared, model, path, settings in self._wanted.values()
             for tensor in model.graph.initializer
             if isinstance(settings.device, CUDA) and (place := external_place(tensor))
