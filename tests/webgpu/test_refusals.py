@@ -11,8 +11,9 @@ import graphbuilder as gb
 from graphbuilder import ops
 from tests.support import tiny
 from tests.support.commands import refuses
+from tests.support.parity import feed_in_steps
 from tests.support.peers import genai_build
-from tests.webgpu.parity import assert_matches, on_webgpu
+from tests.webgpu.parity import ONE_ROW, assert_matches, on_webgpu
 
 pytestmark = pytest.mark.webgpu
 ALLOWED = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
@@ -65,6 +66,14 @@ def test_a_software_device_is_used_only_when_asked_for_and_only_if_it_is_right(b
         saying="miscomputes attention",
         env=os.environ | {"VK_DRIVER_FILES": str(tmp_path / "driver.json")},
     )
+
+
+def test_a_build_for_the_cpu_that_loads_is_right(built):
+    """Its embedding's bytes are gathered on the host."""
+    folder = built("llama3", **OLDER, quantize="int4", cache="static")
+    with on_webgpu(folder) as model, gb.load(built("llama3", target="portable", quantize="int4")) as on_cpu:
+        actual, expected = (feed_in_steps(each, tiny.rows(50), ONE_ROW) for each in (model, on_cpu))
+    assert tiny.relative_error(actual[0], expected[0]) < 1e-4
 
 
 def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):

@@ -50,7 +50,7 @@ class ModelRunner:
         past = cache.lengths[rows.start : rows.stop]
         cache.prepare(rows, max(past), width)
         inputs = {**given, **self._length_inputs(cache, chunk, past)}
-        if width > 1 or self._takes_mask or not any(past):
+        if width > 1 or self._takes_mask or not any(past) or not self.executor.reuses_bindings:
             step = BoundStep(self.executor, cache.buffers(rows), inputs)
         else:
             step = self._decode_step(cache, rows, inputs, shapes)

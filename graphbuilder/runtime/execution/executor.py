@@ -66,6 +66,8 @@ class Executor:
         self.batched_chunks = manifest.graph.batched_chunks and not (
             drop_query_lengths in passes and self.lowerings & {"group_query", "folded"}
         )
+        # In another target's graph, a node on the host may read an input that is copied only as it is bound.
+        self.reuses_bindings = self.device.is_host or options.target == self.device.name
         # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
         self.captured_steps: dict[object, Any] = {}
         may_capture = (options.target, options.cache, options.ranks) == (self.device.name, "static", 1)
@@ -85,13 +87,13 @@ class Executor:
         def load_all(capture: bool) -> list[Program]:
             sessions = Sessions()
             programs = [load(local, sessions, capture) for local in range(len(world.communicators))]
-            try:
-                sessions.open()
-            except CannotCaptureError:
-                return load_all(capture=False)
+            sessions.open()
             return programs
 
-        self._programs = together(world, "loading", lambda: load_all(may_capture and not profile))
+        try:
+            self._programs = together(world, "loading", lambda: load_all(may_capture and not profile))
+        except CannotCaptureError:
+            self._programs = load_all(capture=False)
         self.side_files = read_side_files(folder, manifest)
 
     @staticmethod
