@@ -87,7 +87,7 @@ def expect(
     if reference.is_opaque:
         return [Expectation(expected, traits.usual_tolerance, {}) for expected in exact]
     angles = FLOAT32 if traits.is_foreign else EXACT.angle_dtype
-    rounds_sums = traits.is_on_webgpu and traits.precision == "fp16"
+    rounds_sums = traits.is_on_webgpu and traits.precision == "fp16" and not traits.bits
     arithmetic = Arithmetic(
         FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache, rounds_sums=rounds_sums
     )

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -66,6 +67,15 @@ def test_a_software_device_is_used_only_when_asked_for_and_only_if_it_is_right(b
         saying="miscomputes attention",
         env=os.environ | {"VK_DRIVER_FILES": str(tmp_path / "driver.json")},
     )
+
+
+@pytest.mark.skipif(ALLOWED not in os.environ, reason="a card can bind more")
+def test_a_cache_that_no_shader_can_bind_is_refused(built):
+    with on_webgpu(built("llama", target="webgpu")) as model:
+        allocate = model._executor.programs[0].allocate_cache
+        assert len(allocate([(np.dtype("float32"), (2, 4, 1 << 15, 128))])) == 1
+        with pytest.raises(MemoryError):
+            allocate([(np.dtype("float32"), (3, 4, 1 << 15, 128))])
 
 
 def test_a_build_for_the_cpu_that_loads_is_right(built):

@@ -31,7 +31,8 @@ def fetched(monkeypatch):
 def test_the_cache_grows_and_slides_on_the_device(built, checkpoint, fetched, family):
     script = [(7, 60), *[(1, 1)] * 6, (0, 60), *[(1, 1)] * 4, (3, 100), *[(1, 1)] * 3]
     assert_matches(built(family, target="webgpu"), checkpoint(family)[1], [script])
-    assert {shape[-1] for shape in fetched} == {tiny.VOCAB}
+    # Besides logits, only the one slot by which a new cache is tried.
+    assert {shape[-1] for shape in fetched if shape != (1, 2, 1, 16)} == {tiny.VOCAB}
 
 
 def test_decode_is_replayed_and_its_captures_are_freed(built, checkpoint, monkeypatch):
@@ -60,7 +61,7 @@ def test_greedy_decoding_fetches_one_number_a_row(built, fetched):
     rows = tiny.rows(5, 5)
     with on_webgpu(built("llama", target="webgpu")) as model, gb.load(built("llama")) as on_cpu:
         assert model.generate_tokens(rows, **GREEDY) == on_cpu.generate_tokens(rows, **GREEDY)
-    assert fetched == [(2, 1, 1)] * 12
+    assert fetched[1:] == [(2, 1, 1)] * 12
 
 
 def test_a_fork_is_independent(built, checkpoint):

@@ -1,5 +1,7 @@
 """The WebGPU backend."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
@@ -14,7 +16,7 @@ from graphbuilder.core.signature import Role
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.folder.protos import all_nodes, attributes
 from graphbuilder.runtime.backends import webgpu_plugin as plugin
-from graphbuilder.runtime.backends.base import Buffer, CannotCaptureError, Load, Shape
+from graphbuilder.runtime.backends.base import Allocator, Buffer, CannotCaptureError, Load, Shape, TensorType
 from graphbuilder.runtime.backends.gpu import GPU
 from graphbuilder.runtime.backends.webgpu_buffer import WebGPUBuffer
 
@@ -39,6 +41,9 @@ class WebGPU(GPU):
         buffer = WebGPUBuffer(self, dtype, shape)
         buffer.write(0)
         return buffer
+
+    def cache_allocator(self, *, captured: bool) -> Allocator:
+        return self._caches
 
     def adopt(self, value: Any) -> Buffer:
         return WebGPUBuffer(
@@ -66,6 +71,27 @@ class WebGPU(GPU):
             if "cannot use the graph capture" in str(error):
                 raise CannotCaptureError(f"{load.path} copies data between the GPU and the host") from None
             raise
+
+    def _caches(self, types: Sequence[TensorType]) -> list[Buffer]:
+        """Allocates caches, and tries the last slot of each size.
+
+        The provider only logs a lack of memory, and scatters nothing past the most that a shader can bind.
+        """
+        buffers = self.lasting(types)
+        for buffer in {each.shape: each for each in buffers if each.nbytes}.values():
+            rows, heads, slots, width = buffer.shape
+            mark, echo = (
+                self.holding(np.ones((1, heads, 1, width), buffer.dtype)),
+                self.zeros(buffer.dtype, (1, heads, 1, width)),
+            )
+            # onnxruntime's errors share no base class.
+            with suppress(Exception):
+                buffer.copy_slots(rows - 1, slots - 1, mark, 0, range(1))
+                echo.copy_slots(0, 0, buffer, rows - 1, range(slots - 1, slots))
+                buffer.clear_slots(rows - 1, slots - 1)
+            if not echo.read().all():
+                raise MemoryError
+        return buffers
 
 
 @cache
