@@ -79,6 +79,7 @@ class Capability(Enum):
     CONTROL_FLOW = "the If, Scan and Loop ops"
     INT64 = "arithmetic on 64-bit integers"
     BYTE_TENSORS = "a Gather and a Cast for 8-bit codes"
+    WIDE_SUMS = "half-precision matmuls that add up in float32"
     FUSED_MATMUL = "a matmul that transposes and scales"
     GQA_SOFTCAP = "a GroupQueryAttention that applies its soft cap"
     HALF_KERNELS = "kernels that are fast in float16 and bfloat16"
@@ -112,7 +113,9 @@ class Target:
         return not self.has(Capability.HOST_TENSORS)
 
 
-_STANDARD = frozenset({Capability.CONTROL_FLOW, Capability.INT64, Capability.BYTE_TENSORS})
+_STANDARD = frozenset(
+    {Capability.CONTROL_FLOW, Capability.INT64, Capability.BYTE_TENSORS, Capability.WIDE_SUMS}
+)
 _CONTRIB = frozenset({Capability.CONTRIB_OPS, Capability.FUSED_MATMUL, Capability.GQA_SOFTCAP})
 _ON_ANY_CPU = _STANDARD | {
     Capability.HOST_TENSORS,

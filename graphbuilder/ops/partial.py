@@ -8,7 +8,7 @@ from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.arithmetic import cast, exp, log, matmul, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.control import branch, scan
-from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul, log_sum_exp
+from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul, log_sum_exp, weighted_values
 from graphbuilder.ops.lowerings.problem import check_operands
 from graphbuilder.ops.masks import Reach
 from graphbuilder.ops.mods import Mods, share_beside_sinks
@@ -150,7 +150,7 @@ def _in_tiles(
             scores = scores + bias
         probabilities = softmax(scores)
         log_sum = log_sum_exp(scores, probabilities)
-        return concat([cast(grouped_matmul(cast(probabilities, v.dtype), v), FLOAT32), log_sum])
+        return concat([cast(weighted_values(probabilities, v), FLOAT32), log_sum])
 
     def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
         # On a GPU, the turn would have to be copied to the host to cut by it.

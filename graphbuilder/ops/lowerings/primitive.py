@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from graphbuilder.core.dims import product
 from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import cast, log, matmul, reduce_max, softmax, tanh, where
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.mods import share_beside_sinks
@@ -38,7 +39,7 @@ def lower_with_scores(problem: Problem, stage: Stage) -> tuple[Tensor, Tensor]:
         probabilities = probabilities * share_beside_sinks(log_sum_exp(masked, probabilities), plain.sinks)
     if bias is not None:
         probabilities = where(sees_a_key(bias), probabilities, 0)
-    output = grouped_matmul(cast(probabilities, plain.v.dtype), plain.v)
+    output = cast(weighted_values(probabilities, plain.v), plain.v.dtype)
     scores = (scaled, capped, masked, probabilities)[STAGES.index(stage)]
     return cast(output, problem.q.dtype), cast(scores, problem.q.dtype)
 
@@ -62,6 +63,12 @@ def grouped_matmul(a: Tensor, b: Tensor, *, transpose_b: bool = False, scale: fl
     folded = reshape(a, (batch, b.shape[1], product([int(heads) // int(b.shape[1]), rows]), width))
     result = matmul(folded, b, transpose_b=transpose_b, scale=scale)
     return reshape(result, (batch, heads, rows, result.shape[3]))
+
+
+def weighted_values(probabilities: Tensor, v: Tensor) -> Tensor:
+    """Each query's sum over the values. Added up in half precision, a long one would lose its small terms."""
+    dtype = v.dtype if v.graph.target.has(Capability.WIDE_SUMS) else FLOAT32
+    return grouped_matmul(cast(probabilities, dtype), cast(v, dtype))
 
 
 def cap(scores: Tensor, softcap: float | None) -> Tensor:
