@@ -30,16 +30,16 @@ class Arithmetic:
     int8_cache: bool = False
     # By layer, how far each router's favourites are set back, so that every near tie goes the other way.
     router_nudges: Mapping[int, float] = field(default_factory=dict)
-    # A matmul keeps its running sums in `precision` too.
-    rounds_sums: bool = False
+    # A matmul rounds its running sums to `precision` too, each time it has added this many terms.
+    terms_per_rounding: int | None = None
 
     def as_summed(self, y: Array, terms: int) -> Array:
-        """A matmul's results [tokens, outputs], with noise like that of rounding after each of the terms."""
-        if not self.rounds_sums:
+        """A matmul's results [tokens, outputs], with noise like that of rounding their running sums."""
+        if self.terms_per_rounding is None:
             return y
         # A running sum is a random walk, and each rounding is uniform within half a spacing.
         typical = np.sqrt(np.mean(y**2, axis=1, keepdims=True) / 2)
-        spread = typical * float(np.finfo(self.precision).eps) * np.sqrt(terms / 12)
+        spread = typical * float(np.finfo(self.precision).eps) * np.sqrt(terms / self.terms_per_rounding / 12)
         noisy: Array = y + spread * np.random.default_rng(0).standard_normal(y.shape)
         return noisy
 

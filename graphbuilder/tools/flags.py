@@ -20,7 +20,7 @@ class KernelChoice(StrEnum):
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A build folder.")]
 FolderOrFile = Annotated[Path, Argument(metavar="DIR|FILE.onnx", help="A build, or another tool's export.")]
-Device = Annotated[str, Option(metavar="cpu|webgpu|cuda|cuda:N", help="Where to run.")]
+Device = Annotated[str, Option(metavar="cpu|cuda|cuda:N|webgpu", help="Where to run.")]
 Threads = Annotated[int | None, Option(help="Threads for each rank. By default the ranks share the cores.")]
 Kernels = Annotated[
     KernelChoice, Option(help="native is graphbuilder's CPU kernels, and stock is onnxruntime's own.")

@@ -1,7 +1,7 @@
 """What the reference expects of a row, and how far from that rounding can take a correct graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -87,10 +87,10 @@ def expect(
     if reference.is_opaque:
         return [Expectation(expected, traits.usual_tolerance, {}) for expected in exact]
     angles = FLOAT32 if traits.is_foreign else EXACT.angle_dtype
-    rounds_sums = traits.is_on_webgpu and traits.precision == "fp16" and not traits.bits
-    arithmetic = Arithmetic(
-        FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache, rounds_sums=rounds_sums
-    )
+    arithmetic = Arithmetic(FLOAT32, PRECISIONS[traits.precision], angles, traits.has_int8_cache)
+    if traits.is_on_webgpu and traits.precision == "fp16":
+        # Its quantized shaders add eight terms at once.
+        arithmetic = replace(arithmetic, terms_per_rounding=8 if traits.bits else 1)
     with np.errstate(all="ignore"):
         rounded = flipped = reference.run(weights, inputs, arithmetic)
         margin, _ = _margin(traits)

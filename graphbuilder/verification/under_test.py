@@ -78,7 +78,7 @@ class Traits:
     # It is bf16, and runs here as a float32 copy.
     is_widened: bool = False
     has_int8_cache: bool = False
-    # It runs on WebGPU, whose float matmuls add up in the graph's own precision.
+    # It runs on WebGPU, whose matmuls add up in the graph's own precision.
     is_on_webgpu: bool = False
     is_calibrated: bool = False
     # Format 1 did not stop at the tokenizer's own end of turn.

@@ -65,7 +65,7 @@ def test_steady_decode_allocates_and_binds_nothing(built, checkpoint, monkeypatc
         state.feed([row[:5]])
         state.feed([row[5:6]])
         monkeypatch.setattr(Buffer, "__init__", None)
-        monkeypatch.setattr(Buffer, "bind", None)
+        monkeypatch.setattr(ort.InferenceSession, "io_binding", None)
         logits = np.concatenate([state.feed([[token]]) for token in row[6:]])
     assert tiny.relative_error(logits, tiny.logits(checkpoint("gpt_bigcode")[1], row)[6:]) < 1e-4
 

@@ -17,4 +17,4 @@ def choose_device(name: str, local_rank: int = 0) -> Backend:
         return WebGPU.choose()
     if match := re.fullmatch(r"cuda(?::(\d+))?", str(name)):
         return CUDA.choose(None if match[1] is None else int(match[1]), local_rank)
-    raise OptionError(f"the device {name!r} is not cpu, webgpu, cuda or cuda:N")
+    raise OptionError(f"the device {name!r} is not cpu, cuda, cuda:N or webgpu")
