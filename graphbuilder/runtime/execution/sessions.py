@@ -71,7 +71,8 @@ def open_session(
         ) from None
     if not settings.falls_back and (nodes := device.misplaced(session)):
         raise DeviceError(
-            f"{path} would run nodes on the CPU ({nodes}); build it with --target {device.name}"
+            f"{path} would run nodes on the CPU ({nodes}); build it with --target {device.name}, "
+            "or if it is such a build, use --device cpu"
         )
     session._keep_alive = load.keep_alive
     return session
