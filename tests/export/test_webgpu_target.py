@@ -8,6 +8,7 @@ import graphbuilder as gb
 from graphbuilder import ops
 from graphbuilder.folder.protos import read_model
 from graphbuilder.folder.reading import read_manifest
+from graphbuilder.runtime.engine.runner import ModelRunner
 from tests.support.commands import in_process
 from tests.support.parity import assert_matches, matrix
 from tests.support.reports import assert_all_passed
@@ -59,3 +60,10 @@ def test_transformers_js_gets_the_cpu_if_a_mod_needs_wide_integers(built, max_le
 def test_build_names_the_providers(checkpoint, tmp_path, target, providers):
     said = in_process("build", checkpoint("llama")[0], "-o", tmp_path, "--target", target).stdout
     assert f"Right on the providers: {providers}\n" in said
+
+
+def test_a_pick_outside_the_vocabulary_is_an_error(built, monkeypatch):
+    run = ModelRunner.run_tokens
+    monkeypatch.setattr(ModelRunner, "run_tokens", lambda *given: run(*given) + (1 << 40))
+    with gb.load(built("llama", target="webgpu")) as model, pytest.raises(gb.Error, match="NaN or infinity"):
+        model.generate_tokens([[1, 2]], max_new_tokens=1)

@@ -135,7 +135,9 @@ class GenerationTask:
     def _token(self, sequence: GenerationSequence, result: NDArray[Any]) -> int:
         checks = self.executor.check_finite
         if result.dtype == np.int64:
-            return int(result[0]) if checks else max(int(result[0]), 0)
+            # A faulty device can give any number, and the next step would look it up unchecked.
+            is_token = 0 <= result[0] < self.executor.signature.input_vocabulary
+            return int(result[0]) if is_token else _NO_TOKEN if checks else 0
         logits = result if checks else np.nan_to_num(result)
         try:
             # In the middle of a prompt, the logits are only checked.
