@@ -1,5 +1,6 @@
 """Reads ONNX files without their weights, and refuses one whose weights lie outside its folder."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 from onnx.helper import get_attribute_value
+from onnx_ir import DataType
 
 from graphbuilder.core.errors import DamageError
 
@@ -86,3 +88,8 @@ def dtype_of(value: onnx.ValueInfoProto) -> Any:
     """None for anything but a tensor."""
     kind = value.type.tensor_type.elem_type
     return onnx.helper.tensor_dtype_to_np_dtype(kind) if kind in onnx.helper.get_all_tensor_dtypes() else None
+
+
+def tensor_bytes(tensor: onnx.TensorProto) -> int:
+    """The size of a tensor's data, in which 4-bit numbers lie two to a byte."""
+    return math.ceil(math.prod(tensor.dims) * DataType(tensor.data_type).itemsize)

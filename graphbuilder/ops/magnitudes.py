@@ -14,7 +14,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 
 def may_overflow_int32(result: Tensor, arguments: Sequence[Tensor]) -> bool:
-    """True if an int64 between a mod's arguments, which end in head, query and key, and its result might."""
+    """True if an int64 inside a mod can reach 2**31. `arguments` end in the head, the query and the key."""
     graph, head = current_graph(), arguments[-3]
     longest = graph.model.signature.max_length if graph.model.signature else DEFAULT_MAX_LENGTH
     bounds = dict.fromkeys((argument.value for argument in arguments), float(longest + PADDING_SLACK))

@@ -20,7 +20,7 @@ import onnx
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.signature import Task
-from graphbuilder.folder.protos import attributes, read_model
+from graphbuilder.folder.protos import attributes, read_model, tensor_bytes
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.kernels.swap.editing import DOMAIN
 from graphbuilder.runtime.engine.engine import Engine
@@ -33,7 +33,6 @@ from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.ranks.joining import join_world
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.runtime.text.prompts import Prompt
-from graphbuilder.tools.inspection import tensor_bytes
 from graphbuilder.tracing.graph import Graph
 
 _PROMPT_TOKENS, _CONTEXT_TOKENS, _PROFILED_STEPS = 512, 77, 8
@@ -183,7 +182,7 @@ def _share_read(node: onnx.NodeProto, graph: onnx.GraphProto, rows: int) -> floa
 def _bandwidth(executor: Executor, settings: list[Settings]) -> float:
     """Bytes a second that all ranks reach together when each only adds up a large array."""
     world = executor.world
-    with Graph("webgpu" if executor.device.name == "webgpu" else "portable") as graph:
+    with Graph("portable") as graph:
         graph.output("sums", ops.reduce_sum(graph.input("x", "float32", _BANDWIDTH_SHAPE)))
     with tempfile.TemporaryDirectory() as scratch:
         graph.save(path := Path(scratch, "read.onnx"))

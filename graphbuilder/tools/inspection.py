@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx_ir import DataType
 
 from graphbuilder.core.dims import factors
 from graphbuilder.core.sharding import AXES, Mesh, tokens_per_rank
@@ -16,7 +15,7 @@ from graphbuilder.core.signature import LOCAL_TOKENS, Role
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.access import open_build
 from graphbuilder.folder.manifest import Manifest
-from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of, value_types
+from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of, tensor_bytes, value_types
 from graphbuilder.kernels.swap import preview_swap
 from graphbuilder.runtime.execution.collectives import Collective
 from graphbuilder.tools.next_steps import opens_in
@@ -49,10 +48,6 @@ def inspect(path: Path) -> Facts:
 
 def is_weight(name: str) -> bool:
     return not _NOT_WEIGHTS.search(name)
-
-
-def tensor_bytes(tensor: onnx.TensorProto) -> int:
-    return math.ceil(math.prod(tensor.dims) * DataType(tensor.data_type).itemsize)
 
 
 def _graph_facts(model: onnx.ModelProto, path: Path) -> Facts:

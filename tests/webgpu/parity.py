@@ -5,6 +5,7 @@ import numpy as np
 import graphbuilder as gb
 from tests.support import tiny
 from tests.support.parity import feed_in_steps
+from tests.support.peers import genai_build
 from tests.support.reports import assert_all_passed
 
 # It cannot hold a latent cache.
@@ -29,3 +30,12 @@ def assert_matches(folder, oracle, scripts=(ONE_ROW, THREE_ROWS)):
 
 def assert_verifies(folder):
     assert_all_passed(gb.verify(folder, device="webgpu"), on_gpu=True)
+
+
+def genai_export(folder, precision, *extra):
+    """A tiny Llama checkpoint under `folder`, and onnxruntime-genai's export of it for WebGPU."""
+    source = folder / "source"
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(source)
+    tiny.write_word_tokenizer(source)
+    return source, genai_build(source, folder / "genai", precision, *extra, provider="webgpu")

@@ -17,8 +17,7 @@ import pytest
 import graphbuilder as gb
 from graphbuilder.verification.report import TOLERANCES
 from tests.support import tiny
-from tests.support.peers import genai_build
-from tests.webgpu.parity import FOR_TRANSFORMERS_JS
+from tests.webgpu.parity import FOR_TRANSFORMERS_JS, genai_export
 
 pytestmark = pytest.mark.webgpu
 EXAMPLE = Path(__file__).parents[2] / "examples" / "browser"
@@ -137,13 +136,9 @@ def test_int4_gives_the_logits_that_it_gives_on_the_cpu(site, page, built, dtype
     ("quantize", "precision"), [pytest.param(None, "fp32", marks=pytest.mark.slow), ("int4", "int4")]
 )
 def test_no_more_nodes_are_on_the_cpu_than_in_genais_export(site, page, tmp_path, quantize, precision):
-    source = tmp_path / "source"
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(source)
-    tiny.write_word_tokenizer(source)
+    source, export = genai_export(tmp_path, precision, "use_webgpu_fp32=true")
     ours = gb.build(source, site / "ours", runtime="transformers.js", quantize=quantize)
     # Their graph goes into our layout, which is the one that transformers.js reads.
-    export = genai_build(source, tmp_path / "genai", precision, "use_webgpu_fp32=true", provider="webgpu")
     (graph,) = (shutil.copytree(ours, site / "theirs") / "onnx").glob("*.onnx")
     graph.with_name(f"{graph.name}_data").unlink()
     onnx.save(

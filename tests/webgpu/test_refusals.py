@@ -13,8 +13,7 @@ from graphbuilder import ops
 from tests.support import tiny
 from tests.support.commands import refuses
 from tests.support.parity import feed_in_steps
-from tests.support.peers import genai_build
-from tests.webgpu.parity import ONE_ROW, assert_matches, on_webgpu
+from tests.webgpu.parity import ONE_ROW, assert_matches, genai_export, on_webgpu
 
 pytestmark = pytest.mark.webgpu
 ALLOWED = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
@@ -94,13 +93,8 @@ def test_a_graph_that_cannot_be_captured_still_runs(built, checkpoint):
 
 
 def test_another_tools_graph_verifies_unless_a_kernel_would_ignore_part_of_it(tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tiny.make_model("llama", vocab_size=tiny.VOCAB, num_hidden_layers=2, **sizes).save_pretrained(
-        tmp_path / "source"
-    )
-    tiny.write_word_tokenizer(tmp_path / "source")
-    export = genai_build(tmp_path / "source", tmp_path / "genai", "fp32", provider="webgpu")
-    report = gb.verify(export, source=tmp_path / "source", device="webgpu")
+    source, export = genai_export(tmp_path, "fp32")
+    report = gb.verify(export, source=source, device="webgpu")
     assert report.ok and report["decode"].status == "passed"
 
     model = onnx.load(export / "model.onnx", load_external_data=False)

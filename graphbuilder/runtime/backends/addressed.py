@@ -51,6 +51,8 @@ class AddressedBuffer(Buffer):
 
 
 class AddressedBackend(Backend):
+    """A backend whose buffers are bound by pointer."""
+
     # onnxruntime's name for its memory.
     memory_name: ClassVar[str]
     buffer_type: ClassVar[type[AddressedBuffer]]

@@ -19,7 +19,7 @@ TensorType = tuple[DType, Shape]
 
 
 class CannotCaptureError(DeviceError):
-    """A session that was to capture steps cannot be opened so."""
+    """The error for a graph that its provider cannot load with graph capture on."""
 
 
 class Buffer(ABC):
@@ -31,7 +31,7 @@ class Buffer(ABC):
 
     @abstractmethod
     def borrow(self, rows: range) -> "Buffer":
-        """Some rows, for a step to work on. They need not keep the memory alive."""
+        """A buffer of some rows of the batch, for one step. It need not keep this one's memory alive."""
 
     @abstractmethod
     def bind_input(self, binding: Any, name: str) -> None:

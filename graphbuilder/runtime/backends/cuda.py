@@ -112,7 +112,7 @@ class CUDA(GPU, AddressedBackend):
         return partial(carve, _RecycledMemory(self).zeros) if captured else self.lasting
 
     def initializer(self, data: NDArray[np.uint8], element_type: int, shape: Shape) -> Any:
-        """These bytes on the GPU, as an OrtValue that does not own them. A session takes no other."""
+        """A weight on the GPU, as the non-owning OrtValue that `add_initializer` requires."""
         value = ort.OrtValue.ortvalue_from_shape_and_type(shape, element_type, self.name, self.index)
         CUDABuffer(self, UINT8, data.shape, value.data_ptr(), value).write(data)
         return ort.OrtValue.from_dlpack(value)

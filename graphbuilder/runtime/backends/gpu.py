@@ -1,22 +1,24 @@
 """What the GPU backends have in common."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, ClassVar
 
 import onnx
 
 from graphbuilder.folder.protos import all_nodes
 from graphbuilder.runtime.backends.base import Backend, Load
 
-# onnxruntime keeps these on the host by design when they work on shapes.
-SHAPE_ARITHMETIC = frozenset(
-    {"Add", "Div", "Equal", "Mul", "Sub", "Where"}
-    | {"Cast", "Concat", "Gather", "Reshape", "Shape", "Slice", "Squeeze", "Unsqueeze"}
-)
 _SPARE_SLOTS = 64
 
 
 class GPU(Backend):
+    """A backend whose memory the host cannot read in place."""
+
+    # The ops that onnxruntime keeps on the host by design when they work on shapes.
+    shape_arithmetic: ClassVar[frozenset[str]] = frozenset(
+        {"Add", "Div", "Equal", "Mul", "Sub", "Where"}
+        | {"Cast", "Concat", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+    )
     is_host = False
     step_tokens = 1 << 14
 
@@ -33,7 +35,7 @@ class GPU(Backend):
             for part in session.get_provider_graph_assignment_info()
             if part.ep_name.startswith("CPU")
             for node in part.get_nodes()
-            if node.op_type not in SHAPE_ARITHMETIC
+            if node.op_type not in self.shape_arithmetic
         )
         return ", ".join(f"{count} {op}" for op, count in on_host.most_common(4))
 

@@ -14,17 +14,19 @@ from graphbuilder.runtime.backends import webgpu_plugin as plugin
 from graphbuilder.runtime.backends.base import Allocator, Buffer, CannotCaptureError, Load, Shape, TensorType
 from graphbuilder.runtime.backends.gpu import GPU
 from graphbuilder.runtime.backends.webgpu_buffer import WebGPUBuffer
-from graphbuilder.runtime.backends.webgpu_checks import attends_rightly, fault_in, holds_its_last_slot
+from graphbuilder.runtime.backends.webgpu_checks import fault_in, holds_its_last_slot, passes_self_test
 
 
 class WebGPU(GPU):
     name, provider = "webgpu", plugin.PROVIDER
     captures_total_length = releases_captures = True
+    # It has no Shape of int64 or booleans.
+    shape_arithmetic = GPU.shape_arithmetic | {"Shape"}
 
     @classmethod
     def choose(cls) -> Self:
         """The GPU that the plugin prefers, which all of a host's ranks share."""
-        if not attends_rightly():
+        if not passes_self_test():
             raise DeviceError(
                 "WebGPU miscomputes attention on this device; update its driver, or use --device cpu"
             )

@@ -18,10 +18,10 @@ class WebGPUBuffer(Buffer):
 
     def __init__(self, device: Backend, dtype: DType, shape: Shape, value: Any = None) -> None:
         super().__init__(device, dtype, shape)
-        memory = plugin.device().memory_info(ort.OrtDeviceMemoryType.DEFAULT)
-        self._value = value or plugin.call(
-            ort.OrtValue.ortvalue_from_shape_and_type, shape, dtype, memory_info=memory
-        )
+        if value is None:
+            memory = plugin.device().memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+            value = plugin.call(ort.OrtValue.ortvalue_from_shape_and_type, shape, dtype, memory_info=memory)
+        self._value = value
 
     def borrow(self, rows: range) -> Buffer:
         return self if len(rows) == self.shape[0] else CopiedRows(self, rows)

@@ -29,8 +29,8 @@ def fault_in(node: onnx.NodeProto) -> str | None:
 
 
 @cache
-def attends_rightly() -> bool:
-    """True if the device agrees with the CPU on a prompt. Some fail the shader for 32 tokens and more."""
+def passes_self_test() -> bool:
+    """True if the device's prefill attention matches the CPU's. Some devices fail from 32 tokens on."""
     tokens, width = 40, 64
     feeds = {
         "qkv": np.random.default_rng(0).standard_normal((1, tokens, 3 * width), np.float32),

@@ -1,7 +1,6 @@
 """Opens the sessions of a process's ranks together, so that none holds what another has already."""
 
 import hashlib
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -10,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from graphbuilder.core.errors import DamageError
-from graphbuilder.folder.protos import all_graphs, dtype_of, external_place, shape_of
+from graphbuilder.folder.protos import all_graphs, dtype_of, external_place, shape_of, tensor_bytes
 from graphbuilder.runtime.backends.base import Backend, Buffer
 from graphbuilder.runtime.backends.cuda import CUDA
 from graphbuilder.runtime.execution.sessions import Settings, open_session
@@ -94,7 +92,7 @@ class Sessions:
 def _stored_bytes(tensor: onnx.TensorProto, path: Path) -> NDArray[np.uint8]:
     """The tensor's bytes in its file, which lies beside `path`."""
     name, offset, size = external_place(tensor) or ("", 0, 0)
-    if not 0 < size == math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize):
+    if not 0 < size == tensor_bytes(tensor):
         raise DamageError(f"in {path}, '{tensor.name}' has {size} bytes, which do not fit its shape")
     return np.memmap(path.parent / name, mode="r", offset=offset, shape=size)
 
