@@ -142,12 +142,13 @@ _NOT_ON_WEBGPU = {
     Feature.GQA_QUERY_LENGTHS,
     Feature.EXPERTS,
 }
+# Range stays int64: a cast of its bounds would go to the device and back, which rules out graph capture.
 _WEBGPU_INTEGER_KERNELS = {
     op: dtypes
     for dtypes, ops in {
         (INT32, BOOL): ("Expand", "Reshape", "Unsqueeze"),
         (INT32,): (
-            *("Add", "Sub", "Mul", "Div", "Min", "Max", "Where", "Range", "CumSum", "ReduceSum", "ReduceMax"),
+            *("Add", "Sub", "Mul", "Div", "Min", "Max", "Where", "CumSum", "ReduceSum", "ReduceMax"),
             *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
             *("Concat", "Split", "Pad", "Squeeze", "Transpose", "Identity"),
             *("Gather", "ScatterElements", "ScatterND"),

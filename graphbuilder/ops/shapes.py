@@ -46,7 +46,7 @@ def size_on_device(dim: Dim) -> Tensor:
         return value
     if graph.target.has(Capability.INT64):
         return _range(value, value + 1, 1)
-    # A Range of int32 would need its bounds cast on the host.
+    # A browser would run a Range on the CPU.
     return graph.emit("ReduceSum", [expand(graph.constant([1]), (dim,))], INT64, (1,), keepdims=1)
 
 

@@ -57,6 +57,12 @@ def test_decode_is_replayed_and_its_captures_are_freed(built, checkpoint, monkey
     assert set(released) == set(captured)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "phi3", "gpt_bigcode"])
+def test_a_graph_that_counts_its_own_positions_is_captured(built, family):
+    with on_webgpu(built(family, target="webgpu")) as model:
+        assert model._executor.programs[0].captures
+
+
 def test_greedy_decoding_fetches_one_number_a_row(built, fetched):
     rows = tiny.rows(5, 5)
     with on_webgpu(built("llama", target="webgpu")) as model, gb.load(built("llama")) as on_cpu:
