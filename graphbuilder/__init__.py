@@ -1,4 +1,4 @@
-"""Exports language models to ONNX, and shards, runs and verifies them."""
+"""Builds attention and whole models as ONNX graphs, and shards, runs and verifies them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from graphbuilder.core.model_specs import MLPSpec, NormSpec
     from graphbuilder.core.specs import AttentionSpec, LatentSpec, RotarySpec
     from graphbuilder.export.build import build
-    from graphbuilder.models.custom import Block, LanguageModel
+    from graphbuilder.models.custom import Block, Function, LanguageModel
     from graphbuilder.runtime.chat import Chat
     from graphbuilder.runtime.engine.sequence import Completion
     from graphbuilder.runtime.model import Model, load
@@ -42,6 +42,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "FolderError",
+    "Function",
     "Graph",
     "GraphError",
     "InputError",
@@ -75,7 +76,7 @@ _HOMES = {
     "core.model_specs": ("MLPSpec", "NormSpec"),
     "core.specs": ("AttentionSpec", "LatentSpec", "RotarySpec"),
     "export.build": ("build",),
-    "models.custom": ("Block", "LanguageModel"),
+    "models.custom": ("Block", "Function", "LanguageModel"),
     "runtime.engine.sequence": ("Completion",),
     "runtime.chat": ("Chat",),
     "runtime.model": ("Model", "load"),

@@ -17,6 +17,7 @@ _SETTINGS = [
     *(f"{name}.index.json" for name in WEIGHT_FILES),
     *(
         "config.json",
+        "model_index.json",
         "generation_config.json",
         "adapter_config.json",
         *OWN_FILES,

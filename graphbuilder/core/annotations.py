@@ -30,6 +30,8 @@ class RecordedMods(Record):
 
     score_mod: str | None = None
     mask_mod: str | None = None
+    # The dtypes of those models' further inputs.
+    token_inputs: dict[str, str] = Field(default_factory=dict)
 
 
 class Probe(Record):
@@ -42,6 +44,39 @@ class Probe(Record):
     start: int = 0
     stop: int | None = None
     first_channel: int = 0
+
+
+class NodeProbe(Record):
+    """`value` is this rank's part of the tensor `original`, which `node` gives in an imported file.
+
+    Along `part_axis` it has the runs of entries in `part`. Along `split_axis`, it has a share of each of
+    `segments`, which are formulas for a count of pieces and for their size.
+    """
+
+    value: str
+    original: str
+    node: str
+    part_axis: int | None = None
+    part: tuple[tuple[int, int], ...] = ()
+    split_axis: int | None = None
+    segments: tuple[tuple[str, str], ...] = ()
+
+
+class Gather(Record):
+    """A node before which the sequence-parallel ranks gather a whole tensor."""
+
+    node: str
+    op: str
+    why: str
+
+
+class Partition(Record):
+    """The shares of an imported graph's multiply-adds that are split, at its `sample_sizes`."""
+
+    sample_sizes: dict[str, int]
+    split_by_token: float | None = None
+    split_by_tensor: float | None = None
+    gathers: tuple[Gather, ...] = ()
 
 
 def probed_tokens(dim: Dim) -> ProbeTokens:
@@ -80,4 +115,5 @@ class Annotations(Record):
     error_type = DamageError
 
     probes: tuple[Probe, ...] = ()
+    node_probes: tuple[NodeProbe, ...] = ()
     placements: tuple[Placement, ...] = ()

@@ -12,7 +12,15 @@ from pydantic import Field, model_validator
 from graphbuilder.core.dtypes import PRECISIONS
 from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.records import Record
-from graphbuilder.core.specs import MAX_VOCABULARY, AttentionSpec, HeadCount, Length, Precision, Width
+from graphbuilder.core.specs import (
+    DEFAULT_MAX_LENGTH,
+    MAX_VOCABULARY,
+    AttentionSpec,
+    HeadCount,
+    Length,
+    Precision,
+    Width,
+)
 
 
 class Role(StrEnum):
@@ -51,21 +59,32 @@ class Task(StrEnum):
     EMBED = "embed"
     # Vectors to vectors.
     TENSORS = "tensors"
+    # Arrays of any shape, by name, to others.
+    FUNCTION = "function"
 
 
 # Dimensions that mean the same in every graph.
 LOCAL_TOKENS = "local"  # a rank's share of a step's tokens, under sequence parallelism
 WANTED_TOKENS = "wanted"  # the tokens whose logits are asked for
 CONTEXT_TOKENS = "context_seq"
+ALL_TOKENS = "all_tokens"  # at least as many as the longest row has, with the cached ones
 # A windowed cache keeps this many tokens more than its window, so that a state can rewind by as many.
 REWIND_TOKENS = 32
+
+
+class Port(Record):
+    """One of a graph's inputs or outputs. An axis is a size, or the name of one."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
 
 
 class Signature(Record):
     """A model's task, and the sizes and limits of its inputs.
 
-    A model that generates has a `vocab_size`, and any other gives vectors of `width`. One that embeds has an
-    `encoding`.
+    A model that generates has a `vocab_size`, and a function has no sizes. Any other gives vectors of `width`.
+    One that embeds has an `encoding`.
     """
 
     task: Task
@@ -85,13 +104,15 @@ class Signature(Record):
     mask: Literal["additive", "boolean"] | None = None
     head_mask: bool = False
     probabilities: bool = False
+    # The dtype of each input that has a value for every token, which mods read.
+    token_inputs: dict[str, Literal["int64", "int32", "float32", "bool"]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         generates, embeds = self.task == Task.GENERATE, self.task == Task.EMBED
         if (bool(self.vocab_size), bool(self.width), bool(self.encoding)) != (
             generates,
-            not generates,
+            embeds or self.task == Task.TENSORS,
             embeds,
         ):
             raise ValueError(f"its vocab_size, width and encoding do not suit the task '{self.task}'")
@@ -99,12 +120,16 @@ class Signature(Record):
 
     @property
     def takes_tokens(self) -> bool:
-        return self.task != Task.TENSORS
+        return self.task in (Task.GENERATE, Task.EMBED)
 
     @property
     def input_vocabulary(self) -> int:
         """How many token ids there are, which is 0 if it takes none."""
         return self.encoding.vocab_size if self.encoding else self.vocab_size or 0
+
+    @staticmethod
+    def of_function(max_length: int = DEFAULT_MAX_LENGTH) -> "Signature":
+        return Signature(task=Task.FUNCTION, causal=False, max_length=max_length, any_length=True)
 
     @staticmethod
     def of_attention(spec: AttentionSpec) -> "Signature":

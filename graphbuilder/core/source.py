@@ -38,7 +38,7 @@ class Origin(Record):
     of whichever of `location` and `weights` is on the hub.
     """
 
-    kind: Literal["hub", "folder", "spec", "preset", "python"]
+    kind: Literal["hub", "folder", "spec", "preset", "python", "onnx"]
     location: str
     revision: str | None = None
     weights: str | None = None

@@ -9,6 +9,8 @@ from graphbuilder.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DT
 from graphbuilder.core.errors import GraphError, OptionError
 
 MICROSOFT = "com.microsoft"
+# The producer of the files whose idioms our kernels' pass may trust.
+PRODUCER = "graphbuilder"
 # The domain of our collectives, which our runtime carries out between onnxruntime's sessions.
 COLLECTIVES = "graphbuilder"
 
@@ -49,6 +51,7 @@ class Feature(Enum):
     TENSOR_SCATTER = "the TensorScatter op", Version(1, 25)
     GQA_QUERY_LENGTHS = "GroupQueryAttention's query_seqlens input", Version(1, 32)
     EXPERTS = "the MoE and QMoE kernels", Version(1, 32)
+    IMPORTED = "the nodes of another tool's graph", Version(1, 32)
 
     def __init__(self, description: str, since: Version) -> None:
         self.description, self.since = description, since

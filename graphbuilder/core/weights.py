@@ -27,6 +27,8 @@ Purpose = Literal[
 ]
 # By bits, how many neighbours in a row share a scale.
 BLOCK_SIZES = {4: 32, 8: 64}
+# A matrix is [out, in]. This ends the name of one that an ONNX file stores as [in, out].
+TRANSPOSED = ".T"
 _CHUNK_ELEMENTS = 1 << 20
 
 

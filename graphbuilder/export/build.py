@@ -7,13 +7,15 @@ from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from numpy.typing import DTypeLike
+
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.target import WideIntegersError
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.export.graphs import trace_rank
-from graphbuilder.export.requirements import options_for
+from graphbuilder.export.requirements import options_for, with_token_inputs
 from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
@@ -49,12 +51,14 @@ def build(
     attention: MakeAttention | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    token_inputs: Mapping[str, DTypeLike] | None = None,
     force: bool = False,
 ) -> Path:
     """Writes a build folder and returns its path. The keywords are the flags of `graphbuilder build`.
 
     `attention(spec, weights)` makes the layer that replaces each `layers.Attention` of a checkpoint.
     `score_mod` and `mask_mod` are those of `ops.attention`, for every self-attention layer.
+    `token_inputs` names the values that come with each token, which those can look up, and gives their dtypes.
     """
     options = Options.of_flags(
         runtime=runtime,
@@ -83,6 +87,7 @@ def build(
             subfolder=subfolder,
             adapter=adapter,
         )
+        model = with_token_inputs(model, token_inputs or {})
         options = options_for(model, options, dtype_was_given=dtype is not None)
         _warn(model.notes)
         model = replace(model, score_mod=score_mod, mask_mod=mask_mod)

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.options import Options
-from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
+from graphbuilder.core.signature import ALL_TOKENS, CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
@@ -35,16 +36,43 @@ def trace_rank(
         graph.model.signature = signature = definition.signature
         graph.model.cache_scales, graph.model.sampled_layers = cache_scales or {}, sampled_layers
         graph.model.score_mod, graph.model.mask_mod = definition.score_mod, definition.mask_mod
-        with graph.model.mixing_tokens():
-            inputs, places = _declare_inputs(graph, signature, options)
-        with inputs.tokens.of_the_model():
-            outputs = definition.forward(weights, inputs)
-        if options.pp > 1 and graph.model.layers is None:
-            raise OptionError("--pp needs layers to deal out: a decoder's, or those given to layers.pipeline")
-        for role, tensor in outputs.items():
-            with graph.model.mixing_tokens():
-                _declare_output(graph, role, tensor, inputs, places, options)
+        (_trace_function if signature.task == Task.FUNCTION else _trace_sequence)(
+            graph, definition, weights, options
+        )
     return graph
+
+
+def _trace_function(graph: Graph, definition: Definition, weights: Weights, options: Options) -> None:
+    if options.pp > 1:
+        raise OptionError("--pp needs layers to deal out, which a function or an ONNX file does not declare")
+    ports = definition.inputs.items()
+    inputs = {name: graph.typed_input(name, np.dtype(port.dtype), port.shape) for name, port in ports}
+    outputs = definition.forward(weights, inputs)
+    if not (
+        isinstance(outputs, Mapping) and outputs and all(isinstance(y, Tensor) for y in outputs.values())
+    ):
+        graph.refuse("Function", "forward must return its outputs by name, as in {'y': y}")
+    for name, y in outputs.items():
+        if any(map(graph.model.why_tokens_are_missing, y.shape)):
+            graph.refuse("Function", f"'{name}' is only this rank's tokens; return tokens.join({name})", y)
+        graph.output(name, y)
+
+
+def _trace_sequence(graph: Graph, definition: Definition, weights: Weights, options: Options) -> None:
+    signature = definition.signature
+    with graph.model.mixing_tokens():
+        inputs, places = _declare_inputs(graph, signature, options)
+    graph.model.token_inputs = {
+        name: graph.input(name, dtype, ["batch", ALL_TOKENS])
+        for name, dtype in signature.token_inputs.items()
+    }
+    with inputs.tokens.of_the_model():
+        outputs = definition.forward(weights, inputs)
+    if options.pp > 1 and graph.model.layers is None:
+        raise OptionError("--pp needs layers to deal out: a decoder's, or those given to layers.pipeline")
+    for role, tensor in outputs.items():
+        with graph.model.mixing_tokens():
+            _declare_output(graph, role, tensor, inputs, places, options)
 
 
 def reads_context_every_step(graph: Graph) -> bool:

@@ -1,7 +1,7 @@
 """Records a build's `score_mod` and `mask_mod` as ONNX models of their own, which `verify` evaluates."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,22 +26,28 @@ _ARGUMENTS: dict[str, tuple[str, Shape]] = {
 }
 
 
-def record_mods(score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> RecordedMods | None:
+def record_mods(
+    score_mod: ScoreMod | None, mask_mod: MaskMod | None, token_inputs: Mapping[str, str]
+) -> RecordedMods | None:
     def visible(score: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return mods.narrowed(key >= 0, score.shape, head, query, key)
 
     if not (mods := Mods(score_mod, mask_mod)):
         return None
     return RecordedMods(
-        score_mod=None if score_mod is None else _recorded("score_mod", mods.scores),
-        mask_mod=None if mask_mod is None else _recorded("mask_mod", visible),
+        score_mod=None if score_mod is None else _recorded("score_mod", mods.scores, token_inputs),
+        mask_mod=None if mask_mod is None else _recorded("mask_mod", visible, token_inputs),
+        token_inputs=token_inputs,
     )
 
 
-def _recorded(name: str, function: Callable[..., Tensor]) -> str:
+def _recorded(name: str, function: Callable[..., Tensor], token_inputs: Mapping[str, str]) -> str:
     with Graph(replace(TARGETS["portable"], features=frozenset())) as graph:
         graph.model.is_pointwise = True
-        graph.output("result", function(*(graph.input(key, *kind) for key, kind in _ARGUMENTS.items())))
+        graph.model.token_inputs = {
+            key: graph.input(key, dtype, (1, "all_tokens")) for key, dtype in token_inputs.items()
+        }
+        graph.output("mod/result", function(*(graph.input(key, *kind) for key, kind in _ARGUMENTS.items())))
     with TemporaryDirectory() as scratch:
         graph.save(path := Path(scratch, "mod.onnx"))
         content = onnx.load_model(path).SerializeToString()

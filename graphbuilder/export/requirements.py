@@ -1,16 +1,31 @@
 """What a model needs of a build's options. `build` and `plan` both come here, so they refuse alike."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from numpy.typing import DTypeLike
+
+from graphbuilder.core.dtypes import as_dtype
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import runtime_named
-from graphbuilder.core.signature import Task
+from graphbuilder.core.signature import Role, Task
+from graphbuilder.core.specs import Precision
 from graphbuilder.export import transformers_js
 from graphbuilder.models import Definition
+
+_TOKEN_DTYPES = ("int64", "int32", "float32", "bool")
+# A token input's name is an input of the graph, an argument of mods, and a keyword of `State.feed`.
+_TAKEN_NAMES = {*Role, "score", "head", "query", "key", "all_positions"}
 
 
 def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -> Options:
     """The options with this model's default dtype, or an error if they do not suit it."""
     signature = model.signature
+    if model.dtype:
+        return _options_for_a_file(model.dtype, options, dtype_was_given)
+    if signature.token_inputs and options.runtime_generates:
+        raise OptionError(f"{options.runtime} cannot give a model token inputs")
     is_taken = (
         signature.takes_tokens if options.runtime == "transformers.js" else signature.task == Task.GENERATE
     )
@@ -28,3 +43,30 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         has_bf16 = options.runtime is None or "bf16" in runtime_named(options.runtime).dtypes
         return options.replace(dtype="bf16" if has_bf16 else "fp32")
     return options
+
+
+def with_token_inputs(model: Definition, token_inputs: Mapping[str, DTypeLike]) -> Definition:
+    if not token_inputs:
+        return model
+    if model.signature.task == Task.FUNCTION or not isinstance(token_inputs, Mapping):
+        raise OptionError("token_inputs is for a model of sequences, and is like {'document': 'int64'}")
+    dtypes = {name: as_dtype(dtype).name for name, dtype in token_inputs.items()}
+    for name, dtype in dtypes.items():
+        if not str(name).isidentifier() or name in _TAKEN_NAMES:
+            raise OptionError(f"a token input needs a plain name that nothing else has, and not {name!r:.60}")
+        if dtype not in _TOKEN_DTYPES:
+            raise OptionError(f"the token input '{name}' must be one of {', '.join(_TOKEN_DTYPES)}")
+    return replace(model, signature=model.signature.replace(token_inputs=dtypes))
+
+
+def _options_for_a_file(dtype: Precision, options: Options, dtype_was_given: bool) -> Options:
+    """An ONNX file's nodes are kept as they are."""
+    if dtype_was_given and options.dtype != dtype:
+        raise OptionError(
+            f"the file computes in {dtype}, and keeps that; export it again for another --dtype"
+        )
+    if options.runtime or options.target == "webgpu":
+        raise OptionError("an ONNX file keeps its own ops, so it cannot be built for --runtime or for webgpu")
+    if options.calibrate or options.cache_dtype or options.cache != "static":
+        raise OptionError("--calibrate, --cache and --cache-dtype are not for an ONNX file")
+    return options.replace(dtype=dtype)

@@ -11,7 +11,7 @@ from graphbuilder.core.errors import writing
 from graphbuilder.core.options import Options
 from graphbuilder.core.progress import progress
 from graphbuilder.core.runtimes import axis_names
-from graphbuilder.core.signature import Role, Signature, Task
+from graphbuilder.core.signature import Port, Role, Signature, Task
 from graphbuilder.core.source import DENSE_WEIGHTS
 from graphbuilder.core.target import Feature, lowest_onnxruntime
 from graphbuilder.export import genai, transformers_js
@@ -23,7 +23,6 @@ from graphbuilder.folder.manifest import (
     FileEntry,
     GraphEntry,
     Manifest,
-    Port,
     RankEntry,
     span,
 )
@@ -35,7 +34,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 
 def write_build(folder: Path, model: Definition, options: Options, graphs: Sequence[Graph]) -> None:
-    mods = record_mods(model.score_mod, model.mask_mod)
+    mods = record_mods(model.score_mod, model.mask_mod, model.signature.token_inputs)
     traced = [graph.traced() for graph in graphs]
     ranks = _rank_entries(options, graphs, traced)
     signature = _signature(model.signature, graphs)
@@ -65,12 +64,13 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         signature=signature,
         graphs={
             MAIN_GRAPH: GraphEntry(
-                inputs=_ports(ChainMap(*(graph.inputs for graph in graphs)), options),
-                outputs=_ports(graphs[0].outputs, options),
+                inputs=_ports(ChainMap(*(graph.inputs for graph in graphs)), signature, options),
+                outputs=_ports(graphs[0].outputs, signature, options),
                 batched_chunks=not has_group_query or Feature.GQA_QUERY_LENGTHS in features,
             )
         },
         mods=mods,
+        partition=graphs[0].model.partition,
         storage=_storage(traced),
         stop_tokens=model.stop_tokens,
         penalties=model.penalties,
@@ -83,14 +83,13 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         (folder / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
 
 
-def _ports(tensors: Mapping[str, Tensor], options: Options) -> dict[Role, Port]:
+def _ports(tensors: Mapping[str, Tensor], signature: Signature, options: Options) -> dict[str, Port]:
     axes = axis_names(options.runtime, options.cache)
+    names = tensors if signature.task == Task.FUNCTION else (*Role, *signature.token_inputs)
     return {
-        role: Port(
-            name=role.value, dtype=tensor.dtype.name, shape=[axes.get(str(n), n) for n in tensor.shape]
-        )
-        for role in Role
-        if (tensor := tensors.get(role)) is not None
+        name: Port(name=str(name), dtype=tensor.dtype.name, shape=[axes.get(str(n), n) for n in tensor.shape])
+        for name in names
+        if (tensor := tensors.get(name)) is not None
     }
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from graphbuilder.core.dtypes import PRECISIONS
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import axis_names
-from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
-from graphbuilder.folder.manifest import MAIN_GRAPH, GraphEntry, Port
+from graphbuilder.core.signature import CONTEXT_TOKENS, WANTED_TOKENS, Port, Role, Signature, Task
+from graphbuilder.folder.manifest import MAIN_GRAPH, GraphEntry
 
 
 def upgraded_manifest(old: dict[str, Any]) -> dict[str, Any]:

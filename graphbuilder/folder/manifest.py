@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from graphbuilder.core.annotations import Lowering, RecordedMods
+from graphbuilder.core.annotations import Lowering, Partition, RecordedMods
 from graphbuilder.core.errors import DamageError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.records import Record
-from graphbuilder.core.signature import CacheEntry, Role, Signature
+from graphbuilder.core.signature import CacheEntry, Port, Role, Signature, Task
 from graphbuilder.core.source import Origin, Penalties
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Storage
@@ -41,19 +41,14 @@ class FileEntry(Record):
     sha256: str
 
 
-class Port(Record):
-    """One of a graph's inputs or outputs. An axis is a size, or the name of one."""
-
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...]
-
-
 class GraphEntry(Record):
-    """A graph's inputs and outputs by their roles, besides its caches. They are the same on every rank."""
+    """A graph's inputs and outputs besides its caches, which are the same on every rank.
 
-    inputs: dict[Role, Port]
-    outputs: dict[Role, Port]
+    Their keys are their roles, except for token inputs and a function's, which go by their names.
+    """
+
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
     # True if a batch of several rows can add several tokens at once to a cache that is not empty.
     batched_chunks: bool = True
 
@@ -88,6 +83,7 @@ class Manifest(Record):
     encoder: EncoderSpec | None = None
     attention: AttentionSpec | None = None
     mods: RecordedMods | None = None
+    partition: Partition | None = None
     # For each quantized weight, how many of its rows are stored in each way, from the first.
     storage: dict[str, dict[Storage, int]] = Field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()
@@ -100,6 +96,9 @@ class Manifest(Record):
     def _check(self) -> Self:
         if MAIN_GRAPH not in self.graphs:
             raise ValueError(f"it has no graph called '{MAIN_GRAPH}'")
+        unknown = {*self.graph.inputs, *self.graph.outputs} - {*Role, *self.signature.token_inputs}
+        if unknown and self.signature.task != Task.FUNCTION:
+            raise ValueError(f"its graph has the unknown role '{min(unknown)}'")
         if len(self.ranks) != self.options.ranks:
             raise ValueError(f"its options make {self.options.ranks} ranks, but it lists {len(self.ranks)}")
         if unlisted := {name for r in self.ranks for name in (r.graph, r.data) if name} - set(self.files):

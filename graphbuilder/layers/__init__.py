@@ -2,7 +2,8 @@
 
 from graphbuilder.core.sharding import HeadPlan
 from graphbuilder.core.weights import Weight, Weights
-from graphbuilder.layers.attention import Attention, Context
+from graphbuilder.layers.attention import Attention
+from graphbuilder.layers.attention_core import Context, attend
 from graphbuilder.layers.dense import MLP, Linear, Norm
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
@@ -20,5 +21,6 @@ __all__ = [
     "Tokens",
     "Weight",
     "Weights",
+    "attend",
     "pipeline",
 ]

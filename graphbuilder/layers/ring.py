@@ -29,7 +29,7 @@ _CAUSAL_LEAD = 1
 
 def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The step's K and V pass around the ring, each block travelling while the one before is attended to."""
-    graph, tokens, spec = current_graph(), call.tokens, call.spec
+    graph, tokens = current_graph(), call.tokens
     mesh, sizes = graph.mesh, [int(x.shape[3]) for x in (k, v)]
     positions = _within_step(tokens, tokens.member_positions(mesh.index("ring")))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
@@ -39,8 +39,8 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     attend = partial(
         partial_attention,
         reach=call.mask.reach,
-        scale=spec.scale or spec.head_dim**-0.5,
-        softcap=spec.softcap,
+        scale=call.scale or sizes[0] ** -0.5,
+        softcap=call.softcap,
         mods=call.mods,
     )
 
@@ -48,7 +48,9 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         held = ops.narrow(tokens.member_positions(member), 1, 0, block.shape[2])
         block_k, block_v = ops.split(block, sizes)
         keys = Keys(block_k, block_v, held, held < tokens.end)
-        return merge_partials(so_far, attend(q, positions, keys, lead=_CAUSAL_LEAD if spec.causal else None))
+        return merge_partials(
+            so_far, attend(q, positions, keys, lead=_CAUSAL_LEAD if call.mask.causal else None)
+        )
 
     block = ops.concat([k, v])
     if call.cache:

@@ -8,7 +8,6 @@ from typing import Any
 from graphbuilder import ops
 from graphbuilder.core.dims import product
 from graphbuilder.core.sharding import Heads
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.mods import Mods
 from graphbuilder.tracing.tensor import Tensor
@@ -18,19 +17,20 @@ from graphbuilder.tracing.tensor import Tensor
 class AttentionCall:
     """One call of an attention layer, as a strategy receives it. A dense mask is cut to this rank's heads."""
 
-    spec: AttentionSpec
     tokens: Tokens
-    mods: Mods
-    sinks: Tensor | None
     mask: ops.Mask
+    mods: Mods
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None = None
     rotary: ops.RotaryTable | None = None
     cache: ops.KVCache | None = None
 
     @property
     def options(self) -> dict[str, Any]:
         return {
-            "scale": self.spec.scale,
-            "softcap": self.spec.softcap,
+            "scale": self.scale,
+            "softcap": self.softcap,
             "rotary": self.rotary,
             "cache": self.cache,
             "score_mod": self.mods.score_mod,
@@ -102,7 +102,7 @@ def _to_heads(tokens: Tokens, plan: Sequence[Heads], q: Tensor, k: Tensor, v: Te
     by_token = ops.transpose(ops.reshape(arrived, (len(plan), count, batch, length, row)), (2, 0, 3, 1, 4))
     whole = ops.reshape(by_token, (batch, tokens.per_member, -1))
     if mesh.ring == 1:
-        whole = ops.narrow(whole, 1, 0, tokens.seq)
+        whole = tokens.without_padding(whole)
     heads = [len(mine.query), len(mine.kv), len(mine.kv)]
     return list(map(ops.split_heads, ops.split(whole, widths(mine)), heads))
 
@@ -111,7 +111,9 @@ def _to_tokens(tokens: Tokens, plan: Sequence[Heads], attended: Tensor) -> Tenso
     """Ulysses' second exchange, which undoes the first."""
     batch, heads, _, head_dim = attended.shape
     ranks, length = len(plan), tokens.local
-    whole = ops.pad(ops.merge_heads(attended), 1, tokens.per_member)
+    whole = ops.merge_heads(attended)
+    if attended.graph.mesh.ring == 1:
+        whole = tokens.with_padding(whole)
     by_rank = ops.transpose(ops.reshape(whole, (batch, ranks, length, heads, head_dim)), (1, 3, 0, 2, 4))
     arrived = ops.all_to_all(
         ops.reshape(by_rank, (product([ranks, heads]), batch, length, head_dim)),

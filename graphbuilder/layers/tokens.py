@@ -37,15 +37,12 @@ class Tokens:
         lengths: Tensor | None = None,
         logit_positions: Tensor | None = None,
     ) -> None:
-        graph = self._graph = current_graph()
+        self._graph = current_graph()
         self.batch, self.seq, self.step, self.logit_positions = batch, seq, step, logit_positions
         self.lengths = step.lengths if step else lengths
-        self._mesh = mesh = graph.mesh
+        self._mesh = mesh = self._graph.mesh
         self.is_split = mesh.size(*SEQUENCE_AXES) > 1
-        self.local: Dim = seq
-        if self.is_split:
-            count = tokens_per_rank(seq if isinstance(seq, int) else ops.size(seq), mesh)
-            self.local = count if isinstance(count, int) else graph.define(LOCAL_TOKENS, count)
+        self.local = self._share() if self.is_split else seq
         # The tokens of one member of the ring, which the ranks of a Ulysses or patch group share.
         self.per_member = product([mesh.size("ulysses", "patch"), self.local])
 
@@ -113,8 +110,16 @@ class Tokens:
         with self._graph.model.mixing_tokens():
             gathered = ops.all_gather(x, self._mesh.group(*SEQUENCE_AXES), 1)
             if self._mesh.ring == 1:
-                return ops.narrow(gathered, 1, 0, self.seq)
+                return self.without_padding(gathered)
             return ops.take(gathered, self._places(ops.arange(self.seq)))
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """The step's tokens, from x [batch, per_member, ...], which has every rank's share. There is no ring."""
+        return ops.narrow(x, 1, 0, self.seq)
+
+    def with_padding(self, x: Tensor) -> Tensor:
+        """The inverse of `without_padding`."""
+        return ops.pad(x, 1, self.per_member)
 
     def for_logits(self, x: Tensor) -> Tensor:
         """The tokens of x [batch, local, width] whose logits are asked for, on every rank.
@@ -129,6 +134,10 @@ class Tokens:
         """The step's tokens `indices` [batch, n] of x [batch, local, width], on every rank."""
         with self._graph.model.mixing_tokens():
             return self._select(x, indices)
+
+    def _share(self) -> Dim:
+        count = tokens_per_rank(self.seq if isinstance(self.seq, int) else ops.size(self.seq), self._mesh)
+        return count if isinstance(count, int) else self._graph.define(LOCAL_TOKENS, count)
 
     def _select(self, x: Tensor, indices: Tensor) -> Tensor:
         if not self.is_split:

@@ -5,6 +5,7 @@ from graphbuilder.models.definition import Definition
 from graphbuilder.models.sources import (
     Source,
     checkpoint_folder,
+    is_onnx_file,
     open_source,
     outline_source,
     source_of_build,
@@ -14,6 +15,7 @@ __all__ = [
     "Definition",
     "Source",
     "checkpoint_folder",
+    "is_onnx_file",
     "open_source",
     "outline_source",
     "source_of_build",

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.diffusers import refuse_diffusers
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.generation import read_runtime_config
 from graphbuilder.checkpoint.layouts import Renamer
@@ -42,6 +43,7 @@ _RARE_KEYS = (
 def define_checkpoint(
     source: Location, adapter: Location | None, max_length: int | None, attention: MakeAttention | None = None
 ) -> Definition:
+    refuse_diffusers(source.path, source.name)
     origin = Origin(
         kind="hub" if source.revision else "folder",
         location=source.name,
@@ -55,6 +57,7 @@ def define_checkpoint(
 
 def define_outline(source: Location, adapter: Location | None, max_length: int | None) -> Definition:
     """A checkpoint's model from its settings alone, so with no weights."""
+    refuse_diffusers(source.path, source.name)
     origin = Origin(kind="folder", location=source.name)
     return _define(outline_checkpoint(source, adapter), origin, max_length, None)
 

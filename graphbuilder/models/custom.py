@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from graphbuilder.checkpoint.opening import locate
+from graphbuilder.core.dims import Dim
+from graphbuilder.core.dtypes import as_dtype
 from graphbuilder.core.errors import SourceError
-from graphbuilder.core.signature import Role, Signature, Task
+from graphbuilder.core.signature import Port, Role, Signature, Task
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH
 from graphbuilder.core.weights import Weight, Weights
@@ -19,8 +21,40 @@ from graphbuilder.reference.models import FunctionReference
 from graphbuilder.tracing.tensor import Tensor
 
 
+class Function:
+    """A model of your own from named arrays to named arrays, to pass to `build`.
+
+    `inputs` gives each one's dtype and shape, as in `{"x": ("float32", ["batch", "seq", 64])}`.
+    `forward(weights, **inputs)` is traced once for each rank, with whole inputs, and returns whole outputs by
+    name. `reference(**inputs)` gives the same in NumPy, for `verify(..., source=function)`.
+
+    `LanguageModel` and `Block` are the functions of a sequence, whose inputs the builder declares and splits.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[..., Mapping[str, Tensor]],
+        inputs: Mapping[str, tuple[DTypeLike, Sequence[Dim]]],
+        weights: Mapping[str, ArrayLike | Weight],
+        *,
+        reference: Callable[..., Mapping[str, ArrayLike]] | None = None,
+    ) -> None:
+        self._forward, self._inputs, self._weights, self._reference = forward, inputs, weights, reference
+
+    def define(self, max_length: int | None = None) -> Definition:
+        return Definition(
+            "function",
+            lambda weights, inputs: self._forward(weights, **inputs),
+            Weights.of(self._weights),
+            Signature.of_function(max_length or DEFAULT_MAX_LENGTH),
+            _origin(self._forward),
+            inputs={name: _port(name, declared) for name, declared in self._inputs.items()},
+            oracle=self._reference,
+        )
+
+
 @dataclass(frozen=True)
-class LanguageModel:
+class LanguageModel(Function):
     """A model of your own from token ids to logits, to pass to `build`.
 
     `forward(weights, ids, tokens)` is traced once for each rank, with that rank's tokens. `tokenizer` is a
@@ -61,7 +95,7 @@ class LanguageModel:
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(Function):
     """A model of your own from [batch, seq, hidden_size] to the same shape, to pass to `build`.
 
     `forward(weights, x, tokens, context)` is traced once for each rank, with that rank's tokens. A `causal`
@@ -101,6 +135,13 @@ def with_reference(
     """The source with a user's reference in place of its own. With no source, it is only that reference."""
     blank = Definition("reference", lambda *_: {}, Weights({}), signature, _origin(function))
     return replace(source or blank, reference=FunctionReference(function))
+
+
+def _port(name: str, declared: tuple[DTypeLike, Sequence[Dim]]) -> Port:
+    match declared:
+        case (dtype, [*shape]):
+            return Port(name=name, dtype=as_dtype(dtype).name, shape=shape)
+    raise SourceError(f"the input '{name}' needs a dtype and a shape, as in ('float32', ['batch', 4])")
 
 
 def _origin(forward: object) -> Origin:

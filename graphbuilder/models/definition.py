@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphbuilder.core.records import Record
-from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.signature import Port, Signature
 from graphbuilder.core.source import Origin, Penalties
+from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.reference.interface import Reference
@@ -19,7 +20,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """`x` is this rank's share of the token ids or vectors.
+    """The inputs of a model of sequences. `x` is this rank's share of the token ids or vectors.
 
     The signature says which of the others there are.
     """
@@ -36,10 +37,13 @@ class ModelInputs:
 
 @dataclass(frozen=True)
 class Definition:
-    """`forward` is traced once for each rank, and gives the model's outputs by role."""
+    """`forward` is traced once for each rank, and gives the model's outputs by role.
+
+    It takes `ModelInputs`, unless it is a function. That takes its `inputs`, and gives its outputs, by name.
+    """
 
     name: str
-    forward: Callable[[Weights, ModelInputs], Mapping[Role, Tensor]]
+    forward: Callable[[Weights, Any], Mapping[Any, Tensor]]
     weights: Weights
     signature: Signature
     origin: Origin
@@ -60,3 +64,9 @@ class Definition:
     # For every self-attention layer.
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None
+    # A function's.
+    inputs: Mapping[str, Port] = field(default_factory=dict)
+    # A function's reference, which takes its inputs by name.
+    oracle: Callable[..., Any] | None = None
+    # The precision of a model that cannot be built in another.
+    dtype: Precision | None = None

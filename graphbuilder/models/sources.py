@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG
 from graphbuilder.checkpoint.documents import read_document, within
@@ -16,12 +16,12 @@ from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models.built_in import define_attention, define_checkpoint, define_outline
-from graphbuilder.models.custom import Block, LanguageModel
+from graphbuilder.models.custom import Function
 from graphbuilder.models.definition import Definition
 from graphbuilder.models.layer_weights import lift, seeded
 from graphbuilder.models.presets import PRESETS
 
-Source = str | PathLike[str] | AttentionSpec | Block | LanguageModel
+Source = str | PathLike[str] | AttentionSpec | Function
 _SEED = 0
 
 
@@ -36,7 +36,17 @@ def open_source(
     subfolder: str | None = None,
     adapter: str | PathLike[str] | None = None,
 ) -> Definition:
-    layer = None if isinstance(source, Block | LanguageModel) else _attention_spec(source)
+    if is_onnx_file(source):
+        if any(
+            given is not None
+            for given in (weights, prefix, max_length, attention, revision, subfolder, adapter)
+        ):
+            raise OptionError("an ONNX file is a whole source, so it takes no flag about weights or lengths")
+        # Imported here, since sympy takes long to load.
+        from graphbuilder.models.onnx_file import define_onnx_file
+
+        return define_onnx_file(Path(source))
+    layer = None if isinstance(source, Function) else _attention_spec(source)
     if layer is None and (weights is not None or prefix is not None):
         raise OptionError("--weights and --prefix go with an attention spec or a preset as the source")
     if layer is None and isinstance(source, str | PathLike):
@@ -48,7 +58,7 @@ def open_source(
         )
     if attention is not None:
         raise OptionError("`attention` replaces the attention of a checkpoint, so it needs one as the source")
-    if isinstance(source, Block | LanguageModel):
+    if isinstance(source, Function):
         return source.define(max_length)
     assert layer is not None
     spec, origin = layer[0].replace(max_length=max_length or layer[0].max_length), layer[1]
@@ -61,11 +71,16 @@ def open_source(
     return _open_layer(spec, origin, found.with_weights())
 
 
+def is_onnx_file(source: Source) -> TypeGuard[str | PathLike[str]]:
+    is_path = isinstance(source, str | PathLike)
+    return is_path and str(source).lower().endswith(".onnx") and not os.path.isdir(str(source))  # noqa: PTH112
+
+
 def outline_source(
     source: str, *, max_length: int | None, revision: str | None, subfolder: str | None, adapter: str | None
 ) -> Definition:
     """What `open_source` gives, but a checkpoint comes without its weights."""
-    if _attention_spec(source):
+    if is_onnx_file(source) or _attention_spec(source):
         return open_source(
             source, max_length=max_length, revision=revision, subfolder=subfolder, adapter=adapter
         )
@@ -80,6 +95,15 @@ def source_of_build(manifest: Manifest, given: Source | None) -> Definition | No
     None for a model of the user's own, which a folder cannot hold.
     """
     origin, length = manifest.source, manifest.signature.max_length
+    if origin.kind == "onnx":
+        if given is None and not Path(origin.location).is_file():
+            raise SourceError(f"the build's source {origin.location} is gone; say where it is with --source")
+        if given is not None and not is_onnx_file(given):
+            raise SourceError("this build's source is an .onnx file")
+        opened = open_source(given or origin.location)
+        if opened.inputs != manifest.graph.inputs:
+            raise SourceError(f"{opened.origin.location} is not this build's source: their inputs differ")
+        return opened
     if given is None:
         try:
             return _reopen(manifest)
@@ -156,7 +180,7 @@ def _attention_spec(source: str | PathLike[str] | AttentionSpec) -> tuple[Attent
         return source, Origin(kind="python", location="AttentionSpec")
     if not isinstance(source, str | PathLike):
         raise SourceError(
-            f"a {type(source).__name__} is not a path, a name, a spec, a Block or a LanguageModel"
+            f"a {type(source).__name__} is not a path, a name, a spec, a Function, a Block or a LanguageModel"
         )
     if os.path.isfile(source):  # noqa: PTH113 - unlike Path's, it takes a name that is too long
         with within(Path(source)):

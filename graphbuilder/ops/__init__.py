@@ -29,6 +29,7 @@ from graphbuilder.ops.arithmetic import (
 from graphbuilder.ops.attend import attention, attention_and_scores
 from graphbuilder.ops.caches import KVCache, Step, scatter
 from graphbuilder.ops.collectives import all_gather, all_reduce, all_to_all, receive, send, start_shift
+from graphbuilder.ops.images import conv, group_norm
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.norms import add_norm, layer_norm, rms_norm
 from graphbuilder.ops.parameters import parameter
@@ -67,6 +68,7 @@ __all__ = [
     "cast",
     "concat",
     "constant",
+    "conv",
     "cos",
     "embedding",
     "equal",
@@ -75,6 +77,7 @@ __all__ = [
     "floor_divide",
     "gather",
     "gelu",
+    "group_norm",
     "layer_norm",
     "linear",
     "log",

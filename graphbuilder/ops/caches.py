@@ -140,6 +140,8 @@ class KVCache:
     `first_head` says which of the model's KV heads a rank holds. With a `value_dim` of 0, the keys serve as
     the values too. A `window` promises that older tokens are never read, so a model's static cache may evict
     them.
+
+    The first attention that is given the cache writes the step's keys and values. Later ones only read.
     """
 
     def __init__(
@@ -181,6 +183,8 @@ class KVCache:
             for (name, _), size in zip(entry.names(), entry.sizes.values(), strict=True)
         ]
         self.keys, self.values = self._held[0], self._held[-1]
+        # The keys and values with the step's own, once those are written.
+        self.present: tuple[Tensor, Tensor] | None = None
         # Those of the keys and of the values, if the cache holds 8-bit codes.
         self.scales: list[Tensor] = []
         if scales is not None:
@@ -257,14 +261,15 @@ class KVCache:
 
     def commit(self, keys: Tensor, values: Tensor) -> None:
         """Makes these the cache's outputs."""
+        self.present = keys, values
         for (_, name), tensor in zip(self.entry.names(), (keys, values), strict=False):
             self._graph.output(name, tensor)
 
     def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Scatters the step's keys and values in, and returns the whole cache."""
+        """Scatters the step's keys and values in, unless that is done, and returns the whole cache."""
         self.check_whole_step(keys)
-        lengths = self.step.lengths
-        present = self.written(without_padding(keys, lengths), without_padding(values, lengths))
-        self.commit(*present)
+        if (present := self.present) is None:
+            present = self.written(*(without_padding(x, self.step.lengths) for x in (keys, values)))
+            self.commit(*present)
         keys, values = self.decoded(*present)
         return keys, values

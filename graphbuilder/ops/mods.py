@@ -1,15 +1,18 @@
 """Programmable scores and masks: a user's functions of the score, the head and the two positions."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, DType
+from graphbuilder.core.errors import GraphError
 from graphbuilder.core.target import Capability, WideIntegersError
 from graphbuilder.ops.arithmetic import exp
 from graphbuilder.ops.magnitudes import may_overflow_int32
 from graphbuilder.ops.shapes import arange, expand, unsqueeze
 from graphbuilder.ops.signs import divides_a_negative
+from graphbuilder.ops.token_inputs import TokenInput
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
@@ -57,12 +60,30 @@ def in_turn(*mods: ScoreMod | None) -> ScoreMod | None:
 def both(first: MaskMod | None, second: MaskMod | None) -> MaskMod | None:
     if first is None or second is None:
         return first or second
-    return lambda head, query, key: first(head, query, key) & second(head, query, key)
+    return lambda *places: (
+        _with_token_inputs("mask_mod", first, places) & _with_token_inputs("mask_mod", second, places)
+    )
 
 
 def share_beside_sinks(log_sum: Tensor, sinks: Tensor) -> Tensor:
     """The part of the softmax that the keys keep, when each head's sink takes part as one more score."""
     return 1 / (1 + exp(unsqueeze(sinks, 1, 2) - log_sum))
+
+
+def _with_token_inputs(name: str, mod: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
+    """Calls a mod with the token inputs that its later parameters name."""
+    graph, signature = current_graph(), inspect.signature(mod)
+    later = list(signature.parameters)[len(arguments) :]
+    named = {key: TokenInput(key, table) for key, table in graph.model.token_inputs.items() if key in later}
+    try:
+        signature.bind(*arguments, **named)
+    except TypeError as error:
+        usual = ", ".join(("score", "head", "query", "key")[-len(arguments) :])
+        known = ", ".join(graph.model.token_inputs) or "none"
+        raise GraphError(
+            f"the {name} must take ({usual}), and then only token_inputs, which are {known}: {error}"
+        ) from None
+    return mod(*arguments, **named)
 
 
 def _called(
@@ -74,7 +95,8 @@ def _called(
     # Its constants are float32, like the score, whatever the model's dtype.
     usual, graph.dtype = graph.dtype, FLOAT32
     try:
-        result = mod(*arguments)
+        with graph.scope(graph.path if graph.path.endswith(name) else f"{graph.path}/{name}".lstrip("/")):
+            result = _with_token_inputs(name, mod, arguments)
     finally:
         graph.dtype = usual
     if not isinstance(result, Tensor) or result.dtype != dtype or broadcast(result.shape, shape) != shape:

@@ -75,7 +75,7 @@ def _scores(spec: AttentionSpec, queries: Array, keys: Array, sequence: Referenc
     if spec.alibi:
         scores -= np.multiply.outer(_alibi_slopes(spec.heads), abs(distance))
     if sequence.mods and sequence.context is None:
-        scores = apply_mods(sequence.mods, scores, sequence.start)
+        scores = apply_mods(sequence.mods, scores, sequence.start, sequence.has_token_inputs)
     if (mask := sequence.mask) is not None:
         additive = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
         scores = np.where(additive > -np.inf, scores + additive, -np.inf).astype(scores.dtype)

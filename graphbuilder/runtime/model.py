@@ -1,6 +1,6 @@
 """`gb.load` and the model that it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -22,9 +22,10 @@ from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.state import State
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
+from graphbuilder.runtime.tasks.function import Arrays, run_function
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
-from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows
+from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows, unpadded_rows
 from graphbuilder.runtime.tasks.logits import TokenFeeder
 from graphbuilder.runtime.tasks.tensors import TensorFeeder
 from graphbuilder.runtime.text.chat import Messages
@@ -32,6 +33,12 @@ from graphbuilder.runtime.text.prompts import Prompt, is_conversation
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
 
 _BATCH_PREFIXES = 8
+# The inputs that `run` takes for each task. Only the first is required.
+_FEED_KEYS = {
+    Task.GENERATE: ("input_ids", "lengths"),
+    Task.EMBED: ("input_ids", "lengths", "token_type_ids"),
+    Task.TENSORS: ("x", "lengths", "mask", "head_mask", "context", "context_lengths"),
+}
 
 
 def load(
@@ -96,11 +103,45 @@ class Model:
 
     def start(self, *, context: ArrayLike | None = None, context_lengths: ArrayLike | None = None) -> State:
         """An empty cache, whose `feed` takes token ids for a language model and vectors for a layer."""
+        if self._task == Task.FUNCTION:
+            raise InputError("this build is a function, which keeps no state; use model.run")
         if self._task == Task.TENSORS:
             return State(TensorFeeder(self._executor, context, context_lengths))
         if context is not None or context_lengths is not None:
             raise InputError(f"{'a decoder' if self.is_decoder else 'an encoder'} takes no context")
         return State((TokenFeeder if self.is_decoder else EncoderFeeder)(self._executor))
+
+    def run(self, inputs: Mapping[str, ArrayLike], *, all_positions: bool = False) -> Arrays:
+        """The model's whole outputs by name, for whole inputs by name, on any mesh.
+
+        A model of sequences takes the arguments of `start` and `feed`, as arrays whose rows have `lengths`.
+        """
+        if not isinstance(inputs, Mapping):
+            raise InputError("run takes its inputs by name, as in model.run({'x': x})")
+        if self._task == Task.FUNCTION:
+            return run_function(self._executor, inputs)
+        first, *others = (*_FEED_KEYS[self._task], *self._executor.signature.token_inputs)
+        if first not in inputs or inputs.keys() - {first, *others}:
+            raise InputError(
+                f"the input must have '{first}', and may have {', '.join(others)}; "
+                f"it has {', '.join(map(str, inputs)) or 'nothing'}"
+            )
+        given: dict[str, Any] = dict(inputs)
+        state = self.start(
+            context=given.pop("context", None), context_lengths=given.pop("context_lengths", None)
+        )
+        if self._task == Task.TENSORS:
+            result = state.feed(**given)
+            return dict(
+                zip(("y", "probabilities"), result if isinstance(result, tuple) else [result], strict=False)
+            )
+        given |= {
+            name: unpadded_rows(inputs, name) for name in ("input_ids", "token_type_ids") if name in given
+        }
+        given.pop("lengths", None)
+        if self.is_encoder:
+            return {"last_hidden_state": state.feed(**given)}
+        return {"logits": state.feed(**given, all_positions=all_positions)}
 
     def embed(self, texts: Sequence[str], *, dimensions: int | None = None) -> Floats:
         """The embeddings [texts, width], pooled, normalised and cut to length as the checkpoint says.

@@ -26,10 +26,12 @@ class State:
         return list(self._cache.lengths) if any(self._cache.lengths) else []
 
     @overload
-    def feed(self, input_ids: TokenIds, *, all_positions: bool = False) -> Floats: ...
+    def feed(self, input_ids: TokenIds, *, all_positions: bool = False, **token_inputs: Any) -> Floats: ...
 
     @overload
-    def feed(self, input_ids: TokenIds, *, token_type_ids: TokenIds | None) -> Floats: ...
+    def feed(
+        self, input_ids: TokenIds, *, token_type_ids: TokenIds | None, **token_inputs: Any
+    ) -> Floats: ...
 
     @overload
     def feed(
@@ -39,6 +41,7 @@ class State:
         lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         head_mask: ArrayLike | None = None,
+        **token_inputs: Any,
     ) -> Floats | tuple[Floats, Floats]: ...
 
     def feed(self, *inputs: Any, **options: Any) -> Any:
@@ -53,6 +56,8 @@ class State:
         A layer takes x [batch, seq, hidden], and gives the same shape. `mask` broadcasts to
         [batch, heads, seq, keys], where a causal layer's keys are the longest row's cached tokens and then
         `seq`. With `probabilities` in the spec, they come second, in that shape.
+
+        A build with `token_inputs` takes each as a keyword, with one value for each new token.
 
         Results are zero past each row's end.
         """

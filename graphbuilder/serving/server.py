@@ -85,7 +85,7 @@ def serve(executor: Executor, name: str, address: Address, limits: Limits) -> No
 
 
 def _task_of(executor: Executor) -> GenerationTask | EmbeddingTask:
-    if executor.signature.task == Task.TENSORS:
+    if not executor.signature.takes_tokens:
         raise InputError("this build is a layer: it takes tensors, which the OpenAI protocol cannot carry")
     if executor.signature.task == Task.EMBED:
         return EmbeddingTask(executor)

@@ -71,6 +71,8 @@ def measure(
     manifest, world = join_world(folder, comm, timeout)
     try:
         spec = manifest.signature
+        if spec.task == Task.FUNCTION:
+            raise OptionError("bench makes up tokens, and a function takes arrays of its own; time model.run")
         steps = min(work.new_tokens, spec.max_length // 2) if spec.causal else 0
         prompt = work.prompt_tokens or min(_PROMPT_TOKENS, spec.max_length - steps)
         if steps and prompt + steps > spec.max_length:

@@ -99,15 +99,21 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Show each rank's weights, cache and traffic from the config alone, or find the meshes that fit."""
+    from graphbuilder.models import is_onnx_file
     from graphbuilder.tools import display, planning
 
     if (devices is None) != (device_memory is None):
         raise OptionError("--devices and --device-memory go together")
     own = ("source", "batch", "tokens", "devices", "device_memory", "as_json")
-    planned = planning.Plan(source, {k: v for k, v in context.params.items() if k not in own}, batch, tokens)
-    facts = (
-        planned.meshes(devices, device_memory * 1e9)
-        if devices and device_memory is not None
-        else planned.ranks()
-    )
+    given = {name: value for name, value in context.params.items() if name not in own}
+    if is_onnx_file(source):
+        if devices or tokens or batch > 1:
+            raise OptionError(
+                "--devices, --context and --batch weigh a KV cache, so they are not for an ONNX file"
+            )
+        facts = planning.plan_onnx_file(source, given)
+    elif devices and device_memory is not None:
+        facts = planning.Plan(source, given, batch, tokens).meshes(devices, device_memory * 1e9)
+    else:
+        facts = planning.Plan(source, given, batch, tokens).ranks()
     print(json.dumps(facts, indent=2)) if as_json else display.show_plan(facts)

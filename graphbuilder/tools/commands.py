@@ -33,7 +33,7 @@ def _options(
         bool, Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Exports language models to ONNX, and shards, runs and verifies them."""
+    """Builds attention and whole models as ONNX graphs, and shards, runs and verifies them."""
 
 
 app.command()(build_commands.build)
@@ -98,7 +98,7 @@ def run(
         repetition_penalty=repetition_penalty,
         stop=stop,
     )
-    arrays = running.read_arrays(source, output) if source and output else {}
+    arrays = running.read_arrays(source, output) if source else {}
     with gb.load(
         folder, device=device, threads=threads, kernels=kernels.value, comm=comm, timeout=timeout
     ) as model:
@@ -108,7 +108,7 @@ def run(
         if output is None:
             running.print_text(model, prompts, chat, options, speaks=speaks)
             return
-        results = running.feed_arrays(model, arrays, all_positions, options)
+        results = running.run_arrays(model, arrays, all_positions, options)
     if speaks:
         running.write_arrays(output, results)
 
@@ -189,6 +189,9 @@ def verify(
     against: Annotated[
         Path | None, Option(metavar="DIR|FILE.onnx", help="Also compare with this graph on the text.")
     ] = None,
+    inputs: Annotated[
+        Path | None, Option("--input", metavar="IN.npz", help="Inputs for a build of an ONNX file.")
+    ] = None,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     kernels: flags.Kernels = flags.KernelChoice.AUTO,
@@ -199,7 +202,7 @@ def verify(
     html: flags.Html = None,
 ) -> None:
     """Check a graph against an independent reference. Exits with 1 if it cannot vouch for it."""
-    from graphbuilder.tools import display, files, page
+    from graphbuilder.tools import display, files, page, running
 
     if html:
         files.check_output(html)
@@ -211,6 +214,7 @@ def verify(
         text=text,
         max_kl=max_kl,
         against=against,
+        inputs=running.read_arrays(inputs) if inputs else None,
         device=device,
         threads=threads,
         kernels=kernels.value,

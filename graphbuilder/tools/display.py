@@ -10,6 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from graphbuilder.core.printable import printable
+from graphbuilder.core.signature import Task
 from graphbuilder.folder.reading import read_manifest
 from graphbuilder.tools import tables
 from graphbuilder.tools.next_steps import next_steps
@@ -46,8 +47,11 @@ def show_build(folder: Path) -> None:
     options, length = manifest.options, manifest.signature.max_length
     precision = f"{options.dtype} with {options.quantize} weights" if options.quantize else options.dtype
     where = f"{ranks} rank{'s' * (ranks > 1)}, {options.target}"
-    headline = f"Built {folder}: {where}, {precision}, up to {length} tokens, {size(total)}"
-    print(printable("\n".join([headline, *next_steps(folder, manifest)])))
+    limit = "" if manifest.signature.task == Task.FUNCTION else f", up to {length} tokens"
+    lines = [f"Built {folder}: {where}, {precision}{limit}, {size(total)}"]
+    for what, share in tables.split_shares(manifest.partition.model_dump()) if manifest.partition else ():
+        lines.append(f"{share} of its arithmetic is split by {what}")
+    print(printable("\n".join([*lines, *next_steps(folder, manifest)])))
 
 
 def show_report(report: "Report") -> None:
@@ -63,12 +67,13 @@ def show_inspection(facts: dict[str, Any]) -> None:
 
 def show_plan(facts: dict[str, Any]) -> None:
     lines = [
-        "{model}, with {batch} x {context:,} tokens".format(**facts),
+        ("{model}" + ", with {batch} x {context:,} tokens" * ("context" in facts)).format(**facts),
         *(f"note: {note}" for note in facts["notes"]),
     ]
     print(printable("\n".join(lines)) + "\n")
     if "ranks" in facts:
-        show_table(tables.ranks_table(facts))
+        for table in (tables.ranks_table(facts), *tables.partition_tables(facts)):
+            show_table(table)
         print(printable(facts["command"]))
     elif facts["meshes"]:
         show_table(tables.meshes_table(facts))

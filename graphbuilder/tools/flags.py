@@ -50,7 +50,8 @@ Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-con
 
 # Those of `build`, which `plan` takes too.
 Source = Annotated[
-    str, Argument(help="A checkpoint folder, an attention spec, a preset or a Hugging Face id.")
+    str,
+    Argument(help="A checkpoint folder, an .onnx file, an attention spec, a preset or a Hugging Face id."),
 ]
 Runtime = Annotated[
     str | None,

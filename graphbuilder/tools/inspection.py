@@ -11,7 +11,7 @@ import onnx
 
 from graphbuilder.core.dims import factors
 from graphbuilder.core.sharding import AXES, Mesh, tokens_per_rank
-from graphbuilder.core.signature import LOCAL_TOKENS, Role
+from graphbuilder.core.signature import LOCAL_TOKENS, Role, Task
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.access import open_build
 from graphbuilder.folder.manifest import Manifest
@@ -42,6 +42,7 @@ def inspect(path: Path) -> Facts:
         "opens_in": opens_in(manifest),
         "source": manifest.source.model_dump(exclude_none=True),
         "options": manifest.options.model_dump(exclude_none=True),
+        **({"partition": manifest.partition.model_dump()} if manifest.partition else {}),
         "ranks": [_rank_facts(folder, manifest, rank) for rank in range(len(manifest.ranks))],
     }
 
@@ -77,10 +78,11 @@ def _rank_facts(folder: Path, manifest: Manifest, rank: int) -> Facts:
         "rank": rank,
         "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
         **_graph_facts(model, folder / entry.graph),
-        "cache_bytes_per_token": sum(cache.bytes_per_token for cache in own) // mesh.ring,
-        **traffic(model.graph, mesh, manifest.signature.causal),
         "lowerings": [lowering.model_dump() for lowering in entry.lowerings],
     }
+    if manifest.signature.task != Task.FUNCTION:
+        facts["cache_bytes_per_token"] = sum(cache.bytes_per_token for cache in own) // mesh.ring
+        facts |= traffic(model.graph, mesh, manifest.signature.causal)
     spans = {"layers": entry.layers, "query_heads": entry.query_heads, "kv_heads": entry.kv_heads}
     return facts | {name: list(range(*span)) for name, span in spans.items() if span}
 

@@ -10,8 +10,10 @@ from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import MAX_RANKS, Options
 from graphbuilder.core.sharding import AXES, deal_heads
 from graphbuilder.export.estimate import Estimator, SampledGraph
+from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for
-from graphbuilder.models import outline_source
+from graphbuilder.models import Definition, outline_source
+from graphbuilder.quantization.policy import with_storage
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.cache.dense import slots_needed
 from graphbuilder.runtime.cache.window import most_held
@@ -33,14 +35,7 @@ class Plan:
 
     def __init__(self, source: str, flags: Mapping[str, Any], batch: int, context: int | None) -> None:
         self._source, self._flags, self._batch = source, flags, batch
-        named = {name: flags[name] for name in flags if name in Options.model_fields}
-        options = Options.of_flags(
-            **named | {"calibrate": flags["calibrate"] or bool(flags["calibration_text"])}
-        )
-        model = outline_source(
-            source, **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")}
-        )
-        self._options = options_for(model, options, dtype_was_given=flags["dtype"] is not None)
+        model, self._options = _outline(source, flags)
         self._signature, self._context = model.signature, context or model.signature.max_length
         if self._context > model.signature.max_length:
             raise OptionError(
@@ -56,7 +51,7 @@ class Plan:
 
     def ranks(self) -> Facts:
         ranks = [self._rank(rank) for rank in range(self._options.ranks)]
-        return self._head | {"ranks": ranks, "command": self._command({})}
+        return self._head | {"ranks": ranks, "command": _command(self._source, self._flags)}
 
     def meshes(self, devices: int, memory: float) -> Facts:
         """The meshes of so many devices that fit. The best has the most tp, and then the fewest stages."""
@@ -73,7 +68,8 @@ class Plan:
                     axes = {axis: size for axis, size in mesh.items() if size > 1}
                     reason = "; ".join(_REASONS[axis] for axis in axes) or "one device needs no collectives"
                     sizes = {"weight_bytes": weights, "cache_bytes": cache}
-                    fitting.append({"mesh": axes, **sizes, "reason": reason, "command": self._command(axes)})
+                    command = _command(self._source, {**self._flags, **axes})
+                    fitting.append({"mesh": axes, **sizes, "reason": reason, "command": command})
         return self._head | {"meshes": fitting, "least_bytes": least}
 
     def _rank(self, rank: int) -> Facts:
@@ -120,12 +116,40 @@ class Plan:
             for cache in caches
         )
 
-    def _command(self, mesh: Mapping[str, int]) -> str:
-        words = ["graphbuilder", "build", self._source, "-o", "out"]
-        for name, value in {**self._flags, **mesh}.items():
-            if value is not None and value is not False and not (name in AXES and str(value) == "1"):
-                words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-        return shlex.join(words)
+
+def plan_onnx_file(source: str, flags: Mapping[str, Any]) -> Facts:
+    """Each rank's weights, and how the graph is split. The whole graph is traced, and no weight is read."""
+    model, options = _outline(source, flags)
+    weights = with_storage(model.weights, options, {})
+    graphs = {rank: trace_rank(model, weights, options, rank) for rank in options.mesh().group("tp")}
+    sizes = [sum(stored.size for stored in graph.traced().stored.values()) for graph in graphs.values()]
+    ranks = [
+        {"rank": rank, "weight_bytes": sizes[options.mesh(rank).index("tp")]} for rank in range(options.ranks)
+    ]
+    assert graphs[0].model.partition is not None
+    facts = {
+        "model": model.name,
+        "notes": list(model.notes),
+        "partition": graphs[0].model.partition.model_dump(),
+    }
+    return facts | {"ranks": ranks, "command": _command(source, flags)}
+
+
+def _outline(source: str, flags: Mapping[str, Any]) -> tuple[Definition, Options]:
+    named = {name: flags[name] for name in flags if name in Options.model_fields}
+    options = Options.of_flags(**named | {"calibrate": flags["calibrate"] or bool(flags["calibration_text"])})
+    model = outline_source(
+        source, **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")}
+    )
+    return model, options_for(model, options, dtype_was_given=flags["dtype"] is not None)
+
+
+def _command(source: str, flags: Mapping[str, Any]) -> str:
+    words = ["graphbuilder", "build", source, "-o", "out"]
+    for name, value in flags.items():
+        if value is not None and value is not False and not (name in AXES and str(value) == "1"):
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return shlex.join(words)
 
 
 def _weight_bytes(sample: SampledGraph) -> int:

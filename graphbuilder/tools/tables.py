@@ -1,5 +1,6 @@
 """Facts as rows of text, the same for the terminal and the page."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -39,7 +40,8 @@ def headline(facts: dict[str, Any]) -> str:
     mesh = [
         f"{axis} {options[axis]}" for axis in ("pp", "ring", "ulysses", "patch", "tp") if options[axis] > 1
     ]
-    parts = [options["target"], options["dtype"], options.get("quantize"), f"{options['cache']} cache", *mesh]
+    cache = None if facts["task"] == "function" else f"{options['cache']} cache"
+    parts = [options["target"], options["dtype"], options.get("quantize"), cache, *mesh]
     what = f"{facts['model']} from {facts['source']['location']}: {', '.join(filter(None, parts))}"
     return f"{what}. Opens in: {'; '.join(facts['opens_in'])}"
 
@@ -68,6 +70,30 @@ def ranks_table(facts: dict[str, Any]) -> Table:
     return Table("Ranks", [columns[key][0] for key in shown], rows)
 
 
+def split_shares(partition: dict[str, Any]) -> list[tuple[str, str]]:
+    """What an imported graph is split by, each with the share of its arithmetic."""
+    shares = {"tokens": partition["split_by_token"], "heads and channels": partition["split_by_tensor"]}
+    return [
+        (what, f"{math.floor(share * 1000) / 10}%") for what, share in shares.items() if share is not None
+    ]
+
+
+def partition_tables(facts: dict[str, Any]) -> list[Table]:
+    if not (partition := facts.get("partition")):
+        return []
+    sizes = ", ".join(f"{name} = {count}" for name, count in partition["sample_sizes"].items())
+    gathers = [(each["node"], each["op"], each["why"]) for each in partition["gathers"]]
+    tables = [
+        Table(
+            f"Arithmetic that is split{f', at {sizes}' if sizes else ''}",
+            ("by", "share"),
+            split_shares(partition),
+        ),
+        Table("Gathers", ("before", "op", "why"), gathers),
+    ]
+    return [table for table in tables if table.rows]
+
+
 def meshes_table(facts: dict[str, Any]) -> Table:
     rows = [
         (
@@ -93,6 +119,7 @@ def inspection_tables(facts: dict[str, Any]) -> list[Table]:
     )
     tables = [
         ranks_table(facts),
+        *partition_tables(facts),
         Table("Lowerings", ("layer", "ranks", "lowering", "why"), _lowerings(ranks)),
         Table("Inputs" + " of rank 0" * (len(ranks) > 1), ("name", "type"), _signatures(ranks[0]["inputs"])),
         Table(

@@ -14,15 +14,15 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from graphbuilder.core.annotations import Probe, ProbeStep, probed_tokens
+from graphbuilder.core.annotations import NodeProbe, Probe, ProbeStep, probed_tokens
 from graphbuilder.core.dims import Dim, Shape, factors
 from graphbuilder.core.dtypes import FLOATS, INT64, DType, as_dtype
 from graphbuilder.core.errors import GraphError, OptionError
 from graphbuilder.core.options import Quantization
 from graphbuilder.core.sharding import Mesh
-from graphbuilder.core.target import COLLECTIVES, Feature, Target, target_named
+from graphbuilder.core.target import COLLECTIVES, PRODUCER, Feature, Target, target_named
 from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.model_scope import ModelScope
 from graphbuilder.tracing.origins import channels_within
@@ -30,7 +30,7 @@ from graphbuilder.tracing.saving import Traced, live_nodes, operands
 from graphbuilder.tracing.tensor import Tensor
 
 Type = tuple[DType, Shape]
-_INLINE_BYTES = 1024
+INLINE_BYTES = 1024
 _current: ContextVar["Graph"] = ContextVar("graph")
 
 
@@ -76,6 +76,9 @@ class Graph:
         self.target = target if isinstance(target, Target) else target_named(target)
         # The features that its nodes use, which decide the oldest runtime that can open it.
         self.features: set[Feature] = set()
+        # The versions of the domains whose nodes were copied from another graph.
+        self.opsets: dict[str, int] = {}
+        self.producer = PRODUCER
         self.dtype = as_dtype(dtype)
         if self.dtype not in FLOATS or quantize not in (None, "int8", "int4"):
             raise OptionError(f"weights cannot have dtype={self.dtype} and quantize={quantize!r}")
@@ -88,6 +91,7 @@ class Graph:
         self.stored: dict[ir.Value, Stored] = {}
         self._constants: dict[object, Tensor] = {}
         self._probes: list[tuple[ir.Value, Probe]] = []
+        self._node_probes: list[tuple[ir.Value, NodeProbe]] = []
         self._body = _Body()
         self._count = 0
         self._tokens: list[Token[Graph]] = []
@@ -101,11 +105,15 @@ class Graph:
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim]) -> Tensor:
         """Each entry of `shape` is a size, or a name for one that is known only when the graph runs."""
+        return self.typed_input(name, as_dtype(dtype), shape)
+
+    def typed_input(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        """`input`, for any dtype that ONNX has."""
         self._check_name("input", name)
         if not all(dim.isidentifier() if isinstance(dim, str) else _is_size(dim) for dim in shape):
             self.refuse("input", f"the shape {list(shape)} must hold only sizes and plain names")
         shape = tuple(dim if isinstance(dim, str) else int(dim) for dim in shape)
-        self.inputs[name] = self._tensor(str(name), as_dtype(dtype), shape)
+        self.inputs[name] = self._tensor(str(name), dtype, shape)
         return self.inputs[name]
 
     def optional_input(self, name: str, shape: Sequence[Dim], default: ArrayLike) -> Tensor:
@@ -146,8 +154,11 @@ class Graph:
             nodes,
             {value: stored for value, stored in self.stored.items() if value in used},
             [probe.replace(value=value.name) for value, probe in probed if value in made],
+            [probe.replace(value=value.name) for value, probe in self._node_probes if value in made],
             frozenset(self.features),
             self.target,
+            self.opsets,
+            self.producer,
         )
 
     def refuse(self, op: str, problem: str, *operands: object) -> NoReturn:
@@ -156,9 +167,12 @@ class Graph:
         raise GraphError(f"{op}{place}: {problem}{given}")
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = INT64) -> Tensor:
-        array = np.array(values, as_dtype(dtype))
+        return self.array(np.array(values, as_dtype(dtype)))
+
+    def array(self, array: NDArray[Any]) -> Tensor:
+        """A constant of any dtype that ONNX has."""
         key = (array.dtype, array.shape, array.tobytes())
-        if array.nbytes > _INLINE_BYTES:
+        if array.nbytes > INLINE_BYTES:
             # Named by its content, since ranks that share a data file store each name once.
             number = int.from_bytes(hashlib.sha256(repr(key[:2]).encode() + key[2]).digest()[:8])
             kind = ir.DataType.from_numpy(array.dtype)
@@ -275,6 +289,10 @@ class Graph:
             first_channel=first_channel,
         )
         self._probes.append((whole.value, probe))
+
+    def probe_node(self, tensor: Tensor, probe: NodeProbe) -> None:
+        """Marks a tensor as part of one in an imported file."""
+        self._node_probes.append((tensor.value, probe))
 
     def _named_size(self, name: str) -> Tensor:
         if name not in self._body.sizes:

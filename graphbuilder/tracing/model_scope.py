@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
-from graphbuilder.core.annotations import Lowering
+from graphbuilder.core.annotations import Lowering, Partition
 from graphbuilder.core.dims import Dim, factors
 from graphbuilder.core.sharding import Heads
 from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Signature
 from graphbuilder.core.weights import Floats
 from graphbuilder.tracing.tensor import Tensor
 
-# They take (score, head, query, key) and (head, query, key).
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-MaskMod = Callable[[Tensor, Tensor, Tensor], Tensor]
+# They take (score, head, query, key) and (head, query, key), and then any token inputs that they name.
+ScoreMod = Callable[..., Tensor]
+MaskMod = Callable[..., Tensor]
 
 
 @dataclass
@@ -36,6 +37,12 @@ class ModelScope:
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None
     mods_taken: bool = False
+    # What mods can look up by position, each [batch, all tokens].
+    token_inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    # The caches of `layers.attend`, by what was written to them.
+    caches_by_content: dict[object, Any] = field(default_factory=dict)
+    # How an imported graph was split.
+    partition: Partition | None = None
     # For an int8 cache: by its index, the scales [kv_heads, head_dim] of the whole layer's keys and values.
     cache_scales: Mapping[int, Sequence[Floats]] = field(default_factory=dict)
     # By layer, the channels that rotary turns into each other.
@@ -54,11 +61,9 @@ class ModelScope:
         if self._trusted or self.signature is None:
             return None
         if LOCAL_TOKENS in names:
-            return (
-                "this rank holds only its share of the tokens; use layers.Attention, or tokens.join(x) first"
-            )
+            return "this rank holds only its share of the tokens; use layers.attend, or tokens.join(x) first"
         if self.signature.causal and "seq" in names:
-            return "earlier steps' tokens are only in a cache; use layers.Attention or an ops.KVCache"
+            return "earlier steps' tokens are only in a cache; use layers.attend or an ops.KVCache"
         return None
 
     @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.annotations import METADATA_KEY, Annotations, Probe
+from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Probe
 from graphbuilder.core.errors import GraphError, writing
 from graphbuilder.core.target import COLLECTIVES, Feature, Target, file_format, lowest_onnxruntime
 from graphbuilder.tracing.data_file import DataFile, Stored
@@ -24,8 +24,11 @@ class Traced:
     nodes: list[ir.Node]
     stored: dict[ir.Value, Stored]
     probes: list[Probe]
+    node_probes: list[NodeProbe]
     features: frozenset[Feature]
     target: Target
+    opsets: Mapping[str, int]
+    producer: str
 
     def save(self, path: Path) -> None:
         """Both files are written aside first, so that a failure leaves older ones whole."""
@@ -46,7 +49,7 @@ class Traced:
             value.const_value = data.place(stored)
         model = self.to_proto(axis_names or {})
         placements = [stored.placement for stored in self.stored.values() if stored.placement]
-        notes = Annotations(probes=self.probes, placements=placements)
+        notes = Annotations(probes=self.probes, node_probes=self.node_probes, placements=placements)
         model.metadata_props.add(key=METADATA_KEY, value=notes.model_dump_json(exclude_defaults=True))
         with writing(path):
             path.write_bytes(model.SerializeToString())
@@ -54,6 +57,7 @@ class Traced:
     def to_proto(self, axis_names: Mapping[str, str]) -> onnx.ModelProto:
         ir_version, opset = file_format(lowest_onnxruntime(self.features))
         domains = sorted({node.domain for node in with_bodies(self.nodes)} - {""})
+        opsets = {"": min(opset, self.target.newest_opset), **dict.fromkeys(domains, 1)}
         whole = ir.Graph(
             self.inputs,
             self.outputs,
@@ -61,11 +65,11 @@ class Traced:
             initializers=[
                 value for value in dict.fromkeys(operands(self.nodes)) if value.const_value is not None
             ],
-            opset_imports={"": min(opset, self.target.newest_opset), **dict.fromkeys(domains, 1)},
+            opset_imports={domain: self.opsets.get(domain, version) for domain, version in opsets.items()},
             name="graphbuilder",
         )
         try:
-            model = ir.to_proto(ir.Model(whole, ir_version=ir_version, producer_name="graphbuilder"))
+            model = ir.to_proto(ir.Model(whole, ir_version=ir_version, producer_name=self.producer))
         finally:
             # A node or a value belongs to one IR graph at a time, and ours may be saved again.
             whole.remove(self.nodes)

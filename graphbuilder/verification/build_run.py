@@ -45,12 +45,17 @@ class BuildRun:
     def feed(self, rows: Sequence[Array], token_types: Sequence[Array] | None = None) -> list[Array]:
         past, lengths = list(self._cache.lengths), [len(row) for row in rows]
         self._fed = range(past[0], past[0] + lengths[0])
+        values = self._inputs.token_inputs(
+            [(start, start + n) for start, n in zip(past, lengths, strict=True)]
+        )
         result: Any
         if isinstance(self._feeder, TokenFeeder):
-            result = self._feeder.feed(self._cache, [row.tolist() for row in rows], all_positions=True)
+            result = self._feeder.feed(
+                self._cache, [row.tolist() for row in rows], all_positions=True, **values
+            )
         elif isinstance(self._feeder, EncoderFeeder):
             types = [each.tolist() for each in token_types or map(self._inputs.token_types, lengths)]
-            states, logits = self._feeder.encode(self._cache, [row.tolist() for row in rows], types)
+            states, logits = self._feeder.encode(self._cache, [row.tolist() for row in rows], types, values)
             result = np.concatenate([states, logits[:, None].repeat(max(lengths), axis=1)], axis=2)
         else:
             seq = max(lengths)
@@ -61,7 +66,7 @@ class BuildRun:
             masks = [self._inputs.mask(start, seq, keys) for start in past]
             mask = None if masks[0] is None else np.array(masks)
             result = self._feeder.feed(
-                self._cache, x, lengths=lengths, mask=mask, head_mask=self._inputs.head_mask
+                self._cache, x, lengths=lengths, mask=mask, head_mask=self._inputs.head_mask, **values
             )
         for program, binding in self._last_step():
             # A ring's loop does not run in a step of one token.
@@ -81,6 +86,8 @@ class BuildRun:
     def fill_cache(self, length: int, past: Past) -> None:
         self._cache.prepare(range(1), length, 1)
         self._cache.lengths[0] = length
+        values = self._inputs.token_inputs([(0, length)])
+        self._cache.token_values.write(0, 0, {name: rows[0] for name, rows in values.items()})
         if self._cache.window:
             self._cache.window.skip_to(0, length)
         for kind in self._cache.kinds:

@@ -1,22 +1,27 @@
 """One of our own builds under test, driven through the same calls as a user's."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
 
-from graphbuilder.core.annotations import METADATA_KEY, Annotations, Placement, Probe
-from graphbuilder.core.errors import DamageError
+from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Placement, Probe
+from graphbuilder.core.errors import DamageError, Error
+from graphbuilder.core.sharding import AXES
 from graphbuilder.core.source import TEXT_FILES, read_text_files
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
+from graphbuilder.export.build import compile_model
 from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.folder.protos import read_model
+from graphbuilder.folder.reading import read_manifest
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array
@@ -24,14 +29,15 @@ from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.model import Model
-from graphbuilder.runtime.ranks.communicator import World
+from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT, World
+from graphbuilder.runtime.ranks.threads import ThreadWorld
 from graphbuilder.verification import rewrites
 from graphbuilder.verification.build_run import BuildRun
 from graphbuilder.verification.control_flow import PathCoverage
 from graphbuilder.verification.foreign import ForeignGraph
 from graphbuilder.verification.foreign_files import stated_stop_tokens
 from graphbuilder.verification.stored import Initializers, StoredMatrix, WeightShard
-from graphbuilder.verification.under_test import Mode, Traits
+from graphbuilder.verification.under_test import CannotRunError, Mode, Traits
 
 _COARSEST_FIRST: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
 
@@ -56,7 +62,7 @@ class BuildUnderTest:
             mods=manifest.mods,
             is_widened="bf16" in dtypes and device == "cpu",
         )
-        self.device, self.threads, self.paths = device, threads, PathCoverage()
+        self.world, self.device, self.threads, self.paths = world, device, threads, PathCoverage()
         self._load = partial(
             Executor, folder, manifest, world, device=device, threads=threads, check_finite=False
         )
@@ -66,11 +72,39 @@ class BuildUnderTest:
 
     def start(self, mode: Mode, rows: int = 1) -> BuildRun:
         probes, paths = (self._probes, self.paths) if mode == Mode.INSIDE else ({}, PathCoverage())
-        return BuildRun(self._executor(mode), rows, probes, self._cache_scales, paths)
+        return BuildRun(self.executor(mode), rows, probes, self._cache_scales, paths)
 
     def loaded(self, mode: Mode) -> Model:
         """The model that `gb.load` would give."""
-        return Model(self._executor(mode))
+        return Model(self.executor(mode))
+
+    def exposing(self, names: Mapping[int, list[str]]) -> Executor:
+        """The build, exact, with these values of each rank as outputs too."""
+
+        def rewrite(rank: int, model: onnx.ModelProto) -> None:
+            self._rewrite(Mode.EXACT, rank, model)
+            rewrites.expose(model, names[rank])
+
+        self.unload()
+        return self._load(kernels="stock", rewrite=rewrite)
+
+    def node_probes(self) -> dict[int, Sequence[NodeProbe]]:
+        """For each rank of this process, where it holds the tensors of the file that it was imported from."""
+        paths = {
+            each.rank: self.folder / self.manifest.ranks[each.rank].graph for each in self.world.communicators
+        }
+        return {rank: self._annotations(read_model(path), {}).node_probes for rank, path in paths.items()}
+
+    @contextmanager
+    def on_one_rank(self, source: Definition) -> Iterator["BuildUnderTest"]:
+        """The same model, built for one rank."""
+        options = self.manifest.options.replace(**dict.fromkeys(AXES, 1), stage_layers=None)
+        with TemporaryDirectory() as scratch, closing(ThreadWorld(1, DEFAULT_TIMEOUT)) as world:
+            try:
+                folder = compile_model(source, options, Path(scratch))
+            except Error as error:
+                raise CannotRunError(f"the model cannot be built for one rank: {error}") from None
+            yield BuildUnderTest(folder, read_manifest(folder), world, self.device, self.threads)
 
     def as_exported(self, source: Definition | None) -> ForeignGraph:
         """The one graph in a plain session, as another runtime would drive it."""
@@ -130,7 +164,7 @@ class BuildUnderTest:
             **{k: v for k, v in others.items() if k in self.manifest.files},
         }
 
-    def _executor(self, mode: Mode) -> Executor:
+    def executor(self, mode: Mode) -> Executor:
         mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not self.traits.bits else mode
         if mode not in self._loaded:
             self.unload()

@@ -1,12 +1,9 @@
 """What the checks share: the model under test, its source, and results that several of them need."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from threading import Thread
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +16,7 @@ from graphbuilder.reference.interface import FAST, Array, ReferenceInput
 from graphbuilder.reference.models import DecoderReference
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.verification.expectation import Expectation, expect, in_order
+from graphbuilder.verification.first_process import on_first_process
 from graphbuilder.verification.report import StepError
 from graphbuilder.verification.samples import LayerInputs, Sample
 from graphbuilder.verification.under_test import (
@@ -32,9 +30,6 @@ from graphbuilder.verification.under_test import (
 from graphbuilder.verification.weight_errors import WeightError, as_stored, compare_weights
 
 T = TypeVar("T")
-_HEARTBEAT_SECONDS = 0.25
-# The processor time, in one heartbeat, that tells work from a stall.
-_BUSY_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -202,27 +197,7 @@ class VerifyContext:
         return in_order(list(dict.fromkeys(step for steps in everyones for step in steps)))
 
     def on_first_process(self, work: Callable[[], T]) -> T:
-        """The result, for every process, of work that only the first one does.
-
-        The first keeps answering while it computes, so the others' deadline catches a stall but not slow
-        work.
-        """
-        if self.world.processes == 1:
-            return work()
-        outcome: Future[T] = Future()
-        if is_first := self.world.communicators[0].rank == 0:
-            Thread(target=_settle, args=(outcome, work), daemon=True).start()
-        while True:
-            done = is_first and _is_done_after_progress(outcome)
-            message = (
-                (outcome.exception(), None if outcome.exception() else outcome.result()) if done else None
-            )
-            if answer := self.world.exchange("waiting for the reference", message)[0]:
-                break
-        if answer[0]:
-            raise answer[0]
-        result: T = answer[1]  # type: ignore[assignment]
-        return result
+        return on_first_process(self.world, work)
 
     def _require_reference(self) -> None:
         if not self.source_info.has_reference:
@@ -238,20 +213,3 @@ class VerifyContext:
                 "the first process needs every rank's files to read a quantized build's weights"
             )
         return as_stored(self.source.weights, self.weight_errors)
-
-
-def _is_done_after_progress(outcome: "Future[T]") -> bool:
-    """Waits until the work has ended or has been seen to use the processor, and says whether it ended."""
-    while True:
-        before = time.process_time()
-        if wait([outcome], _HEARTBEAT_SECONDS).done:
-            return True
-        if time.process_time() - before > _BUSY_SECONDS:
-            return False
-
-
-def _settle(outcome: "Future[T]", work: Callable[[], T]) -> None:
-    try:
-        outcome.set_result(work())
-    except Exception as error:
-        outcome.set_exception(error)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from graphbuilder.core.errors import Error, InputError, summary
+from graphbuilder.core.errors import InputError
 from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.signature import Signature, Task
 from graphbuilder.core.source import read_text_files
@@ -21,7 +21,8 @@ from graphbuilder.kernels.library import choose_library
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token
 from graphbuilder.runtime.backends.cpu import HOST
-from graphbuilder.runtime.execution.sessions import Settings, open_session
+from graphbuilder.runtime.execution.lone_graph import LoneGraph
+from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.verification import rewrites
 from graphbuilder.verification.control_flow import PathCoverage, count_control_flow
 from graphbuilder.verification.foreign_files import genai_model, side_folder, stated_stop_tokens
@@ -49,7 +50,7 @@ _SAFE_VOCABULARY = 100
 
 
 class ForeignGraph:
-    """One graph in a plain session. A `source` or a `signature` fills in sizes that it leaves open."""
+    """One graph, run as any other is. A `source` or a `signature` fills in sizes that it leaves open."""
 
     def __init__(
         self, path: Path, source: Definition | None, settings: Settings, signature: Signature | None = None
@@ -64,7 +65,8 @@ class ForeignGraph:
         strange = [
             name
             for name, value in self.inputs.items()
-            if name not in (*_KNOWN, *self.pasts) or not dtype_of(value)
+            if name not in (*_KNOWN, *self.pasts, *(signature.token_inputs if signature else ()))
+            or not dtype_of(value)
         ]
         if strange or self.inputs.keys().isdisjoint(_KNOWN[:2]):
             raise InputError(
@@ -95,7 +97,7 @@ class ForeignGraph:
             is_on_webgpu=settings.device.name == "webgpu",
         )
         self.paths, self.layer_inputs = PathCoverage(), LayerInputs(self.signature)
-        self._sessions: dict[Mode, Any] = {}
+        self._loaded: dict[Mode, LoneGraph] = {}
         # The compute nodes that a GPU has left to the CPU, in words.
         self.misplaced = ""
 
@@ -105,8 +107,8 @@ class ForeignGraph:
         )
         if mode in (Mode.EXACT, Mode.INSIDE) and not counts_paths:
             mode = Mode.EXACT if self.traits.bits else Mode.AS_SHIPPED
-        if mode not in self._sessions:
-            self._sessions.clear()
+        if mode not in self._loaded:
+            self._loaded.clear()
             model = read_model(self.path)
             if mode in (Mode.EXACT, Mode.INSIDE):
                 rewrites.keep_activations_exact(model)
@@ -115,12 +117,12 @@ class ForeignGraph:
             if counts_paths:
                 self.paths.instrument(model, None)
             library = choose_library("native") if mode == Mode.NATIVE else None
-            self._sessions[mode] = open_session(
+            self._loaded[mode] = LoneGraph(
                 model, self.path, replace(self._settings, passes=HOST.load_passes(library))
             )
-            self.misplaced = self._settings.device.misplaced(self._sessions[mode])
+            self.misplaced = self._settings.device.misplaced(self._loaded[mode].program.sessions[0])
         flags = self.paths.output_names(None) if counts_paths else []
-        return _ForeignRun(self, self._sessions[mode], rows, pad_left, flags)
+        return _ForeignRun(self, self._loaded[mode], rows, pad_left, flags)
 
     def unchecked_outputs(self) -> list[str]:
         known = {self.output, *self.presents.values()}
@@ -215,12 +217,12 @@ def _main_output(outputs: Mapping[str, object], known: Signature | None) -> str:
 
 
 class _ForeignRun:
-    """A batch in progress in a plain session. `flags` are the outputs that say which branches ran."""
+    """A batch in progress on the ecosystem's inputs. `flags` are the outputs that say which branches ran."""
 
     def __init__(
-        self, graph: ForeignGraph, session: Any, rows: int, pad_left: bool, flags: list[str]
+        self, graph: ForeignGraph, loaded: LoneGraph, rows: int, pad_left: bool, flags: list[str]
     ) -> None:
-        self._graph, self._session, self._left, self._flags = graph, session, pad_left, flags
+        self._graph, self._loaded, self._left, self._flags = graph, loaded, pad_left, flags
         self._mask, self._fed = np.zeros((rows, 0), np.int64), 0
         self._pasts: dict[str, Array] = {
             name: np.zeros((rows, heads, 0, size)) for name, (heads, size) in graph.cache_shapes.items()
@@ -240,6 +242,7 @@ class _ForeignRun:
         if not real.all() and "attention_mask" not in graph.inputs:
             raise CannotRunError("the graph takes no attention_mask")
         mask = np.concatenate([self._mask, real], axis=1)
+        token_inputs = graph.layer_inputs.token_inputs([(0, mask.shape[1])] * len(rows))
         known = {
             "input_ids": ids,
             "inputs_embeds": graph.embed(ids) if "inputs_embeds" in graph.inputs else ids,
@@ -253,13 +256,10 @@ class _ForeignRun:
                 if name in graph.inputs
             },
             **self._pasts,
+            **{name: np.array(values) for name, values in token_inputs.items()},
         }
         feeds = {name: known[name].astype(graph.dtype(name), copy=False) for name in graph.inputs}
-        names = [graph.output, *graph.presents.values(), *self._flags]
-        try:
-            outputs = dict(zip(names, self._session.run(names, feeds), strict=True))
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise Error(f"onnxruntime failed: {summary(error)}") from None
+        outputs = self._loaded.run(feeds)
         self._mask, self._fed, self._pasts = (
             mask,
             seq,

@@ -9,13 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import FLOATS, PRECISIONS
-from graphbuilder.core.errors import InputError, summary
+from graphbuilder.core.errors import Error, InputError
 from graphbuilder.folder.protos import read_model
 from graphbuilder.runtime.backends import choose_device
-from graphbuilder.runtime.execution.program import Binding, Program
+from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
-from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
-from graphbuilder.runtime.ranks.threads import ThreadWorld
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.verification.checks.structure import onnx_check
 from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
@@ -51,16 +49,17 @@ def check_graph(
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "graph.onnx")
         graph.save(path)
-        model, alone = read_model(path), ThreadWorld(1, DEFAULT_TIMEOUT).communicators[0]
-        checks = [onnx_check(model, strict=True)]
-        program = Program(model, path, Settings(choose_device(device)), alone)
+        model = read_model(path)
+        checks, loaded = (
+            [onnx_check(model, strict=True)],
+            LoneGraph(model, path, Settings(choose_device(device))),
+        )
         try:
-            buffers = {name: program.device.holding(array) for name, array in arrays.items()}
-            (binding := Binding(program, buffers, reusable=False)).run()
-        except Exception as error:  # onnxruntime's errors share no base class
-            return Report("graph", (*checks, Check("run", "failed", summary(error))))
-    for name in graph.outputs:
-        actual, wanted = binding.values[name].read(), np.asarray(expected[name])
+            outputs = loaded.run(arrays)
+        except Error as error:
+            return Report("graph", (*checks, Check("run", "failed", str(error))))
+    for name, actual in outputs.items():
+        wanted = np.asarray(expected[name])
         detail = f"{list(actual.shape)} against the reference's {list(wanted.shape)}"
         checks.append(Check.measured(name, relative_error(actual, wanted), limit, detail))
     return Report("graph", tuple(checks))

@@ -1,7 +1,8 @@
 """The inputs that the checks feed: a sample of English or random numbers, and a layer's masks and context."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from graphbuilder.core.errors import InputError
 from graphbuilder.core.sample import sample_text
 from graphbuilder.core.signature import Signature
 from graphbuilder.reference.interface import Array, Past, ReferenceInput
+from graphbuilder.reference.token_inputs import sample_token_input
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
 
 # Most checks take the first number of tokens. A steady KL divergence needs the second.
@@ -66,6 +68,7 @@ class LayerInputs:
 
     def __init__(self, signature: Signature, mods: RecordedMods | None = None) -> None:
         self._mods, self._token_types = mods, signature.encoding.token_types if signature.encoding else 1
+        self._token_inputs = signature.token_inputs
         random, heads, size = np.random.default_rng(1), signature.heads or 1, signature.context_size
         self.context = random.standard_normal((CONTEXT_LENGTH, size), np.float32) if size else None
         scores = random.standard_normal((heads, _MASK_PERIOD, _MASK_PERIOD), np.float32)
@@ -87,6 +90,13 @@ class LayerInputs:
 
     def token_types(self, count: int) -> Array:
         return np.arange(count) // 7 % self._token_types
+
+    def token_inputs(self, spans: Sequence[tuple[int, int]]) -> dict[str, Any]:
+        """The token inputs of rows that each run from a start to a stop."""
+        return {
+            name: [sample_token_input(dtype, stop)[start:] for start, stop in spans]
+            for name, dtype in self._token_inputs.items()
+        }
 
     def for_reference(self, row: Array, start: int = 0, past: Past | None = None) -> ReferenceInput:
         keys = start + len(row) if self.context is None else CONTEXT_LENGTH

@@ -1,7 +1,7 @@
 """`gb.verify`: opens a graph and its source, runs every check that applies, and gives a verdict."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Real
@@ -39,6 +39,7 @@ from graphbuilder.verification.checks.structure import check_structure, onnx_che
 from graphbuilder.verification.context import VerifyContext, VerifyOptions
 from graphbuilder.verification.foreign import ForeignGraph
 from graphbuilder.verification.foreign_files import find_graph
+from graphbuilder.verification.functions import FunctionVerifier
 from graphbuilder.verification.report import Check, Report, StepError
 from graphbuilder.verification.under_test import CannotRunError, ModelUnderTest
 
@@ -51,10 +52,11 @@ def verify(
     path: Location,
     *,
     source: Source | None = None,
-    reference: Callable[..., ArrayLike] | None = None,
+    reference: Callable[..., Any] | None = None,
     text: Location | None = None,
     max_kl: float | None = None,
     against: Location | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
     device: str = "cpu",
     threads: int | None = None,
     transformers: bool = False,
@@ -65,7 +67,8 @@ def verify(
     """Checks a build, or anyone's decoder or encoder. A fault fails a check and raises nothing.
 
     `source` is what the graph was made from, if that is not where the build recorded it. `reference(tokens)`
-    gives one sequence's outputs, in place of the source's own reference. The other keywords are the flags of
+    gives one sequence's outputs, in place of the source's own reference. A function is run on `inputs`, or on
+    random ones. The other keywords are the flags of
     `graphbuilder verify`.
     """
     if max_kl is not None and (
@@ -81,6 +84,15 @@ def verify(
             if not locate_graph(Path(path)).is_dir():
                 raise
             return Report(str(path), (Check("files", "failed", str(error)),))
+        has_library = together(world, "compiling the kernels", lambda: bool(choose_library(kernels, device)))
+        options = replace(options, native_kernels=all(world.exchange("comparing kernels", has_library)))
+        if isinstance(model, BuildUnderTest) and model.signature.task == Task.FUNCTION:
+            if transformers or any(given is not None for given in (text, max_kl, against)):
+                raise OptionError("--text, --max-kl, --against and --transformers are not for a function")
+            verifier = FunctionVerifier(model, definition, reference, options.native_kernels)
+            return verifier.report(str(path), structure, inputs)
+        if inputs is not None:
+            raise OptionError("--input is for a build of an ONNX file or of a Function")
         if reference is not None:
             definition = with_reference(definition, model.signature, reference)
         if against is not None:
@@ -94,8 +106,6 @@ def verify(
                     world, "finding the checkpoint", lambda: _checkpoint(definition, world)
                 ),
             )
-        has_library = together(world, "compiling the kernels", lambda: bool(choose_library(kernels, device)))
-        options = replace(options, native_kernels=all(world.exchange("comparing kernels", has_library)))
         context = VerifyContext(model, definition, world, options)
         _check_options(options, context.signature, context.source_info.has_reference)
         return _run_checks(str(path), context, structure)

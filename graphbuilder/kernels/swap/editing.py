@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphbuilder.core.errors import DamageError
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import MICROSOFT, PRODUCER
 from graphbuilder.kernels.packing import Array, Matrix
 
 DOMAIN = "graphbuilder.kernels"
@@ -43,7 +43,7 @@ class Swap:
     @property
     def is_our_build(self) -> bool:
         """Whether the builder's own idioms can be trusted to mean what it means by them."""
-        return self.model.producer_name == "graphbuilder"
+        return self.model.producer_name == PRODUCER
 
     @property
     def native_ops(self) -> Counter[str]:

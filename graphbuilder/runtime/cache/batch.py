@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import NamedTuple, TypeVar
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.cache.cross import CrossCache
 from graphbuilder.runtime.cache.dense import DenseCache, Snapshot
+from graphbuilder.runtime.cache.token_values import TokenValues
 from graphbuilder.runtime.cache.window import WindowCache
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.ranks.joining import together
@@ -42,6 +44,7 @@ class BatchCache:
         cross = CrossCache(executor, context_length) if "cross" in pools else None
         self.kinds = [kind for kind in (dense, self.window, cross) if kind]
         self.lengths: list[int] = []
+        self.token_values = TokenValues(executor.signature.token_inputs)
         self._layout = Layout(0, (0,) * len(self.kinds))
         self._allocated: Layout | None = None
         # It rises whenever the buffers move.
@@ -155,7 +158,7 @@ class BatchCache:
     def copy(self) -> "BatchCache":
         """An independent copy."""
         twin = BatchCache(self._executor, self._context_length)
-        twin.layout = self._layout
+        twin.layout, twin.token_values = self._layout, deepcopy(self.token_values)
         if self.version:
             self.allocate()
             twin.allocate()

@@ -49,11 +49,12 @@ class ModelRunner:
         rows, width, self.last_step = chunk.rows, chunk.width, None
         past = cache.lengths[rows.start : rows.stop]
         cache.prepare(rows, max(past), width)
-        inputs = {**given, **self._length_inputs(cache, chunk, past)}
+        tables = cache.token_values.of_rows(rows, max(past) + width)
+        inputs = {**given, **tables, **self._length_inputs(cache, chunk, past)}
         if width > 1 or self._takes_mask or not any(past) or not self.executor.reuses_bindings:
             step = BoundStep(self.executor, cache.buffers(rows), inputs)
         else:
-            step = self._decode_step(cache, rows, inputs, shapes)
+            step = self._decode_step(cache, rows, inputs, (shapes, *map(np.shape, tables.values())))
         try:
             step.run(inputs, [tensor.buffer for kind in cache.kinds for tensor in kind.tensors])
         except BaseException:
@@ -70,7 +71,7 @@ class ModelRunner:
     ) -> NDArray[Any]:
         """Runs a language model, and gives its output `role` at each row's `positions` [rows, wanted]."""
         padded = [row + [0] * (chunk.width - len(row)) for row in ids]
-        given = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions}
+        given: Inputs = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions}
         output = self.run(cache, chunk, given).output(role)
         # A graph with a growing cache gives every position, whatever is asked.
         return output[np.arange(len(ids))[:, None], positions] if self._takes_mask else output
@@ -141,7 +142,7 @@ class ModelRunner:
         }
 
     def _decode_step(
-        self, cache: BatchCache, rows: range, inputs: dict[Role, Any], shapes: object
+        self, cache: BatchCache, rows: range, inputs: dict[str, Any], shapes: object
     ) -> BoundStep:
         if self.executor.programs[0].captures:
             # A captured graph keeps the value that it was captured with, so that must cover every step.

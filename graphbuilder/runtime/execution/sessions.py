@@ -1,6 +1,7 @@
 """Opens onnxruntime sessions on a backend."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,10 @@ from graphbuilder.runtime.backends.base import Backend, Load, LoadPass
 from graphbuilder.runtime.backends.cpu import HOST
 
 _LOG_FATAL_ONLY = 4
+# onnxruntime names the loop that a failing node lies in first, and that node last.
+_FAILED_MOD = re.compile(
+    r".*Name:'(?:([^']*)/)?(score_mod|mask_mod)/(\w+)_\d+' Status Message: (.*)", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -76,3 +81,13 @@ def open_session(
         )
     session._keep_alive = load.keep_alive
     return session
+
+
+def run_error(error: Exception) -> Error:
+    """Our error for one that a session raised while it ran."""
+    if match := _FAILED_MOD.fullmatch(str(error)):
+        layer, mod, op, message = match.groups()
+        return Error(
+            f"the {mod}{f' of {layer}' if layer else ''} failed in its {op}: {summary(Error(message))}"
+        )
+    return Error(f"onnxruntime failed: {summary(error)}")

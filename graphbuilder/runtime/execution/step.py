@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import PROGRAMMING_ERRORS, Error, summary
+from graphbuilder.core.errors import PROGRAMMING_ERRORS, Error
 from graphbuilder.core.signature import Role
 from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.webgpu_buffer import CopiedRows
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding
+from graphbuilder.runtime.execution.sessions import run_error
 
-Inputs = Mapping[Role, NDArray[Any] | Sequence[Any]]
+Inputs = Mapping[str, NDArray[Any] | Sequence[Any]]
 # For each rank of this process, the buffer of each cache's input and output.
 CacheBuffers = Sequence[Mapping[str, Buffer]]
 # onnxruntime frees a CUDA graph only with its session.
@@ -35,7 +36,7 @@ class BoundStep:
         captured: bool = False,
     ) -> None:
         self._world, self._graph = executor.world, executor.manifest.graph
-        self._input_buffers: list[tuple[Role, Buffer]] = []
+        self._input_buffers: list[tuple[str, Buffer]] = []
         self.bindings: list[Binding] = []
         self._copied_rows = {each for own in caches for each in own.values() if isinstance(each, CopiedRows)}
         for program, own_caches in zip(executor.programs, caches, strict=True):
@@ -74,9 +75,9 @@ class BoundStep:
         except (Error, MemoryError, *PROGRAMMING_ERRORS):
             raise
         except Exception as error:  # onnxruntime's errors share no base class
-            raise Error(f"onnxruntime failed: {summary(error)}") from None
+            raise run_error(error) from None
 
-    def output(self, role: Role) -> NDArray[Any]:
+    def output(self, role: str) -> NDArray[Any]:
         """A whole result. On the host it is the buffer itself, which the next run overwrites."""
         array: NDArray[Any] = self.bindings[0].values[self._graph.outputs[role].name].read()
         return array

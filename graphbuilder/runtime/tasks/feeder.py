@@ -1,14 +1,17 @@
 """The part of `State.feed` that depends on the task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import add
 from typing import Any
+
+import numpy as np
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sequence import too_long
 from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.tasks.inputs import token_values
 
 
 class Feeder:
@@ -26,8 +29,23 @@ class Feeder:
     def feed(self, cache: BatchCache, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError
 
-    def check_room(self, cache: BatchCache, counts: Sequence[int]) -> None:
-        """Refuses rows that cannot take so many more tokens. An empty cache takes any number of rows."""
+    def admit(self, cache: BatchCache, counts: Sequence[int], token_inputs: Mapping[str, Any]) -> None:
+        """Checks that the rows can take so many more tokens, and notes those tokens' `token_inputs`."""
+        self._check_room(cache, counts)
+        dtypes = self.signature.token_inputs
+        if token_inputs.keys() != dtypes.keys():
+            raise InputError(
+                f"this model's token inputs are {', '.join(dtypes) or 'none'}, "
+                f"and it was given {', '.join(token_inputs) or 'none'}"
+            )
+        rows = {
+            name: token_values(name, token_inputs[name], counts, np.dtype(dtypes[name])) for name in dtypes
+        }
+        for row, past in enumerate(cache.lengths):
+            cache.token_values.write(row, past, {name: values[row] for name, values in rows.items()})
+
+    def _check_room(self, cache: BatchCache, counts: Sequence[int]) -> None:
+        """An empty cache takes any number of rows."""
         if len(counts) != cache.layout.rows:
             if any(cache.lengths):
                 raise InputError(f"this state has {cache.layout.rows} rows, and was given {len(counts)}")

@@ -30,6 +30,7 @@ NO_TOOL_FORMAT = "this model's chat template has no format of tool calls that gr
 _REFUSALS = {
     Task.EMBED: "this build is an encoder: it can embed and rerank texts, but not generate them",
     Task.TENSORS: "this build is a layer, not a language model: it takes tensors, not a prompt",
+    Task.FUNCTION: "this build is a function, not a language model: it takes arrays, not a prompt",
 }
 
 

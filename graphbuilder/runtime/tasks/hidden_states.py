@@ -1,6 +1,9 @@
 """`State.feed` of an encoder: token ids in, and hidden states out. It keeps nothing between feeds."""
 
+from collections.abc import Mapping
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.signature import Role
@@ -13,14 +16,26 @@ from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows
 
 class EncoderFeeder(Feeder):
     def feed(
-        self, cache: BatchCache, input_ids: TokenIds, *, token_type_ids: TokenIds | None = None
+        self,
+        cache: BatchCache,
+        input_ids: TokenIds,
+        *,
+        token_type_ids: TokenIds | None = None,
+        **token_inputs: ArrayLike,
     ) -> Floats:
-        return self.encode(cache, input_ids, token_type_ids)[0]
+        return self.encode(cache, input_ids, token_type_ids, token_inputs)[0]
 
     def encode(
-        self, cache: BatchCache, input_ids: TokenIds, token_types: TokenIds | None
+        self,
+        cache: BatchCache,
+        input_ids: TokenIds,
+        token_types: TokenIds | None,
+        token_inputs: Mapping[str, ArrayLike] | None = None,
     ) -> tuple[Floats, Floats]:
-        """The hidden states [batch, longest row, hidden], and the logits [batch, labels or 0]."""
+        """The hidden states [batch, longest row, hidden], and the logits [batch, labels or 0].
+
+        Without `token_inputs`, every token's are 0.
+        """
         encoding = self.signature.encoding
         assert encoding is not None
         rows = token_rows(input_ids, encoding.vocab_size)
@@ -30,9 +45,10 @@ class EncoderFeeder(Feeder):
             types = token_rows(token_types, encoding.token_types)
         if 0 in counts or list(map(len, types)) != counts:
             raise InputError("every row needs some tokens, and as many token types if it has any")
-        self.check_room(cache, counts)
+        zeros = dict.fromkeys(self.signature.token_inputs, np.zeros((len(rows), max(counts))))
+        self.admit(cache, counts, zeros if token_inputs is None else token_inputs)
         width = max(counts)
-        given = {
+        given: dict[str, list[list[int]]] = {
             role: [row + [0] * (width - len(row)) for row in values]
             for role, values in ((Role.TOKEN_IDS, rows), (Role.TOKEN_TYPES, types))
         }

@@ -1,7 +1,7 @@
 """Checks what callers pass to a model, and says what is wrong with it."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,44 @@ def array_of(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray
     if array.dtype.kind not in kinds:
         raise InputError(f"{name} must be {expected}, not {array.dtype}")
     return array
+
+
+def unpadded_rows(arrays: Mapping[str, ArrayLike], name: str) -> list[list[int]]:
+    """The rows of `arrays[name]`, each cut to its entry in `arrays["lengths"]` if there is that."""
+    rows = np.atleast_2d(array_of(name, arrays[name], "iu", "whole numbers"))
+    lengths = array_of("lengths", arrays.get("lengths", [rows.shape[1]] * len(rows)), "iu", "whole numbers")
+    if lengths.shape != rows.shape[:1] or not ((lengths >= 0) & (lengths <= rows.shape[1])).all():
+        raise InputError(f"lengths must be {len(rows)} numbers from 0 to {rows.shape[1]}")
+    return [row[:length].tolist() for row, length in zip(rows, lengths, strict=True)]
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def converted(name: str, values: ArrayLike, dtype: DType) -> NDArray[Any]:
+    """The values in a dtype that can hold them. Floats may be rounded, and a mask's may be infinite."""
+    array = array_of(name, values, "fiub", "an array of numbers")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, copy=False)
+    if not np.array_equal(
+        *((np.isfinite(array), np.isfinite(result)) if is_float(dtype) else (array, result))
+    ):
+        raise InputError(f"{name} holds a number that {dtype} cannot")
+    if np.isnan(array).any():
+        raise InputError(f"{name} holds NaN")
+    return result
+
+
+def token_values(name: str, rows: Any, counts: Sequence[int], dtype: DType) -> list[NDArray[Any]]:
+    """A token input's values for each row's new tokens. A row may be padded to the longest."""
+    values = [converted(name, row, dtype) for row in rows] if isinstance(rows, Iterable) else []
+    fits = len(values) == len(counts) and all(
+        row.shape in ((count,), (max(counts),)) for row, count in zip(values, counts, strict=True)
+    )
+    if not fits:
+        raise InputError(f"{name} needs one value for each new token, so rows of {list(counts)} values")
+    return [row[:count] for row, count in zip(values, counts, strict=True)]
 
 
 def sequences(

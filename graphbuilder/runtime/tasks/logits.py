@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphbuilder.core.signature import Role
 from graphbuilder.core.weights import Floats
@@ -20,9 +21,16 @@ class TokenFeeder(Feeder):
         self._tokens: dict[int, list[int]] = {}
         self._last_logits: dict[int, Floats] = {}
 
-    def feed(self, cache: BatchCache, input_ids: TokenIds, *, all_positions: bool = False) -> Floats:
+    def feed(
+        self,
+        cache: BatchCache,
+        input_ids: TokenIds,
+        *,
+        all_positions: bool = False,
+        **token_inputs: ArrayLike,
+    ) -> Floats:
         rows = token_rows(input_ids, self._vocab_size)
-        self.check_room(cache, list(map(len, rows)))
+        self.admit(cache, list(map(len, rows)), token_inputs)
         held = [self._tokens.get(row, [])[:length] for row, length in enumerate(cache.lengths)]
         last = {
             row: logits

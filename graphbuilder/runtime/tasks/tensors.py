@@ -14,7 +14,7 @@ from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks import inputs
 from graphbuilder.runtime.tasks.feeder import Feeder
 
-Arrays = dict[Role, NDArray[Any]]
+Arrays = dict[str, NDArray[Any]]
 
 
 class TensorFeeder(Feeder):
@@ -42,13 +42,14 @@ class TensorFeeder(Feeder):
         lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         head_mask: ArrayLike | None = None,
+        **token_inputs: ArrayLike,
     ) -> Floats | tuple[Floats, Floats]:
         signature, context = self.signature, self._context
         x, given = inputs.sequences("x", x, lengths, signature.width or 0, self._dtype)
         (rows, seq, _), counts = x.shape, given.tolist()
         if context and rows != len(context[Role.CONTEXT]):
             raise InputError(f"x has {rows} rows, and the context has {len(context[Role.CONTEXT])}")
-        self.check_room(cache, counts)
+        self.admit(cache, counts, token_inputs)
         scores_shape = (rows, signature.heads or 0, seq, self.context_length or max(cache.lengths) + seq)
         masks = self._masks(mask, head_mask, scores_shape)
         y = np.zeros(x.shape, np.float32)
@@ -78,7 +79,7 @@ class TensorFeeder(Feeder):
         return (y, probabilities) if signature.probabilities else y
 
     def _masks(self, mask: ArrayLike | None, head_mask: ArrayLike | None, shape: tuple[int, ...]) -> Arrays:
-        signature, arrays = self.signature, {}
+        signature, arrays = self.signature, Arrays()
         if signature.mask:
             arrays[Role.MASK] = inputs.attention_mask(
                 True if mask is None else mask, shape, boolean=signature.mask == "boolean"

@@ -48,9 +48,11 @@ def last_token(context: VerifyContext) -> Finding:
     ends = np.cumsum([0 * prompts, prompts, prompts[::-1] // 3, [1] * BATCH_ROWS], axis=0).clip(
         max=len(sample)
     )
-    state, logits = model.start(), [model.start().feed([sample])]
+    token_inputs = context.layer_inputs.token_inputs
+    state, logits = model.start(), [model.start().feed([sample], **token_inputs([(0, len(sample))]))]
     for span in pairwise(ends):
-        logits.append(state.feed([sample[start:stop] for start, stop in zip(*span, strict=True)]))
+        cuts = list(zip(*span, strict=True))
+        logits.append(state.feed([sample[start:stop] for start, stop in cuts], **token_inputs(cuts)))
     positions, (ties,) = np.append(len(sample), ends[1:]) - 1, context.near_ties([context.sample.short])
     error = relative_error(
         np.concatenate(logits), whole[positions], None, None if ties is None else ties[positions]
@@ -70,7 +72,8 @@ def generation(context: VerifyContext) -> Finding:
     ]
     answers = model.generate_tokens(prompts, max_new_tokens=count, stop_tokens=(), **Penalties().model_dump())
     rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    every, shortfalls = model.start().feed(rows, all_positions=True), [0.0]
+    zeros = {name: [[0] * len(row) for row in rows] for name in context.signature.token_inputs}
+    every, shortfalls = model.start().feed(rows, all_positions=True, **zeros), [0.0]
     for row, ties in enumerate(context.near_ties(list(map(np.array, rows)))):
         for position, token in enumerate(answers[row], len(prompts[row]) - 1):
             if ties is None or not ties[position]:
@@ -149,5 +152,8 @@ def _reference_outputs(context: VerifyContext, texts: list[tuple[str, ...]]) -> 
     encoded = [tokenizer.encode(*each) for each in texts]
     if not all(ids and max(ids) < encoding.vocab_size for ids, _ in encoded):
         raise CannotRunError("the source's tokenizer does not suit its vocabulary")
-    inputs = [ReferenceInput(np.array(ids), token_types=np.array(types), mods=mods) for ids, types in encoded]
+    inputs = [
+        ReferenceInput(np.array(ids), token_types=np.array(types), mods=mods, has_token_inputs=False)
+        for ids, types in encoded
+    ]
     return [each.expected.outputs for each in context.expect(inputs)]

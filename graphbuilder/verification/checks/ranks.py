@@ -1,15 +1,5 @@
 """A build of several ranks against itself and against one rank, which needs no reference."""
 
-from contextlib import closing
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from graphbuilder.core.errors import Error
-from graphbuilder.core.sharding import AXES
-from graphbuilder.export.build import compile_model
-from graphbuilder.folder.reading import read_manifest
-from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
-from graphbuilder.runtime.ranks.threads import ThreadWorld
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
@@ -58,11 +48,5 @@ def one_rank(context: VerifyContext) -> Finding:
 def _on_one_rank(context: VerifyContext, cuts: list[int]) -> Trace:
     build = context.model
     assert isinstance(build, BuildUnderTest)
-    options = build.manifest.options.replace(**dict.fromkeys(AXES, 1), stage_layers=None)
-    with TemporaryDirectory() as scratch, closing(ThreadWorld(1, DEFAULT_TIMEOUT)) as world:
-        try:
-            folder = compile_model(context.source, options, Path(scratch))
-        except Error as error:
-            raise CannotRunError(f"the model cannot be built for one rank: {error}") from None
-        alone = BuildUnderTest(folder, read_manifest(folder), world, build.device, build.threads)
+    with build.on_one_rank(context.source) as alone:
         return feed_in_steps(alone.start(Mode.EXACT), context.sample.short, cuts)

@@ -40,6 +40,8 @@ def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Chec
         "target": "only standard ONNX ops"
         + (" and onnxruntime's own" if target.has(Capability.CONTRIB_OPS) else ""),
     }
+    if manifest.source.kind == "onnx":
+        del passed["target"]
     unread = any(findings.collectives is None for findings in ranks)
     checks = []
     for name, detail in passed.items():
@@ -83,13 +85,15 @@ def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -
 
     allowed = {""} | ({MICROSOFT} if TARGETS[manifest.options.target].has(Capability.CONTRIB_OPS) else set())
     allowed |= {COLLECTIVES} if len(manifest.ranks) > 1 else set()
-    for node in all_nodes(model.graph.node):
+    # An imported file brings its own ops, and its own claims about their shapes.
+    is_ours = manifest.source.kind != "onnx"
+    for node in all_nodes(model.graph.node) if is_ours else ():
         if node.domain not in allowed or (not node.domain and not onnx.defs.has(node.op_type)):
             op = f"{node.domain}.{node.op_type}".lstrip(".")
             problems["target"] = (
                 f"{entry.graph} has {op}, which the {manifest.options.target} target does not allow"
             )
-    if problem := _onnx_problem(model, strict=True):
+    if problem := _onnx_problem(model, strict=is_ours):
         problems["onnx"] = f"{entry.graph}: {problem}"
     return _Findings(problems, collectives)
 

@@ -1,0 +1,133 @@
+"""Reads an ONNX file into an `ImportedGraph`. Weights that lie in a data file stay there."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes.common import LiftConstantsToInitializersPass, LiftSubgraphInitializersToMainGraphPass
+
+from graphbuilder.core.errors import SourceError, summary
+from graphbuilder.core.target import NEWEST_OPSET
+from graphbuilder.folder.protos import all_nodes, tensor_bytes
+from graphbuilder.imported.graph import Constant, ImportedGraph, Node, Value
+from graphbuilder.imported.shape_inference import Inferred, infer_shapes
+
+# Shapes, axes and scales are smaller than this, and weights larger.
+_SMALL_BYTES = 1024
+_UNOFFICIAL = "unofficial"
+# torch's list of the modules that a node lies in, which ends with the node itself.
+_SCOPES, _INNERMOST_MODULE = "pkg.torch.onnx.name_scopes", re.compile(r"'([\w.]+)', '\w+'\]$")
+
+
+def read_graph(model: onnx.ModelProto, folder: Path) -> ImportedGraph:
+    """The graph of a model whose data files lie in `folder`. This uses the model up."""
+    modules = {node.name: module for node in model.graph.node if (module := _module_of(node))}
+    weights = _take_out_weights(model, folder)
+    try:
+        imported = ir.from_proto(_upgraded(model))
+        imported.graph.sort()
+    except (RuntimeError, ValueError, onnx.version_converter.ConvertError, ir.serde.SerdeError) as error:
+        raise SourceError(f"its graph cannot be brought to opset {NEWEST_OPSET}: {summary(error)}") from None
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(imported)
+    LiftSubgraphInitializersToMainGraphPass()(imported)
+    ir.external_data.set_base_dir(imported.graph, folder)
+    graph = imported.graph
+    inputs = [value for value in graph.inputs if value.name not in weights and value.const_value is None]
+    inferred, values = infer_shapes(imported, inputs), dict[ir.Value, Value]()
+    for value in (*graph.inputs, *graph.initializers.values(), *(x for node in graph for x in node.outputs)):
+        tensor = weights.get(str(value.name), value.const_value)
+        values[value] = _value(value, inferred[value], tensor)
+    nodes = [_node(node, values, modules) for node in graph]
+    if missing := [value.name for value in graph.outputs if value not in values]:
+        raise SourceError(f"no node gives its output '{missing[0]}'")
+    outputs = {str(value.name): values[value] for value in graph.outputs}
+    opsets = {domain: version for domain, version in imported.opset_imports.items() if domain != _UNOFFICIAL}
+    return ImportedGraph([values[value] for value in inputs], outputs, (), opsets).with_nodes(nodes)
+
+
+def _module_of(node: onnx.NodeProto) -> str | None:
+    scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "")
+    return match[1] if (match := _INNERMOST_MODULE.search(scopes)) else None
+
+
+def _take_out_weights(model: onnx.ModelProto, folder: Path) -> dict[str, ir.TensorProtocol]:
+    """Leaves each weight as an input, so that onnx's tools, which copy a model, never see its bytes."""
+    graph, weights = model.graph, {}
+    if graph.sparse_initializer:
+        raise SourceError("it has sparse initializers")
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in constants]
+    for index in reversed(range(len(graph.initializer))):
+        proto = graph.initializer[index]
+        if proto.data_type == onnx.TensorProto.STRING:
+            raise SourceError(f"its initializer '{proto.name}' holds strings")
+        if tensor_bytes(proto) > _SMALL_BYTES:
+            weights[proto.name] = ir.serde.deserialize_tensor(graph.initializer.pop(index), folder)
+            inputs.append(onnx.helper.make_tensor_value_info(proto.name, proto.data_type, proto.dims))
+        elif proto.external_data:
+            onnx.external_data_helper.load_external_data_for_tensor(proto, str(folder))
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    return weights
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without local functions, at an opset that has the ops which we add."""
+    model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_1_22)
+    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    # Users name an output's axes as they please.
+    for output in model.graph.output:
+        output.type.tensor_type.ClearField("shape") if output.type.HasField("tensor_type") else None
+    if all(each.version >= NEWEST_OPSET for each in model.opset_import if each.domain in ("", "ai.onnx")):
+        return model
+    # onnxruntime keeps a few ops of its own in ONNX's domain, where the converter does not know them.
+    model.opset_import.append(onnx.helper.make_opsetid(_UNOFFICIAL, 1))
+    for node in all_nodes(model.graph.node):
+        node.domain = node.domain or _UNOFFICIAL * (not onnx.defs.has(node.op_type))
+    model = onnx.version_converter.convert_version(model, NEWEST_OPSET)
+    for node in all_nodes(model.graph.node):
+        node.domain = "" if node.domain == _UNOFFICIAL else node.domain
+    return model
+
+
+def _value(value: ir.Value, inferred: Inferred, tensor: ir.TensorProtocol | None) -> Value:
+    name = str(value.name)
+    constant = None if tensor is None else Constant(name, partial(_numbers, tensor))
+    return Value(name, value.type, inferred.shape, constant, inferred.contents)
+
+
+def _numbers(tensor: ir.TensorProtocol) -> NDArray[Any]:
+    """A tensor's numbers, or its bytes if several numbers share one. A file stays mapped while they live."""
+    is_packed = tensor.dtype.itemsize < 1
+    if not isinstance(tensor, ir.ExternalTensor):
+        return np.frombuffer(tensor.tobytes(), np.uint8) if is_packed else tensor.numpy()
+    try:
+        data = np.asarray(np.memmap(tensor.path, np.uint8, "r", tensor.offset or 0, tensor.nbytes))
+    except (OSError, ValueError) as error:
+        raise SourceError(f"cannot read '{tensor.name}' from {tensor.path}: {error}") from None
+    return data if is_packed else data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+
+
+def _node(node: ir.Node, values: Mapping[ir.Value, Value], modules: Mapping[str, str]) -> Node:
+    name = node.name or str(node.outputs[0].name)
+    if missing := [value.name for value in node.inputs if value is not None and value not in values]:
+        raise SourceError(f"its node '{name}' reads '{missing[0]}', which nothing gives")
+    bodies = [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+    read = (value for body in bodies for inner in body.all_nodes() for value in inner.inputs)
+    return Node(
+        f"{modules[name]}/{name}" if name in modules else name,
+        f"{node.domain}.{node.op_type}".lstrip("."),
+        [values[value] if value else None for value in node.inputs],
+        [values[value] if value.name else None for value in node.outputs],
+        # An empty list does not say what it is a list of.
+        {key: each if each.value in ((), []) else each.value for key, each in node.attributes.items()},
+        {value: values[value] for value in read if value and value in values},
+    )

@@ -1,0 +1,270 @@
+"""Finds every tensor's shape as a formula of the inputs' sizes.
+
+onnx-shape-inference knows each op. What exporters compute a shape from, with Shape, Where and the like, is
+followed here, and so are the few ops that take such a shape.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+from numpy.typing import NDArray
+from onnx_shape_inference import ShapeInferenceContext, registry
+
+from graphbuilder.core.errors import SourceError
+from graphbuilder.imported.graph import ELEMENTWISE
+from graphbuilder.imported.sizes import (
+    ONE,
+    Size,
+    Sizes,
+    broadcast,
+    canonical,
+    is_computable,
+    product,
+    quotient,
+    symbol,
+    with_size,
+)
+
+# Arrays of formulas.
+Contents = NDArray[np.object_]
+_MOST_CONTENTS = 16
+_FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+# The ops that broadcast their inputs, with how many last axes they leave out of that.
+_BROADCASTING = {**dict.fromkeys(ELEMENTWISE, 0), "MatMul": 2}
+# As the end of a slice, this much means "to the end".
+_ENDLESS = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Inferred:
+    shape: Sizes | None
+    contents: Sizes | None
+
+
+def infer_shapes(model: ir.Model, inputs: Sequence[ir.Value]) -> dict[ir.Value, Inferred]:
+    """What is known of each value of the main graph. It also gives each its type."""
+    inference, graph = _Inference(model, inputs), model.graph
+    for node in graph:
+        inference.visit(node)
+    values = (*graph.inputs, *graph.initializers.values(), *(x for node in graph for x in node.outputs))
+    return {value: inference.result(value) for value in values}
+
+
+class _Inference:
+    def __init__(self, model: ir.Model, inputs: Sequence[ir.Value]) -> None:
+        registry.collect()
+        self._context = ShapeInferenceContext(model.opset_imports, policy="override")
+        self._contents: dict[ir.Value, Contents] = {}
+        self._symbols = _name_free_axes(inputs)
+        for value in model.graph.initializers.values():
+            tensor = value.const_value
+            assert tensor is not None
+            value.shape, value.dtype = ir.Shape(tensor.shape.numpy()), tensor.dtype
+            if tensor.dtype in _FOLLOWED_TYPES and tensor.size <= _MOST_CONTENTS:
+                self._contents[value] = _formulas(tensor.numpy().astype(np.int64))
+
+    def result(self, value: ir.Value) -> Inferred:
+        contents = self._contents.get(value)
+        return Inferred(_shape(value), None if contents is None else tuple(contents.flat))
+
+    def visit(self, node: ir.Node) -> None:
+        declared = [_shape(value) for value in node.outputs]
+        for value in node.outputs:
+            value.shape = None
+        infer = registry.get(node.domain, node.op_type, version=self._context.get_opset_version(node.domain))
+        # A node that cannot be followed keeps what the file says of it.
+        with suppress(ValueError, LookupError, TypeError, ArithmeticError):
+            infer(self._context, node) if infer else None
+        with suppress(ValueError, LookupError, TypeError, ArithmeticError):
+            self._follow(node) if not node.domain else None
+        for value, shape in zip(node.outputs, declared, strict=True):
+            self._merge(value, shape)
+
+    def _follow(self, node: ir.Node) -> None:
+        x, y = node.inputs[0] if node.inputs else None, node.outputs[0]
+        known: list[Any] = [self._contents.get(value) if value else None for value in node.inputs]
+        is_known = [value is None or value in self._contents for value in node.inputs]
+        options = {name: attribute.value for name, attribute in node.attributes.items()}
+        shape = _shape(x) if x else None
+        if node.op_type == "Shape" and shape is not None:
+            self._remember(y, _formulas(shape[options.get("start", 0) : options.get("end")]))
+        elif node.op_type in _ON_CONTENTS and all(is_known) and y.dtype in _FOLLOWED_TYPES:
+            self._remember(y, _formulas(_ON_CONTENTS[node.op_type](*known, **options)))
+        elif node.op_type in _ON_SHAPES and shape is not None and all(is_known[1:]):
+            _set_shape(y, _ON_SHAPES[node.op_type](shape, *known[1:], **options))
+        elif node.op_type == "Split" and shape is not None and any(node.inputs[1:]):
+            axis = options.get("axis", 0) % len(shape)
+            for index, part in enumerate(node.outputs):
+                _set_shape(part, with_size(shape, axis, known[1][index] if is_known[1] else _unknown()))
+        elif options.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+            y.shape = None
+        elif (kept := _BROADCASTING.get(node.op_type)) is not None and (result := _shape(y)):
+            # Of two different formulas, the library takes the first, which may be the one that is 1.
+            outer = broadcast(*((_shape(x) or ())[: -kept or None] for x in node.inputs if x))
+            _set_shape(y, (*outer, *result[len(outer) :]))
+
+    def _remember(self, value: ir.Value, contents: Contents) -> None:
+        _set_shape(value, tuple(map(canonical, contents.shape)))
+        if contents.size <= _MOST_CONTENTS:
+            self._contents[value] = contents
+            self._context.set_symbolic_value(value, list(map(_dim, contents.flat)))
+
+    def _merge(self, value: ir.Value, declared: Sizes | None) -> None:
+        """Fills the gaps in an inferred shape from the file's own, which may be stale, so it comes second."""
+        inferred = _shape(value)
+        if declared is None or (inferred is not None and len(inferred) != len(declared)):
+            return
+        merged = []
+        for axis, stated in enumerate(declared):
+            found = inferred[axis] if inferred else _unknown()
+            is_vague = found.has(sympy.Max) or not is_computable(found, self._symbols)
+            fills_gap = is_vague and is_computable(stated, self._symbols)
+            merged.append(stated if fills_gap else found)
+        _set_shape(value, tuple(merged))
+
+
+def _name_free_axes(inputs: Sequence[ir.Value]) -> set[Size]:
+    """Gives every free axis a plain name, and returns those. Axes that had one name still do."""
+    names: dict[object, str] = {}
+    for value in inputs:
+        if value.shape is None or not isinstance(value.type, ir.TensorType):
+            raise SourceError(f"its input '{value.name}' is not a tensor with a known number of axes")
+        dims: list[int | str] = []
+        for axis, dim in enumerate(value.shape):
+            given = dim.value if isinstance(dim, ir.SymbolicDim) else dim if dim >= 0 else None
+            key = given or (value, axis)
+            if not isinstance(given, int) and key not in names:
+                name = re.sub(r"\W+|^(?=\d)", "_", given or f"{value.name}_{axis}", flags=re.ASCII)
+                while name in names.values():
+                    name += "_"
+                names[key] = name
+            dims.append(given if isinstance(given, int) else names[key])
+        value.shape = ir.Shape(dims)
+    return set(map(symbol, names.values()))
+
+
+def _shape(value: ir.Value) -> Sizes | None:
+    return None if value.shape is None else tuple(map(_size, value.shape))
+
+
+def _size(dim: int | ir.SymbolicDim) -> Size:
+    if isinstance(dim, int):
+        return canonical(dim)
+    # The file's own names for the sizes inside it can be any text.
+    with suppress(ValueError):
+        if dim._expr is not None:
+            return canonical(dim._expr)
+    return _unknown()
+
+
+def _unknown() -> Size:
+    return symbol(f"unknown_{sympy.Dummy().dummy_index}")
+
+
+def _dim(size: Size) -> int | ir.SymbolicDim:
+    return int(size) if size.is_Integer else ir.SymbolicDim(size)
+
+
+def _set_shape(value: ir.Value, shape: Sizes) -> None:
+    value.shape = ir.Shape(map(_dim, shape))
+
+
+def _formulas(values: Any) -> Contents:
+    return np.asarray(np.frompyfunc(canonical, 1, 1)(np.asarray(values, object)), object)
+
+
+def _integers(contents: Contents) -> tuple[int, ...]:
+    return tuple(map(int, contents.flat))
+
+
+def _each(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    return lambda *operands, **_: np.frompyfunc(function, count, 1)(*operands)
+
+
+def _equal(a: Size, b: Size) -> int:
+    return int(bool(sympy.Eq(a, b)))
+
+
+def _divided(a: Size, b: Size) -> Size:
+    if a.is_negative or b.is_negative:
+        raise ValueError("ONNX rounds towards zero")
+    return quotient(a, b) or sympy.floor(a / b)
+
+
+def _sliced(x: Contents, starts: Contents, ends: Contents, _: object = None, steps: Any = None) -> Contents:
+    (start,), (end,), (step,) = (
+        _integers(starts),
+        _integers(ends),
+        (1,) if steps is None else _integers(steps),
+    )
+    return x.reshape(len(x))[start:end:step]
+
+
+def _reshaped(shape: Sizes, target: Contents, allowzero: int = 0) -> Sizes:
+    sizes = [shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(target)]
+    whole, rest = product(shape), product(size for size in sizes if size != -1)
+    return tuple(_divided(whole, rest) if size == -1 else size for size in sizes)
+
+
+def slice_bound(bound: Size, size: Size) -> Size:
+    """Where a Slice's start or end lies on an axis of this size, if its step is positive."""
+    if bound.is_Integer and abs(bound) >= _ENDLESS:
+        return size if bound > 0 else canonical(0)
+    return canonical(sympy.Max(size + bound, 0) if bound < 0 else sympy.Min(bound, size))
+
+
+def _slice_shape(
+    shape: Sizes, starts: Contents, ends: Contents, axes: Any = None, steps: Any = None
+) -> Sizes:
+    sizes = list(shape)
+    for index, axis in enumerate(range(len(starts)) if axes is None else _integers(axes)):
+        if (step := 1 if steps is None else int(steps[index])) < 1:
+            raise ValueError("the slice runs backwards")
+        length = sympy.Max(slice_bound(ends[index], shape[axis]) - slice_bound(starts[index], shape[axis]), 0)
+        sizes[axis] = canonical(sympy.floor((length + step - 1) / step))
+    return tuple(sizes)
+
+
+def _filled(shape: Contents, value: ir.TensorProtocol) -> Contents:
+    if product(shape) > _MOST_CONTENTS:
+        raise ValueError("it is not a shape")
+    return np.full(_integers(shape), int(value.numpy().item()), object)
+
+
+def _cast(x: Contents, to: int, **_: object) -> Contents:
+    return 1 - _each(_equal, 2)(x, 0) if to == ir.DataType.BOOL else x
+
+
+_ON_CONTENTS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Cast": _cast,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "ConstantOfShape": _filled,
+    "Div": _each(_divided, 2),
+    "Equal": _each(_equal, 2),
+    "Gather": lambda x, indices, axis=0: np.take(x, indices.astype(np.int64), axis),
+    "Identity": lambda x: x,
+    "Max": _each(sympy.Max, 2),
+    "Min": _each(sympy.Min, 2),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "ReduceProd": lambda x, keepdims=1, **_: np.prod(x.reshape(len(x)), keepdims=bool(keepdims)),
+    "Reshape": lambda x, shape, **_: x.reshape(_integers(shape)),
+    "Slice": _sliced,
+    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else _integers(axes)),
+    "Sub": operator.sub,
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, _integers(axes)),
+    "Where": _each(lambda condition, a, b: a if condition == ONE else b, 3),
+}
+_ON_SHAPES: dict[str, Callable[..., Sizes]] = {
+    "Expand": lambda shape, target: broadcast(shape, tuple(target)),
+    "Reshape": _reshaped,
+    "Slice": _slice_shape,
+}
