@@ -83,8 +83,8 @@ class Port(Record):
 class Signature(Record):
     """A model's task, and the sizes and limits of its inputs.
 
-    A model that generates has a `vocab_size`, and a function has no sizes. Any other gives vectors of `width`.
-    One that embeds has an `encoding`.
+    A model that generates has a `vocab_size`, and a function has no sizes. Any other gives vectors of
+    `width`. One that embeds has an `encoding`.
     """
 
     task: Task

@@ -58,7 +58,8 @@ def build(
 
     `attention(spec, weights)` makes the layer that replaces each `layers.Attention` of a checkpoint.
     `score_mod` and `mask_mod` are those of `ops.attention`, for every self-attention layer.
-    `token_inputs` names the values that come with each token, which those can look up, and gives their dtypes.
+    `token_inputs` names the values that come with each token, which those can look up, and gives their
+    dtypes.
     """
     options = Options.of_flags(
         runtime=runtime,

@@ -49,7 +49,10 @@ def emit_graph(shares: Shares) -> dict[str, Tensor]:
 
 
 def _queried(shares: Shares) -> set[Value]:
-    """The values that lead to more than keys and values. Cross attention's context does not, and stays whole."""
+    """The values that lead to more than keys and values.
+
+    Cross attention's context does not, and stays whole.
+    """
     found = set(shares.source.outputs.values())
     for node in reversed(shares.source.nodes):
         if found.intersection(node.outputs):

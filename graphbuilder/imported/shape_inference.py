@@ -103,7 +103,11 @@ class _Inference:
             axis = options.get("axis", 0) % len(shape)
             for index, part in enumerate(node.outputs):
                 _set_shape(part, with_size(shape, axis, known[1][index] if is_known[1] else _unknown()))
-        elif options.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        elif options.get("ceil_mode") or options.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+            # The library can be off by one here, and a wrong formula is worse than none.
+            for part in node.outputs:
+                part.shape = None
+        elif node.op_type == "Unique":
             y.shape = None
         elif (kept := _BROADCASTING.get(node.op_type)) is not None and (result := _shape(y)):
             # Of two different formulas, the library takes the first, which may be the one that is 1.

@@ -1,8 +1,9 @@
 """Splits a graph's heads and MLPs over the tensor-parallel ranks, as Megatron does.
 
-Each projection is tried as the end of a block. It would take only a rank's own input channels, and sum over the
-ranks. Those channels are followed back, through attention or an activation, to the columns of the projections
-that made them. It stays an end if that splits something, and nothing else still needs that something whole.
+Each projection is tried as the end of a block. It would take only a rank's own input channels, and sum over
+the ranks. Those channels are followed back, through attention or an activation, to the columns of the
+projections that made them. It stays an end if that splits something, and nothing else still needs that
+something whole.
 """
 
 from collections import defaultdict

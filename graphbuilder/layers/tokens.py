@@ -114,7 +114,10 @@ class Tokens:
             return ops.take(gathered, self._places(ops.arange(self.seq)))
 
     def without_padding(self, x: Tensor) -> Tensor:
-        """The step's tokens, from x [batch, per_member, ...], which has every rank's share. There is no ring."""
+        """The step's tokens, from x [batch, per_member, ...], which has every rank's share.
+
+        There is no ring.
+        """
         return ops.narrow(x, 1, 0, self.seq)
 
     def with_padding(self, x: Tensor) -> Tensor:

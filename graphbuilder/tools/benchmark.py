@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
-from graphbuilder.core.signature import Task
+from graphbuilder.core.signature import Signature, Task
 from graphbuilder.folder.protos import attributes, read_model, tensor_bytes
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.kernels.swap.editing import DOMAIN
@@ -31,6 +32,7 @@ from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.ranks.joining import join_world
+from graphbuilder.runtime.state import State
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.runtime.text.prompts import Prompt
 from graphbuilder.tracing.graph import Graph
@@ -121,16 +123,22 @@ def _timed_steps(executor: Executor, work: Workload) -> Iterator[float]:
     if spec.task == Task.GENERATE:
         steps = _generation_steps(executor, random.integers(0, spec.input_vocabulary, shape).tolist(), work)
     elif spec.task == Task.EMBED:
-        steps = map(Model(executor).start().feed, [random.integers(0, spec.input_vocabulary, shape)])
+        steps = _fed(Model(executor).start(), spec, [random.integers(0, spec.input_vocabulary, shape)])
     else:
         x = random.standard_normal((*shape, spec.width or 0), np.float32)
         context = random.standard_normal((work.batch, _CONTEXT_TOKENS, spec.context_size or 0))
         state = Model(executor).start(context=context if spec.context_size else None)
-        steps = map(state.feed, [x, *[x[:, :1]] * work.new_tokens])
+        steps = _fed(state, spec, [x, *[x[:, :1]] * work.new_tokens])
     start = time.perf_counter()
     for _ in steps:
         yield time.perf_counter() - start
         start = time.perf_counter()
+
+
+def _fed(state: State, signature: Signature, steps: list[NDArray[Any]]) -> Iterator[object]:
+    for x in steps:
+        zeros: dict[str, Any] = dict.fromkeys(signature.token_inputs, np.zeros(x.shape[:2]))
+        yield state.feed(x, **zeros)
 
 
 def _generation_steps(executor: Executor, prompts: list[list[int]], work: Workload) -> Iterator[object]:

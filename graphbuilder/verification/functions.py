@@ -28,7 +28,8 @@ Oracle = Callable[..., Mapping[str, ArrayLike]]
 # The batch, the first other free axis, and the step to each next one. The first two that the original takes
 # are used, since a UNet takes only multiples of a power of two.
 _SIZES = ((2, 13, 2), (1, 20, 8), (1, 16, 8), (2, 32, 32), (1, 64, 0))
-# Our kernels round activations otherwise than onnxruntime's, and may be so much further from the exact result.
+# Our kernels round activations otherwise than onnxruntime's, and may be so much further from the exact
+# result.
 _ROUNDING_MARGIN = 3
 
 

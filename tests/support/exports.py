@@ -15,10 +15,10 @@ class Exported:
     inputs: object
     axes: dict
 
-    def save(self, path, *, free=True, **options):
+    def save(self, path, *, free=True, sizes=None, **options):
         import torch
 
-        example = self.inputs()
+        example = self.inputs(**sizes or {})
         torch.onnx.export(
             self.module.eval(),
             tuple(map(torch.from_numpy, example.values())),
