@@ -25,13 +25,16 @@ SHAPES = [
 ]
 # So narrow that the projections do not count.
 HIDDEN, STEPS, ROUNDS = 64, 20, 21
-PROMPT, DOCUMENT, PROMPT_ROUNDS = 8192, 512, 5
+PROMPT, DOCUMENT, PROMPT_ROUNDS = 8192, 256, 5
 # Each is the fields of a spec, and the options of its build.
 PROMPTS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
     "causal": ({}, {}),
     f"documents of {DOCUMENT}": (
         {},
-        {"mask_mod": lambda head, query, key: query // DOCUMENT == key // DOCUMENT},
+        {
+            "token_inputs": {"document": "int64"},
+            "mask_mod": lambda head, query, key, document: document[query] == document[key],
+        },
     ),
     "soft cap and ALiBi": ({"softcap": 30.0, "alibi": True}, {}),
     "not causal": ({"causal": False}, {}),
@@ -94,14 +97,22 @@ def decode(work: Path) -> None:
     print_table("Milliseconds a step", columns, rows)
 
 
+def prompt_time(state: gb.State, x: np.ndarray, token_inputs: dict[str, np.ndarray]) -> list[float]:
+    """On a cache that is used again, since fresh pages take a virtual machine anything up to 40 ms."""
+    state.rewind(0)
+    return [1e3 * seconds(lambda: state.feed(x, **token_inputs))]
+
+
 def prefill(work: Path) -> None:
     x, timers = np.random.default_rng(0).standard_normal((1, PROMPT, HIDDEN), np.float32), {}
+    documents = np.arange(PROMPT)[None] // DOCUMENT
     for name, (fields, options) in PROMPTS.items():
         spec = gb.AttentionSpec(hidden_size=HIDDEN, heads=8, head_dim=64, max_length=PROMPT, **fields)
         folder = gb.build(spec, work / name, **options)
         for kernels in ("native", "stock"):
             model = gb.load(folder, threads=THREADS, kernels=kernels)
-            timers[f"{name}/{kernels}"] = partial(lambda m: [1e3 * seconds(lambda: m.start().feed(x))], model)
+            given = dict.fromkeys(options.get("token_inputs", ()), documents)
+            timers[f"{name}/{kernels}"] = partial(prompt_time, model.start(), x, given)
     times = {name: figure for name, (figure,) in in_turns(timers, PROMPT_ROUNDS).items()}
     rows = []
     for name in PROMPTS:

@@ -57,19 +57,20 @@ _FOR_FLOATS = _FOR_ANY_TYPE | {
     "Tanh": "hyperbolic_tangent({0})",
     "Where": "choose({0}, {1}, {2})",
 }
-_SOURCE = """\
-#include "mod_functions.h"
-
-static bool shows_any(const Operand *operands, size_t first, size_t end) {{
+_TEST = """
+static bool test{index}(const Operand *operands, size_t first, size_t end) {{
     int fault = 0, any = 0;
-{mask_setup}
+{setup}
     for (size_t key = first; key < end; key++) {{
-{mask_steps}
+{steps}
         any |= {shown};
     }}
     return any | fault;
 }}
-
+"""
+_SOURCE = """\
+#include "mod_functions.h"
+{test_functions}
 static bool apply(const Operand *operands, size_t first, size_t end, float *restrict scores) {{
     int fault = 0;
 {score_setup}
@@ -81,7 +82,7 @@ static bool apply(const Operand *operands, size_t first, size_t end, float *rest
     return !fault;
 }}
 
-__attribute__((visibility("default"))) const Mod mod = {{{count}, {{{specs}}}, shows_any, apply}};
+__attribute__((visibility("default"))) const Mod mod = {{{count}, {{{specs}}}, {{{tests}}}, apply}};
 """
 
 
@@ -101,19 +102,30 @@ def write_mod(scores: ir.Value, result: ir.Value, mask: ir.Value) -> Mod | None:
     `mask` does not depend on the scores, and is false, or at most HIDDEN, only where `result` is.
     """
     operands: dict[tuple[ir.Value, str], int] = {}
-    showing, scoring = _Function(scores, operands), _Function(scores, operands)
+    # A user's mask_mod comes last, after the conditions on positions.
+    both = mask.producer()
+    conditions = [*filter(None, both.inputs[1:] if both and both.op_type == "And" else ()), mask]
+    tests, scoring = [_Function(scores, operands) for _ in conditions], _Function(scores, operands)
     try:
-        shown = showing.variable(mask) + ("" if mask.dtype == _BOOL else " > HIDDEN")
-        in_mask, final = len(operands), scoring.variable(result)
+        shown = [test.variable(each) for test, each in zip(tests, conditions, strict=True)]
+        final = scoring.variable(result)
     except (_CannotCompileError, RecursionError):
         return None
-    if len(operands) > MAX_OPERANDS or showing.depends_on_scores(mask):
+    if len(operands) > MAX_OPERANDS or scoring.depends_on_scores(mask):
         return None
-    specs = [f"{{{_types(value)[0]}, {kind}, {int(i < in_mask)}}}" for (value, kind), i in operands.items()]
+    test_functions = (
+        _TEST.format(
+            index=index,
+            setup="\n".join(test.setup),
+            steps="\n".join(test.steps),
+            shown=shown[index] + ("" if mask.dtype == _BOOL else " > HIDDEN"),
+        )
+        for index, test in enumerate(tests)
+    )
+    specs = [f"{{{_types(value)[0]}, {kind}}}" for value, kind in operands]
     source = _SOURCE.format(
-        mask_setup="\n".join(showing.setup),
-        mask_steps="\n".join(showing.steps),
-        shown=shown,
+        test_functions="".join(test_functions),
+        tests=", ".join(f"{{test{index}, {test.operand_bits}}}" for index, test in enumerate(tests)),
         score_setup="\n".join(scoring.setup),
         score_steps="\n".join(scoring.steps),
         result=final,
@@ -129,6 +141,8 @@ class _Function:
     def __init__(self, scores: ir.Value, operands: dict[tuple[ir.Value, str], int]) -> None:
         self.setup: list[str] = []
         self.steps: list[str] = []
+        # A bit for each operand that it reads.
+        self.operand_bits = 0
         self._scores, self._operands = scores, operands
         self.variable, self.depends_on_scores = cache(self._variable), cache(self._depends_on_scores)
 
@@ -174,6 +188,7 @@ class _Function:
 
     def _pointer(self, value: ir.Value, kind: str) -> str:
         index = self._operands.setdefault((value, kind), len(self._operands))
+        self.operand_bits |= 1 << index
         declaration = f"    const {_types(value)[1]} *operand{index} = operands[{index}].data;"
         if declaration not in self.setup:
             self.setup.append(declaration)

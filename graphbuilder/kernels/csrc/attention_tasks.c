@@ -38,6 +38,7 @@ typedef struct {
     Job *jobs;
     Task *tasks;
     // [job, tile]: the block mask. The jobs of one run of rows share one, unless it differs by head.
+    // As much scratch follows it.
     bool *shows_tile, mask_differs_by_head;
 } Plan;
 
@@ -65,32 +66,68 @@ static void list_jobs(Plan *plan) {
     }
 }
 
-static void fill_block_mask(void *given, size_t index) {
-    const Plan *plan = given;
-    const Attention *attention = plan->attention;
-    const Job *job = &plan->jobs[index / MASK_PARTS];
-    const RowBlock *block = &job->block;
-    if (block->kv_head > 0 && !plan->mask_differs_by_head) {
-        return;
+// Whether a test must answer alike for two rows.
+static bool have_same_operands(const Mod *mod, const MaskTest *test, const Operand *a, const Operand *b) {
+    for (size_t i = 0; i < mod->operand_count; i++) {
+        OperandSpec spec = mod->operands[i];
+        bool is_same =
+            a[i].data == b[i].data ||
+            (spec.kind == SAME_FOR_ALL_KEYS && memcmp(a[i].data, b[i].data, element_bytes(spec.type)) == 0);
+        if (test->operands >> i & 1 && !is_same) {
+            return false;
+        }
     }
-    size_t group = group_size(attention), part = index % MASK_PARTS;
-    size_t first_tile = job->keys.first / KEY_TILE, tiles = divide_up(job->keys.end, KEY_TILE) - first_tile;
-    Span own = {first_tile + tiles * part / MASK_PARTS, first_tile + tiles * (part + 1) / MASK_PARTS};
-    bool *shows = plan->shows_tile + index / MASK_PARTS * plan->key_tiles;
-    memset(shows + own.first, false, own.end - own.first);
-    for (size_t row = block->first_row; row < block->first_row + block->rows; row++) {
-        if (!plan->mask_differs_by_head && row > block->first_row && row % group > 0) {
+    return true;
+}
+
+static bool shows_tiles(const MaskTest *test, const Operand *operands, const Job *job, Span tiles) {
+    return test->shows_any(operands, tiles.first * KEY_TILE, min_size(tiles.end * KEY_TILE, job->keys.end));
+}
+
+// Hides those of these tiles in which the test shows no key to any of the job's rows. `unseen` is scratch.
+static void hide_tiles(const Attention *attention, const MaskTest *test, const Job *job, Span tiles,
+                       bool *shows, bool *unseen) {
+    const RowBlock *block = &job->block;
+    size_t group = group_size(attention);
+    Operand rows[2][MAX_OPERANDS];
+    memcpy(unseen + tiles.first, shows + tiles.first, tiles.end - tiles.first);
+    for (size_t i = 0, row = block->first_row; i < block->rows; i++, row++) {
+        Operand *operands = rows[i % 2];
+        operands_at(attention, block->sequence, block->kv_head * group + row % group, row / group, operands);
+        if (i > 0 && have_same_operands(attention->mod, test, rows[0], rows[1])) {
             continue;
         }
-        Operand operands[MAX_OPERANDS];
-        operands_at(attention, block->sequence, block->kv_head * group + row % group, row / group, operands);
-        for (size_t tile = own.first; tile < own.end; tile++) {
-            size_t end = min_size((tile + 1) * KEY_TILE, job->keys.end);
-            // A store for every row would fight the next part's thread for the cache line.
-            if (!shows[tile] && attention->mod->shows_any(operands, tile * KEY_TILE, end)) {
-                shows[tile] = true;
+        for (Span run = {tiles.first, tiles.first}; run.first < tiles.end; run.first = ++run.end) {
+            while (run.end < tiles.end && unseen[run.end]) {
+                run.end++;
+            }
+            // Most rows show nothing new, which one look at a whole run of tiles can tell.
+            bool shows_some = run.end > run.first && shows_tiles(test, operands, job, run);
+            for (size_t tile = run.first; shows_some && tile < run.end; tile++) {
+                unseen[tile] = !shows_tiles(test, operands, job, (Span){tile, tile + 1});
             }
         }
+    }
+    for (size_t tile = tiles.first; tile < tiles.end; tile++) {
+        shows[tile] &= !unseen[tile];
+    }
+}
+
+static void fill_block_mask(void *given, size_t index) {
+    const Plan *plan = given;
+    const Mod *mod = plan->attention->mod;
+    const Job *job = &plan->jobs[index / MASK_PARTS];
+    if (job->block.kv_head > 0 && !plan->mask_differs_by_head) {
+        return;
+    }
+    size_t first = job->keys.first / KEY_TILE, tiles = divide_up(job->keys.end, KEY_TILE) - first;
+    size_t part = index % MASK_PARTS;
+    Span own = {first + tiles * part / MASK_PARTS, first + tiles * (part + 1) / MASK_PARTS};
+    bool *shows = plan->shows_tile + index / MASK_PARTS * plan->key_tiles;
+    memset(shows + own.first, true, own.end - own.first);
+    for (size_t i = 0; i < MAX_TESTS && mod->tests[i].shows_any && own.end > own.first; i++) {
+        hide_tiles(plan->attention, &mod->tests[i], job, own, shows,
+                   shows + plan->job_count * plan->key_tiles);
     }
 }
 
@@ -197,12 +234,12 @@ void attend(const Attention *attention) {
         plan.key_tiles = max_size(plan.key_tiles, divide_up(attention->sequences[sequence].keys, KEY_TILE));
     }
     for (size_t i = 0; attention->mod && i < attention->mod->operand_count; i++) {
-        plan.mask_differs_by_head |=
-            attention->mod->operands[i].is_in_mask && attention->operands[i].head_stride > 0;
+        bool is_in_mask = (attention->mod->tests[0].operands | attention->mod->tests[1].operands) >> i & 1;
+        plan.mask_differs_by_head |= is_in_mask && attention->operands[i].head_stride > 0;
     }
     plan.jobs = allocate(attention->call, plan.job_count, sizeof(Job));
     plan.tasks = allocate(attention->call, plan.job_count, sizeof(Task[WANTED_TASKS]));
-    plan.shows_tile = allocate(attention->call, attention->mod ? plan.job_count : 0, plan.key_tiles);
+    plan.shows_tile = allocate(attention->call, attention->mod ? 2 * plan.job_count : 0, plan.key_tiles);
     if (!attention->call->failure) {
         zero_padding(attention);
         run_plan(&plan);

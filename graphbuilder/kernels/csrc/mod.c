@@ -42,8 +42,8 @@ static bool add_bias(const Operand *operands, size_t first, size_t end, float *r
     return true;
 }
 
-static const Mod boolean_mask = {1, {{BOOL, PER_KEY, true}}, any_true, hide_false};
-static const Mod additive_mask = {1, {{FLOAT32, PER_KEY, true}}, any_above_minus_infinity, add_bias};
+static const Mod boolean_mask = {1, {{BOOL, PER_KEY}}, {{any_true, 1}}, hide_false};
+static const Mod additive_mask = {1, {{FLOAT32, PER_KEY}}, {{any_above_minus_infinity, 1}}, add_bias};
 
 static _Atomic(const Mod *) mods[MAX_MODS] = {[BOOLEAN_MASK] = &boolean_mask,
                                               [ADDITIVE_MASK] = &additive_mask};
