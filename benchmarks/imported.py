@@ -98,4 +98,6 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             prepare(Path(scratch), title)
             mpiexec = Path(sysconfig.get_path("scripts"), "mpiexec")
-            subprocess.run([mpiexec, "-n", "2", sys.executable, "-m", __spec__.name, scratch, title], check=True)
+            subprocess.run(
+                [mpiexec, "-n", "2", sys.executable, "-m", __spec__.name, scratch, title], check=True
+            )

@@ -1,4 +1,7 @@
-"""A Flux pipeline from diffusers whose transformer runs on four ranks. Its weights here are tiny and random."""
+"""A Flux pipeline from diffusers whose transformer runs on four ranks.
+
+Its weights here are tiny and random.
+"""
 
 import tempfile
 from pathlib import Path

@@ -20,12 +20,16 @@ def forward(weights, x, tokens, context):
     channels = range(heads.start * SIZE, heads.stop * SIZE)
 
     def project(name):
-        return ops.split_heads(layers.Linear(weights.scope(name), HIDDEN, HIDDEN, rows=channels)(x), len(heads))
+        return ops.split_heads(
+            layers.Linear(weights.scope(name), HIDDEN, HIDDEN, rows=channels)(x), len(heads)
+        )
 
     k, v = project("k"), project("v")
     signal, noise = (layers.attend(SPEC, project(name), k, v, tokens) for name in ("q1", "q2"))
     factors = ops.unsqueeze(ops.parameter(weights.take("lambda", (HEADS,)).rows(heads)), 1, 2)
-    return layers.Linear(weights.scope("o"), HIDDEN, HIDDEN, columns=channels)(ops.merge_heads(signal - factors * noise))
+    return layers.Linear(weights.scope("o"), HIDDEN, HIDDEN, columns=channels)(
+        ops.merge_heads(signal - factors * noise)
+    )
 
 
 random = np.random.default_rng(0)

@@ -18,16 +18,14 @@ class Exported:
     def save(self, path, *, free=True, sizes=None, **options):
         import torch
 
-        example = self.inputs(**sizes or {})
-        torch.onnx.export(
-            self.module.eval(),
-            tuple(map(torch.from_numpy, example.values())),
-            path,
-            input_names=list(example),
-            output_names=["out"],
-            dynamic_shapes=(tuple(self.axes.get(name) for name in example),) if free else None,
-            **{"dynamo": True, "opset_version": 23, "verbose": False} | options,
-        )
+        example, options = self.inputs(**sizes or {}), {"dynamo": True, "opset_version": 23} | options
+        if not options["dynamo"]:
+            options |= {"opset_version": 17, "dynamic_axes": self.axes}
+        elif free:
+            options["dynamic_shapes"] = (tuple(self.axes.get(name) for name in example),)
+        given = tuple(map(torch.from_numpy, example.values()))
+        names = {"input_names": list(example), "output_names": ["out"]}
+        torch.onnx.export(self.module.eval(), given, path, verbose=False, **names, **options)
         return path
 
 
@@ -172,4 +170,28 @@ def vit(pretrained=None):
         _by_position(model, ["pixel_values"]),
         lambda batch=2: {"pixel_values": _normal(batch, 3, side, side)},
         {"pixel_values": {0: "batch"}},
+    )
+
+
+def stable_diffusion_pipeline():
+    import diffusers
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+    words = ["<|startoftext|>", "<|endoftext|>", "a</w>", "c", "a", "t</w>"]
+    text = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    narrow = {"block_out_channels": (16,), "norm_num_groups": 4, "layers_per_block": 1}
+    return diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(**narrow),
+        text_encoder=CLIPTextModel(
+            CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **text)
+        ),
+        tokenizer=CLIPTokenizer({word: index for index, word in enumerate(words)}, [], model_max_length=9),
+        unet=diffusers.UNet2DConditionModel(
+            sample_size=16, cross_attention_dim=16, mid_block_type=None, **blocks, **narrow
+        ),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
     )
