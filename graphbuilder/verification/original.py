@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from graphbuilder.core.weights import TRANSPOSED, Weights
 from graphbuilder.folder.protos import read_model
-from graphbuilder.runtime.execution.sessions import Settings, open_session, run_error
+from graphbuilder.runtime.execution.sessions import Settings, explaining_failures, open_session
 from graphbuilder.runtime.tasks.function import Arrays
 
 
@@ -34,10 +34,8 @@ class OriginalFile:
             return {}
         session = open_session(model, self._path, Settings(), overrides)
         wanted = [value.name for value in model.graph.output]
-        try:
+        with explaining_failures():
             return dict(zip(wanted, session.run(wanted, dict(inputs)), strict=True))
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise run_error(error) from None
 
     def _overrides(self, model: onnx.ModelProto) -> dict[str, ort.OrtValue]:
         entries, overrides = self._weights.entries if self._weights else {}, {}

@@ -74,7 +74,8 @@ def test_inspect_and_plan_say_where_it_gathers_and_why(tmp_path):
         ("plan", path, "--ring", 2),
         ("inspect", tmp_path / "out", "--html", tmp_path / "page.html"),
     ):
-        assert "the op has no rule" in (shown := in_process(*words).stdout) and "100.0%" in shown
+        shown = in_process(*words).stdout
+        assert "the op has no rule" in shown and "100.0%" in shown
     assert "the op has no rule" in (tmp_path / "page.html").read_text()
 
 

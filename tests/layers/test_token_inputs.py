@@ -15,7 +15,7 @@ PACKING = {
     "mask_mod": lambda head, query, key, document: document[query] == document[key],
 }
 # Each row's documents.
-LENGTHS = [(3, 140, 1, 126), (200, 70)]
+LENGTHS = [(3, 140, 1, 106), (200, 50)]
 LAYER = gb.AttentionSpec(hidden_size=16, heads=2)
 
 
@@ -47,10 +47,10 @@ def alone(oracle, row, lengths):
     ids=str,
 )
 def test_packed_documents_see_only_themselves(checkpoint, built, family, options, kernels):
-    rows, documents = tiny.rows(270, 270), [np.repeat(range(len(each)), each) for each in LENGTHS]
+    rows, documents = tiny.rows(250, 250), [np.repeat(range(len(each)), each) for each in LENGTHS]
     with gb.load(built(family, **PACKING, **options), threads=1, kernels=kernels) as model:
         state, logits = model.start(), [[], []]
-        for counts in ((150, 20), (0, 235), (105, 0), *[(1, 1)] * 3, (12, 12)):
+        for counts in ((150, 20), (0, 215), (85, 0), *[(1, 1)] * 3, (12, 12)):
             spans = [slice(past, past + count) for past, count in zip(map(len, logits), counts, strict=True)]
             ids, document = (
                 [each[span] for each, span in zip(x, spans, strict=True)] for x in (rows, documents)

@@ -117,7 +117,7 @@ def test_two_attentions_read_one_cache(tmp_path, window, options, kernels):
                 for own, first in ((heads.query, 0), (heads.kv, 3), (heads.kv, 7))
             )
             first = layers.attend(spec, q, k, v, tokens)
-            second = layers.attend(spec, first, k, v if shares else -(-v), tokens)
+            second = layers.attend(spec, first, k, v if shares else v * 2 / 2, tokens)
             return ops.all_gather(ops.merge_heads(second), gb.current_mesh().group("tp"), 2)
 
         return gb.Block(both, 96, {}, causal=True)

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import PROGRAMMING_ERRORS, Error
 from graphbuilder.runtime.execution.program import Binding, Program
-from graphbuilder.runtime.execution.sessions import Settings, run_error
+from graphbuilder.runtime.execution.sessions import Settings, explaining_failures
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
 
@@ -25,10 +24,6 @@ class LoneGraph:
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         buffers = {name: self.program.device.holding(array) for name, array in inputs.items()}
         binding = Binding(self.program, buffers, reusable=False)
-        try:
+        with explaining_failures():
             binding.run()
-        except (Error, MemoryError, *PROGRAMMING_ERRORS):
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise run_error(error) from None
         return {name: np.asarray(binding.values[name].read()) for name in self._outputs}

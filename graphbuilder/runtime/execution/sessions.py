@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,11 +84,16 @@ def open_session(
     return session
 
 
-def run_error(error: Exception) -> Error:
-    """Our error for one that a session raised while it ran."""
-    if match := _FAILED_MOD.fullmatch(str(error)):
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Turns what a session raises while it runs into one of our errors."""
+    try:
+        yield
+    except (Error, MemoryError, *PROGRAMMING_ERRORS):
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        if not (match := _FAILED_MOD.fullmatch(str(error))):
+            raise Error(f"onnxruntime failed: {summary(error)}") from None
         layer, mod, op, message = match.groups()
-        return Error(
-            f"the {mod}{f' of {layer}' if layer else ''} failed in its {op}: {summary(Error(message))}"
-        )
-    return Error(f"onnxruntime failed: {summary(error)}")
+        place = f" of {layer}" if layer else ""
+        raise Error(f"the {mod}{place} failed in its {op}: {summary(Error(message))}") from None

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import PROGRAMMING_ERRORS, Error
 from graphbuilder.core.signature import Role
 from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.webgpu_buffer import CopiedRows
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding
-from graphbuilder.runtime.execution.sessions import run_error
+from graphbuilder.runtime.execution.sessions import explaining_failures
 
 Inputs = Mapping[str, NDArray[Any] | Sequence[Any]]
 # For each rank of this process, the buffer of each cache's input and output.
@@ -66,16 +65,12 @@ class BoundStep:
         """Runs the step. A rank that stalls keeps `cache_memory` alive, since it may still write there."""
         for role, buffer in self._input_buffers:
             buffer.write(inputs[role])
-        try:
+        with explaining_failures():
             for rows in self._copied_rows:
                 rows.copy_in()
             self._world.run(partial(self._run_rank, cache_memory))
             for rows in self._copied_rows:
                 rows.copy_back()
-        except (Error, MemoryError, *PROGRAMMING_ERRORS):
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise run_error(error) from None
 
     def output(self, role: str) -> NDArray[Any]:
         """A whole result. On the host it is the buffer itself, which the next run overwrites."""
@@ -83,4 +78,5 @@ class BoundStep:
         return array
 
     def _run_rank(self, cache_memory: object, local: int) -> None:
-        self.bindings[local].run()
+        with explaining_failures():
+            self.bindings[local].run()
