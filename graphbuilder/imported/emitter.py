@@ -26,6 +26,8 @@ from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.graph import INLINE_BYTES, Type, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
+# No size's formula goes this far below zero on its way.
+_FAR = 1 << 20
 _CHUNK_BYTES = 1 << 22
 _OPERATORS = {sympy.Add: add, sympy.Mul: mul, sympy.Mod: mod, sympy.Min: ops.minimum, sympy.Max: ops.maximum}
 
@@ -59,7 +61,8 @@ class Emitter:
         if isinstance(size, sympy.floor | sympy.ceiling):
             numerator, denominator = map(self.size, size.args[0].as_numer_denom())
             rounded_up = numerator + denominator - 1 if isinstance(size, sympy.ceiling) else numerator
-            return ops.floor_divide(rounded_up, denominator)
+            # Div rounds towards zero, and a GPU's provider would leave a Mod to the CPU.
+            return (rounded_up + denominator * _FAR) // denominator - _FAR
         if size.is_Pow:
             return reduce(mul, [self.size(size.base)] * int(size.exp))
         result: Tensor = reduce(_OPERATORS[type(size)], map(self.size, size.args))

@@ -65,18 +65,31 @@ def _flatten(graph: ImportedGraph, node: Node) -> list[Node]:
 
 
 def _reshape(graph: ImportedGraph, node: Node) -> list[Node]:
+    return [_old_softmax(graph, node) or _transposed_keys(graph, node) or node]
+
+
+def _old_softmax(graph: ImportedGraph, node: Node) -> Node | None:
+    """A Softmax from before opset 13 is upgraded to one between a Flatten and a Reshape."""
+    softmax = graph.made_by(node.x, "Softmax")
+    flatten = softmax and graph.made_by(softmax.x, "Flatten")
+    if not (softmax and flatten and softmax.axis(-1) == 1 and flatten.axis(1) == flatten.x.rank - 1 > 0):
+        return None
+    return Node(softmax.name, "Softmax", [flatten.x], [node.y]) if node.y.shape == flatten.x.shape else None
+
+
+def _transposed_keys(graph: ImportedGraph, node: Node) -> Node | None:
     """Before opset 23, torch transposes the keys by way of three axes, which hides the heads in the batch."""
     transpose = graph.made_by(node.x, "Transpose")
     first = transpose and graph.made_by(transpose.x, "Reshape")
     if not (
         transpose and first and first.x.rank > 3 and tuple(transpose.attributes.get("perm", ())) == (0, 2, 1)
     ):
-        return [node]
+        return None
     *outer, rows, columns = first.x.sizes
     if first.y.sizes[1:] != (rows, columns) or node.y.sizes != (*outer, columns, rows):
-        return [node]
+        return None
     order = [*range(len(outer)), len(outer) + 1, len(outer)]
-    return [Node(node.name, "Transpose", [first.x], [node.y], {"perm": order})]
+    return Node(node.name, "Transpose", [first.x], [node.y], {"perm": order})
 
 
 def _rms_norm(graph: ImportedGraph, node: Node) -> list[Node]:

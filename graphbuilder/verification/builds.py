@@ -165,7 +165,9 @@ class BuildUnderTest:
         }
 
     def executor(self, mode: Mode) -> Executor:
-        mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not self.traits.bits else mode
+        # An imported file may have been quantized before.
+        may_round = self.traits.bits or self.manifest.source.kind == "onnx"
+        mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not may_round else mode
         if mode not in self._loaded:
             self.unload()
             kernels: Kernels = "native" if mode == Mode.NATIVE else "stock"

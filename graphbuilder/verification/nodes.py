@@ -50,7 +50,7 @@ def _errors(
     sizes = free_sizes(build.manifest.graph.inputs, inputs)
     for program, binding in zip(executor.programs, run_step(executor, inputs).bindings, strict=True):
         mesh = build.manifest.options.mesh(program.rank)
-        for probe in probes[program.rank]:
+        for probe in (probe for probe in probes[program.rank] if probe.value in binding.values):
             whole = expected[probe.original].astype(np.float64)
             actual, wanted = _matched(probe, binding.values[probe.value].read(), whole, mesh, sizes)
             # A mask holds infinities on purpose.

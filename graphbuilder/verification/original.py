@@ -11,6 +11,7 @@ from graphbuilder.core.weights import TRANSPOSED, Weights
 from graphbuilder.folder.protos import read_model
 from graphbuilder.runtime.execution.sessions import Settings, explaining_failures, open_session
 from graphbuilder.runtime.tasks.function import Arrays
+from graphbuilder.verification.rewrites import keep_activations_exact
 
 
 class OriginalFile:
@@ -26,6 +27,7 @@ class OriginalFile:
         """Its outputs, or else those of the tensors `names` that its main graph has."""
         model = read_model(self._path)
         overrides = self._overrides(model)
+        keep_activations_exact(model)
         if names is not None:
             made = {name for node in model.graph.node for name in node.output}
             model.graph.ClearField("output")

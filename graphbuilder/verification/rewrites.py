@@ -33,11 +33,12 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
         nodes, unrounded = [], set()
         # Activations that QuantizeLinear rounds for an integer matmul, by the name of their codes.
         originals = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+        convolved = {node.input[0] for node in graph.node if node.op_type == "ConvInteger"}
         for node in graph.node:
             if node.op_type in ("MatMulNBits", "QMoE"):
                 for attribute in (a for a in node.attribute if a.name == "accuracy_level"):
                     attribute.i = _FLOAT_ARITHMETIC
-            if node.op_type == "DynamicQuantizeLinear":
+            if node.op_type == "DynamicQuantizeLinear" and node.output[0] not in convolved:
                 unrounded.update(node.output)
                 nodes += [helper.make_node("Identity", node.input, node.output[:1])]
                 nodes += [
@@ -59,9 +60,9 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
             else:
                 nodes.append(node)
         if unrounded:
-            kept = [value for value in graph.value_info if value.name not in unrounded]
             replace_items(graph, "node", nodes)
-            replace_items(graph, "value_info", kept)
+        for value in (value for value in graph.value_info if value.name in unrounded):
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
 def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:

@@ -84,7 +84,8 @@ def test_inspect_and_plan_say_where_it_gathers_and_why(tmp_path):
 )
 def test_a_tensor_parallel_rank_stores_its_share(tmp_path, options):
     path = transformer(tmp_path / "a.onnx")
-    assert gb.verify(folder := gb.build(path, tmp_path / "out", **options)).ok
+    folder = gb.build(path, tmp_path / "out", **options)
+    assert gb.verify(folder).ok
     if "quantize" not in options:
         held = inspect(folder)["ranks"][0]["weight_bytes"]
         assert held < 0.6 * inspect(path)["ranks"][0]["weight_bytes"]

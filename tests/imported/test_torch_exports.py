@@ -134,3 +134,14 @@ def test_a_diffusers_folder_is_told_how_to_export(tmp_path):
     assert str(part.value).endswith(snippet)
     subprocess.run([sys.executable, "-c", snippet], cwd=tmp_path, check=True, capture_output=True)
     assert gb.verify(gb.build(tmp_path / "denoiser.onnx", tmp_path / "out", patch=2)).ok
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
+def test_a_published_export_of_opset_11(tmp_path, file):
+    from huggingface_hub import hf_hub_download
+
+    folder = gb.build(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), tmp_path, ulysses=2, tp=2)
+    assert gb.verify(folder).ok
+    if file == "model.onnx":
+        assert partition_of(folder)["split_by_token"] == partition_of(folder)["split_by_tensor"] == 1
