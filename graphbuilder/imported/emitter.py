@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from operator import add, mod, mul
+from operator import add, mul
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from graphbuilder.imported.graph import ALL_REDUCE, ATTEND, SIZES, SPLIT_RMS_NOR
 from graphbuilder.imported.sizes import Size, Sizes, is_computable
 from graphbuilder.imported.weights import weight_name
 from graphbuilder.ops.projections import is_quantized
-from graphbuilder.ops.shapes import sizes
+from graphbuilder.ops.shapes import one_if_positive, sizes
 from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.graph import INLINE_BYTES, Type, current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -29,7 +29,20 @@ from graphbuilder.tracing.tensor import Tensor
 # No size's formula goes this far below zero on its way.
 _FAR = 1 << 20
 _CHUNK_BYTES = 1 << 22
-_OPERATORS = {sympy.Add: add, sympy.Mul: mul, sympy.Mod: mod, sympy.Min: ops.minimum, sympy.Max: ops.maximum}
+
+
+def _excess(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b) * one_if_positive(a - b)
+
+
+# Unlike Min and Max, these stay on the host under a GPU's provider.
+_OPERATORS = {
+    sympy.Add: add,
+    sympy.Mul: mul,
+    sympy.Mod: lambda a, b: a - a // b * b,
+    sympy.Min: lambda a, b: a - _excess(a, b),
+    sympy.Max: lambda a, b: b + _excess(a, b),
+}
 
 
 class Emitter:
