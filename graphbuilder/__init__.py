@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphbuilder import layers, ops
     from graphbuilder.checkpoint.opening import read_checkpoint
     from graphbuilder.core.model_specs import MLPSpec, NormSpec
+    from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
     from graphbuilder.core.specs import AttentionSpec, LatentSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, Function, LanguageModel
@@ -48,6 +49,7 @@ __all__ = [
     "InputError",
     "LanguageModel",
     "LatentSpec",
+    "LinearAttentionSpec",
     "MLPSpec",
     "Model",
     "NormSpec",
@@ -56,6 +58,7 @@ __all__ = [
     "RankError",
     "Report",
     "RotarySpec",
+    "ShortConvSpec",
     "SourceError",
     "State",
     "Tensor",
@@ -74,6 +77,7 @@ __all__ = [
 _HOMES = {
     "checkpoint.opening": ("read_checkpoint",),
     "core.model_specs": ("MLPSpec", "NormSpec"),
+    "core.recurrent_specs": ("LinearAttentionSpec", "ShortConvSpec"),
     "core.specs": ("AttentionSpec", "LatentSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "Function", "LanguageModel"),

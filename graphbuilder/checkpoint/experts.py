@@ -34,7 +34,7 @@ def with_experts(
 ) -> DecoderSpec:
     """The decoder with experts in these layers, or in all."""
     indices = tuple(range(len(decoder.layers)) if layers is None else layers)
-    weights.weights = {name.replace(".block_sparse_moe.", ".mlp."): w for name, w in weights.weights.items()}
+    weights.replace_in_names(".block_sparse_moe.", ".mlp.")
     for index in indices if weights.weights else ():
         _Layer(weights.weights, f"layers.{index}.mlp.", spec).restack()
     return decoder.replace(experts=spec, expert_layers=indices)

@@ -29,6 +29,27 @@ class Renamer:
         for part, weight in self._pop(old).items():
             self._put(f"{new}.{part}", weight)
 
+    def rename(self, old: str, new: str) -> None:
+        """For a weight that is not a module's `weight` or `bias`."""
+        if old in self.weights:
+            self._put(new, self.weights.pop(old))
+
+    def replace_in_names(self, old: str, new: str) -> None:
+        for name in [name for name in self.weights if old in name]:
+            self.rename(name, name.replace(old, new))
+
+    def copy(self, old: str, new: str) -> None:
+        """For a weight that has two uses."""
+        if self.has(old):
+            self._put(f"{new}.weight", self.weights[f"{old}.weight"])
+
+    def flatten(self, module: str) -> None:
+        """Makes a matrix [out, everything else] of a convolution's weight."""
+        if weight := self.weights.get(f"{module}.weight"):
+            self.weights[f"{module}.weight"] = Weight(
+                weight.name, (weight.height, weight.width), lambda a, b: weight.read(a, b).reshape(b - a, -1)
+            )
+
     def move_in_layers(self, count: int, modules: Mapping[str, str], *, within: str = "layers") -> None:
         """In the order given, since one module's new name may be another's old one."""
         for index in range(count):
@@ -43,10 +64,10 @@ class Renamer:
             )
         self.weights = {name: w for name, w in self.weights.items() if not name.startswith(prefixes)}
 
-    def add_one_to_norms(self) -> None:
+    def add_one_to_norms(self, *, but: str | None = None) -> None:
         """For a family that stores each norm's gain less one."""
         for name, weight in self.weights.items():
-            if name.endswith("norm.weight"):
+            if name.endswith("norm.weight") and not (but and but in name):
                 self.weights[name] = replace(weight, read=partial(_plus_one, weight))
 
     def transpose(self, module: str) -> None:

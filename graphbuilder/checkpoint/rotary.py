@@ -10,6 +10,7 @@ from graphbuilder.core.specs import (
     LinearScaling,
     Llama3Scaling,
     LongRopeScaling,
+    ProportionalScaling,
     RotarySpec,
     Scaling,
     YarnScaling,
@@ -24,12 +25,29 @@ def read_rotary(
     """`length` is the model's context. `renamed` maps a family's own names for kinds of scaling."""
     rope = rope_settings(config, renamed or {})
     original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, length))
+    scaling = _scaling(rope.typed("rope_type", str, "default"), rope, original, length)
+    fraction = rope.number("partial_rotary_factor", config.number("default_partial_rotary_factor", 1.0))
     return RotarySpec(
-        fraction=rope.number("partial_rotary_factor", config.number("default_partial_rotary_factor", 1.0)),
+        fraction=1 if isinstance(scaling, ProportionalScaling) else fraction,
         interleaved=interleaved,
         theta=rope.number("rope_theta", config.number("default_rope_theta", 10000.0)),
-        scaling=_scaling(rope.typed("rope_type", str, "default"), rope, original, length),
+        scaling=scaling,
     )
+
+
+def read_rotary_of_type(config: Config, layer_type: str, length: int, usual: Mapping[str, Any]) -> RotarySpec:
+    """The rotary of one type of layer, where each has its own.
+
+    `usual` are its settings if none are stated.
+    """
+    by_type = config.typed("rope_parameters", dict, {})
+    if by_type.keys() - {"full_attention", "sliding_attention"}:
+        raise SourceError("rope_parameters must be given for full_attention and for sliding_attention")
+    stated = {
+        "rope_parameters": by_type.get(layer_type) or dict(usual),
+        "default_rope_theta": usual["rope_theta"],
+    }
+    return read_rotary(Config(stated), length)
 
 
 def rope_settings(config: Config, renamed: Mapping[str, str]) -> Config:
@@ -61,6 +79,10 @@ def _scaling(kind: str, rope: Config, original: int, length: int) -> Scaling | N
             return None
         case "linear":
             return LinearScaling(factor=rope.number("factor"))
+        case "proportional":
+            return ProportionalScaling(
+                share=rope.number("partial_rotary_factor", 1), factor=rope.number("factor", 1)
+            )
         case "llama3":
             factors = {key: rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
             return Llama3Scaling(**factors, original_length=original)
@@ -79,7 +101,9 @@ def _scaling(kind: str, rope: Config, original: int, length: int) -> Scaling | N
                 "the rotary scaling 'dynamic' changes its frequencies as the sequence grows, "
                 "which a KV cache cannot follow"
             )
-    raise SourceError(f"the rotary scaling '{kind}' is not one of linear, llama3, yarn, longrope")
+    raise SourceError(
+        f"the rotary scaling '{kind}' is not one of linear, proportional, llama3, yarn, longrope"
+    )
 
 
 def _yarn(rope: Config, original: int, factor: float) -> YarnScaling:

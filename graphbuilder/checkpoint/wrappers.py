@@ -16,11 +16,13 @@ _WRAPPERS = re.compile(
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _TRAINING_HEADS = re.compile(r"^(model\.)?(v_head|value_head|medusa_head|mtp|mtp_layers)\.")
 _OTHER_SENSES = re.compile(
-    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|image_newline)\b"
+    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|image_newline"
+    r"|audio_tower|embed_vision|embed_audio)\b"
 )
 # The multimodal models that compute on text exactly what their text model does, and that model's usual type.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "idefics3": "llama",
     "internvl": "qwen2",
     "llava": "llama",
@@ -29,6 +31,8 @@ _MULTIMODAL = {
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2",
     "qwen2_vl": "qwen2",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3",
     "smolvlm": "llama",
 }
@@ -73,7 +77,7 @@ def unwrapped(weights: Mapping[str, Weight], notes: list[str]) -> dict[str, Weig
     renamed = {plain_name(name): weight for name, weight in weights.items()}
     if len(renamed) < len(weights):
         raise SourceError("some weights are there twice, with and without a wrapper's prefix")
-    for pattern, what in ((_TRAINING_HEADS, "serve only training"), (_OTHER_SENSES, "read images")):
+    for pattern, what in ((_TRAINING_HEADS, "serve only training"), (_OTHER_SENSES, "read images or sound")):
         if names := list(filter(pattern.match, renamed)):
             notes.append(f"{len(names)} weights that {what} were left out, such as {names[0]!r:.100}")
             renamed = {name: weight for name, weight in renamed.items() if not pattern.match(name)}

@@ -5,7 +5,14 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.specs import LinearScaling, Llama3Scaling, LongRopeScaling, RotarySpec, YarnScaling
+from graphbuilder.core.specs import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    ProportionalScaling,
+    RotarySpec,
+    YarnScaling,
+)
 
 
 def rotary_frequencies(spec: RotarySpec, head_dim: int) -> tuple[NDArray[np.float64], float]:
@@ -17,6 +24,8 @@ def rotary_frequencies(spec: RotarySpec, head_dim: int) -> tuple[NDArray[np.floa
             return plain, 1.0
         case LinearScaling():
             return plain / scaling.factor, 1.0
+        case ProportionalScaling():
+            return plain * (np.arange(size // 2) < int(scaling.share * size // 2)) / scaling.factor, 1.0
         case Llama3Scaling():
             turns = scaling.original_length * plain / math.tau
             kept = _ramp(turns, scaling.low_freq_factor, scaling.high_freq_factor)

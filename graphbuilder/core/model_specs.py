@@ -1,10 +1,11 @@
 """What a whole model computes, and its layers other than attention."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from graphbuilder.core.records import Record
+from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.specs import (
     MAX_LAYERS,
     MAX_VOCABULARY,
@@ -19,12 +20,20 @@ from graphbuilder.core.specs import (
     check_matrix,
 )
 
+# The part of a layer that reads other tokens.
+MixerSpec = AttentionSpec | LinearAttentionSpec | ShortConvSpec
+
 
 class NormSpec(Record):
-    """RMS norm has a `weight`; layer norm has a `weight` and a `bias`."""
+    """RMS norm has a `weight`; layer norm has a `weight` and, with `bias`, a `bias`."""
 
     kind: Literal["rms", "layer"] = "rms"
     eps: Annotated[float, Field(ge=0)] = 1e-5
+    bias: bool = True
+
+    @property
+    def has_bias(self) -> bool:
+        return self.kind == "layer" and self.bias
 
 
 class MLPSpec(Record):
@@ -54,7 +63,8 @@ class ExpertsSpec(Record):
 
     An expert's weight is its softmax or sigmoid score, over the sum of the chosen ones if `normalize`, times
     `scale`. Sigmoid scores get a learned bias for the choice alone, which is made within the `chosen_groups`
-    of `groups` whose two best scores are highest. An MLP of `shared_size` takes every token.
+    of `groups` whose two best scores are highest. An MLP of `shared_size` takes every token, and with
+    `shared_gate` is weighed by the sigmoid of a projection.
     """
 
     mlp: MLPSpec
@@ -67,6 +77,7 @@ class ExpertsSpec(Record):
     chosen_groups: ExpertCount = 1
     router_bias: bool = False
     shared_size: Width | None = None
+    shared_gate: bool = False
     clamped: ClampedGate | None = None
 
     @model_validator(mode="after")
@@ -111,15 +122,30 @@ class DecoderSpec(Record):
     # They replace the MLP in `expert_layers`.
     experts: ExpertsSpec | None = None
     expert_layers: tuple[int, ...] = ()
-    layers: Annotated[tuple[AttentionSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    layers: Annotated[tuple[MixerSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    # The rest is Gemma 4's. By layer: the earlier one whose keys and values it reads, and its MLP's size.
+    shared_kv: dict[int, int] = Field(default_factory=dict)
+    mlp_sizes: dict[int, Width] = Field(default_factory=dict)
+    # Each layer ends by mixing in an embedding of its own, of this size.
+    layer_embedding_size: Width | None = None
+    # Each layer's result is multiplied by a learned number.
+    layer_scalars: bool = False
 
     def experts_in(self, layer: int) -> ExpertsSpec | None:
         return self.experts if layer in self.expert_layers else None
 
+    def mlp_in(self, layer: int) -> MLPSpec:
+        return self.mlp.replace(inner_size=self.mlp_sizes[layer]) if layer in self.mlp_sizes else self.mlp
+
+    def with_attention(self, **changes: Any) -> Self:
+        """The decoder with these fields changed in every layer of attention."""
+        layers = [
+            each.replace(**changes) if isinstance(each, AttentionSpec) else each for each in self.layers
+        ]
+        return self.replace(layers=layers)
+
     def with_max_length(self, length: int) -> Self:
-        return self.replace(
-            max_length=length, layers=[layer.replace(max_length=length) for layer in self.layers]
-        )
+        return self.with_attention(max_length=length).replace(max_length=length)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

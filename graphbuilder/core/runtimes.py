@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from graphbuilder.core.errors import OptionError
-from graphbuilder.core.signature import WANTED_TOKENS
+from graphbuilder.core.signature import WANTED_TOKENS, CacheEntry
 from graphbuilder.core.target import OLDEST_ONNXRUNTIME, Feature, Version, features_of
 
 # What other tools call the axes of a graph's inputs. transformers.js finds the batch by its name.
@@ -33,8 +33,8 @@ _BUNDLED = features_of(Version(1, 24))
 _NAMED = {
     runtime.name: runtime
     for runtime in (
-        Runtime("genai", _BUNDLED, ("cpu", "cuda"), generates=True),
-        Runtime("transformers.js", _BUNDLED, ("webgpu", "cpu"), generates=True),
+        Runtime("genai", _BUNDLED | {Feature.LINEAR_ATTENTION}, ("cpu", "cuda"), generates=True),
+        Runtime("transformers.js", _BUNDLED | {Feature.LINEAR_ATTENTION}, ("webgpu", "cpu"), generates=True),
         Runtime("openvino", _BUNDLED - {Feature.SCAN}, ("portable",)),
     )
 }
@@ -58,3 +58,10 @@ def axis_names(runtime: str | None, cache: str) -> dict[str, str]:
     """What a saved graph calls its dimensions, where that differs from their traced names."""
     names = ECOSYSTEM_AXES if runtime else {}
     return names | {WANTED_TOKENS: names.get("seq", "seq")} if cache == "growing" else names
+
+
+def cache_ports(runtime: str | None, entry: CacheEntry) -> tuple[tuple[str, str], ...]:
+    """A runtime's own names for a cache's inputs and outputs, if they differ from ours."""
+    if runtime == "transformers.js" and entry.slots:
+        return ((f"past_{entry.kind}.{entry.index}", f"present_{entry.kind}.{entry.index}"),)
+    return ()

@@ -144,14 +144,17 @@ class Signature(Record):
 
 
 # The caches of one pool have one capacity.
-Pool = Literal["self", "window", "cross"]
+Pool = Literal["self", "window", "cross", "state"]
 
 
 class CacheEntry(Record):
-    """One layer's keys and values on one rank, each [batch, heads, capacity, head_dim]."""
+    """One layer's keys and values on one rank, each [batch, heads, capacity, head_dim].
+
+    A `conv` or a `recurrent` one is a single state instead, [batch, heads, slots, head_dim].
+    """
 
     index: int
-    kind: Literal["self", "cross"]
+    kind: Literal["self", "cross", "conv", "recurrent"]
     first_head: int
     heads: int
     head_dim: int
@@ -160,21 +163,37 @@ class CacheEntry(Record):
     value_dim: int | None = None
     # If set, older tokens may be evicted.
     window: int | None = None
+    slots: int | None = None
+    # The input and the output of each tensor, where a runtime has names of its own for them.
+    ports: tuple[tuple[str, str], ...] = ()
 
     @property
     def sizes(self) -> dict[str, int]:
         """The head size of each tensor that it has."""
+        if self.slots:
+            return {self.kind: self.head_dim}
         if self.value_dim == 0:
             return {"key": self.head_dim}
         return {"key": self.head_dim, "value": self.value_dim or self.head_dim}
 
     @property
     def pool(self) -> Pool:
-        return "window" if self.window else self.kind
+        return (
+            "state"
+            if self.slots
+            else "window"
+            if self.window
+            else "cross"
+            if self.kind == "cross"
+            else "self"
+        )
 
     def names(self) -> list[tuple[str, str]]:
         """The input and the output, of the keys and then of the values."""
-        return [(f"past_key_values.{self.index}.{p}", f"present.{self.index}.{p}") for p in self.sizes]
+        past = "past" if self.slots else "past_key_values"
+        return [*self.ports] or [
+            (f"{past}.{self.index}.{p}", f"present.{self.index}.{p}") for p in self.sizes
+        ]
 
     def scale_names(self) -> list[str]:
         """The initializers [1, heads, 1, head_dim] that scale an int8 cache's keys and values."""
@@ -182,5 +201,14 @@ class CacheEntry(Record):
 
     @property
     def bytes_per_token(self) -> int:
+        return 0 if self.slots else self._slot_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        """What one row's state takes, however long the row is."""
+        return (self.slots or 0) * self._slot_bytes
+
+    @property
+    def _slot_bytes(self) -> int:
         itemsize = 1 if self.dtype == "int8" else PRECISIONS[self.dtype].itemsize
         return self.heads * sum(self.sizes.values()) * itemsize

@@ -44,6 +44,14 @@ class LinearScaling(Record):
     factor: Positive
 
 
+class ProportionalScaling(Record):
+    """Only the fastest `share` of the pairs turn, and positions are divided by `factor`, as in Gemma 4."""
+
+    type: Literal["proportional"] = "proportional"
+    share: Annotated[Positive, Field(le=1)]
+    factor: Positive = 1.0
+
+
 class Llama3Scaling(Record):
     """Long wavelengths are stretched by `factor`, short ones kept, and those between blended."""
 
@@ -82,7 +90,8 @@ class LongRopeScaling(Record):
 
 
 Scaling = Annotated[
-    LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling, Field(discriminator="type")
+    LinearScaling | ProportionalScaling | Llama3Scaling | YarnScaling | LongRopeScaling,
+    Field(discriminator="type"),
 ]
 
 
@@ -112,6 +121,13 @@ class RotarySpec(Record):
                     f"follow; build with --max-length {switch} or less"
                 )
         return None
+
+
+class RelativeBiasSpec(Record):
+    """T5's learned bias for each head and bucket of distances. Buckets widen up to `max_distance`."""
+
+    buckets: Annotated[int, Field(ge=4, le=1 << 12)] = 32
+    max_distance: Annotated[int, Field(ge=4, le=1 << 16)] = 128
 
 
 class LatentSpec(Record):
@@ -150,7 +166,12 @@ class AttentionSpec(Record):
     qk_norm: bool = False
     qk_norm_eps: Positive = 1e-6
     qk_norm_over: Literal["head", "width"] = "head"
+    # An RMS norm without a gain on each head of V.
+    v_norm: bool = False
+    # The result is multiplied by the sigmoid of a projection of the input.
+    gate: bool = False
     alibi: bool = False
+    relative_bias: RelativeBiasSpec | None = None
     sinks: bool = False
     mask: Literal["additive", "boolean"] | None = None
     head_mask: bool = False
@@ -203,9 +224,11 @@ class AttentionSpec(Record):
         if (widest := self.heads * max(self.head_dim, self.value_dim)) > MAX_WIDTH:
             raise ValueError(f"heads x head_dim is past the limit of {MAX_WIDTH}")
         check_matrix(widest, max(self.hidden_size, self.context_size or 0))
-        if self.context_size and (self.causal or self.rotary or self.window or self.alibi):
+        if self.context_size and (
+            self.causal or self.rotary or self.window or self.alibi or self.relative_bias
+        ):
             raise ValueError(
-                "cross attention (context_size) cannot be causal, or have rotary or a window or ALiBi"
+                "cross attention (context_size) cannot be causal, or have rotary or a window or ALiBi or a relative bias"
             )
         if self.qk_norm_over != "head" and not self.qk_norm:
             raise ValueError("qk_norm_over needs qk_norm = true")
@@ -221,7 +244,7 @@ class AttentionSpec(Record):
             raise ValueError(
                 "latent attention needs rotary with no fraction, and a rotary_dim below head_dim"
             )
-        if self.kv_heads != self.heads or self.qk_norm:
+        if self.kv_heads != self.heads or self.qk_norm or self.v_norm:
             raise ValueError("latent attention has no kv_heads of its own, and no qk_norm")
         check_matrix(self.heads * (self.head_dim + self.value_dim), max(latent.kv_rank, latent.q_rank or 0))
 

@@ -49,6 +49,8 @@ class Feature(Enum):
     GQA_WINDOW = "GroupQueryAttention's sliding window", Version(1, 24)
     GQA_SINKS = "GroupQueryAttention's head_sink input", Version(1, 24)
     TENSOR_SCATTER = "the TensorScatter op", Version(1, 25)
+    LINEAR_ATTENTION = "the LinearAttention op", Version(1, 30)
+    CAUSAL_CONV = "CausalConvWithState with its channels last", Version(1, 32)
     GQA_QUERY_LENGTHS = "GroupQueryAttention's query_seqlens input", Version(1, 32)
     EXPERTS = "the MoE and QMoE kernels", Version(1, 32)
     IMPORTED = "the nodes of another tool's graph", Version(1, 32)

@@ -23,6 +23,8 @@ Purpose = Literal[
     "head",
     "positions",
     "router",
+    "gate",
+    "convolution",
     "classifier",
 ]
 # By bits, how many neighbours in a row share a scale.

@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 import onnx
 
-from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
+from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec, MixerSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import CacheEntry, Task
@@ -46,15 +46,14 @@ class Estimator:
     def __init__(self, model: Definition) -> None:
         self._model, spec = model, next(iter(model.specs.values()))
         assert isinstance(spec, DecoderSpec | EncoderSpec | AttentionSpec)
-        self.layers = [
-            layer.as_cached for layer in ([spec] if isinstance(spec, AttentionSpec) else spec.layers)
-        ]
+        mixers: Sequence[MixerSpec] = [spec] if isinstance(spec, AttentionSpec) else spec.layers
+        self.layers = [each.as_cached if isinstance(each, AttentionSpec) else each for each in mixers]
         self._has_stages, last = not isinstance(spec, AttentionSpec), len(self.layers) - 1
         # The last layer differs from the rest in how it is quantized, and in the tokens that it keeps.
         kinds = [
             (
-                layer.replace(scale=None),
-                isinstance(spec, DecoderSpec) and spec.experts_in(index),
+                layer.replace(scale=None) if isinstance(layer, AttentionSpec) else layer,
+                isinstance(spec, DecoderSpec) and _peculiarities(spec, index),
                 index == last,
             )
             for index, layer in enumerate(self.layers)
@@ -85,12 +84,12 @@ class Estimator:
         scales = {
             index: [np.ones((layer.kv_heads, size), np.float32) for size in (layer.head_dim, layer.value_dim)]
             for index, layer in enumerate(self.layers)
-            if options.cache_dtype and index in layers
+            if options.cache_dtype and index in layers and isinstance(layer, AttentionSpec)
         }
         weights = with_storage(self._weights, options, self._purposes)
         graph = trace_rank(self._model, weights, options, rank, scales, layers)
         if options.runtime_generates and self._model.signature.task == Task.GENERATE:
-            require_usual_caches([entry.replace(index=i) for i, entry in enumerate(graph.model.caches)])
+            require_usual_caches(graph.model.caches, options.runtime)
         traced = graph.traced()
         sizes_by_name = {stored.name: stored.size for stored in traced.stored.values()}
         return SampledGraph(
@@ -100,6 +99,11 @@ class Estimator:
             graph.model.caches,
             Counter(),
         )
+
+
+def _peculiarities(spec: DecoderSpec, layer: int) -> object:
+    is_shared = layer in spec.shared_kv.values()
+    return spec.experts_in(layer), spec.mlp_in(layer), spec.shared_kv.get(layer), is_shared
 
 
 class _Shapes(Weights):

@@ -33,12 +33,7 @@ def side_files(
     """The configs and the tokenizer, by file name."""
     stops = {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {}
     tokens = {key: value for key, value in model.runtime_config.items() if key.endswith("_token_id")} | stops
-    # The config only tells it how to drive the graph, and every decoder's graph is driven as Llama's is.
-    kind = (
-        {"model_type": model.name}
-        if signature.task == Task.EMBED
-        else {"model_type": "llama", **cache_layout(rank)}
-    )
+    kind = {"model_type": model.name} if signature.task == Task.EMBED else _decoder_type(rank)
     config = {
         **kind,
         "vocab_size": signature.input_vocabulary,
@@ -57,6 +52,19 @@ def side_files(
         **tokenizer_files(model),
     }
     return {name: json.dumps(document, ensure_ascii=False).encode() for name, document in documents.items()}
+
+
+def _decoder_type(rank: RankEntry) -> Document:
+    """The config only tells it how to drive the graph: as Llama's, or with any states, as Qwen3-Next's."""
+    layout, with_states = (
+        cache_layout(rank, "transformers.js"),
+        {cache.index for cache in rank.caches if cache.slots},
+    )
+    if not with_states:
+        return {"model_type": "llama", **layout}
+    layers = range(layout["num_hidden_layers"])
+    types = ["linear_attention" if index in with_states else "full_attention" for index in layers]
+    return {"model_type": "qwen3_next", **layout, "layer_types": types}
 
 
 def tokenizer_files(model: Definition) -> dict[str, Document]:

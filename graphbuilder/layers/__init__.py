@@ -5,6 +5,7 @@ from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.attention import Attention
 from graphbuilder.layers.attention_core import Context, attend
 from graphbuilder.layers.dense import MLP, Linear, Norm
+from graphbuilder.layers.recurrent import LinearAttention, ShortConv
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
@@ -17,7 +18,9 @@ __all__ = [
     "Head",
     "HeadPlan",
     "Linear",
+    "LinearAttention",
     "Norm",
+    "ShortConv",
     "Tokens",
     "Weight",
     "Weights",

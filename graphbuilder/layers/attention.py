@@ -10,18 +10,21 @@ from graphbuilder.layers.attention_core import AttentionCore
 from graphbuilder.layers.attention_core import Context as Context
 from graphbuilder.layers.dense import Linear
 from graphbuilder.layers.heads import LatentProjections, Projections
+from graphbuilder.layers.relative_bias import relative_bias
 from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.layers.tokens import Tokens
+from graphbuilder.ops.mods import in_turn
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
 
 
 class Attention:
-    """Its weights are `{q,k,v,o}_proj.{weight,bias}`, `{q,k}_norm.weight` and `sinks`.
+    """Its weights are `{q,k,v,o}_proj.{weight,bias}`, `{q,k}_norm.weight`, `gate_proj`, `relative_bias` and `sinks`.
 
     `index` numbers its cache; by default, that is the layer's number, or the next one free. `score_mod` and
-    `mask_mod` are those of `ops.attention`. The build's own apply after them.
+    `mask_mod` are those of `ops.attention`. The build's own apply after them. A layer that
+    `shares` an earlier one's keys, values and cache has no weights for them.
     """
 
     def __init__(
@@ -30,21 +33,37 @@ class Attention:
         weights: Weights,
         *,
         index: int | None = None,
+        shares: "Attention | None" = None,
         score_mod: ScoreMod | None = None,
         mask_mod: MaskMod | None = None,
     ) -> None:
         self._graph, self._spec, self._path = current_graph(), spec.as_cached, weights.path
-        self._core = AttentionCore(spec, index=index, score_mod=score_mod, mask_mod=mask_mod)
+        if spec.relative_bias:
+            score_mod = in_turn(relative_bias(spec, weights.scope("relative_bias")), score_mod)
+        self._core = AttentionCore(
+            spec, index=shares._index if shares else index, score_mod=score_mod, mask_mod=mask_mod
+        )
         self._plan = self._core.plan
         heads = self._plan.projected
-        self._projections = (LatentProjections if spec.latent else Projections)(spec, weights, heads)
-        self._out = Linear(
-            weights.scope("o_proj"),
-            spec.heads * spec.value_dim,
-            spec.hidden_size,
-            bias=spec.out_bias,
-            columns=scaled(heads.query, spec.value_dim),
+        if shares and (spec.latent or shares._kv is None or _kv_layout(shares._spec) != _kv_layout(spec)):
+            self._graph.refuse(
+                "Attention", "it can share only a layer that has been called, and has its kind of cache"
+            )
+        self._index, self._shares = index, shares
+        # Its keys and values, once it has been called.
+        self._kv: list[Tensor] | None = None
+        self._projections = (
+            LatentProjections(spec, weights, heads)
+            if spec.latent
+            else Projections(spec, weights, heads, only_queries=shares is not None)
         )
+        width, own = spec.heads * spec.value_dim, scaled(heads.query, spec.value_dim)
+        self._gate = None
+        if spec.gate:
+            self._gate = Linear(
+                weights.scope("gate_proj"), spec.hidden_size, width, bias="q" in spec.qkv_bias, rows=own
+            )
+        self._out = Linear(weights.scope("o_proj"), width, spec.hidden_size, bias=spec.out_bias, columns=own)
         self._sinks = (
             weights.take("sinks", (spec.heads,)).rows(self._plan.attended.query) if spec.sinks else None
         )
@@ -61,7 +80,7 @@ class Attention:
         """x is [batch, seq, hidden], `mask` [batch, heads, seq, keys] and `head_mask` [heads]."""
         with self._graph.scope(self._path), self._graph.model.mixing_tokens():
             call, q, k, v = self._prepare(x, tokens, context, mask)
-            return self._project_output(self._scale_heads(self._core.strategy(call, q, k, v), head_mask))
+            return self._project_output(x, self._scale_heads(self._core.strategy(call, q, k, v), head_mask))
 
     def with_probabilities(
         self,
@@ -79,7 +98,7 @@ class Attention:
             if call.tokens.is_split:
                 raise OptionError("no rank holds the probabilities under --ulysses, --ring or --patch")
             attended, probabilities = ops.attention_and_scores(q, k, v, call.mask, **call.options)
-            output = self._project_output(self._scale_heads(attended, head_mask))
+            output = self._project_output(x, self._scale_heads(attended, head_mask))
             sizes = [len(heads.query) for heads in deal_heads(spec.heads, spec.kv_heads, mesh.tp)]
             return output, ops.all_gather(
                 self._scale_heads(probabilities, head_mask), mesh.group("tp"), 1, sizes=sizes
@@ -98,7 +117,8 @@ class Attention:
         if x.rank != 3 or x.shape[2] != self._spec.hidden_size:
             self._graph.refuse("Attention", f"it takes [batch, seq, {self._spec.hidden_size}]", x)
         tokens = self._core.checked_tokens(x, x.shape[1], given, context, dense)
-        q, k, v = self._projections(x, context.states if context else None)
+        q, *kv = self._projections(x, context.states if context else None)
+        k, v = self._kv = (self._shares and self._shares._kv) or kv
         sinks = ops.parameter(self._sinks, FLOAT32) if self._sinks else None
         call, k, v = self._core.prepare(
             tokens, k, v, context, dense, sinks, sees_whole_cache=sees_whole_cache
@@ -113,10 +133,22 @@ class Attention:
             else x * ops.unsqueeze(ops.narrow(head_mask, 0, heads.start, len(heads)), 1, 2)
         )
 
-    def _project_output(self, attended: Tensor) -> Tensor:
+    def _project_output(self, x: Tensor, attended: Tensor) -> Tensor:
         values = self._projections.values(attended)
         merged = ops.merge_heads(values)
         self._graph.probe(merged, "attended", self._plan.projected.query.start * int(values.shape[3]))
-        output = self._out(merged)
+        output = self._out(merged * ops.sigmoid(self._gate(x)) if self._gate else merged)
         self._graph.probe(output, "output")
         return output
+
+
+def _kv_layout(spec: AttentionSpec) -> object:
+    return (
+        spec.heads,
+        spec.kv_heads,
+        spec.head_dim,
+        spec.value_dim,
+        spec.window,
+        spec.rotary,
+        spec.cache_dtype,
+    )

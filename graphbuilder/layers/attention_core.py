@@ -56,8 +56,8 @@ def attend(
         require_type("attend", q, k, v, rank=4),
         AttentionCore(spec, score_mod=score_mod, mask_mod=mask_mod),
     )
-    if spec.latent:
-        graph.refuse("attend", "latent attention lies in the projections; use layers.Attention")
+    if spec.latent or spec.relative_bias:
+        graph.refuse("attend", "latent attention and a relative bias need weights; use layers.Attention")
     heads, own = core.plan.projected, core.plan.attended.query
     sizes = [(heads.query, spec.head_dim), (heads.kv, spec.head_dim), (heads.kv, spec.value_dim)]
     for name, x, (share, size) in zip("qkv", (q, k, v), sizes, strict=True):

@@ -1,15 +1,21 @@
 """The forward function of the built-in decoders. A user's own is written in the same way."""
 
 from collections.abc import Callable
+from functools import partial
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT16, FLOAT32
+from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import DecoderSpec
+from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
+from graphbuilder.layers.attention import Attention
 from graphbuilder.layers.blocks import Block, block_type
 from graphbuilder.layers.dense import MLP, Norm
 from graphbuilder.layers.experts import Experts
+from graphbuilder.layers.layer_embeddings import layer_embeddings, with_layer_embedding
+from graphbuilder.layers.recurrent import LinearAttention, ShortConv
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
@@ -27,6 +33,9 @@ class Decoder:
     def __init__(self, spec: DecoderSpec, attention: MakeAttention, weights: Weights, tokens: Tokens) -> None:
         self._spec, self._attention, self._weights, self._tokens = spec, attention, weights, tokens
         self._dtype = current_graph().dtype
+        self._vectors: Tensor | None = None
+        self._layer_embeddings: Tensor | None = None
+        self._attentions: dict[int, Callable[[Tensor, Tokens], Tensor]] = {}
         # Output norms have gains that take Gemma's residual stream past float16's range.
         self._residual = FLOAT32 if spec.output_norms and self._dtype == FLOAT16 else self._dtype
 
@@ -34,7 +43,7 @@ class Decoder:
         return pipeline(
             ids,
             self._tokens,
-            lambda index, x: self._block(index)(x),
+            partial(self._layer, ids),
             layers=len(self._spec.layers),
             hidden_size=self._spec.hidden_size,
             embed=self._embed,
@@ -42,9 +51,17 @@ class Decoder:
             dtype=self._residual,
         )
 
+    def _token_vectors(self, ids: Tensor) -> Tensor:
+        if self._vectors is None:
+            table = Embedding(
+                self._weights.scope("embed_tokens"), self._spec.vocab_size, self._spec.hidden_size
+            )
+            self._vectors = table(ids) * self._spec.embedding_scale
+        return self._vectors
+
     def _embed(self, ids: Tensor) -> Tensor:
         spec, weights, hidden = self._spec, self._weights, self._spec.hidden_size
-        x = Embedding(weights.scope("embed_tokens"), spec.vocab_size, hidden)(ids) * spec.embedding_scale
+        x = self._token_vectors(ids)
         if spec.learned_positions:
             table = weights.take("embed_positions.weight", (spec.learned_positions, hidden), "positions")
             # Only padding can stand past the table's end.
@@ -54,19 +71,48 @@ class Decoder:
         current_graph().probe(x, "embedding")
         return ops.cast(x, self._residual)
 
+    def _layer(self, ids: Tensor, index: int, x: Tensor) -> Tensor:
+        block = self._block(index)
+        x = block(x)
+        if size := self._spec.layer_embedding_size:
+            if self._layer_embeddings is None:
+                self._layer_embeddings = layer_embeddings(
+                    self._spec, self._weights, ids, self._token_vectors(ids)
+                )
+            x = with_layer_embedding(
+                block, x, block.kept(ops.narrow(self._layer_embeddings, 2, index * size, size))
+            )
+        return (
+            x * ops.parameter(block.weights.take("scalar", (1,)), x.dtype) if self._spec.layer_scalars else x
+        )
+
+    def _mixer(self, index: int, weights: Weights) -> Callable[[Tensor, Tokens], Tensor]:
+        spec = self._spec.layers[index]
+        if isinstance(spec, ShortConvSpec):
+            return ShortConv(spec, weights.scope("mixer"))
+        if isinstance(spec, LinearAttentionSpec):
+            return LinearAttention(spec, weights.scope("mixer"))
+        if (source := self._spec.shared_kv.get(index)) is None:
+            self._attentions[index] = self._attention(spec, weights.scope("self_attn"))
+            return self._attentions[index]
+        if source not in self._attentions:
+            raise OptionError(
+                f"layer {index} reads layer {source}'s cache, so --pp must keep them in one stage"
+            )
+        if not isinstance(shared := self._attentions[source], Attention):
+            raise OptionError("this model's layers share caches, so its attention cannot be replaced")
+        return Attention(spec, weights.scope("self_attn"), shares=shared)
+
     def _block(self, index: int) -> Block:
         spec, weights, tokens = self._spec, self._weights.scope(f"layers.{index}"), self._tokens
-        attention, experts = (
-            self._attention(spec.layers[index], weights.scope("self_attn")),
-            spec.experts_in(index),
-        )
+        mixer, experts = self._mixer(index, weights), spec.experts_in(index)
         return block_type(spec)(
             spec,
             weights,
-            mixer=lambda x: attention(x, tokens),
+            mixer=lambda x: mixer(x, tokens),
             feed_forward=Experts(experts, weights.scope("mlp"))
             if experts
-            else MLP(spec.mlp, weights.scope("mlp")),
+            else MLP(spec.mlp_in(index), weights.scope("mlp")),
             # Nothing attends to the last layer's tokens, so it goes on with only those that get logits.
             kept=tokens.for_logits if index == len(spec.layers) - 1 else lambda x: x,
             dtype=self._dtype,

@@ -55,27 +55,33 @@ class Linear:
 
 def packed(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
     """Several projections of one input, as one matrix."""
+    return ops.split(packed_whole(x, linears), [linear._weight.shape[0] for linear in linears])
+
+
+def packed_whole(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+    """The results of `packed`, end to end."""
     weights = [linear._weight for linear in linears]
     y = ops.linear(x, Weight.stack("+".join(weight.name for weight in weights), weights))
     if any(linear._bias for linear in linears):
         biases = [lin._bias or Weight.from_array("", np.zeros(lin._weight.shape[0])) for lin in linears]
         y = y + ops.parameter(Weight.stack("+".join(bias.name for bias in biases), biases), y.dtype)
-    return ops.split(y, [linear._weight.shape[0] for linear in linears])
+    return y
 
 
 class Norm:
     """RMS norm or layer norm over the last axis."""
 
     def __init__(self, spec: NormSpec, weights: Weights, size: int) -> None:
-        self._path, self._eps = weights.path, spec.eps
-        names = ["weight", "bias"] if spec.kind == "layer" else ["weight"]
+        self._path, self._eps, self._kind = weights.path, spec.eps, spec.kind
+        names = ["weight", "bias"] if spec.has_bias else ["weight"]
         self._weights = [weights.take(name, (size,)) for name in names]
 
     def __call__(self, x: Tensor) -> Tensor:
         with x.graph.scope(self._path):
             weight, *bias = (ops.parameter(weight, x.dtype) for weight in self._weights)
-            if bias:
-                return ops.layer_norm(x, weight, bias[0], eps=self._eps)
+            if self._kind == "layer":
+                shift = bias[0] if bias else ops.constant([0] * int(weight.shape[0]), x.dtype)
+                return ops.layer_norm(x, weight, shift, eps=self._eps)
             return ops.rms_norm(x, weight, eps=self._eps)
 
     def of_sum(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:

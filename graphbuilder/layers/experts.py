@@ -7,7 +7,7 @@ from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.sharding import scaled
 from graphbuilder.core.weights import Weight, Weights
-from graphbuilder.layers.dense import MLP
+from graphbuilder.layers.dense import MLP, Linear
 from graphbuilder.ops.moe import StackedLinear, mixture
 from graphbuilder.quantization.rounding import GRID
 from graphbuilder.tracing.graph import current_graph
@@ -18,7 +18,7 @@ _NEVER = -1e4
 
 
 class Experts:
-    """Its weights are `router`, `shared_experts`, and `experts.{gate_up,down}_proj`.
+    """Its weights are `router`, `shared_experts`, `shared_expert_gate`, and `experts.{gate_up,down}_proj`.
 
     Those two hold every expert, one below another, and the first alternates rows of the gate and of up.
     """
@@ -50,11 +50,18 @@ class Experts:
             logits, total = self._route(x)
             y = mixture(x, logits, self._spec, self._gate_up, self._down)
             y = y * self._spec.scale if total is None else y * ops.cast(total * self._spec.scale, y.dtype)
-            y = ops.all_reduce(
-                y + (self._shared.partial_sum(x) if self._shared else 0), graph.mesh.group("tp")
-            )
+            y = ops.all_reduce(y + self._shared_part(x), graph.mesh.group("tp"))
             graph.probe(y, "mlp")
             return y
+
+    def _shared_part(self, x: Tensor) -> Tensor | float:
+        y = self._shared.partial_sum(x) if self._shared else 0
+        if not self._spec.shared_gate:
+            return y
+        gate = Linear(
+            self._weights.scope("shared_expert_gate"), self._spec.mlp.hidden_size, 1, purpose="gate"
+        )
+        return ops.sigmoid(gate(x)) * y
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Logits that are largest for the chosen experts, and the sum of their weights unless that is 1."""

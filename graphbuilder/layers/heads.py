@@ -18,9 +18,14 @@ from graphbuilder.tracing.tensor import Tensor
 
 
 class Projections:
-    """Q, K and V each from a matrix of its own, with a norm on Q and K if the spec has one."""
+    """Q, K and V each from a matrix of its own, with any norms that the spec has.
 
-    def __init__(self, spec: AttentionSpec, weights: Weights, heads: Heads) -> None:
+    It may give `only_queries`.
+    """
+
+    def __init__(
+        self, spec: AttentionSpec, weights: Weights, heads: Heads, *, only_queries: bool = False
+    ) -> None:
         self._spec, self._weights, self._heads = spec, weights, heads
 
         def linear(name: str, in_size: int, count: int, share: range, size: int) -> Linear:
@@ -32,21 +37,32 @@ class Projections:
 
         kv_input_size = spec.context_size or spec.hidden_size
         self._q = linear("q", spec.hidden_size, spec.heads, heads.query, spec.head_dim)
-        self._k = linear("k", kv_input_size, spec.kv_heads, heads.kv, spec.head_dim)
-        self._v = linear("v", kv_input_size, spec.kv_heads, heads.kv, spec.value_dim)
+        sizes = {} if only_queries else {"k": spec.head_dim, "v": spec.value_dim}
+        self._kv = [
+            linear(name, kv_input_size, spec.kv_heads, heads.kv, size) for name, size in sizes.items()
+        ]
 
     def __call__(self, x: Tensor, context: Tensor | None) -> list[Tensor]:
         """Each is [batch, heads, tokens, head size]."""
-        spec, kv = self._spec, [self._k, self._v]
-        projected = packed(x, [self._q, *kv]) if context is None else [self._q(x), *packed(context, kv)]
+        spec, kv = self._spec, self._kv
+        projected = (
+            [self._q(x), *packed(context, kv)] if kv and context is not None else packed(x, [self._q, *kv])
+        )
         names: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
         shares = (self._heads.query, self._heads.kv, self._heads.kv)
-        for name, y, share in zip(names, projected, shares, strict=True):
+        for name, y, share in zip(names, projected, shares, strict=False):
             current_graph().probe(y, name, share.start * int(y.shape[2]) // len(share))
         if spec.qk_norm:
             norm = self._norm_each_head if spec.qk_norm_over == "head" else self._norm_whole_width
             projected[:2] = map(norm, "qk", projected)
-        return [ops.split_heads(y, len(share)) for y, share in zip(projected, shares, strict=True)]
+        if spec.v_norm:
+            projected[2:] = map(self._norm_values, projected[2:])
+        return [ops.split_heads(y, len(share)) for y, share in zip(projected, shares, strict=False)]
+
+    def _norm_values(self, v: Tensor) -> Tensor:
+        size = self._spec.value_dim
+        by_head, ones = ops.reshape(v, (*v.shape[:2], -1, size)), ops.constant([1] * size, v.dtype)
+        return ops.reshape(ops.rms_norm(by_head, ones, eps=self._spec.qk_norm_eps), v.shape)
 
     def values(self, attended: Tensor) -> Tensor:
         return attended

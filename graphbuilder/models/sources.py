@@ -170,7 +170,8 @@ def _reopen(manifest: Manifest) -> Definition | None:
 def _sizes(spec: object) -> object:
     if isinstance(spec, DecoderSpec | EncoderSpec):
         return spec.mlp.inner_size, [_sizes(layer) for layer in spec.layers]
-    assert isinstance(spec, AttentionSpec)
+    if not isinstance(spec, AttentionSpec):
+        return spec
     return spec.hidden_size, spec.heads, spec.kv_heads, spec.head_dim, spec.context_size
 
 

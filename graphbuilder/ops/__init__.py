@@ -21,6 +21,7 @@ from graphbuilder.ops.arithmetic import (
     silu,
     sin,
     softmax,
+    softplus,
     sqrt,
     tanh,
     top_k,
@@ -34,6 +35,7 @@ from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.norms import add_norm, layer_norm, rms_norm
 from graphbuilder.ops.parameters import parameter
 from graphbuilder.ops.projections import embedding, linear
+from graphbuilder.ops.recurrent import causal_conv, linear_attention
 from graphbuilder.ops.rope import RotaryTable, rotary, rotary_table
 from graphbuilder.ops.shapes import (
     arange,
@@ -66,6 +68,7 @@ __all__ = [
     "attention",
     "attention_and_scores",
     "cast",
+    "causal_conv",
     "concat",
     "constant",
     "conv",
@@ -80,6 +83,7 @@ __all__ = [
     "group_norm",
     "layer_norm",
     "linear",
+    "linear_attention",
     "log",
     "matmul",
     "maximum",
@@ -104,6 +108,7 @@ __all__ = [
     "sin",
     "size",
     "softmax",
+    "softplus",
     "split",
     "split_heads",
     "sqrt",

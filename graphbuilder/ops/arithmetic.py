@@ -64,6 +64,16 @@ def floor_divide(a: Tensor, b: Operand) -> Tensor:
     return (a - a % b) // b
 
 
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x))"""
+    if not require_type("softplus", x).target.is_gpu:
+        return _unary("Softplus", x)
+    small = exp(-abs(x))
+    # 1 + small is rounded, and the second term takes that rounding back out.
+    rounded = 1 + small
+    return maximum(x, 0) + log(rounded) + (small - (rounded - 1)) / rounded
+
+
 def exp(x: Tensor) -> Tensor:
     return _unary("Exp", x)
 

@@ -162,7 +162,7 @@ class KVCache:
         self.dtype = graph.dtype if dtype is None else as_dtype(dtype)
         if self.dtype not in PRECISIONS.values():
             graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
-        index = graph.model.free_cache_index() if index is None else index
+        index = graph.model.free_cache_index("self", "cross") if index is None else index
         scales = graph.model.cache_scales.get(index) if kind == "self" else None
         precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         self.entry = entry = CacheEntry(

@@ -25,24 +25,34 @@ def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
 
 def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
     """`body` of each entry of the sequences' first axis in turn, stacked along that axis."""
-    return _loop(lambda entries: body(*(entry() for entry in entries)), [], sequences)
+    return _loop(lambda entries: [body(*(entry() for entry in entries))], [], sequences)[0]
 
 
 def fold(body: Callable[[Sequence[Entry], Tensor], Tensor], start: Tensor, *sequences: Tensor) -> Tensor:
     """`body(entries, so_far)` for each place on the sequences' first axis in turn, from `start`."""
-    return _loop(body, [start], sequences)
+    return _loop(lambda entries, so_far: [body(entries, so_far)], [start], sequences)[0]
 
 
-def _loop(body: Callable[..., Tensor], state: Sequence[Tensor], sequences: Sequence[Tensor]) -> Tensor:
-    """Emits a Scan, which reads each entry in place, or a Loop, which copies it where it is asked for."""
+def recur(body: Callable[..., Sequence[Tensor]], start: Tensor, *sequences: Tensor) -> list[Tensor]:
+    """The last state and the stacked results, where `body(state, *entries)` gives the next of each."""
+    return _loop(lambda entries, state: body(state, *(entry() for entry in entries)), [start], sequences)
+
+
+def _loop(
+    body: Callable[..., Sequence[Tensor]], state: Sequence[Tensor], sequences: Sequence[Tensor]
+) -> list[Tensor]:
+    """Emits a Scan, which reads each entry in place, or a Loop, which copies it where it is asked for.
+
+    The body gives the next state, and then what is stacked.
+    """
     graph, count = graph_of("scan", sequences[0]), sequences[0].shape[0]
     carried = [(x.dtype, x.shape) for x in state]
 
-    def scanned(*given: Tensor) -> list[Tensor]:
-        return [body([partial(lambda x: x, x) for x in given[len(state) :]], *given[: len(state)])]
+    def scanned(*given: Tensor) -> Sequence[Tensor]:
+        return body([partial(lambda x: x, x) for x in given[len(state) :]], *given[: len(state)])
 
     def indexed(index: Tensor, going_on: Tensor, *given: Tensor) -> list[Tensor]:
-        return [going_on, body([partial(gather, x, index) for x in sequences], *given)]
+        return [going_on, *body([partial(gather, x, index) for x in sequences], *given)]
 
     if graph.target.has(Feature.SCAN):
         op, inputs = "Scan", [*state, *sequences]
@@ -52,7 +62,7 @@ def _loop(body: Callable[..., Tensor], state: Sequence[Tensor], sequences: Seque
             "Loop",
             [graph.emit("Squeeze", [size(count)], INT64, ()), graph.constant(True, BOOL), *state],
         )
-        step, types = graph.subgraph(indexed, (INT64, ()), (BOOL, ()), *carried)
-    dtype, shape = types[-1]
-    options = {"unique": True, "body": step, "num_scan_inputs": len(sequences) if op == "Scan" else None}
-    return graph.emit(op, inputs, dtype, shape if state else (count, *shape), **options)
+        step, (_, *types) = graph.subgraph(indexed, (INT64, ()), (BOOL, ()), *carried)
+    results = [*types[: len(state)], *((dtype, (count, *shape)) for dtype, shape in types[len(state) :])]
+    scan_inputs = len(sequences) if op == "Scan" else None
+    return graph.emit_many(op, inputs, results, unique=True, body=step, num_scan_inputs=scan_inputs)

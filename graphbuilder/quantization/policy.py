@@ -13,7 +13,7 @@ from graphbuilder.core.weights import Floats, Purpose, Rounded, Rounding, Segmen
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
 # These are small and sensitive.
-_IN_FLOATS: set[Purpose] = {"positions", "router", "classifier"}
+_IN_FLOATS: set[Purpose] = {"positions", "router", "gate", "convolution", "classifier"}
 _VOCABULARY: set[Purpose] = {"embedding", "head"}
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 # The norm whose result a matrix multiplies, by their names. A miss only makes the rounding a little coarser.

@@ -8,8 +8,8 @@ import numpy as np
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.dense import linear, unstack
-from graphbuilder.reference.heads import LatentHeads, PlainHeads
+from graphbuilder.reference.dense import linear, sigmoid, unstack
+from graphbuilder.reference.heads import LatentHeads, PlainHeads, Projected
 from graphbuilder.reference.interface import Arithmetic, Array, ReferenceInput, by_token
 from graphbuilder.reference.mods import apply_mods
 
@@ -25,23 +25,35 @@ def attention(
     sequences: Sequence[ReferenceInput],
     arithmetic: Arithmetic,
     layer: int = 0,
+    projections: dict[int, list[Projected]] | None = None,
 ) -> list[Steps]:
-    """Each of `inputs` [tokens, hidden] attends to its sequence's context, or else to its past and itself."""
-    if any((sequence.context is None) != (spec.context_size is None) for sequence in sequences):
-        raise InputError("cross attention needs a context, and self attention takes none")
+    """Each of `inputs` [tokens, hidden] attends to its sequence's context, or else to its past and itself.
 
-    heads = (LatentHeads if spec.latent else PlainHeads)(spec, weights, arithmetic)
+    `projections` has the keys and values of earlier layers. If `layer` is among them, those are used, and
+    otherwise this layer's are added.
+    """
+    if spec.context_size and any(sequence.context is None for sequence in sequences):
+        raise InputError("cross attention needs a context")
+    projections = {} if projections is None else projections
+    heads = (LatentHeads if spec.latent else PlainHeads)(
+        spec, weights, arithmetic, projections.get(layer, ())
+    )
     sources = [
-        x if p.context is None else arithmetic.round(p.context)
+        arithmetic.round(p.context) if spec.context_size and p.context is not None else x
         for x, p in zip(inputs, sequences, strict=True)
     ]
+    projected = heads.project(inputs, sources, [p.start for p in sequences])
+    projections.setdefault(layer, projected)
+    biases = (
+        weights.take("relative_bias.weight", (spec.relative_bias.buckets, spec.heads)).numpy()
+        if spec.relative_bias
+        else None
+    )
     sinks = weights.take("sinks", (spec.heads,)).numpy() if spec.sinks else np.full(spec.heads, -np.inf)
     results = []
-    for new, sequence in zip(
-        heads.project(inputs, sources, [p.start for p in sequences]), sequences, strict=True
-    ):
+    for new, sequence in zip(projected, sequences, strict=True):
         keys, values, count = new.keys, new.values, new.keys.shape[1]
-        if sequence.past:
+        if sequence.past and not spec.context_size:
             past_keys, past_values = map(arithmetic.round, sequence.past(layer))
             keys, values = np.concatenate([past_keys, keys], 1), np.concatenate([past_values, values], 1)
         keys, values = arithmetic.as_cached(keys), arithmetic.as_cached(values)
@@ -51,7 +63,7 @@ def attention(
         }
         keys, values = heads.from_cache(keys, values)
         probabilities = arithmetic.round(
-            _softmax(_scores(spec, new.queries, keys, sequence), arithmetic.round(sinks))
+            _softmax(_scores(spec, new.queries, keys, sequence, biases), arithmetic.round(sinks))
         )
         if sequence.head_mask is not None:
             probabilities *= np.reshape(sequence.head_mask, (spec.heads, 1, 1))
@@ -61,12 +73,23 @@ def attention(
             steps | {"attended": arithmetic.round(by_token(_grouped_matmul(probabilities, values)))}
         )
     attended = np.concatenate([steps["attended"] for steps in results])
+    if spec.gate:
+        gate = linear(
+            weights.scope("gate_proj"),
+            np.concatenate(inputs),
+            attended.shape[1],
+            arithmetic,
+            bias="q" in spec.qkv_bias,
+        )
+        attended = arithmetic.round(attended * sigmoid(gate))
     output = linear(weights.scope("o_proj"), attended, spec.hidden_size, arithmetic, bias=spec.out_bias)
     outputs = unstack(output, [len(x) for x in inputs])
     return [steps | {"output": output} for steps, output in zip(results, outputs, strict=True)]
 
 
-def _scores(spec: AttentionSpec, queries: Array, keys: Array, sequence: ReferenceInput) -> Array:
+def _scores(
+    spec: AttentionSpec, queries: Array, keys: Array, sequence: ReferenceInput, biases: Array | None
+) -> Array:
     """[heads, tokens, keys], with -inf wherever a key is hidden."""
     scores = _grouped_matmul(queries * (spec.scale or spec.head_dim**-0.5), keys.swapaxes(1, 2))
     if spec.softcap:
@@ -74,7 +97,9 @@ def _scores(spec: AttentionSpec, queries: Array, keys: Array, sequence: Referenc
     distance = sequence.start + np.arange(queries.shape[1])[:, None] - np.arange(keys.shape[1])
     if spec.alibi:
         scores -= np.multiply.outer(_alibi_slopes(spec.heads), abs(distance))
-    if sequence.mods and sequence.context is None:
+    if biases is not None:
+        scores += biases[_buckets(spec, distance)].transpose(2, 0, 1)
+    if sequence.mods and not spec.context_size:
         scores = apply_mods(sequence.mods, scores, sequence.start, sequence.has_token_inputs)
     if (mask := sequence.mask) is not None:
         additive = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
@@ -84,6 +109,17 @@ def _scores(spec: AttentionSpec, queries: Array, keys: Array, sequence: Referenc
     if spec.window:
         np.copyto(scores, -np.inf, where=abs(distance) >= spec.window)
     return scores
+
+
+def _buckets(spec: AttentionSpec, distance: Array) -> Array:
+    """T5's bucket for each distance back. Half of a direction's buckets are exact, and half logarithmic."""
+    assert spec.relative_bias is not None
+    count = spec.relative_bias.buckets // (1 if spec.causal else 2)
+    exact = count // 2
+    # The first distance of each bucket. A start that is whole but for rounding stays whole.
+    starts = exact * (spec.relative_bias.max_distance / exact) ** (np.arange(count - exact) / (count - exact))
+    bucket = np.searchsorted([*range(exact), *np.ceil(starts - 1e-6)], abs(distance), side="right") - 1
+    return bucket if spec.causal else bucket + count * (distance < 0)
 
 
 def _alibi_slopes(heads: int) -> list[float]:

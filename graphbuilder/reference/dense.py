@@ -32,7 +32,7 @@ def norm(spec: NormSpec, weights: Weights, x: Array, arithmetic: Arithmetic) -> 
         x = x - x.mean(axis=-1, keepdims=True)
     y = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + spec.eps)
     y *= arithmetic.round(weights.take("weight", x.shape[-1:]).numpy())
-    if spec.kind == "layer":
+    if spec.has_bias:
         y += arithmetic.round(weights.take("bias", x.shape[-1:]).numpy())
     return arithmetic.round(y)
 
@@ -61,6 +61,11 @@ def activate(activation: Activation, x: Array) -> Array:
         case "gelu_tanh":
             s = np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x**2))
     y: Array = x * (1 + s) / 2
+    return y
+
+
+def sigmoid(x: Array) -> Array:
+    y: Array = (1 + np.tanh(x / 2)) / 2
     return y
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
+from types import MappingProxyType
 
 import numpy as np
 
 from graphbuilder.core.model_specs import EncoderSpec
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, look_up, mlp, norm
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput
@@ -22,6 +24,7 @@ class EncoderReference:
     gives_states: bool = True
     is_opaque = False
     cached_layers = ()
+    attention_layers = MappingProxyType[int, AttentionSpec]({})
 
     @property
     def norm_epsilons(self) -> Collection[float]:

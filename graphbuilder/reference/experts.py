@@ -7,7 +7,7 @@ import numpy as np
 
 from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.dense import activate, affine, linear, mlp
+from graphbuilder.reference.dense import activate, affine, linear, mlp, sigmoid
 from graphbuilder.reference.interface import Arithmetic, Array, Routing
 
 
@@ -25,8 +25,11 @@ def experts(
         result = _expert(spec, weights.scope("experts"), expert, x[tokens], arithmetic)
         y[tokens] += shares[tokens, expert, None] * result
     if spec.shared_size:
-        y += mlp(
+        shared = mlp(
             spec.mlp.replace(inner_size=spec.shared_size), weights.scope("shared_experts"), x, arithmetic
+        )
+        y += shared * (
+            sigmoid(linear(weights.scope("shared_expert_gate"), x, 1, arithmetic)) if spec.shared_gate else 1
         )
     return arithmetic.round(y), replace(routing, chosen=chosen)
 

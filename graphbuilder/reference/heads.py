@@ -1,7 +1,7 @@
 """The reference's queries, keys and values: projected plainly, or through a latent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,19 +28,26 @@ class PlainHeads:
     spec: AttentionSpec
     weights: Weights
     arithmetic: Arithmetic
+    # Each sequence's keys and values, if they are another layer's.
+    shared: Sequence[Projected] = ()
 
     def project(
         self, inputs: Sequence[Array], sources: Sequence[Array], starts: Sequence[int]
     ) -> list[Projected]:
         spec = self.spec
         qs = self._linear("q_proj", inputs, spec.heads * spec.head_dim, "q" in spec.qkv_bias)
+        if self.shared:
+            triples = zip(self.shared, qs, starts, strict=True)
+            return [
+                replace(kv, queries=self._placed("q", q, start), steps={"q": q}) for kv, q, start in triples
+            ]
         ks = self._linear("k_proj", sources, spec.kv_heads * spec.head_dim, "k" in spec.qkv_bias)
         vs = self._linear("v_proj", sources, spec.kv_heads * spec.value_dim, "v" in spec.qkv_bias)
         return [
             Projected(
                 self._placed("q", q, start),
                 self._placed("k", k, start),
-                by_head(v, spec.value_dim),
+                self._values(by_head(v, spec.value_dim)),
                 {"q": q, "k": k, "v": v},
             )
             for q, k, v, start in zip(qs, ks, vs, starts, strict=True)
@@ -48,6 +55,13 @@ class PlainHeads:
 
     def from_cache(self, keys: Array, values: Array) -> tuple[Array, Array]:
         return keys, values
+
+    def _values(self, v: Array) -> Array:
+        if not self.spec.v_norm:
+            return v
+        return self.arithmetic.round(
+            v / np.sqrt(np.mean(v**2, axis=-1, keepdims=True) + self.spec.qk_norm_eps)
+        )
 
     def _placed(self, name: str, x: Array, start: int) -> Array:
         spec = self.spec

@@ -110,8 +110,12 @@ class Expected:
 
 class Reference(Protocol):
     @property
+    def attention_layers(self) -> Mapping[int, AttentionSpec]:
+        """The layers that have a KV cache, by number."""
+
+    @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        """The layers whose caches a sequence's `past` can fill."""
+        """Every layer, if a sequence's `past` can fill all of their caches, and otherwise none."""
 
     @property
     def norm_epsilons(self) -> Collection[float]:

@@ -1,16 +1,18 @@
 """The references of whole models: a decoder, a lone attention layer, and a function that a user wrote."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.model_specs import DecoderSpec
+from graphbuilder.core.model_specs import DecoderSpec, MixerSpec
+from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
-from graphbuilder.reference.dense import linear, look_up, mlp, norm
+from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm
 from graphbuilder.reference.experts import experts
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput
 from graphbuilder.reference.stack import Stack
@@ -22,8 +24,15 @@ class DecoderReference:
     is_opaque = False
 
     @property
+    def attention_layers(self) -> Mapping[int, AttentionSpec]:
+        layers = enumerate(self.spec.layers)
+        return {index: layer.as_cached for index, layer in layers if isinstance(layer, AttentionSpec)}
+
+    @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        return [layer.as_cached for layer in self.spec.layers]
+        # A recurrent state cannot be made up.
+        layers = self.attention_layers
+        return [*layers.values()] if len(layers) == len(self.spec.layers) else []
 
     @property
     def norm_epsilons(self) -> Collection[float]:
@@ -39,8 +48,12 @@ class DecoderReference:
     ) -> list[Expected]:
         spec, stack = self.spec, Stack(sequences, arithmetic, inside)
         x = stack.recorded(None, "embedding", self._embed(weights, sequences, arithmetic))
+        embeddings = self._layer_embeddings(weights, stack.tokens, x, arithmetic)
         for layer in range(len(spec.layers)):
-            x = self._layer(layer, weights.scope(f"layers.{layer}"), x, stack, arithmetic)
+            scope = weights.scope(f"layers.{layer}")
+            x = self._layer(layer, scope, x, stack, arithmetic)
+            x = x if embeddings is None else self._with_embedding(scope, x, embeddings[:, layer], arithmetic)
+            x = arithmetic.round(x * scope.take("scalar", (1,)).numpy()) if spec.layer_scalars else x
         if spec.final_norm:
             x = norm(spec.norm, weights.scope("norm"), x, arithmetic)
         # A graph may store a tied head apart from its embedding, and round the two differently.
@@ -58,7 +71,11 @@ class DecoderReference:
             return norm(spec.norm, weights.scope(name), x, arithmetic) if is_there else x
 
         attention_input = normed("input_layernorm", x, spec.input_norms)
-        y = stack.attend(spec.layers[layer], weights.scope("self_attn"), attention_input, layer)
+        if isinstance(mixer := spec.layers[layer], AttentionSpec):
+            kv_layer = spec.shared_kv.get(layer, layer if layer in spec.shared_kv.values() else None)
+            y = stack.attend(mixer, weights.scope("self_attn"), attention_input, layer, kv_layer)
+        else:
+            y = stack.mix(mixer, weights.scope("mixer"), attention_input, layer)
         total = arithmetic.round(
             x + spec.residual_scale * normed("attention_output_norm", y, spec.output_norms)
         )
@@ -70,9 +87,37 @@ class DecoderReference:
             y, routing = experts(mixture, weights.scope("mlp"), mlp_input, arithmetic, layer)
             stack.record_routing(layer, routing)
         else:
-            y = mlp(spec.mlp, weights.scope("mlp"), mlp_input, arithmetic)
+            y = mlp(spec.mlp_in(layer), weights.scope("mlp"), mlp_input, arithmetic)
         stack.recorded(layer, "mlp", y)
         return arithmetic.round(total + spec.residual_scale * normed("mlp_output_norm", y, spec.output_norms))
+
+    def _layer_embeddings(
+        self, weights: Weights, ids: Sequence[int], x: Array, arithmetic: Arithmetic
+    ) -> Array | None:
+        """[tokens, layers, size]"""
+        spec, size = self.spec, self.spec.layer_embedding_size
+        if size is None:
+            return None
+        shape, width = (len(x), -1, size), len(spec.layers) * size
+        table = weights.take("embed_tokens_per_layer.weight", (spec.vocab_size, width))
+        projected = (
+            linear(weights.scope("per_layer_model_projection"), x, width, arithmetic) / spec.hidden_size**0.5
+        )
+        normed = norm(
+            spec.norm, weights.scope("per_layer_projection_norm"), projected.reshape(shape), arithmetic
+        )
+        return arithmetic.round(
+            (normed + size**0.5 * look_up(table, ids, "token id", arithmetic).reshape(shape)) / 2**0.5
+        )
+
+    def _with_embedding(self, weights: Weights, x: Array, embedding: Array, arithmetic: Arithmetic) -> Array:
+        spec = self.spec
+        gate = linear(weights.scope("per_layer_input_gate"), x, embedding.shape[1], arithmetic)
+        gated = arithmetic.round(activate(spec.mlp.activation, gate) * embedding)
+        y = linear(weights.scope("per_layer_projection"), gated, spec.hidden_size, arithmetic)
+        return arithmetic.round(
+            x + norm(spec.norm, weights.scope("post_per_layer_input_norm"), y, arithmetic)
+        )
 
     def _embed(self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic) -> Array:
         spec = self.spec
@@ -93,6 +138,10 @@ class DecoderReference:
 class AttentionReference:
     spec: AttentionSpec
     is_opaque = False
+
+    @property
+    def attention_layers(self) -> Mapping[int, AttentionSpec]:
+        return dict(enumerate(self.cached_layers))
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
@@ -126,6 +175,7 @@ class FunctionReference:
     function: Callable[..., ArrayLike]
     is_opaque = True
     cached_layers = norm_epsilons = ()
+    attention_layers = MappingProxyType[int, AttentionSpec]({})
 
     def run(
         self,
@@ -139,5 +189,10 @@ class FunctionReference:
         return [Expected(np.asarray(self.function(*arguments), np.float64)) for arguments in calls]
 
 
-def _epsilons(layer: AttentionSpec) -> list[float]:
-    return [layer.latent.eps] if layer.latent else [layer.qk_norm_eps] * layer.qk_norm
+def _epsilons(layer: MixerSpec) -> list[float]:
+    if isinstance(layer, ShortConvSpec):
+        return []
+    if isinstance(layer, LinearAttentionSpec):
+        # The second makes an RMS norm of the delta rule's unit vectors.
+        return [layer.eps, 1e-6 / layer.key_dim]
+    return [layer.latent.eps] if layer.latent else [layer.qk_norm_eps] * (layer.qk_norm or layer.v_norm)

@@ -5,7 +5,14 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.specs import LinearScaling, Llama3Scaling, LongRopeScaling, RotarySpec, YarnScaling
+from graphbuilder.core.specs import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    ProportionalScaling,
+    RotarySpec,
+    YarnScaling,
+)
 from graphbuilder.reference.interface import EXACT, Arithmetic, Array
 
 Doubles = NDArray[np.float64]
@@ -47,6 +54,9 @@ def _frequencies(spec: RotarySpec, size: int) -> Doubles:
         case None:
             return plain
         case LinearScaling():
+            return plain / scaling.factor
+        case ProportionalScaling():
+            plain[math.floor(scaling.share * size / 2) :] = 0
             return plain / scaling.factor
         case LongRopeScaling():
             return plain / np.array(scaling.short_factor, np.float64)

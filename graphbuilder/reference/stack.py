@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import unstack
+from graphbuilder.reference.heads import Projected
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput, Routing
+from graphbuilder.reference.recurrent import linear_attention, short_conv
 
 
 class Stack:
@@ -20,13 +23,28 @@ class Stack:
         self.lengths = [len(sequence.tokens) for sequence in sequences]
         self.tokens = [token for sequence in sequences for token in sequence.tokens]
         self._insides: list[dict[tuple[int | None, str], Array]] = [{} for _ in sequences]
+        self._projections: dict[int, list[Projected]] = {}
         self._routings: list[dict[int, Routing]] = [{} for _ in sequences]
 
-    def attend(self, spec: AttentionSpec, weights: Weights, x: Array, layer: int) -> Array:
-        results = attention(spec, weights, unstack(x, self.lengths), self._sequences, self._arithmetic, layer)
+    def attend(
+        self, spec: AttentionSpec, weights: Weights, x: Array, layer: int, kv_layer: int | None = None
+    ) -> Array:
+        """With a `kv_layer`, it reads that layer's keys and values, or keeps its own if it is that layer."""
+        inputs, kept = unstack(x, self.lengths), None if kv_layer is None else self._projections
+        source = layer if kv_layer is None else kv_layer
+        results = attention(spec, weights, inputs, self._sequences, self._arithmetic, source, kept)
         for inside, steps in zip(self._insides, results, strict=True) if self._records else ():
             inside |= {(layer, step): values for step, values in steps.items()}
         return np.concatenate([steps["output"] for steps in results])
+
+    def mix(self, spec: LinearAttentionSpec | ShortConvSpec, weights: Weights, x: Array, layer: int) -> Array:
+        results = [
+            short_conv(spec, weights, row, self._arithmetic)
+            if isinstance(spec, ShortConvSpec)
+            else linear_attention(spec, weights, row, self._arithmetic)
+            for row in unstack(x, self.lengths)
+        ]
+        return self.recorded(layer, "output", np.concatenate(results))
 
     def recorded(self, layer: int | None, step: str, x: Array) -> Array:
         for inside, part in (

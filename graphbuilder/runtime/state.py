@@ -67,7 +67,8 @@ class State:
         """Takes each row back to so many tokens, or all rows to one number.
 
         The next feed goes on from there. Under a sliding window, a row can go back to 0, or by at least 32
-        tokens from the most that it has had.
+        tokens from the most that it has had. A language model with a recurrent state can go anywhere, by
+        running tokens again. Any other model with one can go to the start of its last few feeds.
         """
         held = self._cache.lengths
         wanted = array_of("lengths", lengths, "iu", "whole numbers")
@@ -86,8 +87,7 @@ class State:
                     f"row {row} can rewind only to {earliest} tokens or to 0, and not to {length}: "
                     "its sliding window has dropped the earlier ones"
                 )
-        for row, length in enumerate(targets):
-            self._cache.trim(row, length)
+        self._feeder.rewind(self._cache, targets)
 
     def fork(self) -> "State":
         """An independent copy."""

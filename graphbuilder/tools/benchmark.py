@@ -176,7 +176,10 @@ def _bytes_per_step(folder: Path, executor: Executor, work: Workload) -> int:
             if node.op_type in _READ
         }
         total += int(sum(tensor_bytes(tensor) * shares.get(tensor.name, 0) for tensor in graph.initializer))
-        cached = sum(min(tokens, cache.window or tokens) * cache.bytes_per_token for cache in entry.caches)
+        cached = sum(
+            min(tokens, cache.window or tokens) * cache.bytes_per_token + cache.state_bytes
+            for cache in entry.caches
+        )
         total += work.batch * cached // executor.manifest.options.ring
     return total
 

@@ -9,6 +9,7 @@ from typing import Any
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import MAX_RANKS, Options
 from graphbuilder.core.sharding import AXES, deal_heads
+from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.export.estimate import Estimator, SampledGraph
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for
@@ -90,8 +91,9 @@ class Plan:
 
         In each stage, that is the first rank or one with the most heads. A ring only divides the cache.
         """
-        whole, layer = options.replace(ring=1), self._estimator.layers[0]
-        dealt = deal_heads(layer.heads, layer.kv_heads, options.tp * options.ulysses)
+        whole, sharers = options.replace(ring=1), options.tp * options.ulysses
+        layer = next((each for each in self._estimator.layers if isinstance(each, AttentionSpec)), None)
+        dealt = deal_heads(layer.heads, layer.kv_heads, sharers) if layer else deal_heads(1, 1, 1)
         tp_index, ulysses_index = divmod(
             dealt.index(max(dealt, key=lambda heads: len(heads.query))), options.ulysses
         )
@@ -111,7 +113,8 @@ class Plan:
         mesh, window = options.mesh(), max((cache.window or 0 for cache in caches), default=0)
         needed = slots_needed(most_held(window, mesh.ring), chunk_tokens(caches, mesh), mesh)
         windowed = min(self._context, mesh.ring * HOST.cache_capacity(needed, 0))
-        return self._batch * sum(
+        states = mesh.ring * sum(cache.state_bytes * sample.counts[cache.index] for cache in sample.caches)
+        return self._batch * states + self._batch * sum(
             (windowed if cache.window else self._context) * cache.bytes_per_token * sample.counts[cache.index]
             for cache in caches
         )

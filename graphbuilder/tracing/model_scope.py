@@ -41,6 +41,8 @@ class ModelScope:
     token_inputs: Mapping[str, Tensor] = field(default_factory=dict)
     # The caches of `layers.attend`, by what was written to them.
     caches_by_content: dict[object, Any] = field(default_factory=dict)
+    # The names of a cache's inputs and outputs, for a runtime that has its own.
+    cache_ports: Callable[[CacheEntry], tuple[tuple[str, str], ...]] = lambda entry: ()
     # How an imported graph was split.
     partition: Partition | None = None
     # For an int8 cache: by its index, the scales [kv_heads, head_dim] of the whole layer's keys and values.
@@ -75,9 +77,9 @@ class ModelScope:
         finally:
             self._trusted = outer
 
-    def free_cache_index(self) -> int:
+    def free_cache_index(self, *kinds: str) -> int:
         """The current layer's number, so that it does not depend on the pipeline, or the next one free."""
-        taken, index = {cache.index for cache in self.caches}, self.layer
+        taken, index = {cache.index for cache in self.caches if cache.kind in kinds}, self.layer
         while index in taken:
             index += 1
         return index

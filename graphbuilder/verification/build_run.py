@@ -149,7 +149,7 @@ class BuildRun:
                 )
 
     def _cached(self) -> Iterator[Activation]:
-        for kind in self._cache.kinds:
+        for kind in (kind for kind in self._cache.kinds if kind is not self._cache.state):
             for tensor in kind.tensors:
                 entry, (slots, positions) = tensor.entry, self._held(kind, tensor, self._fed)
                 held = tensor.buffer.read()[0][:, slots]

@@ -58,6 +58,7 @@ class SourceInfo:
     encoding: Encoding | None = None
     has_experts: bool = False
     notes: tuple[str, ...] = ()
+    attention_layers: Mapping[int, AttentionSpec] = field(default_factory=dict)
 
     @staticmethod
     def of(source: Definition | None) -> "SourceInfo":
@@ -75,6 +76,7 @@ class SourceInfo:
             source.signature.encoding,
             isinstance(reference, DecoderReference) and bool(reference.spec.expert_layers),
             source.notes,
+            dict(reference.attention_layers) if reference else {},
         )
 
 

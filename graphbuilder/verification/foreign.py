@@ -33,6 +33,7 @@ from graphbuilder.verification.under_test import Activation, CannotRunError, Mod
 from graphbuilder.verification.weight_errors import EMBEDDING
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)")
+_STATE = re.compile(r"past(\.\d+\.(conv|recurrent)|_(conv|recurrent|ssm)\.\d+)")
 _LOGIT_COUNTS = ("num_logits_to_keep", "logits_to_keep")
 _KNOWN = (
     "input_ids",
@@ -61,11 +62,15 @@ class ForeignGraph:
         self.inputs = {value.name: value for value in graph.input if value.name not in constants}
         self.pasts = {name: match for name in self.inputs if (match := _PAST.fullmatch(name))}
         self.presents = {name: name.replace("past_key_values", "present") for name in self.pasts}
+        self.states = {
+            name: shape_of(value)[1:] for name, value in self.inputs.items() if _STATE.fullmatch(name)
+        }
+        self.presents |= {name: name.replace("past", "present") for name in self.states}
         outputs = {value.name: value for value in graph.output}
         strange = [
             name
             for name, value in self.inputs.items()
-            if name not in (*_KNOWN, *self.pasts, *(signature.token_inputs if signature else ()))
+            if name not in (*_KNOWN, *self.presents, *(signature.token_inputs if signature else ()))
             or not dtype_of(value)
         ]
         if strange or self.inputs.keys().isdisjoint(_KNOWN[:2]):
@@ -78,7 +83,7 @@ class ForeignGraph:
         if missing := [name for name in (self.output, *self.presents.values()) if name not in outputs]:
             raise InputError(f"cannot drive {path}: it has no output '{missing[0]}'")
 
-        layers = source.reference.cached_layers if source and source.reference else ()
+        layers = source.reference.attention_layers if source and source.reference else {}
         self.cache_shapes = {name: self._cache_shape(name, layers) for name in self.pasts}
         logits_shape = (None, None, *shape_of(outputs[self.output]))
         self.signature = signature or self._signature(logits_shape[-1])
@@ -88,7 +93,7 @@ class ForeignGraph:
             "bf16" if BFLOAT16 in dtypes else "fp16" if FLOAT16 in dtypes else "fp32",
             self._commonest_bits(),
             is_foreign=True,
-            has_cache=bool(self.pasts),
+            has_cache=bool(self.presents),
             gives_every_position=logits_shape[-2] != 1 and len(logits_shape) != 4,
             takes_any_batch=False,
             scales_whole_batch=any(node.op_type in _WHOLE_BATCH_SCALES for node in all_nodes(graph.node)),
@@ -187,10 +192,10 @@ class ForeignGraph:
                 sizes[matrix.bits] += matrix.shape[0] * matrix.shape[1]
         return sizes.most_common(1)[0][0] if sizes else None
 
-    def _cache_shape(self, name: str, layers: Sequence[AttentionSpec]) -> tuple[int, int]:
+    def _cache_shape(self, name: str, layers: Mapping[int, AttentionSpec]) -> tuple[int, int]:
         """A cache's heads and their size. onnxruntime-genai leaves the second to a file beside the graph."""
         shape, index = shape_of(self.inputs[name]), int(self.pasts[name][1])
-        if layers and index >= len(layers):
+        if layers and index not in layers:
             raise InputError(f"the source is not that of {self.path}: it has fewer layers")
         stated = genai_model(side_folder(self.path)).get("decoder", {})
         usual = (
@@ -227,6 +232,7 @@ class _ForeignRun:
         self._pasts: dict[str, Array] = {
             name: np.zeros((rows, heads, 0, size)) for name, (heads, size) in graph.cache_shapes.items()
         }
+        self._pasts |= {name: np.zeros((rows, *map(int, shape))) for name, shape in graph.states.items()}
 
     def feed(self, rows: Sequence[Array], token_types: Sequence[Array] | None = None) -> list[Array]:
         graph, seq = self._graph, max(map(len, rows))

@@ -62,7 +62,8 @@ def matrix(families, builds, quick=2):
     return [
         pytest.param(
             family,
-            options,
+            # Its layers share caches, and must stay in one stage.
+            options | {"pp": (4, 0)} if family == "gemma4_text" and "pp" in options else options,
             id=f"{family}-{label(options)}",
             marks=[pytest.mark.slow] * ((column - row * quick) % len(builds) >= quick),
         )

@@ -142,9 +142,74 @@ CONFIGS |= {
     "olmo2": ("olmo2", _TWO | {"attention_bias": True}),
     "glm4": ("glm4", _GLM | {"num_hidden_layers": 2}),
 }
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_DELTA |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "bos_token_id": None}
+_QWEN_EXPERTS = {"num_experts": 5, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+_MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_state": 32,
+    "layer_types": ["full_attention", "linear_attention"],
+}
+_MAMBA |= _GRANITE | {"shared_intermediate_size": 96, "bos_token_id": None, "mamba_chunk_size": 16}
+_GEMMA4 = _LLAMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCAB,
+    "final_logit_softcapping": 3.0,
+}
+CONFIGS |= {
+    "qwen3_5_text": ("qwen3_5_text", _TWO | _DELTA | {"attention_bias": True}),
+    "qwen3_next": (
+        "qwen3_next",
+        _MOE | _DELTA | _QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "lfm2": (
+        "lfm2",
+        _LLAMA
+        | {"layer_types": ["conv", "full_attention", "conv"], "conv_bias": True, "block_multiple_of": 8},
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        _MOE | _MAMBA | {"num_local_experts": 5, "mamba_proj_bias": True},
+    ),
+    "gemma4_text": ("gemma4_text", _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gpt_neox": (
+        "gpt_neox",
+        {key: value for key, value in _FALCON.items() if "ffn" not in key} | {"intermediate_size": 136},
+    ),
+}
 FAMILIES = list(CONFIGS)
+# Those with a recurrent state.
+HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid"]
 # Other settings of the same families, which need no run on every mesh.
 VARIANTS = {
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _MOE | _DELTA | _QWEN_EXPERTS),
+    "granite-4-dense": (
+        "granitemoehybrid",
+        _TWO
+        | _MAMBA
+        | {
+            "num_local_experts": 0,
+            "mamba_n_groups": 2,
+            "mamba_d_head": 18,
+            "position_embedding_type": "rope",
+        },
+    ),
+    "gemma4-31b": (
+        "gemma4_text",
+        _GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    ),
+    "gpt_neox-in-turn": ("gpt_neox", CONFIGS["gpt_neox"][1] | {"use_parallel_residual": False}),
     "falcon-7b": ("falcon", _FALCON),
     "falcon-11b": ("falcon", CONFIGS["falcon"][1] | {"num_ln_in_parallel_attn": 1}),
     "falcon-in-turn": ("falcon", _FALCON | {"parallel_attn": False, "multi_query": False}),
@@ -193,12 +258,21 @@ def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
                 parameter.normal_(
                     0, 1.0 if "embed" in name or "wte" in name else 1.2 / min(parameter.shape) ** 0.5
                 )
+            elif parameter.ndim == 3 or name.endswith("A_log"):
+                # A state that decays slowly remembers a fault.
+                parameter.normal_(-2 * (parameter.ndim == 1), 0.5)
             else:
-                # Gemma adds one to a norm's weight.
-                parameter.normal_(0 if name.endswith("bias") or kind.startswith("gemma") else 1, 0.2)
+                # These add one to a norm's weight.
+                adds_one = (
+                    kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+                    and "linear_attn" not in name
+                )
+                parameter.normal_(0 if name.endswith("bias") or adds_one else 1, 0.2)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 0.9)
         if model.config.tie_word_embeddings:
             model.get_input_embeddings().weight.mul_(0.2)
     return model.eval()

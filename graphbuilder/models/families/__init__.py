@@ -3,10 +3,16 @@
 from importlib import import_module
 
 _MODEL_TYPES = """
-    bert bloom chatglm deepseek_v3 falcon gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_oss granite
-    granitemoe llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_moe roberta smollm3 starcoder2
+    bert bloom chatglm deepseek_v3 falcon gemma2 gemma3_text gemma4_text glm glm4 gpt2 gpt_bigcode gpt_neox
+    gpt_oss granite granitemoe granitemoehybrid lfm2 llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_5_text
+    qwen3_moe qwen3_next roberta smollm3 starcoder2
 """
 FAMILIES = {name: import_module(f"{__name__}.{name}") for name in _MODEL_TYPES.split()}
 # Other names for the same arithmetic.
-_ALIASES = {"kimi_k2": "deepseek_v3", "ministral": "mistral", "xlm-roberta": "roberta"}
+_ALIASES = {
+    "kimi_k2": "deepseek_v3",
+    "ministral": "mistral",
+    "qwen3_5_moe_text": "qwen3_next",
+    "xlm-roberta": "roberta",
+}
 FAMILIES |= {alias: FAMILIES[name] for alias, name in _ALIASES.items()}

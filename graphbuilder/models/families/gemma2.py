@@ -24,7 +24,9 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     return gemma_like(config, weights, period=2, softcap=config.optional_number("attn_logit_softcapping"))
 
 
-def gemma_like(config: Config, weights: Renamer, *, period: int, **attention: Any) -> DecoderSpec:
+def gemma_like(
+    config: Config, weights: Renamer, *, period: int, gains_less_one: bool = True, **attention: Any
+) -> DecoderSpec:
     """The last layer of every `period` has no window."""
     config = config.with_defaults(
         head_dim=256, num_key_value_heads=4, sliding_window=4096, tie_word_embeddings=True
@@ -40,7 +42,8 @@ def gemma_like(config: Config, weights: Renamer, *, period: int, **attention: An
         **attention,
     )
     weights.move_in_layers(len(spec.layers), _NORMS)
-    weights.add_one_to_norms()
+    if gains_less_one:
+        weights.add_one_to_norms()
     return spec.replace(
         embedding_scale=spec.hidden_size**0.5,
         output_norms=True,

@@ -17,5 +17,4 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         embedding_scale=config.number("embedding_multiplier", 1),
         residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / divisor,
-        layers=[layer.replace(scale=config.number("attention_multiplier", 1)) for layer in spec.layers],
-    )
+    ).with_attention(scale=config.number("attention_multiplier", 1))

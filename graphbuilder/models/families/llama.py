@@ -1,7 +1,7 @@
 """Llama, whose names are our neutral ones, and whose config its relatives extend."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
@@ -10,6 +10,7 @@ from graphbuilder.core.errors import SourceError
 from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
 from graphbuilder.core.specs import MAX_LENGTH, AttentionSpec, LongRopeScaling, RotarySpec, YarnScaling
 
+T = TypeVar("T")
 PREFIX = "model."
 
 
@@ -68,9 +69,14 @@ def sliding_windows(config: Config, *, slides: Callable[[int], bool] = lambda _:
     layers = config.layers("num_hidden_layers")
     window = config.integer("sliding_window") if config.has("sliding_window") else None
     usual = ["sliding_attention" if window and slides(i) else "full_attention" for i in layers]
+    return by_layer_type(config, {"sliding_attention": window, "full_attention": None}, usual)
+
+
+def by_layer_type(config: Config, choices: Mapping[str, T], usual: list[str]) -> list[T]:
+    """Each layer's choice, by its entry in `layer_types`, or else in `usual`."""
     kinds = config.typed("layer_types", list, usual)
-    if len(kinds) != len(layers) or any(
-        kind not in ("sliding_attention", "full_attention") for kind in kinds
+    if len(kinds) != len(config.layers("num_hidden_layers")) or any(
+        str(kind) not in choices for kind in kinds
     ):
-        raise SourceError("layer_types must give each layer as sliding_attention or full_attention")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+        raise SourceError(f"layer_types must give each layer as {' or '.join(choices)}")
+    return [choices[kind] for kind in kinds]

@@ -21,7 +21,10 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         chosen=config.integer("num_experts_per_tok", 8),
         normalize=config.flag("norm_topk_prob", False),
     )
+    return with_experts(spec, weights, experts, sparse_layers(config))
+
+
+def sparse_layers(config: Config) -> list[int]:
+    """The layers that have experts."""
     step, dense = config.integer("decoder_sparse_step", 1), config.typed("mlp_only_layers", list, [])
-    return with_experts(
-        spec, weights, experts, (i for i in range(step - 1, len(spec.layers), step) if i not in dense)
-    )
+    return [index for index in config.layers("num_hidden_layers")[step - 1 :: step] if index not in dense]

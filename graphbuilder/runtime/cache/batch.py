@@ -9,6 +9,7 @@ from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.cache.cross import CrossCache
 from graphbuilder.runtime.cache.dense import DenseCache, Snapshot
+from graphbuilder.runtime.cache.recurrent import RecurrentCache
 from graphbuilder.runtime.cache.token_values import TokenValues
 from graphbuilder.runtime.cache.window import WindowCache
 from graphbuilder.runtime.execution.executor import Executor
@@ -42,7 +43,8 @@ class BatchCache:
         self.window = WindowCache(executor) if "window" in pools else None
         dense = DenseCache(executor) if "self" in pools else None
         cross = CrossCache(executor, context_length) if "cross" in pools else None
-        self.kinds = [kind for kind in (dense, self.window, cross) if kind]
+        self.state = RecurrentCache(executor) if "state" in pools else None
+        self.kinds = [kind for kind in (dense, self.window, cross, self.state) if kind]
         self.lengths: list[int] = []
         self.token_values = TokenValues(executor.signature.token_inputs)
         self._layout = Layout(0, (0,) * len(self.kinds))
@@ -119,6 +121,9 @@ class BatchCache:
                 for row, length in enumerate(self.lengths):
                     kind.clear(row, length)
             self.may_hold_nan = False
+        if self.state:
+            for row in (row for row in rows if not self.lengths[row]):
+                self.state.clear(row, 0)
         if self.window:
             for row in rows:
                 self.window.make_room(row, self.lengths, width, self.capacity_of(self.window))
@@ -141,8 +146,24 @@ class BatchCache:
         """The first position from which every kind of cache still holds a row's tokens."""
         return max((kind.evicted[row] for kind in self.kinds), default=0)
 
+    def reachable(self, row: int, length: int) -> int:
+        """The most tokens, up to `length`, that a row can be trimmed to."""
+        if self.state and length < self.lengths[row]:
+            length = self.state.reachable(row, length)
+        return length if length >= self.earliest(row) else 0
+
+    def checkpoint(self, row: int, *, lasting: bool) -> None:
+        """Makes a row's present length one that it can be trimmed back to, if it has a recurrent state."""
+        if (state := self.state) and (length := self.lengths[row]):
+            self.allocate()
+            self._on_all_ranks(
+                "copying a state", lambda: state.checkpoint(row, length, lasting=lasting), state.slot_bytes
+            )
+
     def trim(self, row: int, length: int) -> None:
-        """Takes a row back to `length` tokens, which is 0 or at least `earliest(row)`."""
+        """Takes a row back to a `reachable` length."""
+        if self.state and length < self.lengths[row]:
+            self.state.go_back(row, length)
         self.lengths[row] = length
         for kind in self.kinds:
             kind.trim(row, length)
@@ -169,7 +190,7 @@ class BatchCache:
         return twin
 
     def snapshot_bytes(self, tokens: int) -> int:
-        return tokens * sum(kind.slot_bytes for kind in self.kinds) // self._executor.mesh.ring
+        return sum(kind.snapshot_bytes(tokens) for kind in self.kinds)
 
     def snapshot(self, row: int, start: int) -> list[Snapshot]:
         """A copy of a row's tokens from `start` on, in each kind of cache."""
@@ -190,15 +211,22 @@ class BatchCache:
         self.lengths[row] = length
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """Puts the rows back as they were if anything inside fails."""
+    def all_or_nothing(self, counts: Sequence[int]) -> Iterator[None]:
+        """Puts the rows back as they were if anything inside fails. They are to get `counts` more tokens."""
+        for row, count in enumerate(counts):
+            self.checkpoint(row, lasting=count > 1)
         lengths, window = list(self.lengths), self.window
+        checkpoints = dict(self.state.checkpoints) if self.state else {}
         if window:
             window.before_sliding = {}
         try:
             yield
         except BaseException:
             self.lengths[:], self.may_hold_nan = lengths, True
+            if self.state:
+                self.state.checkpoints = checkpoints
+                for row, length in enumerate(lengths):
+                    self.state.go_back(row, length)
             if window:
                 window.undo_sliding()
             raise

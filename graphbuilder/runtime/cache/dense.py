@@ -78,6 +78,10 @@ class DenseCache:
         roomy = self._executor.device.cache_capacity(needed, expected)
         return max(needed, min(roomy, self._executor.signature.max_length + PADDING_SLACK))
 
+    def snapshot_bytes(self, tokens: int) -> int:
+        """The memory of a copy of so many of a row's tokens, on all ranks together."""
+        return tokens * self.slot_bytes // self._mesh.ring
+
     def resize(self, rows: int, capacity: int, lengths: Sequence[int], allocation_bytes: int) -> None:
         """Moves the tensors to buffers of a new shape, a few at a time, so that it needs little more memory.
 

@@ -44,8 +44,8 @@ class SequenceCache:
         return self.batch.lengths[self.row]
 
     def trim(self, length: int) -> None:
-        """Takes the row back to `length` tokens, or to none if its window has evicted what those need."""
-        self.batch.trim(self.row, length if length >= self.batch.earliest(self.row) else 0)
+        """Takes the row back to `length` tokens, or to fewer if a window or a state cannot go just there."""
+        self.batch.trim(self.row, self.batch.reachable(self.row, length))
 
     def spoil(self) -> None:
         """Empties a row that may hold NaN, which must reach neither its next owner nor the prefix cache."""
@@ -68,7 +68,8 @@ class CachePool:
         # The batches that have lost a sequence since they were last tidied.
         self._thinned: set[BatchCache] = set()
         self._empty = self._new_batch()
-        self.prefix_cache = PrefixCache(prefixes)
+        self.has_state = self._empty.state is not None
+        self.prefix_cache = PrefixCache(prefixes, whole_blocks=self.has_state)
         tensors = [
             sum(len(each.sizes) for each in rank) for kind in self._empty.kinds for rank in kind.entries
         ]
@@ -155,7 +156,10 @@ class CachePool:
         if is_held and size + self.prefix_cache.newest_bytes * bool(start) <= room:
             self.prefix_cache.evict(room - size)
             with suppress(InputError):
-                self.prefix_cache.add(tokens, [*blocks, Block(batch.snapshot(cache.row, start), start, size)])
+                self.prefix_cache.add(
+                    tokens,
+                    [*blocks, Block(batch.snapshot(cache.row, start), range(start, len(tokens)), size)],
+                )
 
     def _new_batch(self) -> BatchCache:
         return BatchCache(self._executor, allocation_bytes=self._allocation_bytes)

@@ -14,7 +14,7 @@ class Block:
     """A snapshot of consecutive tokens in each kind of cache. It never changes, so prefixes can share it."""
 
     snapshots: Sequence[Snapshot]
-    start: int
+    positions: range
     nbytes: int
 
 
@@ -29,11 +29,12 @@ class Prefix:
 class PrefixCache:
     """Up to `most` prefixes, the least recently used first.
 
-    Windowed layers keep every token here, so a sequence can start from any point of a prefix.
+    Windowed layers keep every token here, so a sequence can start from any point of a prefix. A recurrent
+    state is kept only at the end of each block, so it needs `whole_blocks`.
     """
 
-    def __init__(self, most: int) -> None:
-        self.most, self.nbytes = most, 0
+    def __init__(self, most: int, *, whole_blocks: bool = False) -> None:
+        self.most, self.nbytes, self._whole_blocks = most, 0, whole_blocks
         self._prefixes: list[Prefix] = []
 
     @property
@@ -44,11 +45,11 @@ class PrefixCache:
     def match(self, tokens: Sequence[int]) -> tuple[int, list[Block]]:
         """The length of the longest start of these tokens that is cached, and the blocks that cover it."""
         wanted = np.array(tokens)
-        lengths = [common_length(prefix.tokens, wanted) for prefix in self._prefixes]
+        lengths = [self._usable(prefix, common_length(prefix.tokens, wanted)) for prefix in self._prefixes]
         if not (length := max(lengths, default=0)):
             return 0, []
         self._prefixes.append(prefix := self._prefixes.pop(lengths.index(length)))
-        return length, [block for block in prefix.blocks if block.start < length]
+        return length, [block for block in prefix.blocks if block.positions.start < length]
 
     def add(self, tokens: Sequence[int], blocks: Sequence[Block]) -> None:
         """Adds a prefix, in place of any that it extends."""
@@ -62,6 +63,10 @@ class PrefixCache:
         """Drops the least recently used prefixes, until the rest fit in `room` bytes."""
         while self._prefixes and self.nbytes > room:
             self._keep(self._prefixes[1:])
+
+    def _usable(self, prefix: Prefix, length: int) -> int:
+        ends = (block.positions.stop for block in prefix.blocks)
+        return max((end for end in ends if end <= length), default=0) if self._whole_blocks else length
 
     def _keep(self, prefixes: list[Prefix]) -> None:
         self._prefixes = prefixes

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, Mesh
 from graphbuilder.core.signature import CacheEntry, Role
 from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.cache.dense import Snapshot
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import BoundStep, Inputs
 
@@ -55,12 +56,16 @@ class ModelRunner:
             step = BoundStep(self.executor, cache.buffers(rows), inputs)
         else:
             step = self._decode_step(cache, rows, inputs, (shapes, *map(np.shape, tables.values())))
+        idle = self._idle_states(cache, chunk, past)
         try:
             step.run(inputs, [tensor.buffer for kind in cache.kinds for tensor in kind.tensors])
         except BaseException:
             self._decode_steps.pop(cache, None)
             cache.may_hold_nan = True
             raise
+        for row, snapshot in idle.items():
+            assert cache.state is not None
+            cache.state.restore(row, [snapshot], snapshot.positions)
         if self._signature.causal:
             cache.lengths[rows.start : rows.stop] = map(add, past, chunk.counts)
         self.last_step = step
@@ -122,6 +127,15 @@ class ModelRunner:
             and not -math.inf < values.min() <= values.max() < math.inf
         ):
             raise self.executor.not_finite()
+
+    def _idle_states(self, cache: BatchCache, chunk: Chunk, past: list[int]) -> dict[int, Snapshot]:
+        """The recurrent states of the rows in which padding will pass for a token."""
+        if cache.state is None or self.executor.batched_chunks or chunk.width > 1:
+            return {}
+        rows = zip(chunk.rows, chunk.counts, past, strict=True)
+        return {
+            row: cache.state.snapshot(row, range(held)) for row, count, held in rows if held and not count
+        }
 
     def _length_inputs(self, cache: BatchCache, chunk: Chunk, past: list[int]) -> Inputs:
         """The inputs that say where a pass stands in the cache."""

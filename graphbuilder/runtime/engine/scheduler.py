@@ -6,9 +6,11 @@ Its decisions depend only on its calls, so every rank of an MPI job has a schedu
 import math
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.cache.pool import CachePool
 from graphbuilder.runtime.engine.runner import chunk_tokens
 from graphbuilder.runtime.engine.sequence import Output, Sequence
@@ -16,6 +18,9 @@ from graphbuilder.runtime.execution.executor import Executor
 
 # Of two prompts whose next so many tokens are the same too, one waits to take them from the prefix cache.
 SHARED_TOKENS = 64
+# A chat template may end a prompt otherwise than it will once that is history. So where a recurrent state is
+# kept for later prompts, these last tokens run in a step of their own.
+_PROMPT_END_TOKENS = 12
 S = TypeVar("S", bound=Sequence)
 
 
@@ -48,6 +53,7 @@ class Scheduler(Generic[S]):
             prefixes=config.prefixes,
             chunk=self._chunk,
         )
+        self._stops_short = self.pool.has_state and bool(config.keeps_caches or config.prefixes)
         self.waiting: dict[int, deque[S]] = {}
         self.preempted: deque[S] = deque()
         # In the order of their admission.
@@ -84,6 +90,8 @@ class Scheduler(Generic[S]):
                 if self.pool.reserve(sequence.cache, batch[sequence], sequence.remaining):
                     break
                 batch.pop(self._preempt_latest(), None)
+        for sequence in batch if self.pool.has_state else ():
+            self._checkpoint(sequence, batch[sequence])
         return batch
 
     def postprocess(self, batch: dict[S, int], outputs: Iterable[Output]) -> None:
@@ -125,8 +133,17 @@ class Scheduler(Generic[S]):
                 starts.add(start)
             sequence.draft = []
             chunks[sequence] = int(min(sequence.uncomputed, self._chunk, budget)) or sequence.uncomputed
+            if self._stops_short and chunks[sequence] == sequence.uncomputed > 2 * _PROMPT_END_TOKENS:
+                chunks[sequence] -= _PROMPT_END_TOKENS
             budget -= chunks[sequence]
         return chunks
+
+    def _checkpoint(self, sequence: S, count: int) -> None:
+        """Keeps a recurrent state from before a draft that may fail, or a prompt that the next may depart from."""
+        if sequence.cache and (sequence.draft or (count > 1 and self._config.keeps_caches)):
+            # Without the memory for it, the row goes further back.
+            with suppress(InputError):
+                sequence.cache.batch.checkpoint(sequence.cache.row, lasting=not sequence.draft)
 
     def _preempt_latest(self) -> S:
         """Frees the cache of the sequence that was admitted last. It computes its tokens again later."""

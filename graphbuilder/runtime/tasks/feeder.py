@@ -29,6 +29,16 @@ class Feeder:
     def feed(self, cache: BatchCache, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError
 
+    def rewind(self, cache: BatchCache, lengths: Sequence[int]) -> None:
+        for row, length in enumerate(lengths):
+            if (reachable := cache.reachable(row, length)) != length:
+                raise InputError(
+                    f"row {row} can rewind to {reachable} tokens, and not to {length}: "
+                    "its recurrent state was kept only from before its last few feeds"
+                )
+        for row, length in enumerate(lengths):
+            cache.trim(row, length)
+
     def admit(self, cache: BatchCache, counts: Sequence[int], token_inputs: Mapping[str, Any]) -> None:
         """Checks that the rows can take so many more tokens, and notes those tokens' `token_inputs`."""
         self._check_room(cache, counts)

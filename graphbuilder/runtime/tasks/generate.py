@@ -165,3 +165,6 @@ def _settle_draft(sequence: GenerationSequence, accepted: int) -> None:
     if sequence.draft:
         _cache(sequence).trim(sequence.computed - len(sequence.draft) + accepted)
     sequence.propose(accepted)
+    if not sequence.is_decoding:
+        # A recurrent state went back to before the draft, and must take the accepted tokens again.
+        sequence.draft = []

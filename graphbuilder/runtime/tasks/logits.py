@@ -1,5 +1,6 @@
 """`State.feed` of a language model: token ids in, and logits out."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -37,7 +38,7 @@ class TokenFeeder(Feeder):
             for row, logits in self._last_logits.items()
             if row < len(rows) and not rows[row] and len(held[row]) == len(self._tokens[row])
         }
-        with cache.all_or_nothing():
+        with cache.all_or_nothing(list(map(len, rows))):
             if all_positions:
                 result = self._all_logits(cache, rows)
                 last |= {row: result[row, len(ids) - 1].copy() for row, ids in enumerate(rows) if ids}
@@ -48,6 +49,23 @@ class TokenFeeder(Feeder):
             self._tokens = {row: held[row] + ids for row, ids in enumerate(rows)}
             self._last_logits = last
         return result
+
+    def rewind(self, cache: BatchCache, lengths: Sequence[int]) -> None:
+        """A recurrent state goes back to a checkpoint, and then takes the tokens after that again."""
+        if all(cache.reachable(row, length) == length for row, length in enumerate(lengths)):
+            return super().rewind(cache, lengths)
+        with cache.all_or_nothing([0] * len(lengths)):
+            again = [
+                self._go_back(cache, row, n, self._tokens.get(row, [])[:n]) for row, n in enumerate(lengths)
+            ]
+            deque(self._run(cache, again, every_position=False), maxlen=0)
+        return None
+
+    def _go_back(self, cache: BatchCache, row: int, length: int, tokens: list[int]) -> list[int]:
+        """Trims a row to at most `length`, and returns those of its `tokens` that it then lacks."""
+        reached = cache.reachable(row, length) if cache.state else length
+        cache.trim(row, reached)
+        return tokens[reached:]
 
     def _all_logits(self, cache: BatchCache, rows: Sequence[list[int]]) -> Floats:
         """[batch, longest row, vocab], with zeros past each row's end."""
@@ -66,7 +84,7 @@ class TokenFeeder(Feeder):
         """The last logits of the rows that are not `known`. An idle one runs its last token again."""
         fed = list(rows)
         for row in (row for row, ids in enumerate(rows) if not ids and row not in known):
-            fed[row], cache.lengths[row] = held[row][-1:], cache.lengths[row] - 1
+            fed[row] = self._go_back(cache, row, len(held[row]) - 1, held[row])
         return {row: logits[0].copy() for row, _, logits in self._run(cache, fed, every_position=False)}
 
     def _run(

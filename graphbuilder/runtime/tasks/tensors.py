@@ -56,7 +56,7 @@ class TensorFeeder(Feeder):
         probabilities = np.zeros(scores_shape if signature.probabilities else (rows, 0, 0, 0), np.float32)
 
         chunks = self.runner.chunks(cache, counts) if signature.causal else [Chunk(range(rows), counts, seq)]
-        with cache.all_or_nothing():
+        with cache.all_or_nothing(counts):
             for chunk in chunks:
                 own = slice(chunk.rows.start, chunk.rows.stop)
                 columns = slice(chunk.start, chunk.start + chunk.width)

@@ -1,7 +1,7 @@
 """The whole context: the rotary tables and the windows as they are stored, and steps on synthetic caches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 
@@ -27,7 +27,7 @@ _PAST_KEY_INPUT, _BIAS_INPUT = 3, 10
 _LONG_PROMPT = 600
 
 
-@check("positions", applies=lambda context: context.source_info.cached_layers)
+@check("positions", applies=lambda context: context.source_info.attention_layers)
 def tables_and_windows(context: VerifyContext) -> Finding:
     finding, tables = context.on_first_process(lambda: _compare_stored(context))
     if tables:
@@ -36,11 +36,11 @@ def tables_and_windows(context: VerifyContext) -> Finding:
 
 
 def _compare_stored(context: VerifyContext) -> tuple[Finding, int]:
-    layers, length = context.source_info.cached_layers, context.signature.max_length
+    layers, length = context.source_info.attention_layers, context.signature.max_length
     # Each kind of rotary, with the first layer that has it.
     kinds = {
         (layer.rotary, layer.head_dim): index
-        for index, layer in reversed(list(enumerate(layers)))
+        for index, layer in reversed(list(layers.items()))
         if layer.rotary
     }
     worst, tables = 0.0, 0
@@ -67,9 +67,9 @@ def _compare_stored(context: VerifyContext) -> tuple[Finding, int]:
 
 
 def _wrong_windows(
-    graph: onnx.GraphProto, layers: Sequence[AttentionSpec], length: int
+    graph: onnx.GraphProto, layers: Mapping[int, AttentionSpec], length: int
 ) -> Iterator[tuple[int, str]]:
-    by_input = {f"past_key_values.{index}.key": index for index in range(len(layers))}
+    by_input = {f"past_key_values.{index}.key": index for index in layers}
     for node in all_nodes(graph.node):
         inputs = [*node.input, *[""] * (_BIAS_INPUT + 1)]
         if (
@@ -165,7 +165,12 @@ def _long_prompt(context: VerifyContext) -> Finding:
     return Finding(expectation.error_of(trace), expectation.tolerance, f"a prompt of {length} tokens")
 
 
-@check("last slot", applies=lambda context: context.signature.causal and not context.source_info.is_opaque)
+def _has_slots(context: VerifyContext) -> bool:
+    source = context.source_info
+    return context.signature.causal and bool(source.cached_layers or not source.has_reference)
+
+
+@check("last slot", applies=_has_slots)
 def last_slot(context: VerifyContext) -> Finding:
     if context.farthest is None:
         raise CannotRunError("no synthetic cache was run")

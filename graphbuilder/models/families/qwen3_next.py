@@ -1,0 +1,25 @@
+"""Qwen3-Next, and Qwen3.5 with experts: Qwen3.5's layers, and a gated shared expert beside the routed ones."""
+
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.experts import with_experts
+from graphbuilder.checkpoint.layouts import Renamer
+from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
+from graphbuilder.models.families import qwen3_5_text
+from graphbuilder.models.families.qwen3_moe import sparse_layers
+
+PREFIX = "model."
+
+
+def describe(config: Config, weights: Renamer) -> DecoderSpec:
+    is_next = config.typed("model_type", str) == "qwen3_next"
+    spec = qwen3_5_text.describe(config.with_defaults(intermediate_size=5632, num_key_value_heads=2), weights)
+    experts = ExpertsSpec(
+        mlp=spec.mlp.replace(inner_size=config.integer("moe_intermediate_size", 512)),
+        count=config.integer("num_experts", 512 if is_next else 256),
+        chosen=config.integer("num_experts_per_tok", 10 if is_next else 8),
+        normalize=config.flag("norm_topk_prob", True) or not is_next,
+        shared_size=config.integer("shared_expert_intermediate_size", 512),
+        shared_gate=True,
+    )
+    weights.replace_in_names(".shared_expert.", ".shared_experts.")
+    return with_experts(spec, weights, experts, sparse_layers(config) if is_next else None)
