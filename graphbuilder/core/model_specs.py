@@ -131,6 +131,11 @@ class DecoderSpec(Record):
     # Each layer's result is multiplied by a learned number.
     layer_scalars: bool = False
 
+    @property
+    def attention(self) -> list[AttentionSpec]:
+        """Its layers of attention."""
+        return [layer for layer in self.layers if isinstance(layer, AttentionSpec)]
+
     def experts_in(self, layer: int) -> ExpertsSpec | None:
         return self.experts if layer in self.expert_layers else None
 

@@ -228,7 +228,7 @@ class AttentionSpec(Record):
             self.causal or self.rotary or self.window or self.alibi or self.relative_bias
         ):
             raise ValueError(
-                "cross attention (context_size) cannot be causal, or have rotary or a window or ALiBi or a relative bias"
+                "cross attention (context_size) cannot be causal, or have rotary or a window or a bias"
             )
         if self.qk_norm_over != "head" and not self.qk_norm:
             raise ValueError("qk_norm_over needs qk_norm = true")

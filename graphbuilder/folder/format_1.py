@@ -24,7 +24,7 @@ def upgraded_manifest(old: dict[str, Any]) -> dict[str, Any]:
     first_layer, layers = None, 0
     if old.get("decoder"):
         decoder = DecoderSpec(**old["decoder"])
-        name, first_layer, layers = decoder.family, decoder.layers[0], len(decoder.layers)
+        name, first_layer, layers = decoder.family, decoder.attention[0], len(decoder.layers)
         signature = Signature(
             task=Task.GENERATE, vocab_size=decoder.vocab_size, causal=True, max_length=decoder.max_length
         )

@@ -20,7 +20,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 
 class Attention:
-    """Its weights are `{q,k,v,o}_proj.{weight,bias}`, `{q,k}_norm.weight`, `gate_proj`, `relative_bias` and `sinks`.
+    """Its weights are `{q,k,v,o,gate}_proj`, `{q,k}_norm`, `relative_bias` and `sinks`.
 
     `index` numbers its cache; by default, that is the layer's number, or the next one free. `score_mod` and
     `mask_mod` are those of `ops.attention`. The build's own apply after them. A layer that
@@ -38,18 +38,17 @@ class Attention:
         mask_mod: MaskMod | None = None,
     ) -> None:
         self._graph, self._spec, self._path = current_graph(), spec.as_cached, weights.path
+        self._index: int | None = shares._index if shares else index
         if spec.relative_bias:
             score_mod = in_turn(relative_bias(spec, weights.scope("relative_bias")), score_mod)
-        self._core = AttentionCore(
-            spec, index=shares._index if shares else index, score_mod=score_mod, mask_mod=mask_mod
-        )
+        self._core = AttentionCore(spec, index=self._index, score_mod=score_mod, mask_mod=mask_mod)
         self._plan = self._core.plan
         heads = self._plan.projected
         if shares and (spec.latent or shares._kv is None or _kv_layout(shares._spec) != _kv_layout(spec)):
             self._graph.refuse(
                 "Attention", "it can share only a layer that has been called, and has its kind of cache"
             )
-        self._index, self._shares = index, shares
+        self._shares = shares
         # Its keys and values, once it has been called.
         self._kv: list[Tensor] | None = None
         self._projections = (

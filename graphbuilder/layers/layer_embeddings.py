@@ -1,5 +1,7 @@
 """Gemma 4's embeddings by layer: a small vector for each token and layer, which gates a last part of it."""
 
+import math
+
 from graphbuilder import ops
 from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.weights import Weights
@@ -19,7 +21,7 @@ def layer_embeddings(spec: DecoderSpec, weights: Weights, ids: Tensor, vectors: 
     projected = Linear(weights.scope("per_layer_model_projection"), hidden, width)(vectors * hidden**-0.5)
     norm = Norm(spec.norm, weights.scope("per_layer_projection_norm"), size)
     normed = ops.reshape(norm(ops.reshape(projected, (*ids.shape, -1, size))), projected.shape)
-    return (normed + looked_up * size**0.5) * 0.5**0.5
+    return (normed + looked_up * math.sqrt(size)) * math.sqrt(0.5)
 
 
 def with_layer_embedding(block: Block, x: Tensor, embedding: Tensor) -> Tensor:

@@ -119,7 +119,7 @@ class LinearAttention:
         grouped = ops.reshape(y, (*y.shape[:2], len(self._heads.kv), -1))
         squares = ops.reduce_sum(grouped * grouped)
         if mesh.tp > spec.key_heads:
-            is_own = np.float32(np.arange(spec.key_heads) == self._heads.kv.start)[:, None]
+            is_own = np.eye(spec.key_heads)[:, self._heads.kv.start, None]
             squares = ops.narrow(
                 ops.all_reduce(squares * is_own, mesh.group("tp")), 2, self._heads.kv.start, 1
             )

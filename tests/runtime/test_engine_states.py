@@ -23,6 +23,10 @@ BUILDS = [
     ("llama", {"runtime": "onnxruntime-1.22"}),
     ("gemma3_text", {"ring": 2, "ulysses": 2}),
     ("gpt2", {"patch": 2}),
+    ("qwen3_5_text", {}),
+    ("granitemoehybrid", {"tp": 2, "ring": 2}),
+    ("lfm2", {"runtime": "onnxruntime-1.22"}),
+    ("gemma4_text", {}),
 ]
 CASES = [
     pytest.param(

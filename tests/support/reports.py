@@ -38,9 +38,12 @@ def required_checks(path):
     manifest = json.loads((path / "manifest.json").read_text())
     signature, ranks = manifest["signature"], len(manifest["ranks"])
     takes_ids = signature["vocab_size"] or signature["encoding"]
+    has_state = any(cache.get("slots") for rank in manifest["ranks"] for cache in rank["caches"])
     further = [
         (True, {"files", "target", "kernels"}),
-        (signature["causal"], causal),
+        (signature["causal"], causal - {"last slot"}),
+        # A recurrent state cannot be made up, so a long prompt stands in for a full cache.
+        (signature["causal"] and not has_state, {"last slot"}),
         (signature["vocab_size"], {"last token", "generation", "stop tokens"}),
         (signature["encoding"], {"text settings"}),
         (signature["context_size"], {"decode"}),

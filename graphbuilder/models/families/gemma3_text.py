@@ -31,5 +31,5 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     period, eps = config.integer("sliding_window_pattern", 6), config.number("rms_norm_eps", 1e-6)
     spec = gemma_like(config, weights, period=period, rotary=full, qk_norm=True, qk_norm_eps=eps)
     return spec.replace(
-        layers=[layer.replace(rotary=local) if layer.window else layer for layer in spec.layers]
+        layers=[layer.replace(rotary=local) if layer.window else layer for layer in spec.attention]
     )

@@ -27,11 +27,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     spec = gemma_like(config, weights, period=6, rotary=local, gains_less_one=False, **norms).with_attention(
         scale=1
     )
-    layers = [
-        _layer(config, index, layer)
-        for index, layer in enumerate(spec.layers)
-        if isinstance(layer, AttentionSpec)
-    ]
+    layers = [_layer(config, index, layer) for index, layer in enumerate(spec.attention)]
 
     first = len(layers) - config.integer("num_kv_shared_layers", 0, least=0)
     owners = {layer.window: index for index, layer in enumerate(layers[: max(first, 0)])}

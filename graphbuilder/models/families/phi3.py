@@ -16,7 +16,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     length = config.integer("max_position_embeddings")
     rotary = read_rotary(config, length, renamed={"su": "longrope", "yarn": "longrope"})
     spec = llama_like(config, weights, rotary=rotary, windows=sliding_windows(config))
-    for i, layer in enumerate(spec.layers):
+    for i, layer in enumerate(spec.attention):
         attention, mlp = f"layers.{i}.self_attn.", f"layers.{i}.mlp."
         weights.unstack_qkv(f"{attention}qkv_proj", attention, layer, per_head=False)
         weights.unstack(f"{mlp}gate_up_proj", [f"{mlp}gate_proj", f"{mlp}up_proj"], [spec.mlp.inner_size] * 2)

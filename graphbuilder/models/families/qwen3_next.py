@@ -1,4 +1,4 @@
-"""Qwen3-Next, and Qwen3.5 with experts: Qwen3.5's layers, and a gated shared expert beside the routed ones."""
+"""Qwen3-Next, and Qwen3.5 with experts: Qwen3.5's layers, with routed experts and a gated shared one."""
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts

@@ -20,7 +20,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         raise SourceError("no_rope_layers must have an entry for each layer")
     switched_on = config.flag("use_sliding_window", False)
     windows = llama.sliding_windows(config, slides=lambda i: switched_on and not turns[i])
-    layers = zip(spec.layers, turns, windows, strict=False)
+    layers = zip(spec.attention, turns, windows, strict=False)
     return spec.replace(
         layers=[
             layer.replace(rotary=layer.rotary if turn else None, window=window)

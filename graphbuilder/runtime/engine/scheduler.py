@@ -139,7 +139,7 @@ class Scheduler(Generic[S]):
         return chunks
 
     def _checkpoint(self, sequence: S, count: int) -> None:
-        """Keeps a recurrent state from before a draft that may fail, or a prompt that the next may depart from."""
+        """Keeps a recurrent state from before a draft, or before a prompt that the next may depart from."""
         if sequence.cache and (sequence.draft or (count > 1 and self._config.keeps_caches)):
             # Without the memory for it, the row goes further back.
             with suppress(InputError):
