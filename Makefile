@@ -78,7 +78,7 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[dev,mpi,serve]"
+	$(BIN)/pip install --quiet --editable ".[audio,dev,mpi,serve]"
 	touch $(VENV)/.installed $@
 
 $(VENV)/runtimes/.installed: tests/runtimes/install.sh tests/runtimes/package.json $(VENV)/.installed-dev

@@ -7,6 +7,8 @@ from typing import Any
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document, within
 from graphbuilder.checkpoint.wrappers import text_config
+from graphbuilder.core.errors import SourceError
+from graphbuilder.core.model_specs import Speech
 from graphbuilder.core.source import Penalties
 
 GENERATION_CONFIG = "generation_config.json"
@@ -23,12 +25,9 @@ _RUNTIME_KEYS = ("bos_token_id", "pad_token_id", "id2label", "label2id", "proble
 
 
 def read_runtime_config(folders: Sequence[Path]) -> dict[str, Any]:
-    """The keys that an export must keep. A later folder's, and a generation config's, overrule the others."""
-    kept: dict[str, Any] = {}
-    for path in (folder / name for folder in folders for name in ("config.json", GENERATION_CONFIG)):
-        config = Config(text_config(read_document(path)) if path.is_file() else {})
-        kept |= {key: config.values[key] for key in filter(config.has, _RUNTIME_KEYS)}
-    return kept
+    """The keys that an export must keep."""
+    settings = _settings(folders)
+    return {key: settings.values[key] for key in filter(settings.has, _RUNTIME_KEYS)}
 
 
 def read_stop_tokens(folders: Sequence[Path]) -> tuple[int, ...]:
@@ -40,15 +39,61 @@ def read_stop_tokens(folders: Sequence[Path]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(Config({"eos_token_id": t}).integer("eos_token_id", least=-1) for t in tokens))
 
 
-def read_penalties(folders: Sequence[Path], notes: list[str]) -> Penalties:
-    """From the last folder that has any settings."""
+def read_penalties(folders: Sequence[Path], notes: list[str], *, is_speech: bool = False) -> Penalties:
+    """The penalties of the last folder that has any settings."""
     paths = [folder / GENERATION_CONFIG for folder in folders if (folder / GENERATION_CONFIG).is_file()]
     if not paths:
         return Penalties()
     stated = {key: value for key, value in read_document(paths[-1]).items() if value is not None}
+    stated = {key: value for key, value in stated.items() if not (is_speech and "suppress_tokens" in key)}
     if others := [key for key, idle in _NOT_APPLIED.items() if stated.get(key, idle) not in (idle, [])]:
         notes.append(
             f"{GENERATION_CONFIG}'s {', '.join(others)}: not applied; decoding is greedy unless you ask"
         )
     with within(paths[-1]):
         return Penalties(**{key: stated[key] for key in Penalties.model_fields if key in stated})
+
+
+def read_start_token(folders: Sequence[Path], vocab_size: int) -> int:
+    """The token that an encoder-decoder's answer starts from."""
+    settings = _settings(folders)
+    key = "decoder_start_token_id" if settings.has("decoder_start_token_id") else "pad_token_id"
+    if (token := settings.integer(key, least=0)) >= vocab_size:
+        raise SourceError(f"{key} = {token} is outside the vocabulary of {vocab_size}")
+    return token
+
+
+def read_speech(folders: Sequence[Path], mel_bins: int, frames: int, vocab_size: int) -> Speech:
+    """Whisper's settings. Older checkpoints state their language and task as `forced_decoder_ids`."""
+    settings = _settings(folders)
+    languages = {name.strip("<|>"): token for name, token in settings.typed("lang_to_id", dict, {}).items()}
+    tasks = settings.typed("task_to_id", dict, {})
+    forced = [token for _, token in settings.typed("forced_decoder_ids", list[tuple[int, int | None]], [])]
+    if any(forced[:-1]) and not languages:
+        raise SourceError(f"its {GENERATION_CONFIG} has no lang_to_id; take that file from its base model")
+    language = next((name for name, token in languages.items() if token in forced), "")
+    task = next((name for name, token in tasks.items() if token in forced), "transcribe")
+    speech = Speech(
+        mel_bins=mel_bins,
+        frames=frames,
+        languages=languages,
+        tasks=tasks,
+        language=settings.typed("language", str, language) or None,
+        task=settings.typed("task", str, task),
+        no_timestamps=settings.values.get("no_timestamps_token_id", forced[-1] if forced else None),
+        suppressed=settings.typed("suppress_tokens", list, []),
+        suppressed_first=settings.typed("begin_suppress_tokens", list, []),
+    )
+    steering = (*speech.languages.values(), *speech.tasks.values(), speech.no_timestamps or 0)
+    if not all(
+        0 <= token < vocab_size for token in (*steering, *speech.suppressed, *speech.suppressed_first)
+    ):
+        raise SourceError(f"its {GENERATION_CONFIG} names tokens outside the vocabulary of {vocab_size}")
+    return speech
+
+
+def _settings(folders: Sequence[Path]) -> Config:
+    """The keys of all configs. A later folder's, and a generation config's, overrule the others."""
+    paths = (folder / name for folder in folders for name in ("config.json", GENERATION_CONFIG))
+    documents = [text_config(read_document(path)) for path in paths if path.is_file()]
+    return Config({key: value for each in documents for key, value in each.items() if value is not None})

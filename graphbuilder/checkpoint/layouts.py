@@ -43,6 +43,12 @@ class Renamer:
         if self.has(old):
             self._put(f"{new}.weight", self.weights[f"{old}.weight"])
 
+    def share(self, old: str, new: Sequence[str]) -> None:
+        """For a module that many layers use."""
+        for part, weight in self._pop(old).items():
+            for name in new:
+                self._put(f"{name}.{part}", weight)
+
     def flatten(self, module: str) -> None:
         """Makes a matrix [out, everything else] of a convolution's weight."""
         if weight := self.weights.get(f"{module}.weight"):

@@ -12,7 +12,7 @@ from graphbuilder.core.signature import CONTEXT_TOKENS, LOCAL_TOKENS
 # The key of an ONNX model's metadata that holds its Annotations, as JSON.
 METADATA_KEY = "graphbuilder.annotations"
 # "tokens" holds the indices of a rank's own tokens in the step. The others are results inside a layer.
-ProbeStep = Literal["tokens", "embedding", "q", "k", "v", "attended", "output", "mlp"]
+ProbeStep = Literal["tokens", "embedding", "q", "k", "v", "attended", "output", "cross attention", "mlp"]
 ProbeTokens = Literal["step", "rank", "context"]
 
 

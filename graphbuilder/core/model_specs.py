@@ -20,6 +20,8 @@ from graphbuilder.core.specs import (
     check_matrix,
 )
 
+# Whisper's samples in a second, from one frame of a spectrogram to the next, and in each frame's window.
+SAMPLE_RATE, FRAME_SAMPLES, FFT_SAMPLES = 16_000, 160, 400
 # The part of a layer that reads other tokens.
 MixerSpec = AttentionSpec | LinearAttentionSpec | ShortConvSpec
 
@@ -108,6 +110,8 @@ class DecoderSpec(Record):
     max_length: Length
     learned_positions: Length | None = None
     embedding_scale: Positive = 1.0
+    # The scale applies to a caller's own embeddings too, as in Granite.
+    scales_given_embeddings: bool = False
     embedding_norm: bool = False
     norm: NormSpec
     input_norms: bool = True
@@ -123,6 +127,8 @@ class DecoderSpec(Record):
     experts: ExpertsSpec | None = None
     expert_layers: tuple[int, ...] = ()
     layers: Annotated[tuple[MixerSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    # With it, every layer attends to an encoder's states after its own tokens.
+    cross_attention: AttentionSpec | None = None
     # The rest is Gemma 4's. By layer: the earlier one whose keys and values it reads, and its MLP's size.
     shared_kv: dict[int, int] = Field(default_factory=dict)
     mlp_sizes: dict[int, Width] = Field(default_factory=dict)
@@ -175,6 +181,23 @@ class DenseSpec(Record):
     bias: bool
 
 
+class ClassifierSpec(Record):
+    """The logits of a text's `first`, `last` or `mean` hidden state, or those of `each`.
+
+    With an `activation`, the state first goes through a `pooler`, that activation, and any `norm`.
+    """
+
+    over: Literal["first", "last", "mean", "each"] = "first"
+    activation: Activation | Literal["tanh"] | None = "tanh"
+    pooler_bias: bool = True
+    norm: NormSpec | None = None
+    bias: bool = True
+    # The `last` state is that of the last token other than this one.
+    skipped_token: int | None = None
+    # The name of each label, for `each`.
+    names: tuple[str, ...] = ()
+
+
 class Encoding(Record):
     """What an encoder takes and gives, and how text reaches it and its results are pooled."""
 
@@ -184,6 +207,7 @@ class Encoding(Record):
     padding_token: Annotated[int, Field(ge=0)] | None = None
     # The outputs of its classifier, if it has one.
     labels: Width | None = None
+    classifier: ClassifierSpec = ClassifierSpec()
     # Several are put end to end.
     pooling: tuple[Pooling, ...] = ("mean",)
     # These three follow the pooling, in this order.
@@ -197,20 +221,63 @@ class Encoding(Record):
 
 
 class EncoderSpec(Record):
-    """BERT: learned positions, and a norm after each residual sum."""
+    """An encoder of tokens, which has an `encoding`, or of a spectrogram of `mel_bins`.
+
+    As in BERT, a norm follows each residual sum. With `pre_norm`, one comes before each part instead, and one
+    at the end. An `embedding_norm` then serves as the first of them.
+    """
 
     family: str
     hidden_size: Width
     max_length: Length
-    learned_positions: Length
+    learned_positions: Length | None = None
+    learned_types: bool = True
     norm: NormSpec
+    embedding_norm: bool = True
+    pre_norm: bool = False
     mlp: MLPSpec
     layers: Annotated[tuple[AttentionSpec, ...], Field(min_length=1, max_length=MAX_LAYERS)]
-    encoding: Encoding
+    encoding: Encoding | None = None
+    mel_bins: Width | None = None
 
     def with_max_length(self, length: int) -> Self:
+        if not self.learned_positions:
+            layers = [layer.replace(max_length=length) for layer in self.layers]
+            return self.replace(max_length=length, layers=layers)
         if length > self.max_length:
             raise self.error_type(
                 f"max_length {length} is past the model's {self.max_length} learned positions"
             )
         return self.replace(max_length=length)
+
+
+class EncoderDecoderSpec(Record):
+    """Two models. The weights of the first start with `encoder.`."""
+
+    encoder: EncoderSpec
+    decoder: DecoderSpec
+
+    def with_max_length(self, length: int) -> Self:
+        """A spectrogram's length is fixed."""
+        encoder = self.encoder if self.encoder.mel_bins else self.encoder.with_max_length(length)
+        return self.replace(encoder=encoder, decoder=self.decoder.with_max_length(length))
+
+
+class Speech(Record):
+    """What Whisper hears, and the tokens that steer it.
+
+    An English-only model has no `languages` or `tasks`.
+    """
+
+    mel_bins: Width
+    # Of 10 ms each, in one window.
+    frames: Length
+    languages: dict[str, int] = Field(default_factory=dict)
+    tasks: dict[str, int] = Field(default_factory=dict)
+    # The checkpoint's own choices. Without a language, the model detects it.
+    language: str | None = None
+    task: str = "transcribe"
+    no_timestamps: int | None = None
+    # These are never picked, and those never as the first of a text.
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from graphbuilder.core.dtypes import PRECISIONS
-from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.model_specs import Encoding, Speech
 from graphbuilder.core.records import Record
 from graphbuilder.core.specs import (
     DEFAULT_MAX_LENGTH,
@@ -29,6 +29,7 @@ class Role(StrEnum):
     TOKEN_IDS = "input_ids"
     TOKEN_TYPES = "token_type_ids"
     VECTORS = "x"
+    EMBEDDINGS = "inputs_embeds"
     CONTEXT = "context"
     CONTEXT_LENGTHS = "context_lengths"
     MASK = "mask"
@@ -63,6 +64,8 @@ class Task(StrEnum):
     FUNCTION = "function"
 
 
+# The input of an encoder of speech.
+SPECTROGRAM = "input_features"
 # Dimensions that mean the same in every graph.
 LOCAL_TOKENS = "local"  # a rank's share of a step's tokens, under sequence parallelism
 WANTED_TOKENS = "wanted"  # the tokens whose logits are asked for
@@ -99,6 +102,14 @@ class Signature(Record):
     context_size: Width | None = None
     # Only cross attention's cache reads the context, so only the first step needs it.
     context_is_cached: bool = False
+    # An encoder-decoder's: the most tokens that its encoder gives, and the one that its decoder starts from.
+    context_length: Length | None = None
+    start_token: Annotated[int, Field(ge=0)] | None = None
+    speech: Speech | None = None
+    # The width of the embeddings that a decoder takes for negative ids, and of the hidden states that it
+    # gives.
+    embedding_size: Width | None = None
+    state_size: Width | None = None
     # The heads that a mask, a head mask and the probabilities have.
     heads: HeadCount | None = None
     mask: Literal["additive", "boolean"] | None = None
@@ -121,6 +132,11 @@ class Signature(Record):
     @property
     def takes_tokens(self) -> bool:
         return self.task in (Task.GENERATE, Task.EMBED)
+
+    @property
+    def has_encoder(self) -> bool:
+        """True for the decoder of an encoder-decoder."""
+        return self.context_length is not None
 
     @property
     def input_vocabulary(self) -> int:

@@ -14,6 +14,8 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # An embedder's Dense modules, which follow the pooling and so are not in the graph.
 DENSE_WEIGHTS = "dense.safetensors"
+# An encoder-decoder's encoder is a whole build, in this subfolder.
+ENCODER_FOLDER = "encoder"
 # The files of a tokenizer and its chat template, which a build keeps.
 TEXT_FILES = (
     TOOL_TEMPLATE,
@@ -47,6 +49,8 @@ class Origin(Record):
     subfolder: str | None = None
     adapter: str | None = None
     adapter_revision: str | None = None
+    # The model is only this part of the source.
+    part: Literal["encoder"] | None = None
 
 
 class Penalties(Record):

@@ -12,14 +12,17 @@ from numpy.typing import DTypeLike
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
+from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.core.target import WideIntegersError
 from graphbuilder.core.weights import Floats, Weights
+from graphbuilder.export.encoder_decoders import Half, runtime_graphs
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for, with_token_inputs
 from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
+from graphbuilder.models.definition import Ends
 from graphbuilder.quantization.policy import needs_purposes, with_storage
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
@@ -38,6 +41,9 @@ def build(
     calibrate: bool = False,
     calibration_text: str | PathLike[str] | None = None,
     max_length: int | None = None,
+    task: str | None = None,
+    inputs_embeds: bool = False,
+    hidden_states: bool = False,
     tp: int = 1,
     pp: int | str | Sequence[int] = 1,
     ulysses: int = 1,
@@ -87,6 +93,7 @@ def build(
             revision=revision,
             subfolder=subfolder,
             adapter=adapter,
+            ends=Ends(task=task, inputs_embeds=inputs_embeds, hidden_states=hidden_states),
         )
         model = with_token_inputs(model, token_inputs or {})
         options = options_for(model, options, dtype_was_given=dtype is not None)
@@ -105,14 +112,10 @@ def build(
 
 def compile_model(model: Definition, options: Options, folder: Path, text: str | None = None) -> Path:
     """Writes the model's build into an empty folder. `text` is the calibration text."""
-    declared = Weights(model.weights.entries)
-    if needs_purposes(declared, options):
-        # A trace in floats shows what the layers take each weight for.
-        for rank in options.mesh().group("pp"):
-            trace_rank(
-                model, declared, options.replace(quantize=None, calibrate=False, cache_dtype=None), rank
-            )
-    stored = with_storage(declared, options, declared.taken)
+    if model.encoder:
+        (folder / ENCODER_FOLDER).mkdir(exist_ok=True)
+        compile_model(model.encoder, options.replace(stage_layers=None), folder / ENCODER_FOLDER)
+    stored = _stored_weights(model, options)
 
     def trace(weights: Weights, cache_scales: Mapping[int, Sequence[Floats]] | None = None) -> list[Graph]:
         return [trace_rank(model, weights, options, rank, cache_scales) for rank in range(options.ranks)]
@@ -128,7 +131,11 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
     _warn(found)
     model = replace(model, notes=(*model.notes, *found))
     if not (options.calibrate or options.cache_dtype):
-        write_build(folder, model, options, graphs)
+        others = {}
+        if model.encoder and options.runtime_generates:
+            encoder = Half(model.encoder, _stored_weights(model.encoder, options))
+            others = runtime_graphs(encoder, Half(model, stored), options)
+        write_build(folder, model, options, graphs, others)
         return folder
     # Imported here, since a plain build needs no onnxruntime.
     from graphbuilder.export import calibration
@@ -148,6 +155,18 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
             trace(stored, calibration.cache_scales(model, scratch) if options.cache_dtype else None),
         )
     return folder
+
+
+def _stored_weights(model: Definition, options: Options) -> Weights:
+    """The model's weights, each marked with how it is to be stored."""
+    declared = Weights(model.weights.entries)
+    if needs_purposes(declared, options):
+        # A trace in floats shows what the layers take each weight for.
+        for rank in options.mesh().group("pp"):
+            trace_rank(
+                model, declared, options.replace(quantize=None, calibrate=False, cache_dtype=None), rank
+            )
+    return with_storage(declared, options, declared.taken)
 
 
 def _warn(notes: Sequence[str]) -> None:

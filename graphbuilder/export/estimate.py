@@ -10,6 +10,7 @@ from typing import NoReturn
 import numpy as np
 import onnx
 
+from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec, MixerSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import axis_names
@@ -44,6 +45,8 @@ class SampledGraph:
 
 class Estimator:
     def __init__(self, model: Definition) -> None:
+        if model.encoder:
+            raise OptionError("plan does not take an encoder-decoder; build it, and inspect each half")
         self._model, spec = model, next(iter(model.specs.values()))
         assert isinstance(spec, DecoderSpec | EncoderSpec | AttentionSpec)
         mixers: Sequence[MixerSpec] = [spec] if isinstance(spec, AttentionSpec) else spec.layers

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from graphbuilder.core.errors import OptionError
+from graphbuilder.core.model_specs import FFT_SAMPLES, FRAME_SAMPLES, SAMPLE_RATE, EncoderSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.signature import CacheEntry, Signature
 from graphbuilder.folder.manifest import RankEntry
@@ -33,7 +35,7 @@ def cache_layout(rank: RankEntry, runtime: str = "genai") -> dict[str, int]:
     heads = len(range(*rank.query_heads)) if rank.query_heads else first.heads
     return {
         "hidden_size": heads * first.head_dim,
-        "num_hidden_layers": 1 + max(cache.index for cache in rank.caches),
+        "num_hidden_layers": 1 + max(cache.index for cache in rank.caches if cache.kind != "cross"),
         "num_attention_heads": heads,
         "num_key_value_heads": first.heads,
         "head_size": first.head_dim,
@@ -41,6 +43,51 @@ def cache_layout(rank: RankEntry, runtime: str = "genai") -> dict[str, int]:
 
 
 def genai_config(model: Definition, signature: Signature, options: Options, rank: RankEntry) -> bytes:
+    return _json(_config(model, signature, options, rank))
+
+
+def whisper_files(model: Definition, options: Options, rank: RankEntry) -> dict[str, bytes]:
+    """The configs with which genai runs `encoder.onnx` and `decoder.onnx`."""
+    speech, encoder = model.signature.speech, model.encoder and model.encoder.specs.get("encoder")
+    assert speech is not None and isinstance(encoder, EncoderSpec)
+    config, parts = _config(model, model.signature, options, rank), ("key", "value")
+    config["search"]["past_present_share_buffer"] = False
+    decoder = config["model"]["decoder"]
+    decoder["filename"] = "decoder.onnx"
+    decoder["inputs"] = {f"past_{part}_names": f"past_{part}_self_%d" for part in parts}
+    decoder["inputs"] |= {f"cross_past_{part}_names": f"past_{part}_cross_%d" for part in parts}
+    decoder["outputs"] = {f"present_{part}_names": f"present_{part}_self_%d" for part in parts}
+    outputs = {f"cross_present_{part}_names": f"present_{part}_cross_%d" for part in parts}
+    config["model"]["type"] = "whisper"
+    config["model"]["encoder"] = {
+        "filename": "encoder.onnx",
+        "hidden_size": encoder.hidden_size,
+        "num_hidden_layers": len(encoder.layers),
+        "num_attention_heads": encoder.layers[0].heads,
+        "head_size": encoder.layers[0].head_dim,
+        "inputs": {"audio_features": "audio_features"},
+        "outputs": {"encoder_hidden_states": "hidden_states", **outputs},
+        "session_options": decoder["session_options"],
+    }
+    sizes = {"n_fft": FFT_SAMPLES, "hop_length": FRAME_SAMPLES}
+    seconds = speech.frames * FRAME_SAMPLES // SAMPLE_RATE
+    steps = {
+        "AudioDecoder": {},
+        "STFTNorm": {"attrs": {**sizes, "frame_length": FFT_SAMPLES}},
+        "LogMelSpectrum": {"attrs": {**sizes, "chunk_size": seconds, "n_mel": speech.mel_bins}},
+    }
+    sequence = [{"operation": {"name": kind, "type": kind, **more}} for kind, more in steps.items()]
+    return {
+        GENAI_CONFIG: _json(config),
+        "audio_processor_config.json": _json({"feature_extraction": {"sequence": sequence}}),
+    }
+
+
+def _json(document: object) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def _config(model: Definition, signature: Signature, options: Options, rank: RankEntry) -> dict[str, Any]:
     # genai requires a stop token and a padding token, and takes any token that equals the second for padding.
     stops = list(model.stop_tokens) or [signature.input_vocabulary - 1]
     providers: list[object] = [{"cuda": {}}] if options.target == "cuda" else []
@@ -62,7 +109,7 @@ def genai_config(model: Definition, signature: Signature, options: Options, rank
     share = all(lowering.chosen == "group_query" for lowering in rank.lowerings)
     search = {"max_length": signature.max_length, "past_present_share_buffer": share}
     search |= model.penalties.model_dump(include={"repetition_penalty"}, exclude_defaults=True)
-    return json.dumps({"model": description, "search": search}, indent=1).encode() + b"\n"
+    return {"model": description, "search": search}
 
 
 def _state_names(rank: RankEntry) -> dict[str, dict[str, str]]:

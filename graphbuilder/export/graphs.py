@@ -42,12 +42,12 @@ def trace_rank(
         (_trace_function if signature.task == Task.FUNCTION else _trace_sequence)(
             graph, definition, weights, options
         )
+    if options.pp > 1 and graph.model.layers is None:
+        raise OptionError("--pp needs layers to deal out: a checkpoint's, or those given to layers.pipeline")
     return graph
 
 
 def _trace_function(graph: Graph, definition: Definition, weights: Weights, options: Options) -> None:
-    if options.pp > 1:
-        raise OptionError("--pp needs layers to deal out, which a function or an ONNX file does not declare")
     ports = definition.inputs.items()
     inputs = {name: graph.typed_input(name, np.dtype(port.dtype), port.shape) for name, port in ports}
     outputs = definition.forward(weights, inputs)
@@ -71,8 +71,6 @@ def _trace_sequence(graph: Graph, definition: Definition, weights: Weights, opti
     }
     with inputs.tokens.of_the_model():
         outputs = definition.forward(weights, inputs)
-    if options.pp > 1 and graph.model.layers is None:
-        raise OptionError("--pp needs layers to deal out: a decoder's, or those given to layers.pipeline")
     for role, tensor in outputs.items():
         with graph.model.mixing_tokens():
             _declare_output(graph, role, tensor, inputs, places, options)
@@ -107,14 +105,16 @@ def _declare_inputs(
         x = graph.input(Role.TOKEN_IDS, "int64", ["batch", "seq"])
     else:
         x = graph.input(Role.VECTORS, graph.dtype, ["batch", "seq", signature.width or 0])
-    step = lengths = places = logit_positions = None
+    step = lengths = places = logit_positions = embeddings = None
+    if signature.embedding_size:
+        embeddings = graph.input(Role.EMBEDDINGS, graph.dtype, ["batch", "seq", signature.embedding_size])
     if not signature.causal:
         lengths = graph.input(Role.LENGTHS, "int64", ["batch"])
     elif options.cache == "static":
         step = ops.Step.declare()
     else:
         step, order, places = _declare_growing_step(graph, options)
-        x = ops.take(x, order)
+        x, embeddings = ops.take(x, order), None if embeddings is None else ops.take(embeddings, order)
     if signature.task == Task.GENERATE and places is None:
         logit_positions = graph.input(Role.LOGIT_POSITIONS, "int64", ["batch", WANTED_TOKENS])
     elif signature.task == Task.GENERATE and places is not None:
@@ -131,7 +131,8 @@ def _declare_inputs(
         mask = graph.input(Role.MASK, dtype, ["batch", signature.heads, "seq", keys])
     if signature.head_mask and signature.heads:
         head_mask = graph.input(Role.HEAD_MASK, graph.dtype, [signature.heads])
-    return ModelInputs(tokens.split(x), tokens, context, mask, head_mask), places
+    embeddings = None if embeddings is None else tokens.split(embeddings)
+    return ModelInputs(tokens.split(x), tokens, context, mask, head_mask, embeddings=embeddings), places
 
 
 def _declare_encoder_inputs(graph: Graph, encoding: Encoding) -> tuple[ModelInputs, Tensor]:
@@ -166,9 +167,7 @@ def _declare_output(
     tokens, signature = inputs.tokens, graph.model.signature
     assert signature is not None
     if signature.task == Task.EMBED and places is not None:
-        graph.output(
-            role, ops.cast(y if role == Role.LOGITS else ops.take(tokens.join(y), places), "float32")
-        )
+        graph.output(role, ops.cast(y if y.rank == 2 else ops.take(tokens.join(y), places), "float32"))
         return
     if role == Role.OUTPUT_VECTORS:
         if not isinstance(y, Tensor) or y.shape != inputs.x.shape:

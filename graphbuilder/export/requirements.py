@@ -16,7 +16,7 @@ from graphbuilder.models import Definition
 
 _TOKEN_DTYPES = ("int64", "int32", "float32", "bool")
 # A token input's name is an input of the graph, an argument of mods, and a keyword of `State.feed`.
-_TAKEN_NAMES = {*Role, "score", "head", "query", "key", "all_positions"}
+_TAKEN_NAMES = {*Role, "score", "head", "query", "key", "all_positions", "hidden_states"}
 
 
 def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -> Options:
@@ -26,6 +26,12 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         return _options_for_a_file(model.dtype, options, dtype_was_given)
     if signature.token_inputs and options.runtime_generates:
         raise OptionError(f"{options.runtime} cannot give a model token inputs")
+    if (signature.embedding_size or signature.state_size) and options.runtime_generates:
+        raise OptionError(f"--inputs-embeds and --hidden-states are not for {options.runtime}")
+    if signature.has_encoder and (options.calibrate or options.cache_dtype or signature.token_inputs):
+        raise OptionError("--calibrate, --cache-dtype and token inputs are not for an encoder-decoder")
+    if signature.has_encoder and options.runtime == "genai" and not signature.speech:
+        raise OptionError("genai runs no encoder-decoder of text; use --runtime transformers.js")
     is_taken = (
         signature.takes_tokens if options.runtime == "transformers.js" else signature.task == Task.GENERATE
     )

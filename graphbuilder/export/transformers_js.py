@@ -3,6 +3,7 @@
 import json
 
 from graphbuilder.core.errors import OptionError
+from graphbuilder.core.model_specs import FFT_SAMPLES, FRAME_SAMPLES, SAMPLE_RATE, Speech
 from graphbuilder.core.options import Options
 from graphbuilder.core.signature import Signature, Task
 from graphbuilder.export.genai import cache_layout
@@ -21,9 +22,9 @@ _DTYPES = {
 }
 
 
-def file_names(options: Options) -> tuple[str, str]:
+def file_names(options: Options, stem: str = "model") -> tuple[str, str]:
     """The names of the graph's file and of its weights' file."""
-    graph = f"onnx/model{_DTYPES[options.dtype, options.quantize][1]}.onnx"
+    graph = f"onnx/{stem}{_DTYPES[options.dtype, options.quantize][1]}.onnx"
     return graph, f"{graph}_data"
 
 
@@ -33,7 +34,15 @@ def side_files(
     """The configs and the tokenizer, by file name."""
     stops = {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {}
     tokens = {key: value for key, value in model.runtime_config.items() if key.endswith("_token_id")} | stops
-    kind = {"model_type": model.name} if signature.task == Task.EMBED else _decoder_type(rank)
+    if model.encoder:
+        kind, tokens = _encoder_decoder_type(model, rank), tokens | _steering(signature)
+    else:
+        # It knows a decoder without its head by its `model_type` too, and would give it a cache.
+        kind = (
+            {"model_type": "bert" if "decoder" in model.specs else model.name}
+            if signature.task == Task.EMBED
+            else _decoder_type(rank)
+        )
     config = {
         **kind,
         "vocab_size": signature.input_vocabulary,
@@ -50,6 +59,7 @@ def side_files(
         "config.json": config,
         "generation_config.json": tokens | penalties,
         **tokenizer_files(model),
+        **({"preprocessor_config.json": _preprocessor(signature.speech)} if signature.speech else {}),
     }
     return {name: json.dumps(document, ensure_ascii=False).encode() for name, document in documents.items()}
 
@@ -65,6 +75,53 @@ def _decoder_type(rank: RankEntry) -> Document:
     layers = range(layout["num_hidden_layers"])
     types = ["linear_attention" if index in with_states else "full_attention" for index in layers]
     return {"model_type": "qwen3_next", **layout, "layer_types": types}
+
+
+def _encoder_decoder_type(model: Definition, rank: RankEntry) -> Document:
+    """The sizes by which it names the caches. Whisper and T5 each have their own keys."""
+    layout = cache_layout(rank, "transformers.js")
+    layers, heads = layout["num_hidden_layers"], layout["num_attention_heads"]
+    if model.signature.speech:
+        sizes = {"decoder_layers": layers, "decoder_attention_heads": heads, "encoder_attention_heads": heads}
+        sizes["max_source_positions"] = model.signature.speech.frames // 2
+    else:
+        sizes = {"num_decoder_layers": layers, "num_heads": heads, "d_kv": layout["head_size"]}
+    return {
+        "model_type": model.name,
+        "is_encoder_decoder": True,
+        "d_model": model.signature.context_size,
+        **sizes,
+    }
+
+
+def _steering(signature: Signature) -> Document:
+    settings: Document = {"decoder_start_token_id": signature.start_token}
+    if speech := signature.speech:
+        settings |= {
+            "max_length": signature.max_length,
+            "is_multilingual": bool(speech.languages),
+            "lang_to_id": {f"<|{name}|>": token for name, token in speech.languages.items()},
+            "task_to_id": speech.tasks,
+            "language": speech.language,
+            "no_timestamps_token_id": speech.no_timestamps,
+            "suppress_tokens": speech.suppressed,
+            "begin_suppress_tokens": speech.suppressed_first,
+        }
+    return settings
+
+
+def _preprocessor(speech: Speech) -> Document:
+    return {
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "processor_class": "WhisperProcessor",
+        "feature_size": speech.mel_bins,
+        "sampling_rate": SAMPLE_RATE,
+        "hop_length": FRAME_SAMPLES,
+        "n_fft": FFT_SAMPLES,
+        "nb_max_frames": speech.frames,
+        "n_samples": speech.frames * FRAME_SAMPLES,
+        "chunk_length": speech.frames * FRAME_SAMPLES / SAMPLE_RATE,
+    }
 
 
 def tokenizer_files(model: Definition) -> dict[str, Document]:

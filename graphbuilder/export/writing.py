@@ -12,7 +12,7 @@ from graphbuilder.core.options import Options
 from graphbuilder.core.progress import progress
 from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import Port, Role, Signature, Task
-from graphbuilder.core.source import DENSE_WEIGHTS
+from graphbuilder.core.source import DENSE_WEIGHTS, ENCODER_FOLDER
 from graphbuilder.core.target import Feature, lowest_onnxruntime
 from graphbuilder.export import genai, transformers_js
 from graphbuilder.export.graphs import reads_context_every_step
@@ -26,6 +26,7 @@ from graphbuilder.folder.manifest import (
     RankEntry,
     span,
 )
+from graphbuilder.folder.reading import read_manifest
 from graphbuilder.models import Definition
 from graphbuilder.tracing.data_file import DataFile
 from graphbuilder.tracing.graph import Graph
@@ -33,10 +34,17 @@ from graphbuilder.tracing.saving import Traced, with_bodies
 from graphbuilder.tracing.tensor import Tensor
 
 
-def write_build(folder: Path, model: Definition, options: Options, graphs: Sequence[Graph]) -> None:
+def write_build(
+    folder: Path,
+    model: Definition,
+    options: Options,
+    graphs: Sequence[Graph],
+    runtime_graphs: Mapping[tuple[str, str], Graph] | None = None,
+) -> None:
+    """`runtime_graphs` are those that only another runtime opens, by the names of their two files."""
     mods = record_mods(model.score_mod, model.mask_mod, model.signature.token_inputs)
     traced = [graph.traced() for graph in graphs]
-    ranks = _rank_entries(options, graphs, traced)
+    ranks = _rank_entries(model, options, graphs, traced)
     signature = _signature(model.signature, graphs)
     side_files = {**model.text_files, **_runtime_files(model, signature, options, ranks[0])}
     if model.dense_weights:
@@ -48,9 +56,15 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         for name, content in side_files.items():
             (folder / name).write_bytes(content)
     files = _write_graphs(folder, options, ranks, traced)
-    for name in sorted([*side_files, *(rank.graph for rank in ranks)]):
-        content = (folder / name).read_bytes()
-        files[name] = FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+    files |= {name: _entry(folder / name) for name in sorted([*side_files, *(rank.graph for rank in ranks)])}
+    if model.encoder:
+        files |= _files_of_encoder(folder)
+    for (name, data_name), graph in (runtime_graphs or {}).items():
+        with writing(folder):
+            (folder / name).parent.mkdir(exist_ok=True)
+        with DataFile(folder / data_name) as data:
+            graph.traced().write(folder / name, data, axis_names(options.runtime, options.cache))
+        files |= {name: _entry(folder / name), data_name: FileEntry(size=data.size, sha256=data.sha256)}
 
     features = {feature for graph in traced for feature in graph.features}
     has_group_query = any(
@@ -83,6 +97,18 @@ def write_build(folder: Path, model: Definition, options: Options, graphs: Seque
         (folder / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
 
 
+def _entry(path: Path) -> FileEntry:
+    content = path.read_bytes()
+    return FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+
+def _files_of_encoder(folder: Path) -> dict[str, FileEntry]:
+    """The entries of the encoder's build, which has been written."""
+    own = folder / ENCODER_FOLDER
+    files = {**read_manifest(own).files, MANIFEST: _entry(own / MANIFEST)}
+    return {f"{ENCODER_FOLDER}/{name}": entry for name, entry in files.items()}
+
+
 def _ports(tensors: Mapping[str, Tensor], signature: Signature, options: Options) -> dict[str, Port]:
     axes = axis_names(options.runtime, options.cache)
     names = tensors if signature.task == Task.FUNCTION else (*Role, *signature.token_inputs)
@@ -104,12 +130,14 @@ def _signature(declared: Signature, graphs: Sequence[Graph]) -> Signature:
     return signature
 
 
-def _rank_entries(options: Options, graphs: Sequence[Graph], traced: Sequence[Traced]) -> list[RankEntry]:
+def _rank_entries(
+    model: Definition, options: Options, graphs: Sequence[Graph], traced: Sequence[Traced]
+) -> list[RankEntry]:
     entries = []
     # Ranks that differ only in their tokens hold the same weights, and share the first one's data file.
     data_names: dict[int, str] = {}
     for rank, (graph, contents) in enumerate(zip(graphs, traced, strict=True)):
-        name, data = _file_names(options, rank)
+        name, data = _file_names(model, options, rank)
         data, heads = data_names.setdefault(graph.mesh.index("pp", "tp"), data), graph.model.heads
         entry = RankEntry(
             graph=name,
@@ -125,9 +153,9 @@ def _rank_entries(options: Options, graphs: Sequence[Graph], traced: Sequence[Tr
     return entries
 
 
-def _file_names(options: Options, rank: int) -> tuple[str, str]:
+def _file_names(model: Definition, options: Options, rank: int) -> tuple[str, str]:
     """The names of a rank's graph file and of its weights' file."""
-    if options.runtime == "transformers.js":
+    if options.runtime == "transformers.js" and not (model.encoder or model.origin.part):
         return transformers_js.file_names(options)
     graph = "model.onnx" if options.ranks == 1 else f"rank{rank}.onnx"
     return graph, f"{graph}.data"
@@ -136,6 +164,10 @@ def _file_names(options: Options, rank: int) -> tuple[str, str]:
 def _runtime_files(
     model: Definition, signature: Signature, options: Options, rank: RankEntry
 ) -> Mapping[str, bytes]:
+    if model.origin.part:
+        return {}
+    if model.encoder and options.runtime == "genai":
+        return genai.whisper_files(model, options, rank)
     if options.runtime == "transformers.js":
         return transformers_js.side_files(model, signature, options, rank)
     suits_genai = (options.cache, options.target, options.ranks, options.runtime) == (
@@ -145,7 +177,10 @@ def _runtime_files(
         None,
     )
     if options.runtime == "genai" or (
-        suits_genai and signature.task == Task.GENERATE and genai.has_usual_caches(rank.caches)
+        suits_genai
+        and signature.task == Task.GENERATE
+        and not (signature.has_encoder or signature.embedding_size)
+        and genai.has_usual_caches(rank.caches)
     ):
         return {genai.GENAI_CONFIG: genai.genai_config(model, signature, options, rank)}
     return {}

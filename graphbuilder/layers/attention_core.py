@@ -1,5 +1,6 @@
 """What attention does between its projections: rotary, the cache, the masks and the mesh's strategy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -31,6 +32,13 @@ class Context:
     states: Tensor
     lengths: Tensor | None = None
     cached: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LentContext(Context):
+    """A context whose cache another runtime keeps. `kv(index, k, v)` gives a layer's whole K and V."""
+
+    kv: Callable[[int | None, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def attend(
@@ -107,7 +115,8 @@ class AttentionCore:
         if shape != (tokens.batch, tokens.local):
             refuse("it takes this rank's tokens: pass tokens.split(x), and the tokens", x)
         if tokens is usual and context is None:
-            if spec.causal and tokens.step is None:
+            signature = self._graph.model.signature
+            if spec.causal and tokens.step is None and not (signature and signature.encoding):
                 refuse("it is causal, but the model keeps no cache; give the Block and the spec one `causal`")
             if not spec.causal and tokens.step is not None:
                 refuse("it is not causal, so it cannot follow a causal model from one step to the next")
@@ -137,6 +146,8 @@ class AttentionCore:
             mask = ops.Mask(
                 key_lengths=context.lengths, dense=None if dense is None else tokens.split(dense, 2)
             )
+            if isinstance(context, LentContext):
+                return call(mask), *context.kv(self._index, k, v)
             return call(mask), *(self._cached_context_kv(context, k, v) if context.cached else (k, v))
         mask = ops.Mask(causal=spec.causal, window=spec.window, dense=dense)
         rotary = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None

@@ -28,6 +28,7 @@ class Block:
     kept: Layer
     dtype: DType
     residual: DType
+    cross_attention: Layer | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -49,7 +50,10 @@ class PreNormBlock(Block):
     """A norm before each part, as in Llama."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self.kept(self.add(x, self.mixer(self.input_norm("input_layernorm", x))))
+        x = self.add(x, self.mixer(self.input_norm("input_layernorm", x)))
+        if self.cross_attention:
+            x = self.add(x, self.cross_attention(self.input_norm("cross_attention_norm", x)))
+        x = self.kept(x)
         return self.add(x, self.feed_forward(self.input_norm("post_attention_layernorm", x)))
 
 

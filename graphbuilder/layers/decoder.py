@@ -10,7 +10,7 @@ from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
-from graphbuilder.layers.attention import Attention
+from graphbuilder.layers.attention import Attention, Context
 from graphbuilder.layers.blocks import Block, block_type
 from graphbuilder.layers.dense import MLP, Norm
 from graphbuilder.layers.experts import Experts
@@ -28,10 +28,23 @@ MakeAttention = Callable[[AttentionSpec, Weights], Callable[[Tensor, Tokens], Te
 
 
 class Decoder:
-    """An embedding, a block for each layer, and a head. Calling it gives the logits of token ids."""
+    """An embedding, a block for each layer, and a head.
 
-    def __init__(self, spec: DecoderSpec, attention: MakeAttention, weights: Weights, tokens: Tokens) -> None:
+    `embeddings` stand in for the tokens whose ids are negative. `context` is what cross attention reads.
+    """
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        attention: MakeAttention,
+        weights: Weights,
+        tokens: Tokens,
+        *,
+        embeddings: Tensor | None = None,
+        context: Context | None = None,
+    ) -> None:
         self._spec, self._attention, self._weights, self._tokens = spec, attention, weights, tokens
+        self._embeddings, self._context = embeddings, context
         self._dtype = current_graph().dtype
         self._vectors: Tensor | None = None
         self._layer_embeddings: Tensor | None = None
@@ -39,7 +52,22 @@ class Decoder:
         # Output norms have gains that take Gemma's residual stream past float16's range.
         self._residual = FLOAT32 if spec.output_norms and self._dtype == FLOAT16 else self._dtype
 
-    def __call__(self, ids: Tensor) -> Tensor:
+    def logits(self, ids: Tensor) -> Tensor:
+        return self._run(ids, lambda x: self._head(self._final_norm(x)), self._spec.vocab_size)
+
+    def states(self, ids: Tensor) -> Tensor:
+        """The hidden states, after the final norm."""
+        return self._run(ids, self._final_norm, self._spec.hidden_size)
+
+    def logits_and_states(self, ids: Tensor) -> list[Tensor]:
+        def both(x: Tensor) -> Tensor:
+            states = self._final_norm(x)
+            return ops.concat([self._head(states), ops.cast(states, FLOAT32)], 2)
+
+        sizes = [self._spec.vocab_size, self._spec.hidden_size]
+        return ops.split(self._run(ids, both, sum(sizes)), sizes)
+
+    def _run(self, ids: Tensor, head: Callable[[Tensor], Tensor], result_size: int) -> Tensor:
         return pipeline(
             ids,
             self._tokens,
@@ -47,16 +75,23 @@ class Decoder:
             layers=len(self._spec.layers),
             hidden_size=self._spec.hidden_size,
             embed=self._embed,
-            head=self._head,
+            head=head,
             dtype=self._residual,
+            result_size=result_size,
         )
 
+    def _known(self, ids: Tensor) -> Tensor:
+        """The ids, with 0 where an embedding stands in."""
+        return ids if self._embeddings is None else ops.where(ids < 0, 0, ids)
+
     def _token_vectors(self, ids: Tensor) -> Tensor:
+        spec, given = self._spec, self._embeddings
         if self._vectors is None:
-            table = Embedding(
-                self._weights.scope("embed_tokens"), self._spec.vocab_size, self._spec.hidden_size
-            )
-            self._vectors = table(ids) * self._spec.embedding_scale
+            table = Embedding(self._weights.scope("embed_tokens"), spec.vocab_size, spec.hidden_size)
+            self._vectors = table(self._known(ids)) * spec.embedding_scale
+            if given is not None:
+                given = given * spec.embedding_scale if spec.scales_given_embeddings else given
+                self._vectors = ops.where(ops.unsqueeze(ids < 0, 2), given, self._vectors)
         return self._vectors
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -77,7 +112,7 @@ class Decoder:
         if size := self._spec.layer_embedding_size:
             if self._layer_embeddings is None:
                 self._layer_embeddings = layer_embeddings(
-                    self._spec, self._weights, ids, self._token_vectors(ids)
+                    self._spec, self._weights, self._known(ids), self._token_vectors(ids)
                 )
             x = with_layer_embedding(
                 block, x, block.kept(ops.narrow(self._layer_embeddings, 2, index * size, size))
@@ -117,11 +152,26 @@ class Decoder:
             kept=tokens.for_logits if index == len(spec.layers) - 1 else lambda x: x,
             dtype=self._dtype,
             residual=self._residual,
+            cross_attention=partial(self._cross_attention, index) if spec.cross_attention else None,
         )
+
+    def _cross_attention(self, index: int, x: Tensor) -> Tensor:
+        assert self._spec.cross_attention is not None
+        graph, weights = current_graph(), self._weights.scope(f"layers.{index}.cross_attn")
+        # Its cache and its probes are numbered after those of all the layers.
+        graph.model.layer = number = len(self._spec.layers) + index
+        y = Attention(self._spec.cross_attention, weights, index=number)(
+            x, self._tokens, context=self._context
+        )
+        graph.model.layer = index
+        graph.probe(y, "cross attention")
+        return y
+
+    def _final_norm(self, x: Tensor) -> Tensor:
+        spec = self._spec
+        return Norm(spec.norm, self._weights.scope("norm"), spec.hidden_size)(x) if spec.final_norm else x
 
     def _head(self, x: Tensor) -> Tensor:
         spec, weights, hidden = self._spec, self._weights, self._spec.hidden_size
-        if spec.final_norm:
-            x = Norm(spec.norm, weights.scope("norm"), hidden)(x)
         head = Head(weights.scope("embed_tokens" if spec.tied else "lm_head"), spec.vocab_size, hidden)
         return cap(head(ops.cast(x, self._dtype)) * spec.logit_scale, spec.logit_softcap)

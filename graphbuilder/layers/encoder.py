@@ -2,10 +2,9 @@
 
 from graphbuilder import ops
 from graphbuilder.core.model_specs import EncoderSpec
-from graphbuilder.core.signature import Role
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.layers.dense import MLP, Linear, Norm
+from graphbuilder.layers.dense import MLP, Norm
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding
@@ -13,38 +12,76 @@ from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 
-def encoder(
-    spec: EncoderSpec,
-    attention: MakeAttention,
-    weights: Weights,
-    ids: Tensor,
-    positions: Tensor,
-    token_types: Tensor,
-    tokens: Tokens,
-) -> dict[Role, Tensor]:
-    hidden, encoding = spec.hidden_size, spec.encoding
+class Encoder:
+    """An embedding and a block for each layer. It gives the hidden states of this rank's tokens."""
 
-    def embed(ids: Tensor) -> Tensor:
-        x = Embedding(weights.scope("embed_tokens"), encoding.vocab_size, hidden)(ids)
-        types = weights.take("embed_types.weight", (encoding.token_types, hidden), "positions")
-        places = weights.take("embed_positions.weight", (spec.learned_positions, hidden), "positions")
-        x = x + ops.embedding(token_types, types) + ops.embedding(positions, places)
-        x = Norm(spec.norm, weights.scope("embedding_norm"), hidden)(x)
+    def __init__(self, spec: EncoderSpec, attention: MakeAttention, weights: Weights, tokens: Tokens) -> None:
+        self._spec, self._attention, self._weights, self._tokens = spec, attention, weights, tokens
+
+    def of_tokens(self, ids: Tensor, positions: Tensor, token_types: Tensor) -> Tensor:
+        spec, weights, hidden = self._spec, self._weights, self._spec.hidden_size
+
+        def embed(ids: Tensor) -> Tensor:
+            assert spec.encoding is not None
+            x = Embedding(weights.scope("embed_tokens"), spec.encoding.vocab_size, hidden)(ids)
+            if spec.learned_types:
+                table = weights.take("embed_types.weight", (spec.encoding.token_types, hidden), "positions")
+                x = x + ops.embedding(token_types, table)
+            return self._with_positions(x, positions)
+
+        layers = len(spec.layers)
+        return pipeline(
+            ids, self._tokens, self._layer, layers=layers, hidden_size=hidden, embed=embed, head=self._head
+        )
+
+    def of_spectrogram(self, features: Tensor) -> Tensor:
+        """Every rank has all of `features` [batch, mel_bins, frames]. Two frames make a token."""
+        spec, tokens = self._spec, self._tokens
+
+        def convolved(name: str, x: Tensor, stride: int) -> Tensor:
+            shape = spec.hidden_size, int(x.shape[1]), 3
+            weight = self._weights.take(f"{name}.weight", (shape[0], shape[1] * 3), "positions")
+            bias = ops.parameter(self._weights.take(f"{name}.bias", shape[:1]), x.dtype)
+            kernel = ops.reshape(ops.parameter(weight, x.dtype), shape)
+            return ops.gelu(ops.conv(x, kernel, bias, stride=stride, padding=1))
+
+        def embed(positions: Tensor) -> Tensor:
+            x = convolved("conv2", convolved("conv1", ops.cast(features, current_graph().dtype), 1), 2)
+            return self._with_positions(tokens.split(ops.transpose(x, (0, 2, 1))), positions)
+
+        layers, hidden = len(spec.layers), spec.hidden_size
+        return pipeline(
+            tokens.positions(),
+            tokens,
+            self._layer,
+            layers=layers,
+            hidden_size=hidden,
+            embed=embed,
+            head=self._head,
+        )
+
+    def _with_positions(self, x: Tensor, positions: Tensor) -> Tensor:
+        spec = self._spec
+        if spec.learned_positions:
+            shape = spec.learned_positions, spec.hidden_size
+            x = x + ops.embedding(positions, self._weights.take("embed_positions.weight", shape, "positions"))
+        x = self._norm("embedding_norm", x) if spec.embedding_norm else x
         current_graph().probe(x, "embedding")
         return x
 
-    def layer(index: int, x: Tensor) -> Tensor:
-        scope = weights.scope(f"layers.{index}").scope
-        x = x + attention(spec.layers[index], scope("self_attn"))(x, tokens)
-        x = Norm(spec.norm, scope("post_attention_layernorm"), hidden)(x)
-        return Norm(spec.norm, scope("post_mlp_layernorm"), hidden)(x + MLP(spec.mlp, scope("mlp"))(x))
+    def _layer(self, index: int, x: Tensor) -> Tensor:
+        spec, scope = self._spec, f"layers.{index}."
+        attention = self._attention(spec.layers[index], self._weights.scope(f"{scope}self_attn"))
+        mlp = MLP(spec.mlp, self._weights.scope(f"{scope}mlp"))
+        if not spec.pre_norm:
+            x = self._norm(f"{scope}post_attention_layernorm", x + attention(x, self._tokens))
+            return self._norm(f"{scope}post_mlp_layernorm", x + mlp(x))
+        is_normed = index == 0 and spec.embedding_norm
+        x = x + attention(x if is_normed else self._norm(f"{scope}input_layernorm", x), self._tokens)
+        return x + mlp(self._norm(f"{scope}post_attention_layernorm", x))
 
-    states = pipeline(ids, tokens, layer, layers=len(spec.layers), hidden_size=hidden, embed=embed)
-    if encoding.labels is None:
-        return {Role.HIDDEN_STATES: states}
-    first = tokens.select(states, ops.expand(ops.constant([[0]]), (tokens.batch, 1)))
-    pooled = ops.tanh(Linear(weights.scope("pooler"), hidden, hidden, bias=True, purpose="classifier")(first))
-    logits = Linear(weights.scope("classifier"), hidden, encoding.labels, bias=True, purpose="classifier")(
-        pooled
-    )
-    return {Role.LOGITS: ops.reshape(logits, (tokens.batch, encoding.labels)), Role.HIDDEN_STATES: states}
+    def _head(self, x: Tensor) -> Tensor:
+        return self._norm("norm", x) if self._spec.pre_norm else x
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        return Norm(self._spec.norm, self._weights.scope(name), self._spec.hidden_size)(x)

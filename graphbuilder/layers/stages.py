@@ -22,12 +22,14 @@ def pipeline(
     embed: Callable[[Tensor], Tensor] = lambda x: x,
     head: Callable[[Tensor], Tensor] = lambda x: x,
     dtype: DTypeLike | None = None,
+    result_size: int | None = None,
 ) -> Tensor:
     """`embed`, then `layer(index, x)` for each layer, then `head`: the model's result, on every stage.
 
     A rank calls only the functions of its own stage, and so stores only their weights. Between them pass
     tensors [batch, tokens, hidden_size] of `dtype`, which is the graph's by default. In a language model,
-    `head` gets only the tokens that need logits.
+    `head` gets only the tokens that need logits. `result_size` is the width of what it gives, if that is not
+    the model's own.
     """
     graph = current_graph()
     model, ranks, stage = graph.model, graph.mesh.group("pp"), graph.mesh.index("pp")
@@ -54,8 +56,7 @@ def pipeline(
         if (x.shape[2:], x.dtype) != ((hidden_size,), dtype):
             graph.refuse("pipeline", f"a stage must give {dtype}[batch, tokens, {hidden_size}]", x)
         ops.send(x, ranks[stage + 1])
-        width = model.signature.vocab_size or model.signature.width
-        assert width is not None
+        width = result_size or model.signature.vocab_size or model.signature.width or hidden_size
         return ops.receive(ranks[-1], final_tokens, width, result_dtype)
     result = ops.cast(head(x), result_dtype)
     for earlier in ranks[:-1]:

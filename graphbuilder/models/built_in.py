@@ -1,33 +1,35 @@
-"""The definitions of the built-in models: a checkpoint's decoder or encoder, and a lone attention layer."""
+"""Picks the built-in model that a checkpoint holds, and defines a lone attention layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 
+from graphbuilder.checkpoint.classifiers import with_classifier
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.diffusers import refuse_diffusers
 from graphbuilder.checkpoint.documents import within
-from graphbuilder.checkpoint.generation import read_runtime_config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.opening import Checkpoint, Location, open_checkpoint, outline_checkpoint
-from graphbuilder.checkpoint.sentence_transformers import read_dense_weights, read_encoding
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
-from graphbuilder.core.signature import Role, Signature, Task
-from graphbuilder.core.source import Origin, overlaid_text_files
+from graphbuilder.core.errors import OptionError, SourceError
+from graphbuilder.core.model_specs import (
+    ClassifierSpec,
+    DecoderSpec,
+    EncoderDecoderSpec,
+    EncoderSpec,
+    Encoding,
+)
+from graphbuilder.core.records import Record
+from graphbuilder.core.signature import Role, Signature
+from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
-from graphbuilder.layers.decoder import Decoder, MakeAttention
-from graphbuilder.layers.encoder import encoder
-from graphbuilder.layers.tokens import Tokens
-from graphbuilder.models.custom import LanguageModel
-from graphbuilder.models.definition import Definition, ModelInputs
+from graphbuilder.layers.decoder import MakeAttention
+from graphbuilder.models.assembly import define_decoder, define_embedder, define_encoder_decoder
+from graphbuilder.models.definition import Definition, Ends, ModelInputs
 from graphbuilder.models.families import FAMILIES
 from graphbuilder.models.text import with_text
-from graphbuilder.reference.encoders import EncoderReference
-from graphbuilder.reference.models import AttentionReference, DecoderReference
+from graphbuilder.reference.models import AttentionReference
 from graphbuilder.tracing.tensor import Tensor
 
 # These change the arithmetic, so they are refused unless a family's HONOURS names them.
@@ -41,7 +43,11 @@ _RARE_KEYS = (
 
 
 def define_checkpoint(
-    source: Location, adapter: Location | None, max_length: int | None, attention: MakeAttention | None = None
+    source: Location,
+    adapter: Location | None,
+    max_length: int | None,
+    attention: MakeAttention | None = None,
+    ends: Ends | None = None,
 ) -> Definition:
     refuse_diffusers(source.path, source.name)
     origin = Origin(
@@ -52,86 +58,78 @@ def define_checkpoint(
         adapter=adapter.name if adapter else None,
         adapter_revision=adapter.revision if adapter else None,
     )
-    return _define(open_checkpoint(source, adapter, check=_family), origin, max_length, attention)
+    return _define(
+        open_checkpoint(source, adapter, check=_family), origin, max_length, attention, ends or Ends()
+    )
 
 
 def define_outline(source: Location, adapter: Location | None, max_length: int | None) -> Definition:
     """A checkpoint's model from its settings alone, so with no weights."""
     refuse_diffusers(source.path, source.name)
     origin = Origin(kind="folder", location=source.name)
-    return _define(outline_checkpoint(source, adapter), origin, max_length, None)
+    return _define(outline_checkpoint(source, adapter), origin, max_length, None, Ends())
 
 
 def _define(
-    checkpoint: Checkpoint, origin: Origin, max_length: int | None, attention: MakeAttention | None
+    checkpoint: Checkpoint,
+    origin: Origin,
+    max_length: int | None,
+    attention: MakeAttention | None,
+    ends: Ends,
 ) -> Definition:
     config = Config(checkpoint.config)
     family = _family(config)
     renamer = Renamer(checkpoint.weights, strip=family.PREFIX)
     with within(checkpoint.folder / "config.json"):
-        spec: DecoderSpec | EncoderSpec = family.describe(config, renamer)
+        spec: DecoderSpec | EncoderSpec | EncoderDecoderSpec = family.describe(config, renamer)
     spec = spec if max_length is None else spec.with_max_length(max_length)
-    if isinstance(spec, EncoderSpec):
-        definition = _define_encoder(
-            spec, renamer.weights, checkpoint.folders, origin, attention or Attention
-        )
+    encoding, make = _encoding_of(spec, checkpoint, family.PREFIX, ends), attention or Attention
+    if ends.task == ("generate" if encoding else "embed"):
+        raise OptionError(f"a {config.values['model_type']} model cannot be built to {ends.task}")
+    if (ends.inputs_embeds or ends.hidden_states) and (encoding or not isinstance(spec, DecoderSpec)):
+        raise OptionError("--inputs-embeds and --hidden-states are for a decoder that generates")
+    if isinstance(spec, EncoderDecoderSpec):
+        definition = define_encoder_decoder(spec, renamer.weights, checkpoint.folders, origin, make)
+    elif encoding:
+        if isinstance(spec, DecoderSpec):
+            renamer.drop("lm_head.")
+            renamer.move("score", "classifier")
+        definition = define_embedder(spec, encoding, renamer.weights, checkpoint.folders, origin, make)
     else:
-
-        def forward(weights: Weights, ids: Tensor, tokens: Tokens) -> Tensor:
-            return Decoder(spec, attention or Attention, weights, tokens)(ids)
-
-        model = LanguageModel(forward, spec.vocab_size, renamer.weights, max_length=spec.max_length)
-        definition = replace(
-            with_text(model.define(), checkpoint.folders),
-            name=spec.family,
-            origin=origin,
-            reference=DecoderReference(spec),
-            specs={"decoder": spec},
-            may_overflow_fp16=getattr(family, "MAY_OVERFLOW_FP16", False),
-        )
-    definition = replace(definition, notes=(*checkpoint.notes, *renamer.notes, *definition.notes))
-    # With another attention, the spec no longer says what the model computes.
-    return replace(definition, reference=None, specs={}) if attention else definition
-
-
-def _define_encoder(
-    spec: EncoderSpec,
-    weights: Mapping[str, Weight],
-    folders: Sequence[Path],
-    origin: Origin,
-    attention: MakeAttention,
-) -> Definition:
-    notes: list[str] = []
-    encoding, dense_folders = read_encoding(spec.encoding, folders, notes)
-    spec = spec.replace(encoding=encoding)
-
-    def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
-        assert inputs.positions is not None and inputs.token_types is not None
-        return encoder(
-            spec, attention, weights, inputs.x, inputs.positions, inputs.token_types, inputs.tokens
-        )
-
-    signature = Signature(
-        task=Task.EMBED,
-        width=spec.hidden_size,
-        encoding=spec.encoding,
-        causal=False,
-        max_length=spec.max_length,
+        assert isinstance(spec, DecoderSpec)
+        definition = with_text(define_decoder(spec, renamer.weights, origin, make, ends), checkpoint.folders)
+    definition = replace(
+        definition,
+        notes=(*checkpoint.notes, *renamer.notes, *definition.notes),
+        may_overflow_fp16=getattr(family, "MAY_OVERFLOW_FP16", False),
     )
-    return Definition(
-        spec.family,
-        forward,
-        Weights(weights),
-        signature,
-        origin,
-        EncoderReference(spec),
-        {"encoder": spec},
-        text_files=overlaid_text_files(folders),
-        # An outline has no weights.
-        dense_weights=read_dense_weights(encoding, spec.hidden_size, dense_folders) if weights else {},
-        runtime_config=read_runtime_config(folders),
-        notes=tuple(notes),
+    return _without_spec(definition) if attention else definition
+
+
+def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: Ends) -> Encoding | None:
+    """How a model embeds or classifies, or None if it generates."""
+    if isinstance(spec, EncoderSpec):
+        return spec.encoding
+    if not isinstance(spec, DecoderSpec) or ends.task == "generate":
+        return None
+    config = Config(checkpoint.config)
+    padding = config.integer("pad_token_id", least=-1) if config.has("pad_token_id") else None
+    encoding = with_classifier(
+        Encoding(vocab_size=spec.vocab_size, pooling=["lasttoken"]),
+        config,
+        ClassifierSpec(over="last", activation=None, bias=False, skipped_token=padding),
+        ClassifierSpec(activation=None, bias=config.flag("token_classification_bias", True)),
     )
+    # A model that was saved without a head has no prefix either.
+    is_headless = not any(name.startswith((prefix, "lm_head.")) for name in checkpoint.weights)
+    has_modules = any((folder / "modules.json").exists() for folder in checkpoint.folders)
+    return encoding if ends.task or encoding.labels or (is_headless and has_modules) else None
+
+
+def _without_spec(definition: Definition) -> Definition:
+    """With another attention, the spec no longer says what the model computes."""
+    encoder = definition.encoder and _without_spec(definition.encoder)
+    return replace(definition, reference=None, oracle=None, specs={}, encoder=encoder)
 
 
 def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin: Origin) -> Definition:

@@ -5,8 +5,9 @@ A forward function, weights, a signature and perhaps a reference.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from graphbuilder.core.errors import OptionError
 from graphbuilder.core.records import Record
 from graphbuilder.core.signature import Port, Signature
 from graphbuilder.core.source import Origin, Penalties
@@ -33,6 +34,27 @@ class ModelInputs:
     # An encoder's, for this rank's tokens.
     positions: Tensor | None = None
     token_types: Tensor | None = None
+    # A decoder's, for this rank's tokens.
+    embeddings: Tensor | None = None
+
+
+class Ends(Record):
+    """What a checkpoint's decoder is built to take and give. By default, its files tell its `task`."""
+
+    error_type = OptionError
+
+    task: Literal["generate", "embed"] | None = None
+    inputs_embeds: bool = False
+    hidden_states: bool = False
+
+    @staticmethod
+    def of(signature: Signature) -> "Ends":
+        """Those of a build."""
+        return Ends(
+            task=signature.task.value if signature.takes_tokens else None,
+            inputs_embeds=bool(signature.embedding_size),
+            hidden_states=bool(signature.state_size),
+        )
 
 
 @dataclass(frozen=True)
@@ -70,3 +92,5 @@ class Definition:
     oracle: Callable[..., Any] | None = None
     # The precision of a model that cannot be built in another.
     dtype: Precision | None = None
+    # An encoder-decoder's first half, which gives this model its context.
+    encoder: "Definition | None" = None

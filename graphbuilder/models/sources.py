@@ -17,7 +17,7 @@ from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models.built_in import define_attention, define_checkpoint, define_outline
 from graphbuilder.models.custom import Function
-from graphbuilder.models.definition import Definition
+from graphbuilder.models.definition import Definition, Ends
 from graphbuilder.models.layer_weights import lift, seeded
 from graphbuilder.models.presets import PRESETS
 
@@ -35,7 +35,10 @@ def open_source(
     revision: str | None = None,
     subfolder: str | None = None,
     adapter: str | PathLike[str] | None = None,
+    ends: Ends | None = None,
 ) -> Definition:
+    if ends not in (None, Ends()) and not _is_checkpoint(source):
+        raise OptionError("--task, --inputs-embeds and --hidden-states need a checkpoint as the source")
     if is_onnx_file(source):
         if any(
             given is not None
@@ -51,7 +54,9 @@ def open_source(
         raise OptionError("--weights and --prefix go with an attention spec or a preset as the source")
     if layer is None and isinstance(source, str | PathLike):
         found = locate(source, revision, subfolder)
-        return define_checkpoint(found, None if adapter is None else locate(adapter), max_length, attention)
+        return define_checkpoint(
+            found, None if adapter is None else locate(adapter), max_length, attention, ends
+        )
     if adapter is not None or (weights is None and (revision, subfolder) != (None, None)):
         raise OptionError(
             "--adapter needs a checkpoint as the source; --revision and --subfolder, that or --weights"
@@ -76,11 +81,15 @@ def is_onnx_file(source: Source) -> TypeGuard[str | PathLike[str]]:
     return is_path and str(source).lower().endswith(".onnx") and not os.path.isdir(str(source))  # noqa: PTH112
 
 
+def _is_checkpoint(source: Source) -> bool:
+    return not (isinstance(source, Function) or is_onnx_file(source) or _attention_spec(source))
+
+
 def outline_source(
     source: str, *, max_length: int | None, revision: str | None, subfolder: str | None, adapter: str | None
 ) -> Definition:
     """What `open_source` gives, but a checkpoint comes without its weights."""
-    if is_onnx_file(source) or _attention_spec(source):
+    if not _is_checkpoint(source):
         return open_source(
             source, max_length=max_length, revision=revision, subfolder=subfolder, adapter=adapter
         )
@@ -94,7 +103,7 @@ def source_of_build(manifest: Manifest, given: Source | None) -> Definition | No
 
     None for a model of the user's own, which a folder cannot hold.
     """
-    origin, length = manifest.source, manifest.signature.max_length
+    origin = manifest.source
     if origin.kind == "onnx":
         if given is None and not Path(origin.location).is_file():
             raise SourceError(f"the build's source {origin.location} is gone; say where it is with --source")
@@ -111,8 +120,11 @@ def source_of_build(manifest: Manifest, given: Source | None) -> Definition | No
             raise SourceError(
                 f"cannot open the build's source, so say where it is with --source: {error}"
             ) from None
+    length = manifest.signature.max_length
     if origin.adapter and isinstance(given, str | PathLike) and _is_moved_base(origin, locate(given)):
-        opened = define_checkpoint(locate(given), locate(origin.adapter, origin.adapter_revision), length)
+        opened = _checkpoint_of(manifest, locate(given), locate(origin.adapter, origin.adapter_revision))
+    elif manifest.attention is None and isinstance(given, str | PathLike) and _is_checkpoint(given):
+        opened = _checkpoint_of(manifest, locate(given), None)
     elif manifest.attention is None or not isinstance(given, str | PathLike):
         opened = open_source(given, max_length=length)
     elif origin.weights and Path(given).suffix not in (".toml", ".json"):
@@ -163,8 +175,20 @@ def _reopen(manifest: Manifest) -> Definition | None:
     if manifest.decoder or manifest.encoder:
         adapter = locate(origin.adapter, origin.adapter_revision) if origin.adapter else None
         source = locate(origin.location, origin.revision, origin.subfolder)
-        return define_checkpoint(source, adapter, manifest.signature.max_length)
+        return _checkpoint_of(manifest, source, adapter)
     return None
+
+
+def _checkpoint_of(manifest: Manifest, source: Location, adapter: Location | None) -> Definition:
+    """A checkpoint's model, as a build was made of it."""
+    signature = manifest.signature
+    if manifest.source.part is None:
+        ends = Ends.of(signature) if manifest.decoder else None
+        return define_checkpoint(source, adapter, signature.max_length, ends=ends)
+    whole = define_checkpoint(source, adapter, signature.max_length if signature.takes_tokens else None)
+    if whole.encoder is None:
+        raise SourceError(f"{source.name} is not this build's source: it is no encoder-decoder")
+    return whole.encoder
 
 
 def _sizes(spec: object) -> object:

@@ -24,7 +24,7 @@ def with_text(model: Definition, folders: Sequence[Path]) -> Definition:
         stops += tuple(token for token in tokenizer.ends_of_turn if token in vocabulary)
         if tokenizer.padding is not None and tokenizer.padding in vocabulary:
             kept.setdefault("pad_token_id", tokenizer.padding)
-    penalties = read_penalties(folders, notes)
+    penalties = read_penalties(folders, notes, is_speech=bool(model.signature.speech))
     return replace(
         model,
         text_files=files,

@@ -165,7 +165,7 @@ class KVCache:
         index = graph.model.free_cache_index("self", "cross") if index is None else index
         scales = graph.model.cache_scales.get(index) if kind == "self" else None
         precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
-        self.entry = entry = CacheEntry(
+        entry = CacheEntry(
             index=index,
             kind=kind,
             first_head=first_head,
@@ -175,9 +175,12 @@ class KVCache:
             value_dim=None if value_dim == head_dim else value_dim,
             window=window if window and self._may_evict(window) else None,
         )
+        self.entry = entry = entry.replace(ports=graph.model.cache_ports(entry))
         capacity = "past" if step.grows_to else _CAPACITIES[entry.pool]
         self._held = [
-            graph.input(
+            graph.inputs[name]
+            if name == graph.model.first_past
+            else graph.input(
                 name, self.dtype if scales is None else INT8, (step.past.shape[0], heads, capacity, size)
             )
             for (name, _), size in zip(entry.names(), entry.sizes.values(), strict=True)

@@ -30,9 +30,10 @@ class DecoderReference:
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        # A recurrent state cannot be made up.
+        # A recurrent state or a context's cache cannot be made up.
         layers = self.attention_layers
-        return [*layers.values()] if len(layers) == len(self.spec.layers) else []
+        is_plain = len(layers) == len(self.spec.layers) and not self.spec.cross_attention
+        return [*layers.values()] if is_plain else []
 
     @property
     def norm_epsilons(self) -> Collection[float]:
@@ -47,15 +48,7 @@ class DecoderReference:
         inside: bool = True,
     ) -> list[Expected]:
         spec, stack = self.spec, Stack(sequences, arithmetic, inside)
-        x = stack.recorded(None, "embedding", self._embed(weights, sequences, arithmetic))
-        embeddings = self._layer_embeddings(weights, stack.tokens, x, arithmetic)
-        for layer in range(len(spec.layers)):
-            scope = weights.scope(f"layers.{layer}")
-            x = self._layer(layer, scope, x, stack, arithmetic)
-            x = x if embeddings is None else self._with_embedding(scope, x, embeddings[:, layer], arithmetic)
-            x = arithmetic.round(x * scope.take("scalar", (1,)).numpy()) if spec.layer_scalars else x
-        if spec.final_norm:
-            x = norm(spec.norm, weights.scope("norm"), x, arithmetic)
+        x = stack.recorded(None, "hidden states", self.states(weights, stack, arithmetic))
         # A graph may store a tied head apart from its embedding, and round the two differently.
         head = weights.scope("lm_head" if "lm_head.weight" in weights.entries else "embed_tokens")
         logits = linear(head, x, spec.vocab_size, arithmetic)
@@ -63,6 +56,18 @@ class DecoderReference:
         return stack.expected(
             spec.logit_softcap * np.tanh(logits / spec.logit_softcap) if spec.logit_softcap else logits
         )
+
+    def states(self, weights: Weights, stack: Stack, arithmetic: Arithmetic) -> Array:
+        """All tokens' hidden states, after the final norm."""
+        spec = self.spec
+        x = stack.recorded(None, "embedding", self._embed(weights, stack, arithmetic))
+        embeddings = self._layer_embeddings(weights, stack.tokens, x, arithmetic)
+        for layer in range(len(spec.layers)):
+            scope = weights.scope(f"layers.{layer}")
+            x = self._layer(layer, scope, x, stack, arithmetic)
+            x = x if embeddings is None else self._with_embedding(scope, x, embeddings[:, layer], arithmetic)
+            x = arithmetic.round(x * scope.take("scalar", (1,)).numpy()) if spec.layer_scalars else x
+        return norm(spec.norm, weights.scope("norm"), x, arithmetic) if spec.final_norm else x
 
     def _layer(self, layer: int, weights: Weights, x: Array, stack: Stack, arithmetic: Arithmetic) -> Array:
         spec = self.spec
@@ -79,6 +84,10 @@ class DecoderReference:
         total = arithmetic.round(
             x + spec.residual_scale * normed("attention_output_norm", y, spec.output_norms)
         )
+        if spec.cross_attention:
+            queries = normed("cross_attention_norm", total, True)
+            y = stack.attend_to_context(spec.cross_attention, weights.scope("cross_attn"), queries, layer)
+            total = arithmetic.round(total + spec.residual_scale * y)
         if spec.parallel == "one norm":
             mlp_input = attention_input
         else:
@@ -119,15 +128,14 @@ class DecoderReference:
             x + norm(spec.norm, weights.scope("post_per_layer_input_norm"), y, arithmetic)
         )
 
-    def _embed(self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic) -> Array:
+    def _embed(self, weights: Weights, stack: Stack, arithmetic: Arithmetic) -> Array:
         spec = self.spec
         table = weights.take("embed_tokens.weight", (spec.vocab_size, spec.hidden_size))
-        x = look_up(
-            table, [token for sequence in sequences for token in sequence.tokens], "token id", arithmetic
-        )
-        x = x * spec.embedding_scale
+        rows = look_up(table, stack.tokens, "token id", arithmetic)
+        x = rows * spec.embedding_scale
+        stack.recorded(None, "inputs_embeds", rows if spec.scales_given_embeddings else x.copy())
         if spec.learned_positions:
-            positions = [sequence.start + i for sequence in sequences for i in range(len(sequence.tokens))]
+            positions = [each.start + i for each in stack.sequences for i in range(len(each.tokens))]
             table = weights.take("embed_positions.weight", (spec.learned_positions, spec.hidden_size))
             x += look_up(table, positions, "position", arithmetic)
         x = arithmetic.round(x)

@@ -19,7 +19,7 @@ from graphbuilder.reference.recurrent import linear_attention, short_conv
 
 class Stack:
     def __init__(self, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic, inside: bool) -> None:
-        self._sequences, self._arithmetic, self._records = sequences, arithmetic, inside
+        self.sequences, self._arithmetic, self._records = sequences, arithmetic, inside
         self.lengths = [len(sequence.tokens) for sequence in sequences]
         self.tokens = [token for sequence in sequences for token in sequence.tokens]
         self._insides: list[dict[tuple[int | None, str], Array]] = [{} for _ in sequences]
@@ -32,10 +32,14 @@ class Stack:
         """With a `kv_layer`, it reads that layer's keys and values, or keeps its own if it is that layer."""
         inputs, kept = unstack(x, self.lengths), None if kv_layer is None else self._projections
         source = layer if kv_layer is None else kv_layer
-        results = attention(spec, weights, inputs, self._sequences, self._arithmetic, source, kept)
+        results = attention(spec, weights, inputs, self.sequences, self._arithmetic, source, kept)
         for inside, steps in zip(self._insides, results, strict=True) if self._records else ():
             inside |= {(layer, step): values for step, values in steps.items()}
         return np.concatenate([steps["output"] for steps in results])
+
+    def attend_to_context(self, spec: AttentionSpec, weights: Weights, x: Array, layer: int) -> Array:
+        results = attention(spec, weights, unstack(x, self.lengths), self.sequences, self._arithmetic)
+        return self.recorded(layer, "cross attention", np.concatenate([steps["output"] for steps in results]))
 
     def mix(self, spec: LinearAttentionSpec | ShortConvSpec, weights: Weights, x: Array, layer: int) -> Array:
         results = [
@@ -59,5 +63,5 @@ class Stack:
             routings[layer] = Routing(merits, chosen, routing.choose)
 
     def expected(self, outputs: Array) -> list[Expected]:
-        starts = (sequence.start for sequence in self._sequences)
+        starts = (sequence.start for sequence in self.sequences)
         return list(map(Expected, unstack(outputs, self.lengths), starts, self._insides, self._routings))

@@ -13,6 +13,7 @@ from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.signature import Task
 from graphbuilder.core.weights import Floats
 from graphbuilder.kernels.library import Kernels
+from graphbuilder.runtime.audio import Audio, samples_of
 from graphbuilder.runtime.chat import Chat
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
@@ -20,25 +21,19 @@ from graphbuilder.runtime.engine.scheduler import SHARED_TOKENS, SchedulerConfig
 from graphbuilder.runtime.engine.sequence import Completion, GenerationSequence
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
-from graphbuilder.runtime.state import State
-from graphbuilder.runtime.tasks.embed import EmbeddingTask
+from graphbuilder.runtime.state import FEEDERS, State
+from graphbuilder.runtime.tasks.embed import EmbeddingTask, Tag
+from graphbuilder.runtime.tasks.encoder_decoder import generation_task
 from graphbuilder.runtime.tasks.function import Arrays, run_function
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
-from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows, unpadded_rows
-from graphbuilder.runtime.tasks.logits import TokenFeeder
-from graphbuilder.runtime.tasks.tensors import TensorFeeder
+from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows
+from graphbuilder.runtime.tasks.transcribe import WINDOWS_AT_ONCE, steering_for, transcript, transcription
+from graphbuilder.runtime.tasks.whole import run_whole
 from graphbuilder.runtime.text.chat import Messages
 from graphbuilder.runtime.text.prompts import Prompt, is_conversation
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
 
 _BATCH_PREFIXES = 8
-# The inputs that `run` takes for each task. Only the first is required.
-_FEED_KEYS = {
-    Task.GENERATE: ("input_ids", "lengths"),
-    Task.EMBED: ("input_ids", "lengths", "token_type_ids"),
-    Task.TENSORS: ("x", "lengths", "mask", "head_mask", "context", "context_lengths"),
-}
 
 
 def load(
@@ -87,6 +82,12 @@ class Model:
         return self._task == Task.EMBED
 
     @property
+    def is_tagger(self) -> bool:
+        """True if the model classifies tokens, and so can `tag`."""
+        encoding = self._executor.signature.encoding
+        return encoding is not None and encoding.classifier.over == "each"
+
+    @property
     def kernels(self) -> str:
         """Whose kernels run the model: "native" for ours, or "stock" for onnxruntime's."""
         return self._executor.kernels
@@ -105,43 +106,19 @@ class Model:
         """An empty cache, whose `feed` takes token ids for a language model and vectors for a layer."""
         if self._task == Task.FUNCTION:
             raise InputError("this build is a function, which keeps no state; use model.run")
-        if self._task == Task.TENSORS:
-            return State(TensorFeeder(self._executor, context, context_lengths))
-        if context is not None or context_lengths is not None:
-            raise InputError(f"{'a decoder' if self.is_decoder else 'an encoder'} takes no context")
-        return State((TokenFeeder if self.is_decoder else EncoderFeeder)(self._executor))
+        return State(FEEDERS[self._task](self._executor, context, context_lengths))
 
     def run(self, inputs: Mapping[str, ArrayLike], *, all_positions: bool = False) -> Arrays:
         """The model's whole outputs by name, for whole inputs by name, on any mesh.
 
         A model of sequences takes the arguments of `start` and `feed`, as arrays whose rows have `lengths`.
+        An encoder-decoder takes `input_ids` or `input_features`, and `decoder_input_ids`.
         """
         if not isinstance(inputs, Mapping):
             raise InputError("run takes its inputs by name, as in model.run({'x': x})")
         if self._task == Task.FUNCTION:
             return run_function(self._executor, inputs)
-        first, *others = (*_FEED_KEYS[self._task], *self._executor.signature.token_inputs)
-        if first not in inputs or inputs.keys() - {first, *others}:
-            raise InputError(
-                f"the input must have '{first}', and may have {', '.join(others)}; "
-                f"it has {', '.join(map(str, inputs)) or 'nothing'}"
-            )
-        given: dict[str, Any] = dict(inputs)
-        state = self.start(
-            context=given.pop("context", None), context_lengths=given.pop("context_lengths", None)
-        )
-        if self._task == Task.TENSORS:
-            result = state.feed(**given)
-            return dict(
-                zip(("y", "probabilities"), result if isinstance(result, tuple) else [result], strict=False)
-            )
-        given |= {
-            name: unpadded_rows(inputs, name) for name in ("input_ids", "token_type_ids") if name in given
-        }
-        given.pop("lengths", None)
-        if self.is_encoder:
-            return {"last_hidden_state": state.feed(**given)}
-        return {"logits": state.feed(**given, all_positions=all_positions)}
+        return run_whole(self._executor, inputs, all_positions)
 
     def embed(self, texts: Sequence[str], *, dimensions: int | None = None) -> Floats:
         """The embeddings [texts, width], pooled, normalised and cut to length as the checkpoint says.
@@ -155,7 +132,25 @@ class Model:
     def rerank(self, query: str, texts: Sequence[str]) -> Floats:
         """A cross-encoder's logit for each text. A higher one answers the query better."""
         task = self._embedding
-        return np.array(Engine(task).results(task.pairs(query, texts)), np.float32).reshape(-1)
+        return np.array(
+            [logits[0, 0] for logits in Engine(task).results(task.pairs(query, texts))], np.float32
+        )
+
+    def tag(self, texts: Sequence[str]) -> list[list[Tag]]:
+        """A token classifier's `label`, `score`, `start` and `end` for each token of each text."""
+        return self._embedding.tags(texts)
+
+    def transcribe(self, audio: Audio, *, language: str | None = None, task: str | None = None) -> str:
+        """The speech in an audio file, in its bytes, or in float samples of one channel at 16 kHz.
+
+        `language` is a code such as "de", and is detected by default. The `task` "translate" gives English.
+        """
+        manifest = self._executor.manifest
+        steering, tokenizer = steering_for(manifest, language, task), self.tokenizer
+        engine = Engine(self._generation, SchedulerConfig(max_sequences=WINDOWS_AT_ONCE))
+        return transcript(
+            manifest, tokenizer, engine.results(transcription(manifest, samples_of(audio), steering))
+        )
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -196,6 +191,8 @@ class Model:
 
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
         """A conversation that keeps its cache. The options, such as `system`, hold for every turn."""
+        if self._executor.signature.has_encoder:
+            raise InputError("an encoder-decoder holds no conversation; use generate or transcribe")
         return Chat(self._generation, options)
 
     def generate_tokens(self, input_ids: TokenIds, **options: Unpack[GenerationOptions]) -> list[list[int]]:
@@ -230,7 +227,7 @@ class Model:
 
     @cached_property
     def _generation(self) -> GenerationTask:
-        return GenerationTask(self._executor)
+        return generation_task(self._executor)
 
     @cached_property
     def _embedding(self) -> EmbeddingTask:

@@ -8,10 +8,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.signature import Task
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.tasks.feeder import Feeder
+from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
 from graphbuilder.runtime.tasks.inputs import TokenIds, array_of
+from graphbuilder.runtime.tasks.logits import TokenFeeder
+from graphbuilder.runtime.tasks.tensors import TensorFeeder
+
+FEEDERS: dict[Task, type[Feeder]] = {
+    Task.GENERATE: TokenFeeder,
+    Task.EMBED: EncoderFeeder,
+    Task.TENSORS: TensorFeeder,
+}
 
 
 class State:
@@ -26,7 +36,15 @@ class State:
         return list(self._cache.lengths) if any(self._cache.lengths) else []
 
     @overload
-    def feed(self, input_ids: TokenIds, *, all_positions: bool = False, **token_inputs: Any) -> Floats: ...
+    def feed(
+        self,
+        input_ids: TokenIds | None = None,
+        *,
+        inputs_embeds: Sequence[ArrayLike] | None = None,
+        all_positions: bool = False,
+        hidden_states: bool = False,
+        **token_inputs: Any,
+    ) -> Floats: ...
 
     @overload
     def feed(
@@ -49,7 +67,8 @@ class State:
 
         A language model takes token ids, and gives the logits [batch, vocab] at each row's last token. An
         empty row stands still and repeats its logits. With `all_positions` they are [batch, longest row,
-        vocab].
+        vocab]. If it was built for that, it gives its `hidden_states` instead, and takes `inputs_embeds`: for
+        each row an array [tokens, hidden], of all its tokens or of those whose ids are -1.
 
         An encoder takes token ids too, and gives [batch, longest row, hidden].
 
@@ -87,7 +106,7 @@ class State:
                     f"row {row} can rewind only to {earliest} tokens or to 0, and not to {length}: "
                     "its sliding window has dropped the earlier ones"
                 )
-        self._feeder.rewind(self._cache, targets)
+        self._cache = self._feeder.rewind(self._cache, targets)
 
     def fork(self) -> "State":
         """An independent copy."""

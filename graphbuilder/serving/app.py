@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -17,14 +17,16 @@ from graphbuilder.core.errors import Error, InputError, OptionError
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.runtime.tasks.inputs import token_rows
+from graphbuilder.runtime.tasks.transcribe import transcript
 from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
-from graphbuilder.serving import intake, protocol, replies
+from graphbuilder.serving import intake, protocol, replies, requests
 from graphbuilder.serving.intake import RefusalError, read_body
 from graphbuilder.serving.metrics import Metrics
 from graphbuilder.serving.open_request import OpenRequest
 from graphbuilder.serving.protocol import Json
-from graphbuilder.serving.requests import EmbeddingRequest, GenerationRequest, QueueFullError, RequestQueue
+from graphbuilder.serving.requests import EmbeddingRequest, QueueFullError, RequestQueue
 from graphbuilder.serving.responses import ResponsesBody, ResponsesReply
+from graphbuilder.serving.transcriptions import read_transcription
 
 # The most tokens of an answer whose request sets no limit. The second is the protocol's own.
 _CHAT_TOKENS, _COMPLETION_TOKENS = 1024, 16
@@ -54,6 +56,8 @@ class Routes:
         guarded.post("/v1/responses")(self.responses)
         guarded.post("/v1/embeddings")(self.embeddings)
         guarded.post("/v1/rerank")(self.rerank)
+        guarded.post("/v1/audio/transcriptions")(self.transcriptions)
+        guarded.post("/v1/audio/translations")(self.translations)
         guarded.post("/tokenize")(self.tokenize)
         guarded.post("/detokenize")(self.detokenize)
         app.include_router(guarded)
@@ -97,9 +101,15 @@ class Routes:
     async def rerank(self, http: Request) -> Response:
         body, task = await read_body(http, protocol.RerankBody), self._embedding_task()
         request = EmbeddingRequest(await run_in_threadpool(task.pairs, body.query, body.texts()))
-        scores = [float(logit) for (logit,) in await self._open(http, request).results()]
+        scores = [float(logits[0, 0]) for logits in await self._open(http, request).results()]
         texts = body.texts() if body.return_documents else None
         return _json(replies.ranking(self.name, scores, request.tokens, body.top_n, texts))
+
+    async def transcriptions(self, http: Request) -> Response:
+        return await self._transcribe(http, "transcribe")
+
+    async def translations(self, http: Request) -> Response:
+        return await self._transcribe(http, "translate")
 
     async def tokenize(self, http: Request) -> Response:
         body = await read_body(http, protocol.TokenizeBody)
@@ -130,10 +140,16 @@ class Routes:
             return StreamingResponse(opened.stream(reply), media_type="text/event-stream", headers=headers)
         return _json(await run_in_threadpool(reply.whole, await opened.results()))
 
+    async def _transcribe(self, http: Request, task: str) -> Response:
+        manifest = self.task.executor.manifest
+        request, fields = await read_transcription(http, manifest, task)
+        text = transcript(manifest, self._tokenizer, await self._open(http, request).results())
+        return _json({"text": text}) if fields.response_format == "json" else PlainTextResponse(f"{text}\n")
+
     def _embedding_task(self) -> EmbeddingTask:
         return self.task if isinstance(self.task, EmbeddingTask) else EmbeddingTask(self.task.executor)
 
-    def _open(self, http: Request, request: GenerationRequest | EmbeddingRequest) -> OpenRequest:
+    def _open(self, http: Request, request: requests.Request) -> OpenRequest:
         return OpenRequest(self.queue, self.metrics, http, request)
 
     @cached_property

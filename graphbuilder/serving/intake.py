@@ -90,7 +90,11 @@ def generation_request(
         "the model" if cache_tokens == task.executor.signature.max_length else "the server's --cache-memory"
     )
     for prompt in (_prompt(task, each, params, most) for each in prompts):
-        length, limit = len(prompt.tokens), params.max_new_tokens
+        # An encoder's prompt takes no room in the cache.
+        length, limit = (
+            1 if task.executor.signature.has_encoder else len(prompt.tokens),
+            params.max_new_tokens,
+        )
         limit = max(min(usual_tokens, most - length), 1) if limit is None else limit
         if length + max(limit, 1) > most:
             raise _too_long(
@@ -99,7 +103,8 @@ def generation_request(
         request.prompts.extend([prompt] * body.choices)
         request.params.extend([params.model_copy(update={"max_new_tokens": limit})] * body.choices)
     # This refuses what only a sequence checks, and compiles any grammar away from the engine's thread.
-    task.sequence(request.prompts[0], request.params[0])
+    by_length = sorted(range(len(request)), key=lambda index: len(request.prompts[index].tokens))
+    task.sequence(request.prompts[by_length[-1]], request.params[by_length[-1]])
     return request
 
 

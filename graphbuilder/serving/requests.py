@@ -9,6 +9,7 @@ from graphbuilder.core.errors import Error
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.runtime.tasks.embed import PoolingSequence
+from graphbuilder.runtime.tasks.transcribe import TranscriptionSequence
 from graphbuilder.runtime.text.prompts import Prompt
 
 
@@ -35,7 +36,15 @@ class EmbeddingRequest:
         return sum(len(sequence.tokens) for sequence in self.sequences)
 
 
-Request = GenerationRequest | EmbeddingRequest
+@dataclass(frozen=True)
+class TranscriptionRequest:
+    sequences: list[TranscriptionSequence]
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+
+Request = GenerationRequest | EmbeddingRequest | TranscriptionRequest
 
 
 @dataclass

@@ -18,10 +18,11 @@ from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.scheduler import SchedulerConfig
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
+from graphbuilder.runtime.tasks.encoder_decoder import generation_task
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.serving.app import Routes
 from graphbuilder.serving.metrics import Metrics
-from graphbuilder.serving.requests import EmbeddingRequest, Request, RequestQueue
+from graphbuilder.serving.requests import GenerationRequest, Request, RequestQueue
 
 # Idle ranks meet this often, far within any deadline. They sleep in between, since MPI's waits spin.
 _IDLE_SECONDS = 0.02
@@ -89,14 +90,14 @@ def _task_of(executor: Executor) -> GenerationTask | EmbeddingTask:
         raise InputError("this build is a layer: it takes tensors, which the OpenAI protocol cannot carry")
     if executor.signature.task == Task.EMBED:
         return EmbeddingTask(executor)
-    task = GenerationTask(executor)
+    task = generation_task(executor)
     # So that a build without a tokenizer is refused now.
     task.tokenizer.encode("")
     return task
 
 
 def _sequences(task: GenerationTask | EmbeddingTask, request: Request) -> list[Any]:
-    if isinstance(request, EmbeddingRequest):
+    if not isinstance(request, GenerationRequest):
         return request.sequences
     assert isinstance(task, GenerationTask)
     return list(map(task.sequence, request.prompts, request.params, range(len(request))))

@@ -36,6 +36,15 @@ def build(
     revision: flags.Revision = None,
     subfolder: flags.Subfolder = None,
     adapter: flags.Adapter = None,
+    task: Annotated[
+        str | None, Option(metavar="generate|embed", help="What a decoder is for. Default: as its files say.")
+    ] = None,
+    inputs_embeds: Annotated[
+        bool, Option("--inputs-embeds", help="Let a decoder take embeddings in place of tokens.")
+    ] = False,
+    hidden_states: Annotated[
+        bool, Option("--hidden-states", help="Let a decoder give its hidden states too.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
 ) -> None:
     """Compile a model or an attention layer into a build folder."""
@@ -63,6 +72,9 @@ def build(
         revision=revision,
         subfolder=subfolder,
         adapter=adapter,
+        task=task,
+        inputs_embeds=inputs_embeds,
+        hidden_states=hidden_states,
         force=force,
     )
     show_build(folder)

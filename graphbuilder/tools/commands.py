@@ -48,6 +48,8 @@ def run(
     query: Annotated[
         str | None, Option(metavar="TEXT", help="Score each prompt against this, with a cross-encoder.")
     ] = None,
+    audio: Annotated[Path | None, Option(metavar="FILE", help="Transcribe this, with Whisper.")] = None,
+    language: Annotated[str | None, Option(metavar="CODE", help="Of --audio. Default: detected.")] = None,
     source: Annotated[Path | None, Option("--input", metavar="IN.npz", help="Tensors to feed.")] = None,
     output: Annotated[Path | None, Option(metavar="OUT.npz", help="Where their results go.")] = None,
     all_positions: Annotated[
@@ -76,13 +78,15 @@ def run(
     hosts: flags.Hosts = None,
     timeout: flags.Timeout = 60,
 ) -> None:
-    """Generate, embed or rerank text, or feed tensors from an .npz file."""
+    """Generate, embed, rerank or tag text, transcribe audio, or feed tensors from an .npz file."""
     from graphbuilder.runtime.engine.sampling_params import GenerationOptions
     from graphbuilder.tools import running
 
     prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
-    if bool(prompts) == (source is not None) or (source is None) != (output is None):
-        raise OptionError("give either --prompt, or both --input and --output")
+    if sum(map(bool, (prompts, audio, source))) != 1 or (source is None) != (output is None):
+        raise OptionError("give either --prompt, or both --input and --output, or --audio")
+    if language and not audio:
+        raise OptionError("--language goes with --audio")
     comm = launcher.communicator(how, folder, hosts, timeout)
     speaks = launcher.speaks(comm)
     options = GenerationOptions(
@@ -98,10 +102,15 @@ def run(
         repetition_penalty=repetition_penalty,
         stop=stop,
     )
+    if audio and any(value not in (None, False) for value in options.values()):
+        raise OptionError("--audio is decoded greedily, and takes no flag of generation")
     arrays = running.read_arrays(source, output) if source else {}
     with gb.load(
         folder, device=device, threads=threads, kernels=kernels.value, comm=comm, timeout=timeout
     ) as model:
+        if audio:
+            running.print_pieces([model.transcribe(audio, language=language)], speaks=speaks)
+            return
         if output is None and (model.is_encoder or query is not None):
             running.print_scores(model, prompts, query, speaks=speaks)
             return

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import VOCABULARY_FILES
 from graphbuilder.core.target import TARGETS
 from graphbuilder.export.genai import GENAI_CONFIG
@@ -30,6 +31,8 @@ def next_steps(folder: Path, manifest: Manifest) -> list[str]:
     encoding = manifest.signature.encoding
     if has_tokenizer and encoding and encoding.labels == 1:
         inputs = '--query "A question" --prompt "A text"'
+    if manifest.signature.speech:
+        inputs = "--audio speech.wav"
     lines = [
         f"Opens in: {'; '.join(opens_in(manifest))}",
         f"Right on the providers: {TARGETS[options.target].providers}",
@@ -51,15 +54,17 @@ def _opening_code(folder: Path, manifest: Manifest) -> str:
         case "genai":
             return f"in Python: onnxruntime_genai.Model({whole})"
         case "transformers.js":
-            encoding = manifest.signature.encoding
-            task = (
-                "text-generation"
-                if encoding is None
-                else "text-classification"
-                if encoding.labels
-                else "feature-extraction"
-            )
-            return f'in JavaScript: await pipeline("{task}", {whole})'
+            return f'in JavaScript: await pipeline("{_pipeline_task(manifest.signature)}", {whole})'
         case "openvino":
             return f"in Python: openvino.compile_model({graph})"
     return f"in Python: onnxruntime.InferenceSession({graph})"
+
+
+def _pipeline_task(signature: Signature) -> str:
+    if signature.has_encoder:
+        return "automatic-speech-recognition" if signature.speech else "text2text-generation"
+    if signature.encoding is None:
+        return "text-generation"
+    if signature.encoding.labels is None:
+        return "feature-extraction"
+    return "token-classification" if signature.encoding.classifier.over == "each" else "text-classification"

@@ -4,6 +4,8 @@ import io
 import json
 import zipfile
 import zlib
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,10 @@ def print_text(
         pieces = model.stream(prompts[0], chat=chat, **options)
     else:
         pieces = iter(["\n---\n".join(model.generate(prompts, chat=chat, **options))])
+    print_pieces(pieces, speaks=speaks)
+
+
+def print_pieces(pieces: Iterable[str], *, speaks: bool) -> None:
     for piece in pieces:
         if speaks:
             print_generated(piece)
@@ -43,10 +49,13 @@ def print_text(
 
 
 def print_scores(model: Model, texts: list[str], query: str | None, *, speaks: bool) -> None:
-    """A line of JSON for each text: its embedding, or its score against the query."""
-    for result in model.embed(texts) if query is None else model.rerank(query, texts):
-        if speaks:
-            print(json.dumps(result.tolist()))
+    """A line of JSON for each text: its embedding, its tags, or its score against the query."""
+    if query is None and model.is_tagger:
+        lines: list[object] = [list(map(asdict, tags)) for tags in model.tag(texts)]
+    else:
+        lines = (model.embed(texts) if query is None else model.rerank(query, texts)).tolist()
+    for line in lines if speaks else ():
+        print(json.dumps(line))
 
 
 def read_arrays(path: Path, output: Path | None = None) -> Arrays:

@@ -43,6 +43,8 @@ class ModelScope:
     caches_by_content: dict[object, Any] = field(default_factory=dict)
     # The names of a cache's inputs and outputs, for a runtime that has its own.
     cache_ports: Callable[[CacheEntry], tuple[tuple[str, str], ...]] = lambda entry: ()
+    # A cache's input that was declared before its layer, since only its shape tells where a step stands.
+    first_past: str | None = None
     # How an imported graph was split.
     partition: Partition | None = None
     # For an int8 cache: by its index, the scales [kv_heads, head_dim] of the whole layer's keys and values.

@@ -7,21 +7,17 @@ import numpy as np
 
 from graphbuilder.core.annotations import Probe
 from graphbuilder.core.sharding import ring_position
-from graphbuilder.core.signature import Task
 from graphbuilder.reference.interface import Array, Past, by_token
 from graphbuilder.runtime.cache.dense import CacheTensor, DenseCache
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding, Program
+from graphbuilder.runtime.state import FEEDERS
 from graphbuilder.runtime.tasks.feeder import Feeder
 from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
 from graphbuilder.runtime.tasks.logits import TokenFeeder
-from graphbuilder.runtime.tasks.tensors import TensorFeeder
 from graphbuilder.verification.control_flow import PathCoverage
-from graphbuilder.verification.samples import CONTEXT_LENGTH, CONTEXT_PADDING, LayerInputs
+from graphbuilder.verification.samples import CONTEXT_LENGTH, CONTEXT_PADDING, PADDING_VALUE, LayerInputs
 from graphbuilder.verification.under_test import Activation
-
-# Padding is not zero, so that it shows if it leaks.
-_PADDING_VALUE = 3
 
 
 class BuildRun:
@@ -56,11 +52,11 @@ class BuildRun:
         elif isinstance(self._feeder, EncoderFeeder):
             types = [each.tolist() for each in token_types or map(self._inputs.token_types, lengths)]
             states, logits = self._feeder.encode(self._cache, [row.tolist() for row in rows], types, values)
-            result = np.concatenate([states, logits[:, None].repeat(max(lengths), axis=1)], axis=2)
+            result = np.concatenate([states, logits], axis=2)
         else:
             seq = max(lengths)
             x = np.array(
-                [np.pad(row, ((0, seq - len(row)), (0, 0)), constant_values=_PADDING_VALUE) for row in rows]
+                [np.pad(row, ((0, seq - len(row)), (0, 0)), constant_values=PADDING_VALUE) for row in rows]
             )
             keys = max(past) + seq if self._inputs.context is None else CONTEXT_LENGTH + CONTEXT_PADDING
             masks = [self._inputs.mask(start, seq, keys) for start in past]
@@ -111,12 +107,7 @@ class BuildRun:
             yield Activation(None, 0, "probabilities", np.array(self._fed), 0, by_key)
 
     def _new_feeder(self, rows: int) -> Feeder:
-        if (task := self._executor.signature.task) != Task.TENSORS:
-            return (TokenFeeder if task == Task.GENERATE else EncoderFeeder)(self._executor)
-        if (context := self._inputs.context) is None:
-            return TensorFeeder(self._executor, None, None)
-        padded = np.pad(context, ((0, CONTEXT_PADDING), (0, 0)), constant_values=_PADDING_VALUE)
-        return TensorFeeder(self._executor, [padded] * rows, [CONTEXT_LENGTH] * rows)
+        return FEEDERS[self._executor.signature.task](self._executor, **self._inputs.context_for(rows))
 
     def _last_step(self) -> Iterator[tuple[Program, Binding]]:
         step = self._feeder.runner.last_step

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.model_specs import DecoderSpec, Encoding
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import FAST, Array, ReferenceInput
-from graphbuilder.reference.models import DecoderReference
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.verification.expectation import Expectation, expect, in_order
 from graphbuilder.verification.first_process import on_first_process
@@ -64,7 +63,7 @@ class SourceInfo:
     def of(source: Definition | None) -> "SourceInfo":
         if source is None:
             return SourceInfo()
-        reference = source.reference
+        reference, decoder = source.reference, source.specs.get("decoder")
         layers, opaque = (reference.cached_layers, reference.is_opaque) if reference else ((), False)
         return SourceInfo(
             bool(source.weights.entries),
@@ -74,7 +73,7 @@ class SourceInfo:
             source.text_files,
             source.stop_tokens,
             source.signature.encoding,
-            isinstance(reference, DecoderReference) and bool(reference.spec.expert_layers),
+            not opaque and isinstance(decoder, DecoderSpec) and bool(decoder.expert_layers),
             source.notes,
             dict(reference.attention_layers) if reference else {},
         )

@@ -23,6 +23,7 @@ STEP_NAMES = {
     "probabilities": "attention",
     "attended": "attention",
     "output": "output projection",
+    "cross attention": "cross attention",
     "mlp": "MLP",
 }
 # A tolerance is this many times the error of the rounded reference, and at least the second number. float32

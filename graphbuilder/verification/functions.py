@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from graphbuilder.core.errors import DeviceError, Error, InputError, SourceError
 from graphbuilder.core.signature import Port
 from graphbuilder.models import Definition
+from graphbuilder.reference.encoders import SpeechReference
 from graphbuilder.runtime.tasks.function import Arrays, checked_inputs, free_sizes, run_step
 from graphbuilder.runtime.tasks.inputs import is_float
 from graphbuilder.verification.builds import BuildUnderTest
@@ -44,6 +46,7 @@ class FunctionVerifier:
         self._world, self._tolerance = build.world, build.traits.usual_tolerance
         self._is_imported = build.manifest.source.kind == "onnx" and reference is None
         self._has_source, self._has_reference = self._first(lambda: (bool(source), bool(self._reference)))
+        self._is_built_in = self._first(lambda: isinstance(self._reference, SpeechReference))
         self._divergence: StepError | None = None
         self._coverage: list[str] = []
 
@@ -96,7 +99,7 @@ class FunctionVerifier:
     def _outputs(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
         if not (self._is_imported or self._has_reference):
             raise CannotRunError("a function of your own needs a `reference`")
-        if self._build.traits.bits and not self._is_imported:
+        if self._build.traits.bits and not (self._is_imported or self._is_built_in):
             raise CannotRunError("the reference cannot take the quantized weights")
         expected = self._first(lambda: [self._expected(inputs) for inputs in samples])
         errors = [_distance(self._run(x, Mode.EXACT), y) for x, y in zip(samples, expected, strict=True)]
@@ -105,7 +108,7 @@ class FunctionVerifier:
             self._divergence = first_divergence(self._build, self._original, worst, self._tolerance)
         against = "the original file" if self._is_imported else "the reference"
         if self._build.traits.bits:
-            plain = self._first(lambda: OriginalFile(self._original_path)(**samples[0]))
+            plain = self._first(lambda: self._expected(samples[0], quantized=False))
             loss = _distance(self._run(samples[0], Mode.AS_SHIPPED), plain)
             self._coverage.append(
                 f"quantization moves the outputs by up to {loss:.2g} of their largest value"
@@ -140,7 +143,10 @@ class FunctionVerifier:
         ports = self._build.manifest.graph.inputs
         made = (_random_inputs(ports, *sizes) for sizes in _SIZES)
         has_free_axes = any(isinstance(dim, str) for port in ports.values() for dim in port.shape)
-        if samples := list(islice(filter(self._original_takes, made), 1 + has_free_axes)):
+        # A spectrogram's reference is slow, and only its batch is free.
+        if samples := list(
+            islice(filter(self._original_takes, made), 1 + (has_free_axes and not self._is_built_in))
+        ):
             return samples
         raise InputError(
             "the original file runs on none of the inputs that were made up; pass --input IN.npz"
@@ -154,11 +160,14 @@ class FunctionVerifier:
             return all(np.isfinite(y.astype(np.float64)).all() for y in outputs)
         return False
 
-    def _expected(self, inputs: Arrays) -> Mapping[str, ArrayLike]:
+    def _expected(self, inputs: Arrays, *, quantized: bool = True) -> Mapping[str, ArrayLike]:
         if self._is_imported:
-            return self._original(**inputs)
-        assert self._reference is not None
-        expected = self._reference(
+            return (self._original if quantized else OriginalFile(self._original_path))(**inputs)
+        reference = self._reference
+        assert reference is not None
+        if isinstance(reference, SpeechReference) and self._build.traits.bits and quantized:
+            reference = replace(reference, weights=as_stored(reference.weights, self._weight_errors))
+        expected = reference(
             **{k: x.astype(np.float64 if is_float(x.dtype) else x.dtype) for k, x in inputs.items()}
         )
         names = self._build.manifest.graph.outputs.keys()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -77,6 +77,19 @@ class Report:
     quality: dict[str, dict[str, Any]] = field(default_factory=dict)
     unreached: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+    def after_encoder(self, encoder: "Report") -> "Report":
+        """The report of a whole encoder-decoder, of whose decoder this is the report."""
+        checks = (replace(check, name=f"encoder {check.name}") for check in encoder.checks)
+        place = encoder.divergence and replace(encoder.divergence, step=f"encoder {encoder.divergence.step}")
+        return replace(
+            self,
+            checks=(*checks, *self.checks),
+            divergence=place or self.divergence,
+            compared=self.compared and encoder.compared,
+            coverage=(*(f"in the encoder, {line}" for line in encoder.coverage), *self.coverage),
+            unreached=(*(f"in the encoder, {line}" for line in encoder.unreached), *self.unreached),
+        )
 
     @property
     def verdict(self) -> Literal["ok", "failed", "unverified"]:

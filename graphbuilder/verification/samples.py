@@ -17,6 +17,8 @@ from graphbuilder.runtime.text.tokenizer import tokenizer_from
 # Most checks take the first number of tokens. A steady KL divergence needs the second.
 SHORT_TOKENS, LONG_TOKENS = 40, 256
 CONTEXT_LENGTH, CONTEXT_PADDING = 11, 3
+# Padding is not zero, so that it shows if it leaks.
+PADDING_VALUE = 3
 # More rows than a kernel takes in one tile.
 BATCH_ROWS = 9
 ODD_TEXT = " Café  naïve\n\n\t12345 IT'S 重力 🌍 <b> "
@@ -87,6 +89,13 @@ class LayerInputs:
         return self._pattern[
             :, np.arange(start, start + queries)[:, None] % _MASK_PERIOD, np.arange(keys) % _MASK_PERIOD
         ]
+
+    def context_for(self, rows: int) -> dict[str, Any]:
+        """The keywords of `Model.start`, which give each of so many rows the context."""
+        if self.context is None:
+            return {}
+        padded = np.pad(self.context, ((0, CONTEXT_PADDING), (0, 0)), constant_values=PADDING_VALUE)
+        return {"context": [padded] * rows, "context_lengths": [CONTEXT_LENGTH] * rows}
 
     def token_types(self, count: int) -> Array:
         return np.arange(count) // 7 % self._token_types

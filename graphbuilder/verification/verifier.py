@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import DamageError, DeviceError, Error, InputError, OptionError, SourceError
 from graphbuilder.core.signature import Signature, Task
+from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import MANIFEST
 from graphbuilder.folder.reading import build_holding
@@ -108,7 +109,18 @@ def verify(
             )
         context = VerifyContext(model, definition, world, options)
         _check_options(options, context.signature, context.source_info.has_reference)
-        return _run_checks(str(path), context, structure)
+        report = _run_checks(str(path), context, structure)
+        if not (isinstance(model, BuildUnderTest) and model.signature.has_encoder):
+            return report
+        model.unload()
+    where: dict[str, Any] = {
+        "device": device,
+        "threads": threads,
+        "comm": comm,
+        "timeout": timeout,
+        "kernels": kernels,
+    }
+    return report.after_encoder(verify(model.folder / ENCODER_FOLDER, source=source, **where))
 
 
 def locate_graph(path: Path) -> Path:
@@ -248,6 +260,12 @@ def _divergence(places: dict[str, StepError]) -> StepError | None:
 
 def _never_checked(context: VerifyContext) -> list[str]:
     outputs = [f"the output {name}" for name in context.model.unchecked_outputs()]
+    if (
+        context.signature.has_encoder
+        and isinstance(build := context.model, BuildUnderTest)
+        and build.manifest.options.runtime_generates
+    ):
+        outputs.append(f"the graphs that {build.manifest.options.runtime} opens, beyond their checksums")
     return [*outputs, *unreached_padding(context)]
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 ONNXRUNTIME = "onnxruntime-gpu==1.32.0"
 # Byte offsets in CUDA 13's cudaDeviceProp, and the values of an sm_90 card.
-SIZE_PROPERTIES = {288: 80 << 30, 296: 48 << 10}
+SIZE_PROPERTIES = {288: 80 << 30, 296: 48 << 10, 672: 227 << 10}
 INT_PROPERTIES = {304: 1 << 16, 308: 32, 320: 1024, 324: 1024, 328: 1024, 332: 64}
 INT_PROPERTIES |= {336: 2**31 - 1, 340: 65535, 344: 65535, 360: 9, 384: 132}
 # By cudaDeviceAttr: the compute capability, the multiprocessors, and the sizes of shared memory.

@@ -10,6 +10,7 @@ from tests.cuda.builds import MESHES, PRECISIONS
 from tests.cuda.placement import misplaced
 from tests.cuda.standin import count
 from tests.support import tiny
+from tests.support.encoder_decoders import sources_for
 from tests.support.internals import cache_buffers
 from tests.support.mods import mask_mod, score_mod
 from tests.support.mpi_jobs import under_mpiexec
@@ -57,6 +58,18 @@ def test_family(built, family, options):
 @pytest.mark.parametrize("family", tiny.ENCODERS)
 def test_encoder(built, family, options):
     assert_placed_and_runs(built(family, target="cuda", **options))
+
+
+@pytest.mark.parametrize("options", [*PRECISIONS[:3], {"tp": 2, "ring": 2}], ids=label)
+@pytest.mark.parametrize("family", ["flan-t5", "whisper"])
+def test_encoder_decoder(built, checkpoint, family, options):
+    folder, inputs = built(family, target="cuda", **options), sources_for(checkpoint(family)[1])[1]
+    assert {path: found for path in folder.rglob("*.onnx") if (found := misplaced(path))} == {}
+    with gb.load(folder, device="cuda", check_finite=False) as model:
+        assert model.run(inputs | {"decoder_input_ids": [[1, 2]] * 3})["logits"].shape == (3, tiny.VOCAB)
+        state = model.start(context=np.ones((2, 5, checkpoint(family)[1].config.d_model)))
+        for rows in ([[1, 2], [3]], [[4], [5]], [[6], [7]]):
+            assert state.feed(rows).shape == (2, tiny.VOCAB)
 
 
 @pytest.mark.parametrize("mesh", [{}, {"ring": 2, "ulysses": 2, "tp": 2}], ids=label)

@@ -25,20 +25,27 @@ REAL_TEXTS = ["Berlin has 3.5 million inhabitants.", " Café naïve 重力 ", ""
 def test_a_ragged_batch_matches_transformers(checkpoint, built, family, options, kernels):
     oracle, rows = checkpoint(family)[1], tiny.rows(64, 1, 13)
     # RoBERTa skips its padding token when it counts positions.
-    rows[2][4] = 1
-    types = [[token % oracle.config.type_vocab_size for token in row] for row in rows]
+    # A decoder that classifies skips it too, at the end.
+    rows[2][4] = rows[2][12] = 1
+    types = [[token % getattr(oracle.config, "type_vocab_size", 1) for token in row] for row in rows]
     with gb.load(built(family, **options), threads=1, kernels=kernels) as model:
         states = model.start().feed(rows, token_type_ids=types)
+        padded = {"input_ids": rows, "token_type_ids": types}
+        padded = {name: [row + [0] * (64 - len(row)) for row in each] for name, each in padded.items()}
+        logits = model.run(padded | {"lengths": [64, 1, 13]}).get("logits")
     for index, row in enumerate(rows):
-        expected = tiny.encoded(oracle, input_ids=[row], token_type_ids=[types[index]])[0][0]
-        assert tiny.relative_error(states[index, : len(row)], expected) < 1e-4
+        expected, labels = tiny.encoded(oracle, input_ids=[row], token_type_ids=[types[index]])
+        assert tiny.relative_error(states[index, : len(row)], expected[0]) < 1e-4
+        if labels is not None:
+            assert np.abs(logits[index][: labels.shape[1]] - labels[0]).max() < 1e-4 * np.abs(logits).max()
         assert not states[index, len(row) :].any()
 
 
-def ecosystem_inputs(names):
-    mask = np.array([[1] * 9, [1] * 4 + [0] * 5, [1, 1, 0, 1, 1, 1, 0, 1, 1]])
+def ecosystem_inputs(names, has_holes):
+    last = [1, 1, 0, 1, 1, 1, 0, 1, 1] if has_holes else [0, 0] + [1] * 7
+    mask = np.array([[1] * 9, [1] * 4 + [0] * 5, last])
     given = {
-        "input_ids": np.array(tiny.rows(9, 9, 9)),
+        "input_ids": np.where(mask | has_holes, tiny.rows(9, 9, 9), 1),
         "attention_mask": mask,
         "token_type_ids": mask[::-1].copy(),
     }
@@ -48,12 +55,17 @@ def ecosystem_inputs(names):
 @pytest.mark.parametrize("family", tiny.ENCODERS)
 def test_a_plain_session_takes_the_ecosystems_inputs(checkpoint, built, family):
     session = ort.InferenceSession(built(family, runtime="onnxruntime-1.22") / "model.onnx")
-    inputs = ecosystem_inputs(given.name for given in session.get_inputs())
+    # Relative positions do not count a hole in a mask, and transformers' do.
+    inputs = ecosystem_inputs(
+        (given.name for given in session.get_inputs()), family.startswith(("bert", "rob", "xlm"))
+    )
     states, logits = tiny.encoded(checkpoint(family)[1], **inputs)
     real = inputs["attention_mask"] > 0
     assert tiny.relative_error(session.run(["last_hidden_state"], inputs)[0][real], states[real]) < 1e-4
     if logits is not None:
-        assert tiny.relative_error(session.run(["logits"], inputs)[0], logits) < 1e-4
+        # A classifier of the first token reads padding there in transformers.
+        kept = real if logits.ndim == 3 else real[:, 0] | (family != "distilbert")
+        assert tiny.relative_error(session.run(["logits"], inputs)[0][kept], logits[kept]) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -63,6 +75,10 @@ def test_a_plain_session_takes_the_ecosystems_inputs(checkpoint, built, family):
         ("bert-reranker", {"ring": 2, "tp": 2}),
         ("roberta", {"target": "cuda"}),
         ("xlm-roberta", {"quantize": "int4", "target": "portable"}),
+        ("modernbert", {"ulysses": 2}),
+        ("mpnet", {"tp": 2, "pp": 2}),
+        ("distilbert", {}),
+        ("qwen3-reranker", {"quantize": "int8"}),
     ],
     ids=str,
 )
@@ -118,6 +134,45 @@ def test_embed_follows_the_checkpoints_pooling_and_length(checkpoint, tmp_path):
         assert tiny.relative_error(vector, pooled / np.linalg.norm(pooled)) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_a_headless_decoder_with_modules_embeds_its_last_token(checkpoint, tmp_path, family):
+    oracle = checkpoint(family)[1].model
+    oracle.save_pretrained(tmp_path / "headless")
+    files = {
+        "modules": modules("Transformer", "Pooling", "Normalize"),
+        "1_Pooling/config": {"pooling_mode_lasttoken": True},
+    }
+    folder = gb.build(
+        with_text_files(tmp_path / "headless", tmp_path / "source", **files), tmp_path / "out", tp=2
+    )
+    with gb.load(folder, threads=1) as model:
+        vectors = model.embed(["w5 w9 w7", "w8"])
+    for ids, vector in zip(([2, 5, 9, 7, 3], [2, 8, 3]), vectors, strict=True):
+        last = tiny.encoded(oracle, input_ids=[ids])[0][0, -1]
+        assert tiny.relative_error(vector, last / np.linalg.norm(last)) < 1e-4
+    assert_all_passed(gb.verify(folder, threads=1))
+
+
+def test_the_task_can_be_stated(checkpoint, built, tmp_path):
+    with gb.load(built("llama", task="embed", ring=2), threads=1) as model:
+        states = model.start().feed(rows := tiny.rows(9))
+    assert tiny.relative_error(states, tiny.encoded(checkpoint("llama")[1], input_ids=rows)[0]) < 1e-4
+    with pytest.raises(gb.OptionError, match="a bert model cannot be built to generate"):
+        gb.build(checkpoint("bert")[0], tmp_path, task="generate")
+
+
+def test_tags_have_their_tokens_places(checkpoint, built, tmp_path):
+    source, oracle = checkpoint("mpnet")
+    with gb.load(gb.build(with_text_files(source, tmp_path / "source"), tmp_path / "out")) as model:
+        tags, none = model.tag([" w5  w19", ""])
+        with pytest.raises(gb.InputError, match="more than the model's 64 tokens"):
+            model.tag(["w5 " * 63])
+    odds = np.exp(tiny.encoded(oracle, input_ids=[[2, 5, 19, 3]])[1][0, 1:3])
+    assert none == [] and [(tag.start, tag.end) for tag in tags] == [(1, 3), (5, 8)]
+    assert [tag.label for tag in tags] == [f"LABEL_{label}" for label in odds.argmax(1)]
+    assert [tag.score for tag in tags] == pytest.approx(odds.max(1) / odds.sum(1), abs=1e-4)
+
+
 def test_a_module_that_we_lack_is_refused(checkpoint, tmp_path):
     folder = with_text_files(
         checkpoint("bert")[0], tmp_path / "source", modules=modules("Transformer", "LSTM")
@@ -146,12 +201,44 @@ def test_run_embeds_and_reranks(checkpoint, built, tmp_path):
 
 
 @pytest.mark.download
-def test_minilm_embeds_as_transformers_does(tmp_path):
+def test_modernbert_matches_transformers(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+    name = "answerdotai/ModernBERT-base"
+    ids = AutoTokenizer.from_pretrained(download(name))(REAL_TEXTS[0] * 20)["input_ids"]
+    expected = tiny.encoded(AutoModel.from_pretrained(download(name)), input_ids=[ids])[0]
+    with gb.load(gb.build(name, tmp_path)) as model:
+        assert model.tokenizer.encode(REAL_TEXTS[0] * 20) == ids
+        assert tiny.relative_error(model.start().feed([ids]), expected) < 1e-4
+
+
+@pytest.mark.download
+def test_named_entities_are_those_of_transformers(tmp_path):
+    from transformers import pipeline
+
+    name, text = "dslim/bert-base-NER", "Zoë Wolfgangsdottir works for Siemens in Berlin."
+    theirs = pipeline("token-classification", str(download(name)), ignore_labels=[])(text)
+    ours = json.loads(succeeds("run", gb.build(name, tmp_path), "--prompt", text))
+    assert {"B-PER", "B-ORG", "B-LOC"} <= {tag["label"] for tag in ours}
+    assert ours == [
+        {
+            "label": tag["entity"],
+            "score": pytest.approx(tag["score"], abs=1e-4),
+            "start": tag["start"],
+            "end": tag["end"],
+        }
+        for tag in theirs
+    ]
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("name", "length"), [("all-MiniLM-L6-v2", 256), ("all-mpnet-base-v2", 384)])
+def test_a_real_embedder_embeds_as_transformers_does(tmp_path, name, length):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = f"sentence-transformers/{name}"
     inputs = AutoTokenizer.from_pretrained(download(name))(
-        REAL_TEXTS, padding=True, truncation=True, max_length=256
+        REAL_TEXTS, padding=True, truncation=True, max_length=length
     )
     states, mask = (
         tiny.encoded(AutoModel.from_pretrained(download(name)), **inputs)[0],

@@ -20,6 +20,8 @@ A, B = (
     '{"name": "weather", "arguments": {"city": "Oslo"}}',
     '{"name": "weather", "arguments": {"city": "Røm"}}',
 )
+MIXED = {"city": "1234", "days": 3, "more": [{"a": None}], "hot": True}
+TOOLS = {"weather": talkers.WEATHER["function"]}
 BARE = A.replace("arguments", "parameters")
 THOUGHT = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
 ANSWERS = [
@@ -63,6 +65,36 @@ ANSWERS = [
         Message("", "", [OSLO]),
     ),
     ("harmony", "No channels.", Message("No channels.")),
+    (
+        "qwen3.5",
+        "Wait.\n\n<tool_call>\n<function=weather>\n<parameter=city>\n1234\n</parameter>\n<parameter=days>\n3\n"
+        '</parameter>\n<parameter=more>\n[{"a": null}]\n</parameter>\n<parameter=hot>\nTrue\n</parameter>\n'
+        "<parameter=note>\n a\n</parameter> b\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=weather>\n</function>\n</tool_call>",
+        Message(
+            "Wait.",
+            "",
+            [ToolCall("weather", MIXED | {"note": " a\n</parameter> b"}), ToolCall("weather", {})],
+        ),
+    ),
+    (
+        "qwen3.5",
+        "<tool_call><function=weather>Oslo</function>",
+        Message("<tool_call><function=weather>Oslo</function>"),
+    ),
+    (
+        "lfm2",
+        "<|tool_call_start|>[weather(city='1234', days=3, more=[{'a': null}], hot=True), "
+        'weather(city="Røm")]<|tool_call_end|>Wait.',
+        Message("Wait.", "", [ToolCall("weather", MIXED), ROME]),
+    ),
+    ("lfm2", "<|tool_call_start|>[weather(city=open('a'))]", Message("[weather(city=open('a'))]")),
+    (
+        "gemma4",
+        '<|channel>thought\nHmm.<channel|><|tool_call>call:weather{city:<|"|>1234<|"|>,days:3,hot:true,'
+        'more:[{a:null}],note:<|"|>{a:"b", c:\n<|"|>}<tool_call|><|tool_call>call:weather{}<tool_call|>',
+        Message("", "Hmm.", [ToolCall("weather", MIXED | {"note": '{a:"b", c:\n'}), ToolCall("weather", {})]),
+    ),
     ("none", f"<tool_call>{A}</tool_call>", Message(f"<tool_call>{A}</tool_call>")),
 ]
 
@@ -76,7 +108,7 @@ def tokenizer_of(name, ending=""):
 
 def processed(tokenizer, tokens, stops=(), one_call=False):
     prompt = Prompt(tokenizer.encode_chat([{"role": "user", "content": "Hi"}]), continues=False)
-    processor, streamed = OutputProcessor(tokenizer, prompt, stops, ["weather"], one_call=one_call), Message()
+    processor, streamed = OutputProcessor(tokenizer, prompt, stops, TOOLS, one_call=one_call), Message()
     for token in [*tokens, None]:
         streamed.extend(processor.push(token, final=token is None)[1])
         if processor.is_stopped:
@@ -106,7 +138,7 @@ def test_a_stream_cut_anywhere_parses_as_the_whole(data):
     marks = Marks(tokenizer.special_tokens)
     text = marks.marked("".join(data.draw(st.lists(st.sampled_from(pieces), max_size=5))))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=40)))
-    parser = functools.partial(OutputParser, tokenizer.output_format, marks, ["weather"], in_reasoning=False)
+    parser = functools.partial(OutputParser, tokenizer.output_format, marks, TOOLS, in_reasoning=False)
     streaming, streamed = parser(), Message()
     for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True):
         streamed.extend(streaming.push(text[start:stop]))
@@ -141,4 +173,4 @@ def test_one_call_at_a_time(index):
 
 
 def test_xml_in_the_same_tags_is_not_taken_for_a_known_format():
-    assert OutputFormat.of("<tool_call><function={{ name }}> arguments", {}).tools is None
+    assert OutputFormat.of("<tool_call>{{ name }}<arg_key> arguments", {}).tools is None

@@ -14,7 +14,11 @@ from tests.support import tiny
 from tests.support.internals import cache_buffers
 from tests.support.parity import label
 
-MODELS = [("qwen3_5_text", {}), ("granitemoehybrid", {"tp": 2}), ("lfm2", {"target": "portable", "cache": "growing"})]
+MODELS = [
+    ("qwen3_5_text", {}),
+    ("granitemoehybrid", {"tp": 2}),
+    ("lfm2", {"target": "portable", "cache": "growing"}),
+]
 
 
 @pytest.fixture(params=MODELS, ids=lambda each: f"{each[0]}-{label(each[1])}")
@@ -64,7 +68,7 @@ def test_a_feed_that_fails_after_it_has_run_leaves_the_state(hybrid, monkeypatch
 
 
 def test_lookup_gives_the_same_tokens(hybrid, fed):
-    model, prompts = hybrid[0], [[*range(40), *range(20)], [3, 4, 5] * 9]
+    model, prompts = hybrid[0], [[*range(tiny.VOCAB - 1), *range(20)], [3, 4, 5] * 9]
     plain = model.generate_tokens(prompts, max_new_tokens=90)
     steps = sum(fed)
     assert model.generate_tokens(prompts, max_new_tokens=90, lookup=True) == plain
@@ -76,7 +80,7 @@ def test_a_shared_prefix_is_reused_up_to_a_checkpoint(hybrid, fed):
     model, (start,) = hybrid[0], tiny.rows(100)
     task, params = model._generation, SamplingParams(max_new_tokens=3)
     engine = Engine(task, SchedulerConfig(prefixes=4, prefill_tokens=32))
-    for prompt, computed in ((start, 100), ([*start[:95], 1, 2], 97 - 84), ([*start[:50], 1], 51 - 32)):
+    for prompt, computed in ((start, 100), ([*start[:95], 1, 2], 97 - 64), ([*start[:50], 1], 51 - 32)):
         fed.clear()
         (result,) = engine.results([task.sequence(Prompt(prompt), params, with_text=False)])
         assert sum(fed) == computed + 2

@@ -1,6 +1,6 @@
 // Answers chat prompts in a JavaScript runtime, and prints the answers as JSON: node chat.mjs RUNTIME FOLDER PROMPT...
 import { readFileSync } from "node:fs";
-import { AutoTokenizer, pipeline } from "@huggingface/transformers";
+import { AutoModelForCausalLM, AutoTokenizer, Tensor, pipeline } from "@huggingface/transformers";
 
 const [runtime, folder, ...prompts] = process.argv.slice(2);
 const conversations = prompts.map((content) => [{ role: "user", content }]);
@@ -15,6 +15,26 @@ async function inTransformersJs() {
 async function embedded() {
   const extract = await pipeline("feature-extraction", folder);
   return (await extract(prompts, { pooling: "mean", normalize: true })).tolist();
+}
+
+async function transcribed() {
+  const transcribe = await pipeline("automatic-speech-recognition", folder);
+  const samples = new Float32Array(new Uint8Array(readFileSync(prompts[0])).buffer);
+  return (await transcribe(samples, { language: "en" })).text;
+}
+
+async function translated() {
+  const generate = await pipeline("text2text-generation", folder);
+  return (await generate(prompts, { max_new_tokens: NEW_TOKENS })).map((result) => result.generated_text);
+}
+
+// The prompt is token ids in JSON.
+async function continued() {
+  const model = await AutoModelForCausalLM.from_pretrained(folder);
+  const ids = JSON.parse(prompts[0]);
+  const row = (values) => new Tensor("int64", BigInt64Array.from(values, BigInt), [1, values.length]);
+  const inputs = { input_ids: row(ids), attention_mask: row(ids.map(() => 1)) };
+  return (await model.generate({ ...inputs, max_new_tokens: NEW_TOKENS })).tolist()[0].map(Number);
 }
 
 // onnxruntime-web's WebAssembly backend, with the generation loop that its users write.
@@ -47,5 +67,12 @@ async function inOnnxruntimeWeb() {
   return [tokenizer.decode(answer)];
 }
 
-const ways = { "transformers.js": inTransformersJs, "onnxruntime-web": inOnnxruntimeWeb, embeddings: embedded };
+const ways = {
+  "transformers.js": inTransformersJs,
+  "onnxruntime-web": inOnnxruntimeWeb,
+  embeddings: embedded,
+  transcribed,
+  translated,
+  continued,
+};
 console.log(JSON.stringify(await ways[runtime]()));

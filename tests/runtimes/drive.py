@@ -47,6 +47,8 @@ def logits_of(inputs, run, steps):
         for name, (shape, dtype) in inputs.items()
         if name.startswith("past_key_values")
     }
+    states = {name: kind for name, kind in inputs.items() if name.startswith("past.")}
+    cache |= {name: np.zeros((batch, *shape[1:]), dtype) for name, (shape, dtype) in states.items()}
     mask, logits = np.zeros((batch, 0), np.int64), []
     for ids, real in steps:
         past, mask, seq = mask.sum(1), np.concatenate([mask, real], 1), ids.shape[1]
@@ -61,7 +63,7 @@ def logits_of(inputs, run, steps):
             **cache,
         }
         outputs = run({name: known[name] for name in inputs})
-        cache = {name: outputs[name.replace("past_key_values", "present")] for name in cache}
+        cache = {name: outputs["present." + name.partition(".")[2]] for name in cache}
         logits.append(outputs["logits"])
     return np.concatenate(logits, 1)
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M answers a chat prompt in each runtime that generates text."""
+"""Real models, and tiny hybrids, in each runtime that generates text."""
 
 import functools
 import json
@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
+from graphbuilder.runtime.audio import samples_of
 from tests.runtimes.consumers import HERE, INSTALLED
+from tests.support import tiny
+from tests.support.encoder_decoders import spoken
 
 pytestmark = [pytest.mark.runtimes, pytest.mark.download]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,3 +85,54 @@ def test_int4_in_genai(exported):
 
 def test_genai_gives_our_text(exported):
     assert in_genai(exported("genai", None), PROMPTS) == our_answers(exported("genai", None))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "granitemoehybrid"])
+def test_a_hybrid_gives_transformers_tokens_in_genai_and_transformers_js(built, checkpoint, family):
+    import onnxruntime_genai as og
+
+    (prompt,) = tiny.rows(9)
+    expected = list(prompt)
+    for _ in range(NEW_TOKENS):
+        expected.append(int(tiny.logits(checkpoint(family)[1], expected)[-1].argmax()))
+    options = og.GeneratorParams(model := og.Model(str(built(family, runtime="genai"))))
+    options.set_search_options(max_length=len(expected))
+    (generator := og.Generator(model, options)).append_tokens(prompt)
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert generator.get_sequence(0).tolist() == expected
+    assert in_node("continued", built(family, runtime="transformers.js"), [json.dumps(prompt)]) == expected
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_whisper_in_genai_and_transformers_js(tmp_path, quantize):
+    import onnxruntime_genai as og
+
+    name, file = "openai/whisper-tiny", spoken(tmp_path / "speech.wav")
+    with gb.load(
+        folder := gb.build(name, tmp_path / "js", runtime="transformers.js", quantize=quantize)
+    ) as ours:
+        expected = ours.transcribe(file, language="en")
+    assert "walk in the park" in expected
+    samples_of(file).tofile(tmp_path / "samples")
+    assert in_node("transcribed", folder, [tmp_path / "samples"]).strip() == expected
+
+    model = og.Model(str(gb.build(name, tmp_path / "genai", runtime="genai", quantize=quantize)))
+    processor, prompt = (
+        model.create_multimodal_processor(),
+        "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>",
+    )
+    generator = og.Generator(model, og.GeneratorParams(model))
+    generator.set_inputs(processor([prompt], audios=og.Audios.open(str(file))))
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert processor.decode(generator.get_sequence(0)).strip() == expected
+
+
+def test_t5_in_transformers_js(tmp_path):
+    prompts = [
+        f"translate English to German: {each}"
+        for each in PROMPTS[:1] + ["Explain rain, and the clouds from which it falls on us."]
+    ]
+    with gb.load(folder := gb.build("google-t5/t5-small", tmp_path, runtime="transformers.js")) as ours:
+        assert in_node("translated", folder, prompts) == ours.generate(prompts, max_new_tokens=NEW_TOKENS)

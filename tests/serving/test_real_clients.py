@@ -1,6 +1,7 @@
 """Real clients, with their default settings, against real models."""
 
 import json
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -29,6 +30,27 @@ class Capital(BaseModel):
 
     country: str
     city: str
+
+
+def test_granite_4_gives_transformers_text_and_completes_a_tool_call(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, asked = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": "Why is the sky blue?"}]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    ids = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).generate(
+        **inputs, max_new_tokens=24
+    )
+    with serving(gb.build(name, tmp_path / "granite"), "--threads", 2) as client:
+        create = partial(client.chat.completions.create, model="granite", temperature=0)
+        text = create(messages=asked, max_tokens=24).choices[0].message.content
+        assert text == tokenizer.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        message = create(messages=ASKING, tools=[WEATHER]).choices[0].message
+        (call,) = message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+        history = [*ASKING, message, {"role": "tool", "tool_call_id": call.id, "content": REPORT}]
+        assert "17" in create(messages=history, tools=[WEATHER]).choices[0].message.content
 
 
 def test_openai_and_langchain(tmp_path):

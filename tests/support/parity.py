@@ -55,6 +55,13 @@ def assert_matches(folder, oracle, kinds=KERNELS):
             assert tiny.relative_error(last[index], expected[-1]) < 1e-4, kernels
 
 
+def suited(family, options):
+    """Gemma 4's layers share caches, and must stay in one stage."""
+    if family == "gemma4_text" and "pp" in options:
+        return options | {"pp": (4, *[0] * (options["pp"] - 1))}
+    return options
+
+
 def matrix(families, builds, quick=2):
     """Every pair of a family and a build. The `quick` ones of each family together cover every build."""
     families = list(families)
@@ -62,8 +69,7 @@ def matrix(families, builds, quick=2):
     return [
         pytest.param(
             family,
-            # Its layers share caches, and must stay in one stage.
-            options | {"pp": (4, 0)} if family == "gemma4_text" and "pp" in options else options,
+            suited(family, options),
             id=f"{family}-{label(options)}",
             marks=[pytest.mark.slow] * ((column - row * quick) % len(builds) >= quick),
         )

@@ -37,18 +37,27 @@ def required_checks(path):
         return common | causal
     manifest = json.loads((path / "manifest.json").read_text())
     signature, ranks = manifest["signature"], len(manifest["ranks"])
-    takes_ids = signature["vocab_size"] or signature["encoding"]
+    signature = dict.fromkeys(("context_length", "embedding_size", "state_size")) | signature
+    takes_only_ids = (signature["vocab_size"] or signature["encoding"]) and not (
+        signature["context_length"] or signature["embedding_size"]
+    )
     has_state = any(cache.get("slots") for rank in manifest["ranks"] for cache in rank["caches"])
     further = [
         (True, {"files", "target", "kernels"}),
         (signature["causal"], causal - {"last slot"}),
         # A recurrent state cannot be made up, so a long prompt stands in for a full cache.
-        (signature["causal"] and not has_state, {"last slot"}),
+        (signature["causal"] and not (has_state or signature["context_length"]), {"last slot"}),
         (signature["vocab_size"], {"last token", "generation", "stop tokens"}),
         (signature["encoding"], {"text settings"}),
         (signature["context_size"], {"decode"}),
         (manifest["options"]["quantize"], {"quantization"}),
         (ranks > 1, {"collectives", "ranks"}),
-        (ranks == 1 and takes_ids and "attention_mask" in manifest["graphs"]["main"]["inputs"], {"padding"}),
+        (signature["context_length"], {"prompt settings", "encoder files", "encoder onnx"}),
+        (signature["embedding_size"], {"embeddings"}),
+        (signature["state_size"], {"hidden states"}),
+        (
+            ranks == 1 and takes_only_ids and "attention_mask" in manifest["graphs"]["main"]["inputs"],
+            {"padding"},
+        ),
     ]
     return common.union(*(names for applies, names in further if applies))

@@ -16,6 +16,13 @@ TURNS = (
 # What a template says of the format, its special tokens, and its added ones that are not special.
 FORMATS = {
     "qwen": ("<tool_call> arguments </think>", [], ["<tool_call>", "</tool_call>", "<think>", "</think>"]),
+    "qwen3.5": ("<tool_call> <function= arguments", [], ["<tool_call>", "</tool_call>"]),
+    "lfm2": ("List of tools: ", ["<|tool_call_start|>", "<|tool_call_end|>"], []),
+    "gemma4": (
+        '<|tool_call> <|"|>',
+        ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+        [],
+    ),
     "untokenized tags": ("<tool_call> arguments", [], []),
     "granite": ("<|tool_call|>", ["<|tool_call|>"], []),
     "mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"], []),

@@ -233,12 +233,37 @@ VARIANTS = {
 }
 _BERT = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 88, "num_attention_heads": 6}
 _BERT |= {"num_hidden_layers": 2, "max_position_embeddings": 66, "layer_norm_eps": 1e-5}
-# The kind, whether it has a classifier, and the config.
+_MODERN = _BERT | {"num_hidden_layers": 3, "local_attention": 8, "global_attn_every_n_layers": 2}
+_MODERN |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
+_DISTILLED = {"vocab_size": VOCAB, "dim": 48, "hidden_dim": 88, "n_heads": 6, "n_layers": 2}
+_TEXTS, _TOKENS = "ForSequenceClassification", "ForTokenClassification"
+# The kind, what its head classifies, and the config.
 ENCODERS = {
-    "bert": ("bert", False, _BERT),
-    "bert-reranker": ("bert", True, _BERT | {"num_labels": 1}),
-    "roberta": ("roberta", False, _BERT | {"type_vocab_size": 1}),
-    "xlm-roberta": ("xlm-roberta", True, _BERT | {"type_vocab_size": 1, "num_labels": 3}),
+    "bert": ("bert", "", _BERT),
+    "bert-reranker": ("bert", _TEXTS, _BERT | {"num_labels": 1}),
+    "roberta": ("roberta", "", _BERT | {"type_vocab_size": 1}),
+    "xlm-roberta": ("xlm-roberta", _TEXTS, _BERT | {"type_vocab_size": 1, "num_labels": 3}),
+    "modernbert": ("modernbert", _TEXTS, _MODERN | {"num_labels": 3, "classifier_pooling": "mean"}),
+    "mpnet": ("mpnet", _TOKENS, _BERT | {"num_labels": 5}),
+    "distilbert": ("distilbert", _TEXTS, _DISTILLED | {"max_position_embeddings": 66}),
+    "qwen3-reranker": ("qwen3", _TEXTS, CONFIGS["qwen3"][1] | {"num_labels": 1, "pad_token_id": 1}),
+}
+_T5 = {"vocab_size": VOCAB, "d_model": 48, "d_ff": 88, "d_kv": 16, "num_heads": 6, "num_layers": 2}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12, "n_positions": 64}
+_T5 |= {"decoder_start_token_id": 0}
+_WHISPER = {"vocab_size": VOCAB, "d_model": 96, "num_mel_bins": 10, "max_source_positions": 30}
+_WHISPER |= {"max_target_positions": 64, "decoder_start_token_id": 91, "begin_suppress_tokens": [90]}
+_WHISPER |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 90)
+for _side in ("encoder", "decoder"):
+    _WHISPER |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 6, f"{_side}_ffn_dim": 88}
+ENCODER_DECODERS = {
+    "t5": ("t5", "ForSeq2SeqLM", _T5),
+    "flan-t5": (
+        "t5",
+        "ForSeq2SeqLM",
+        _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
+    ),
+    "whisper": ("whisper", "ForSpeechSeq2Seq", _WHISPER),
 }
 
 
@@ -254,6 +279,9 @@ def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
         for name, parameter in model.named_parameters():
             if "experts" in name or name.endswith(("gate.weight", "router.weight")):
                 parameter.normal_(0, 1.2 / parameter.shape[-1] ** 0.5)
+            elif name.endswith("Attention.q.weight"):
+                # T5 does not scale its scores.
+                parameter.normal_(0, 0.3 / parameter.shape[-1] ** 0.5)
             elif parameter.ndim == 2:
                 parameter.normal_(
                     0, 1.0 if "embed" in name or "wte" in name else 1.2 / min(parameter.shape) ** 0.5
@@ -280,9 +308,9 @@ def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
 
 def oracle(name):
     """The transformers model of that name, with the same weights every time."""
-    if name in ENCODERS:
-        kind, classifies, config = ENCODERS[name]
-        return make_model(kind, "AutoModelForSequenceClassification" if classifies else "AutoModel", **config)
+    if name in (with_heads := ENCODERS | ENCODER_DECODERS):
+        kind, head, config = with_heads[name]
+        return make_model(kind, f"AutoModel{head}", **json.loads(json.dumps(config)))
     kind, config = (CONFIGS | VARIANTS)[name]
     return make_model(kind, **json.loads(json.dumps(config)))
 
@@ -315,6 +343,8 @@ def encoded(oracle, **inputs):
     """An encoder's last hidden states, and the logits if there are any."""
     import torch
 
+    if not hasattr(oracle.config, "type_vocab_size"):
+        inputs.pop("token_type_ids", None)
     with torch.no_grad():
         result = oracle(
             **{name: torch.tensor(np.array(x)) for name, x in inputs.items()}, output_hidden_states=True

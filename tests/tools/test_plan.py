@@ -14,7 +14,7 @@ from tests.support import tiny
 from tests.support.checkpoints import edit
 from tests.support.commands import in_process, refuses, succeeds
 from tests.support.internals import cache_buffers
-from tests.support.parity import label
+from tests.support.parity import label, suited
 
 BUILDS = [
     {"quantize": "int4", "tp": 3, "pp": 2},
@@ -54,6 +54,7 @@ def assert_agrees(planned, folder):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS])
 def test_every_family_and_scheme(checkpoint, built, tmp_path, family, options):
     shutil.copy(checkpoint(family)[0] / "config.json", tmp_path)
+    options = suited(family, options)
     assert_agrees(plan(tmp_path, **options), built(family, **options))
 
 

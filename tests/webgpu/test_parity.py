@@ -6,6 +6,7 @@ import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
 from tests.cuda.builds import MESHES
 from tests.support import tiny
+from tests.support.encoder_decoders import assert_both_halves_match
 from tests.support.mods import mask_mod, score_mod
 from tests.support.parity import label, matrix
 from tests.support.prequantized import FORMATS, write
@@ -50,6 +51,12 @@ def test_encoder(built, checkpoint, family, options):
         )
 
 
+@pytest.mark.parametrize(("family", "options"), matrix(tiny.ENCODER_DECODERS, [{}, {"tp": 2}], quick=1))
+def test_encoder_decoder(built, checkpoint, family, options):
+    with on_webgpu(built(family, target="webgpu", **options)) as model:
+        assert_both_halves_match(model, checkpoint(family)[1])
+
+
 @pytest.mark.parametrize(
     ("family", "options"), matrix(["llama", "gemma2", "mixtral", "bert"], PRECISIONS, quick=1)
 )
@@ -58,7 +65,7 @@ def test_precision_verifies(built, family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS, *tiny.ENCODER_DECODERS])
 def test_every_family_verifies_in_int4_with_fp16(built, family):
     assert_verifies(built(family, target="webgpu", quantize="int4", dtype="fp16"))
 

@@ -1,11 +1,12 @@
-"""BERT, alone or with a head that classifies a sequence."""
+"""BERT, alone or with a head that classifies a text or its tokens."""
 
 import re
 from collections.abc import Mapping
 
+from graphbuilder.checkpoint.classifiers import with_classifier
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import EncoderSpec, Encoding, MLPSpec, NormSpec
+from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec, Encoding, MLPSpec, NormSpec
 from graphbuilder.core.specs import AttentionSpec
 
 PREFIX = "bert."
@@ -33,9 +34,14 @@ def describe(config: Config, weights: Renamer) -> EncoderSpec:
 
 
 def bert_like(
-    config: Config, weights: Renamer, *, head: Mapping[str, str], padding_token: int | None = None
+    config: Config,
+    weights: Renamer,
+    *,
+    head: Mapping[str, str],
+    classifier: ClassifierSpec | None = None,
+    padding_token: int | None = None,
 ) -> EncoderSpec:
-    """`head` renames the modules of a classifier."""
+    """`head` renames the modules of a `classifier` of texts, which is BERT's by default."""
     config.refuse("is_decoder", "is_causal")
     config.require(position_embedding_type="absolute")
     hidden, positions = config.integer("hidden_size"), config.integer("max_position_embeddings", 512)
@@ -48,10 +54,15 @@ def bert_like(
     for old, new in _EMBEDDINGS.items():
         weights.move(f"embeddings.{old}", new)
     weights.move_in_layers(len(layers), _MODULES, within="encoder.layer")
-    classifies = any(
-        str(name).endswith("ForSequenceClassification") for name in config.typed("architectures", list, [])
+    encoding = Encoding(
+        vocab_size=config.integer("vocab_size"),
+        token_types=config.integer("type_vocab_size", 2),
+        padding_token=padding_token,
     )
-    for old, new in head.items() if classifies else ():
+    encoding = with_classifier(
+        encoding, config, classifier or ClassifierSpec(), ClassifierSpec(activation=None)
+    )
+    for old, new in head.items() if encoding.labels and encoding.classifier.activation else ():
         weights.move(old, new)
     # The heads of pre-training, and a pooler that nothing reads.
     weights.drop("cls.", "lm_head.", "pooler.dense.")
@@ -78,12 +89,5 @@ def bert_like(
             bias=True,
         ),
         layers=[layer] * len(layers),
-        encoding=Encoding(
-            vocab_size=config.integer("vocab_size"),
-            token_types=config.integer("type_vocab_size", 2),
-            padding_token=padding_token,
-            labels=config.integer("num_labels", len(config.typed("id2label", dict, {})) or 2)
-            if classifies
-            else None,
-        ),
+        encoding=encoding,
     )

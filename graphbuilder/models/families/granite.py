@@ -15,6 +15,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         raise SourceError("logits_scaling must be above 0")
     return spec.replace(
         embedding_scale=config.number("embedding_multiplier", 1),
+        scales_given_embeddings=True,
         residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / divisor,
     ).with_attention(scale=config.number("attention_multiplier", 1))

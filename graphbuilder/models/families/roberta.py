@@ -7,8 +7,8 @@ from graphbuilder.models.families.bert import bert_like
 
 PREFIX = "roberta."
 HONOURS = ("is_causal",)
+HEAD = {"classifier.dense": "pooler", "classifier.out_proj": "classifier"}
 
 
 def describe(config: Config, weights: Renamer) -> EncoderSpec:
-    head = {"classifier.dense": "pooler", "classifier.out_proj": "classifier"}
-    return bert_like(config, weights, head=head, padding_token=config.integer("pad_token_id", 1, least=0))
+    return bert_like(config, weights, head=HEAD, padding_token=config.integer("pad_token_id", 1, least=0))

@@ -81,7 +81,8 @@ class CachePool:
 
     @property
     def running_bytes(self) -> int:
-        return sum(batch.nbytes() for batch in self._owners)
+        states = (batch.state for batch in self._owners if batch.state)
+        return sum(batch.nbytes() for batch in self._owners) + sum(each.checkpoint_bytes for each in states)
 
     @property
     def most_tokens(self) -> int:
@@ -116,6 +117,16 @@ class CachePool:
             self._shrink(each)
         is_alone = sum(map(len, self._owners.values())) == 1
         return self._resize(batch, batch.grown(length, count)) or is_alone
+
+    def checkpoint(self, cache: SequenceCache, *, lasting: bool) -> bool:
+        """Keeps a row's recurrent state, for which prefixes are evicted. It is False if there is no room."""
+        assert cache.batch.state is not None
+        if (room := self._budget - self.running_bytes - cache.batch.state.slot_bytes) >= 0:
+            self.prefix_cache.evict(room)
+            with suppress(InputError):
+                cache.batch.checkpoint(cache.row, lasting=lasting)
+                return True
+        return False
 
     def free(self, cache: SequenceCache) -> None:
         cache.trim(0)
@@ -162,7 +173,9 @@ class CachePool:
                 )
 
     def _new_batch(self) -> BatchCache:
-        return BatchCache(self._executor, allocation_bytes=self._allocation_bytes)
+        return BatchCache(
+            self._executor, self._executor.signature.context_length or 0, self._allocation_bytes
+        )
 
     def _hint(self, expected: int) -> int:
         return min(expected, MOST_EXPECTED_TOKENS) * self._preallocates

@@ -54,6 +54,10 @@ class RecurrentCache(DenseCache):
     def slots(self, tensor: CacheTensor, row: int, start: int, stop: int) -> range:
         return range(tensor.buffer.shape[2] if stop else 0)
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.slot_bytes * sum(map(len, self.checkpoints.values()))
+
     def checkpoint(self, row: int, length: int, *, lasting: bool) -> None:
         """Keeps the state of a row that has `length` tokens."""
         held = self.checkpoints.get(row, ())

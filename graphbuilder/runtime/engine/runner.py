@@ -72,12 +72,24 @@ class ModelRunner:
         return step
 
     def run_tokens(
-        self, cache: BatchCache, chunk: Chunk, ids: Sequence[list[int]], positions: Sequence[Any], role: Role
+        self,
+        cache: BatchCache,
+        chunk: Chunk,
+        ids: Sequence[list[int]],
+        positions: Sequence[Any],
+        roles: Sequence[Role],
+        others: Inputs,
     ) -> NDArray[Any]:
-        """Runs a language model, and gives its output `role` at each row's `positions` [rows, wanted]."""
+        """Runs a language model, and joins its outputs `roles` at each row's `positions` [rows, wanted].
+
+        `others` are any context or embeddings.
+        """
         padded = [row + [0] * (chunk.width - len(row)) for row in ids]
-        given: Inputs = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions}
-        output = self.run(cache, chunk, given).output(role)
+        given: dict[str, Any] = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions, **others}
+        if size := self._signature.embedding_size:
+            given.setdefault(Role.EMBEDDINGS, np.zeros((len(ids), chunk.width, size), np.float32))
+        step = self.run(cache, chunk, given, [np.shape(each) for each in others.values()])
+        output = step.output(roles[0]) if len(roles) == 1 else np.concatenate([*map(step.output, roles)], 2)
         # A graph with a growing cache gives every position, whatever is asked.
         return output[np.arange(len(ids))[:, None], positions] if self._takes_mask else output
 

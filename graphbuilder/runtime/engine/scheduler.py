@@ -6,11 +6,9 @@ Its decisions depend only on its calls, so every rank of an MPI job has a schedu
 import math
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.cache.pool import CachePool
 from graphbuilder.runtime.engine.runner import chunk_tokens
 from graphbuilder.runtime.engine.sequence import Output, Sequence
@@ -43,6 +41,8 @@ class Scheduler(Generic[S]):
     """Admits requests' sequences in turn while they fit, and preempts the latest when memory runs out."""
 
     def __init__(self, executor: Executor, config: SchedulerConfig) -> None:
+        # A decoder's cache depends on its encoder's input too, so tokens that are the same can share nothing.
+        config = replace(config, prefixes=0) if executor.signature.has_encoder else config
         self._config, self._has_cache = config, executor.signature.causal
         # A sequence without a cache runs whole.
         self._chunk = chunk_tokens(executor.manifest.caches, executor.mesh) if self._has_cache else 0
@@ -90,8 +90,8 @@ class Scheduler(Generic[S]):
                 if self.pool.reserve(sequence.cache, batch[sequence], sequence.remaining):
                     break
                 batch.pop(self._preempt_latest(), None)
-        for sequence in batch if self.pool.has_state else ():
-            self._checkpoint(sequence, batch[sequence])
+        if self.pool.has_state:
+            self._checkpoint(batch)
         return batch
 
     def postprocess(self, batch: dict[S, int], outputs: Iterable[Output]) -> None:
@@ -138,12 +138,15 @@ class Scheduler(Generic[S]):
             budget -= chunks[sequence]
         return chunks
 
-    def _checkpoint(self, sequence: S, count: int) -> None:
-        """Keeps a recurrent state from before a draft, or before a prompt that the next may depart from."""
-        if sequence.cache and (sequence.draft or (count > 1 and self._config.keeps_caches)):
-            # Without the memory for it, the row goes further back.
-            with suppress(InputError):
-                sequence.cache.batch.checkpoint(sequence.cache.row, lasting=not sequence.draft)
+    def _checkpoint(self, batch: dict[S, int]) -> None:
+        """Keeps recurrent states from before drafts, and before prompts that the next may depart from."""
+        for sequence, count in batch.items():
+            assert sequence.cache is not None
+            if sequence.draft:
+                if not self.pool.checkpoint(sequence.cache, lasting=False):
+                    sequence.draft, batch[sequence] = [], 1
+            elif count > 1 and self._config.keeps_caches:
+                self.pool.checkpoint(sequence.cache, lasting=True)
 
     def _preempt_latest(self) -> S:
         """Frees the cache of the sequence that was admitted last. It computes its tokens again later."""

@@ -10,12 +10,13 @@ import onnxruntime as ort
 
 from graphbuilder.core.cores import check_threads
 from graphbuilder.core.dtypes import BFLOAT16
-from graphbuilder.core.errors import DeviceError, InputError, NumericError
+from graphbuilder.core.errors import DamageError, DeviceError, InputError, NumericError
+from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.core.target import Version
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.protos import dtype_of, read_model
-from graphbuilder.folder.reading import check_size, read_side_files
+from graphbuilder.folder.reading import check_size, read_manifest, read_side_files
 from graphbuilder.kernels.library import Kernels, choose_library
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.backends.base import CannotCaptureError
@@ -95,6 +96,18 @@ class Executor:
         except CannotCaptureError:
             self._programs = load_all(capture=False)
         self.side_files = read_side_files(folder, manifest)
+        self.encoder: Executor | None = None
+
+    def load_encoder(self, folder: Path, **options: Any) -> None:
+        """Loads the other half of an encoder-decoder, on the same ranks."""
+        own = folder / ENCODER_FOLDER
+        manifest = together(self.world, "opening the encoder", lambda: read_manifest(own))
+        if (
+            self.manifest.files.get(f"{ENCODER_FOLDER}/{manifest.ranks[0].graph}")
+            != manifest.files[manifest.ranks[0].graph]
+        ):
+            raise DamageError(f"{own} is not the encoder that this build was made with")
+        self.encoder = Executor(own, manifest, self.world, **options)
 
     @staticmethod
     def open(folder: Path, *, device: str, comm: Any, timeout: float, **options: Any) -> "Executor":
@@ -104,6 +117,8 @@ class Executor:
             weight_bytes = manifest.ranks[0].weight_bytes if device == "cpu" else 0
             with unchanged(folder, manifest), on_huge_pages(weight_bytes):
                 executor = Executor(folder, manifest, world, device=device, **options)
+                if manifest.signature.has_encoder:
+                    executor.load_encoder(folder, device=device, **options)
         except BaseException:
             world.close()
             raise
@@ -120,7 +135,7 @@ class Executor:
 
     def unload(self) -> None:
         """Frees the sessions, and leaves the world open."""
-        self._programs, self.captured_steps = [], {}
+        self._programs, self.captured_steps, self.encoder = [], {}, None
 
     def close(self) -> None:
         self.unload()

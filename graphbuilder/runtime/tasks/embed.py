@@ -2,6 +2,7 @@
 
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
@@ -13,6 +14,7 @@ from graphbuilder.core.source import DENSE_WEIGHTS
 from graphbuilder.core.specs import Pooling
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.cache.batch import BatchCache
+from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sequence import Output, Sequence
 from graphbuilder.runtime.execution.executor import Executor
@@ -37,12 +39,22 @@ _ACTIVATIONS: dict[DenseActivation, Callable[[Floats], Floats]] = {
 }
 
 
-class PoolingSequence(Sequence):
-    """A text whose result is its embedding, or with `is_pair`, a query and a text whose result is a score."""
+@dataclass(frozen=True)
+class Tag:
+    """A token's likeliest label, its probability, and the token's place in the text."""
 
-    def __init__(self, tokens: list[int], token_types: list[int], index: int, *, is_pair: bool) -> None:
+    label: str
+    score: float
+    start: int
+    end: int
+
+
+class PoolingSequence(Sequence):
+    """A text whose result is its embedding, or with `gives_logits`, its tokens' logits [tokens, labels]."""
+
+    def __init__(self, tokens: list[int], token_types: list[int], index: int, *, gives_logits: bool) -> None:
         super().__init__(tokens, index)
-        self.token_types, self.is_pair = token_types, is_pair
+        self.token_types, self.gives_logits = token_types, gives_logits
         if not tokens:
             raise InputError(f"text {index} is empty: this tokenizer makes no tokens of it")
 
@@ -66,13 +78,15 @@ class EmbeddingTask:
     def texts(self, texts: abc.Sequence[str]) -> list[PoolingSequence]:
         """A sequence for each text to embed."""
         encoded = map(self._tokenizer.encode, _checked(texts))
-        return [PoolingSequence(*each, index, is_pair=False) for index, each in enumerate(encoded)]
+        return [PoolingSequence(*each, index, gives_logits=False) for index, each in enumerate(encoded)]
 
     def token_rows(self, rows: abc.Sequence[list[int]]) -> list[PoolingSequence]:
         """A sequence for each row of token ids to embed."""
         for row in rows:
             self._tokenizer.check_ids(row)
-        return [PoolingSequence(row, [0] * len(row), index, is_pair=False) for index, row in enumerate(rows)]
+        return [
+            PoolingSequence(row, [0] * len(row), index, gives_logits=False) for index, row in enumerate(rows)
+        ]
 
     def shortened(self, embeddings: Floats, dimensions: int | None) -> Floats:
         """The first `dimensions` of each embedding, normalised again if the model normalises."""
@@ -93,13 +107,26 @@ class EmbeddingTask:
 
     def pairs(self, query: str, texts: abc.Sequence[str]) -> list[PoolingSequence]:
         """A sequence for each text to score against the query."""
-        if (labels := self._encoding.labels) != 1:
+        if (labels := self._encoding.labels) != 1 or self._encoding.classifier.names:
             raise InputError(
                 f"reranking needs a cross-encoder with one label, and this model has {labels or 'none'}"
             )
         (query,) = _checked([query])
         encoded = (self._tokenizer.encode(query, text) for text in _checked(texts))
-        return [PoolingSequence(*each, index, is_pair=True) for index, each in enumerate(encoded)]
+        return [PoolingSequence(*each, index, gives_logits=True) for index, each in enumerate(encoded)]
+
+    def tags(self, texts: abc.Sequence[str]) -> list[list[Tag]]:
+        """A tag for each token of each text, other than those that the tokenizer adds."""
+        if not (names := self._encoding.classifier.names):
+            raise InputError("tagging needs a checkpoint that classifies tokens, as for named entities")
+        encoded = [self._tokenizer.with_spans(text) for text in _checked(texts)]
+        rows = [
+            PoolingSequence(ids, [0] * len(ids), i, gives_logits=True) for i, (ids, _) in enumerate(encoded)
+        ]
+        return [
+            [_tag(names, logits[place], span) for place, span in spans.items()]
+            for logits, (_, spans) in zip(Engine(self).results(rows), encoded, strict=True)
+        ]
 
     def split(
         self, runner: ModelRunner, batch: Mapping[PoolingSequence, int]
@@ -117,8 +144,8 @@ class EmbeddingTask:
         ids, types = [each.tokens for each in group], [each.token_types for each in group]
         states, logits = EncoderFeeder(self.executor).encode(BatchCache(self.executor), ids, types)
         return [
-            each.output(logits[row] if each.is_pair else self._embedding(states[row, : len(each.tokens)]))
-            for row, each in enumerate(group)
+            each.output(logits[row, :count] if each.gives_logits else self._embedding(states[row, :count]))
+            for row, (each, count) in enumerate(group.items())
         ]
 
     def _embedding(self, states: Floats) -> Floats:
@@ -130,6 +157,10 @@ class EmbeddingTask:
         if encoding.normalize:
             vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
         return vector[: encoding.truncate_dim]
+
+
+def _tag(names: abc.Sequence[str], logits: Floats, span: tuple[int, int]) -> Tag:
+    return Tag(names[int(logits.argmax())], float(1 / np.exp(logits - logits.max()).sum()), *span)
 
 
 def _checked(texts: abc.Sequence[str]) -> list[str]:

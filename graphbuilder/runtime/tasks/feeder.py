@@ -5,23 +5,43 @@ from operator import add
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
+from graphbuilder.core.dtypes import DType
 from graphbuilder.core.errors import InputError
+from graphbuilder.core.signature import Role
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sequence import too_long
 from graphbuilder.runtime.execution.executor import Executor
-from graphbuilder.runtime.tasks.inputs import token_values
+from graphbuilder.runtime.tasks.inputs import sequences, token_values
 
 
 class Feeder:
     """Checks a caller's inputs and runs them. It replaces what it remembers, so a shallow copy is a fork."""
 
-    # The tokens of the context that a state's cache must have room for.
-    context_length = 0
-
-    def __init__(self, executor: Executor) -> None:
+    def __init__(
+        self, executor: Executor, context: ArrayLike | None = None, context_lengths: ArrayLike | None = None
+    ) -> None:
         self.runner, self.signature = ModelRunner(executor), executor.signature
+        self._context: dict[str, NDArray[Any]] = {}
+        # The tokens of the context that a state's cache must have room for.
+        self.context_length = 0
+        if size := self.signature.context_size:
+            if context is None:
+                raise InputError("cross attention needs a context: start(context=...)")
+            states, counts = sequences("context", context, context_lengths, size, self.dtype_of(Role.CONTEXT))
+            self._context = {Role.CONTEXT: states.copy(), Role.CONTEXT_LENGTHS: counts}
+            self.context_length = states.shape[1]
+        elif context is not None or context_lengths is not None:
+            raise InputError(
+                "this model takes no context; an encoder-decoder or a spec with context_size does"
+            )
+
+    def dtype_of(self, role: Role) -> DType:
+        executor = self.runner.executor
+        dtype: DType = executor.programs[0].input_dtypes[executor.manifest.graph.inputs[role].name]
+        return dtype
 
     def new_cache(self) -> BatchCache:
         return BatchCache(self.runner.executor, self.context_length)
@@ -29,7 +49,8 @@ class Feeder:
     def feed(self, cache: BatchCache, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError
 
-    def rewind(self, cache: BatchCache, lengths: Sequence[int]) -> None:
+    def rewind(self, cache: BatchCache, lengths: Sequence[int]) -> BatchCache:
+        """The cache, or one that takes its place, with its rows at these lengths."""
         for row, length in enumerate(lengths):
             if (reachable := cache.reachable(row, length)) != length:
                 raise InputError(
@@ -38,6 +59,7 @@ class Feeder:
                 )
         for row, length in enumerate(lengths):
             cache.trim(row, length)
+        return cache
 
     def admit(self, cache: BatchCache, counts: Sequence[int], token_inputs: Mapping[str, Any]) -> None:
         """Checks that the rows can take so many more tokens, and notes those tokens' `token_inputs`."""
@@ -56,6 +78,8 @@ class Feeder:
 
     def _check_room(self, cache: BatchCache, counts: Sequence[int]) -> None:
         """An empty cache takes any number of rows."""
+        if self._context and len(counts) != (rows := len(self._context[Role.CONTEXT])):
+            raise InputError(f"the input has {len(counts)} rows, and the context has {rows}")
         if len(counts) != cache.layout.rows:
             if any(cache.lengths):
                 raise InputError(f"this state has {cache.layout.rows} rows, and was given {len(counts)}")

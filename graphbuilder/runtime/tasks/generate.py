@@ -13,12 +13,13 @@ from graphbuilder.core.errors import Error, InputError, NumericError
 from graphbuilder.core.signature import Role, Task
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.cache.pool import SequenceCache
-from graphbuilder.runtime.engine.grammar import GrammarCompiler
-from graphbuilder.runtime.engine.runner import ModelRunner
+from graphbuilder.runtime.engine.grammar import Constraint, GrammarCompiler
+from graphbuilder.runtime.engine.runner import Chunk, ModelRunner
 from graphbuilder.runtime.engine.sampler import likeliest
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import GenerationSequence, Output
 from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.execution.step import Inputs
 from graphbuilder.runtime.text.chat import Messages
 from graphbuilder.runtime.text.output import OutputProcessor
 from graphbuilder.runtime.text.prompts import Prompt, encode_prompt
@@ -61,14 +62,19 @@ class GenerationTask:
     def sequence(
         self, prompt: Prompt, params: SamplingParams, index: int = 0, *, with_text: bool = True
     ) -> GenerationSequence:
+        parts = self._text_parts(prompt, params, with_text)
+        return GenerationSequence(self.executor.manifest, prompt.tokens, params, index, *parts)
+
+    def _text_parts(
+        self, prompt: Prompt, params: SamplingParams, with_text: bool
+    ) -> tuple[OutputProcessor | None, Constraint | None]:
         processor = None
         if with_text:
             one_call = params.parallel_tool_calls in (False, 0)
             processor = OutputProcessor(
                 self.tokenizer, prompt, params.stops, params.functions, one_call=one_call
             )
-        constraint = self._grammars.constraint(params, prompt) if params.is_constrained else None
-        return GenerationSequence(self.executor.manifest, prompt.tokens, params, index, processor, constraint)
+        return processor, self._grammars.constraint(params, prompt) if params.is_constrained else None
 
     def split(
         self, runner: ModelRunner, batch: Mapping[GenerationSequence, int]
@@ -106,7 +112,7 @@ class GenerationTask:
     ) -> dict[GenerationSequence, NDArray[Any]]:
         """Each sequence's logits after its last token and each of its draft, or the graph's own picks."""
         cache = _cache(next(iter(group))).batch
-        chunk = runner.chunk_of(cache, {_cache(each).row: count for each, count in group.items()})
+        chunk = self._chunk(runner, group)
         needed = {each: count if each.scores_prompt else 1 + len(each.draft) for each, count in group.items()}
         wanted = range(max(needed.values()))
         ids, positions = [list[int]() for _ in chunk.rows], [[0] * len(wanted) for _ in chunk.rows]
@@ -117,14 +123,21 @@ class GenerationTask:
             positions[places[sequence]] = [min(count - needed[sequence] + i, last) for i in wanted]
         # The logits can then stay on the GPU.
         takes_picks = self._graph_picks and not any(each.needs_logits for each in group)
-        results = runner.run_tokens(
-            cache, chunk, ids, positions, Role.NEXT_TOKEN if takes_picks else Role.LOGITS
-        )
+        role = Role.NEXT_TOKEN if takes_picks else Role.LOGITS
+        results = runner.run_tokens(cache, chunk, ids, positions, [role], self._other_inputs(chunk, places))
         own = {sequence: results[place, : needed[sequence]] for sequence, place in places.items()}
         for sequence in [each for each in group if each.scores_prompt]:
             sequence.score_prompt(sequence.computed - group[sequence], own[sequence])
             own[sequence] = own[sequence][-1:]
         return own
+
+    def _chunk(self, runner: ModelRunner, group: Mapping[GenerationSequence, int]) -> Chunk:
+        counts = {_cache(each).row: count for each, count in group.items()}
+        return runner.chunk_of(_cache(next(iter(group))).batch, counts)
+
+    def _other_inputs(self, chunk: Chunk, places: Mapping[GenerationSequence, int]) -> Inputs:
+        """A pass's inputs besides its tokens. `places` are its sequences' rows in it."""
+        return {}
 
     def _pick(self, results: Mapping[GenerationSequence, NDArray[Any]]) -> dict[GenerationSequence, int]:
         """Each sequence's next token, which is the same on every rank."""

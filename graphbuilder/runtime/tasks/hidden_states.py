@@ -32,9 +32,9 @@ class EncoderFeeder(Feeder):
         token_types: TokenIds | None,
         token_inputs: Mapping[str, ArrayLike] | None = None,
     ) -> tuple[Floats, Floats]:
-        """The hidden states [batch, longest row, hidden], and the logits [batch, labels or 0].
+        """The hidden states [batch, longest row, hidden], and the logits [batch, longest row, labels or 0].
 
-        Without `token_inputs`, every token's are 0.
+        A text's logits stand at each of its tokens. Without `token_inputs`, every token's are 0.
         """
         encoding = self.signature.encoding
         assert encoding is not None
@@ -56,4 +56,7 @@ class EncoderFeeder(Feeder):
         real = np.arange(width) < np.array(counts)[:, None]
         states = np.where(real[..., None], step.output(Role.HIDDEN_STATES), np.float32(0))
         self.runner.check_finite(states)
-        return states, step.output(Role.LOGITS).copy() if encoding.labels else states[:, 0, :0]
+        if not encoding.labels:
+            return states, states[..., :0]
+        logits = step.output(Role.LOGITS).reshape(len(rows), -1, encoding.labels)
+        return states, np.where(real[..., None], logits, np.float32(0))

@@ -13,7 +13,7 @@ from graphbuilder.core.errors import InputError
 TokenIds = Sequence[Sequence[int]] | NDArray[np.integer]
 
 
-def token_rows(rows: TokenIds, vocab_size: int) -> list[list[int]]:
+def token_rows(rows: TokenIds, vocab_size: int, least: int = 0) -> list[list[int]]:
     try:
         lists = [[operator.index(token) for token in row] for row in rows]
     except TypeError:
@@ -21,7 +21,7 @@ def token_rows(rows: TokenIds, vocab_size: int) -> list[list[int]]:
     if not lists:
         raise InputError("token ids must be a list of rows of whole numbers, such as [[1, 2, 3], [4]]")
     for index, row in enumerate(lists):
-        if outside := [token for token in row if not 0 <= token < vocab_size]:
+        if outside := [token for token in row if not least <= token < vocab_size]:
             raise InputError(
                 f"token id {outside[0]} in row {index} is outside the vocabulary of {vocab_size}"
             )

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from graphbuilder.core.dtypes import DType
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.signature import Role
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.engine.runner import Chunk
-from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks import inputs
 from graphbuilder.runtime.tasks.feeder import Feeder
 
@@ -18,21 +18,9 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class TensorFeeder(Feeder):
-    def __init__(self, executor: Executor, context: ArrayLike | None, lengths: ArrayLike | None) -> None:
-        super().__init__(executor)
-        signature = self.signature
-        self._dtype = executor.programs[0].input_dtypes[executor.manifest.graph.inputs[Role.VECTORS].name]
-        self._context: Arrays = {}
-        if signature.context_size:
-            if context is None:
-                raise InputError("cross attention needs a context: start(context=...)")
-            states, counts = inputs.sequences(
-                "context", context, lengths, signature.context_size, self._dtype
-            )
-            self._context = {Role.CONTEXT: states.copy(), Role.CONTEXT_LENGTHS: counts}
-            self.context_length = states.shape[1]
-        elif context is not None or lengths is not None:
-            raise InputError("this model takes no context; a spec with context_size does")
+    @property
+    def _dtype(self) -> DType:
+        return self.dtype_of(Role.VECTORS)
 
     def feed(
         self,
@@ -47,8 +35,6 @@ class TensorFeeder(Feeder):
         signature, context = self.signature, self._context
         x, given = inputs.sequences("x", x, lengths, signature.width or 0, self._dtype)
         (rows, seq, _), counts = x.shape, given.tolist()
-        if context and rows != len(context[Role.CONTEXT]):
-            raise InputError(f"x has {rows} rows, and the context has {len(context[Role.CONTEXT])}")
         self.admit(cache, counts, token_inputs)
         scores_shape = (rows, signature.heads or 0, seq, self.context_length or max(cache.lengths) + seq)
         masks = self._masks(mask, head_mask, scores_shape)

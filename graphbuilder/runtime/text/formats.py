@@ -5,8 +5,18 @@ import re
 import secrets
 import string
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from graphbuilder.runtime.text.call_syntax import (
+    GEMMA_QUOTE,
+    Functions,
+    Syntax,
+    gemma_calls,
+    python_calls,
+    xml_calls,
+)
 
 # Mistral's templates take only ids of nine letters and digits.
 _ID_LENGTH = 9
@@ -54,6 +64,8 @@ class ToolFormat:
     may_be_bare: bool = False
     # What some of the family's models write in place of `start`.
     other_starts: tuple[str, ...] = ()
+    # How the model writes a call if it is not in JSON. One that a grammar forces is in JSON all the same.
+    syntax: Syntax | None = None
 
     @property
     def starts(self) -> tuple[str, ...]:
@@ -68,14 +80,37 @@ _IN_JSON = '{"name": "%s", "arguments": '
 HARMONY = ToolFormat(
     ("<|channel|>",), "<|channel|>", "<|channel|>commentary to=functions.%s <|constrain|>json<|message|>"
 )
+_IN_TAGS = ToolFormat(
+    ("<tool_call>", "arguments"),
+    "<tool_call>",
+    f"<tool_call>\n{_IN_JSON}",
+    "}\n</tool_call>",
+    end="</tool_call>",
+    separator="\n",
+)
+# The first whose signs a checkpoint has is its format.
 TOOL_FORMATS = {
-    "Qwen, SmolLM3 and Granite 4": ToolFormat(
-        ("<tool_call>", "arguments"),
-        "<tool_call>",
-        f"<tool_call>\n{_IN_JSON}",
-        "}\n</tool_call>",
-        end="</tool_call>",
-        separator="\n",
+    "Qwen3.5 and Qwen3-Coder": replace(_IN_TAGS, signs=("<tool_call>", "<function="), syntax=xml_calls),
+    "Qwen, SmolLM3 and Granite 4": _IN_TAGS,
+    "Gemma 4": ToolFormat(
+        ("<|tool_call>", GEMMA_QUOTE),
+        "<|tool_call>",
+        f"<|tool_call>{_IN_JSON}",
+        "}<tool_call|>",
+        end="<tool_call|>",
+        separator="",
+        syntax=gemma_calls,
+    ),
+    "LFM2": ToolFormat(
+        ("List of tools: ",),
+        "<|tool_call_start|>",
+        _IN_JSON,
+        "}",
+        end="<|tool_call_end|>",
+        opening="<|tool_call_start|>[",
+        separator=", ",
+        closing="]<|tool_call_end|>",
+        syntax=python_calls,
     ),
     "Granite 3": ToolFormat(
         ("<|tool_call|>",),
@@ -102,9 +137,9 @@ TOOL_FORMATS = {
     ),
     "gpt-oss": HARMONY,
 }
-# Qwen3-Coder and GLM-4.5 write XML inside the same tags.
-_OTHER_FORMATS = ("<function=", "<arg_key>")
-_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# GLM-4.5 writes XML of its own inside the same tags.
+_OTHER_FORMATS = ("<arg_key>",)
+_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 
 
 @dataclass(frozen=True)
@@ -126,12 +161,12 @@ class OutputFormat:
         )
 
 
-def read_calls(text: str) -> list[ToolCall]:
-    """The calls that make up all of a text in any of the formats, or none if anything else is in it."""
-    try:
-        return list(_calls(text))
-    except (ValueError, RecursionError):
-        return []
+def read_calls(text: str, syntax: Syntax | None = None, functions: Functions | None = None) -> list[ToolCall]:
+    """The calls that make up all of a text, in JSON or in `syntax`, or none if anything else is in it."""
+    for calls in (_calls(text), *([map(_call, syntax(text, functions or {}))] if syntax else [])):
+        with suppress(ValueError, RecursionError):
+            return list(calls)
+    return []
 
 
 def _calls(text: str) -> Iterator[ToolCall]:

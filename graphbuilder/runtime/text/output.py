@@ -1,7 +1,8 @@
 """From a sequence's tokens to its text and its message. Special tokens are dropped last."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from graphbuilder.runtime.text.call_syntax import Functions
 from graphbuilder.runtime.text.formats import HARMONY, OutputFormat
 from graphbuilder.runtime.text.parser import Marks, Message, OutputParser, markers
 from graphbuilder.runtime.text.prompts import Prompt
@@ -17,7 +18,7 @@ class OutputProcessor:
         tokenizer: Tokenizer,
         prompt: Prompt,
         stops: Sequence[str],
-        tools: Collection[str],
+        tools: Functions,
         *,
         one_call: bool,
     ) -> None:

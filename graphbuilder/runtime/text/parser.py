@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from graphbuilder.runtime.text.call_syntax import GEMMA_QUOTE, Functions
 from graphbuilder.runtime.text.formats import HARMONY, OutputFormat, ToolCall, read_calls
 
 # No decoded text has a surrogate, so each can stand for a special token.
@@ -58,7 +59,11 @@ def markers(form: OutputFormat) -> tuple[str, ...]:
     """All the text that a format's parser looks for."""
     if form.tools is HARMONY:
         return *_HARMONY_ENDS, "<|channel|>", "<|constrain|>", "<|message|>"
-    calls = (*form.tools.starts, form.tools.before, form.tools.end, "[CALL_ID]") if form.tools else ()
+    calls = (
+        (*form.tools.starts, form.tools.before, form.tools.end, "[CALL_ID]", GEMMA_QUOTE)
+        if form.tools
+        else ()
+    )
     return *(form.reasoning or ()), *calls
 
 
@@ -68,11 +73,9 @@ class OutputParser:
     Calls are looked for only if `tools` names some. One that cannot be read is content.
     """
 
-    def __init__(
-        self, form: OutputFormat, marks: Marks, tools: Collection[str], *, in_reasoning: bool
-    ) -> None:
+    def __init__(self, form: OutputFormat, marks: Marks, tools: Functions, *, in_reasoning: bool) -> None:
         self._marks, self._tools, self._has_channels = marks, tools, form.tools is HARMONY
-        calls = form.tools if tools else None
+        calls, self._syntax = form.tools if tools else None, form.tools.syntax if form.tools else None
         openers: dict[str, _State] = {}
         exits: dict[_State, dict[str, _State]] = {state: {} for state in _State}
         if self._has_channels:
@@ -149,7 +152,8 @@ class OutputParser:
         if self._state in (_State.CONTENT, _State.REASONING):
             self._emit(body.rstrip(), delta)
         elif self._state == _State.CALLS:
-            calls = read_calls(f"{self._recipient}[ARGS]" * self._has_channels + self._marks.spelled(body))
+            text = f"{self._recipient}[ARGS]" * self._has_channels + self._marks.spelled(body)
+            calls = read_calls(text, self._syntax, self._tools)
             if calls and (self._marker or all(call.name in self._tools for call in calls)):
                 delta.tool_calls += calls
             elif is_last:

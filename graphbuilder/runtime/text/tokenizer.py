@@ -198,6 +198,15 @@ class PairTokenizer:
         ids = list(encoded.ids)
         return ids, list(encoded.type_ids) if self._encoding.token_types > 1 else [0] * len(ids)
 
+    def with_spans(self, text: str) -> tuple[list[int], dict[int, tuple[int, int]]]:
+        """A whole text's ids, and by their places, where the text's own tokens start and end in it."""
+        _check_unicode(text)
+        encoded = self._pipeline.encode_batch([self._enough_of(text)])[0]
+        if encoded.overflowing:
+            raise InputError(f"a text has more than the model's {self._length} tokens; cut it into parts")
+        places = (place for place, is_added in enumerate(encoded.special_tokens_mask) if not is_added)
+        return list(encoded.ids), {place: encoded.offsets[place] for place in places}
+
     def check_ids(self, ids: list[int]) -> None:
         """Refuses token ids that this tokenizer cannot have made."""
         frame, limit = list(self._encode("").ids), self._encoding.vocab_size

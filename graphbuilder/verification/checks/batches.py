@@ -86,7 +86,9 @@ def _takes_a_mask(context: VerifyContext) -> bool:
 
 
 def _runs_in_a_plain_session(context: VerifyContext) -> bool:
-    return _takes_a_mask(context) and context.world.size == 1 and context.signature.takes_tokens
+    signature = context.signature
+    takes_only_tokens = signature.takes_tokens and not (signature.has_encoder or signature.embedding_size)
+    return _takes_a_mask(context) and context.world.size == 1 and takes_only_tokens
 
 
 def unreached_padding(context: VerifyContext) -> list[str]:

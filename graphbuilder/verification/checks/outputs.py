@@ -81,7 +81,7 @@ def _is_layout(steps: list[StepError]) -> bool:
 def transformers(context: VerifyContext) -> Finding:
     folder, row = context.options.transformers, context.sample.short
     assert folder is not None
-    if context.traits.mods or context.signature.task == Task.EMBED:
+    if context.traits.mods or context.signature.task == Task.EMBED or context.signature.has_encoder:
         raise CannotRunError("it compares only decoders, without a score_mod or mask_mod")
     theirs = context.on_first_process(lambda: _transformers_logits(folder, row))
     if not context.traits.bits:

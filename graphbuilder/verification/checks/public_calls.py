@@ -7,11 +7,14 @@ import numpy as np
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.model_specs import Encoding
-from graphbuilder.core.signature import Task
+from graphbuilder.core.signature import SPECTROGRAM, Task
 from graphbuilder.core.source import Penalties
 from graphbuilder.reference.interface import Array, ReferenceInput
 from graphbuilder.reference.pooling import embedding
+from graphbuilder.runtime.engine.engine import Engine
+from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.model import Model
+from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence, generation_task
 from graphbuilder.runtime.text.tokenizer import PairTokenizer, tokenizer_from
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
@@ -48,8 +51,11 @@ def last_token(context: VerifyContext) -> Finding:
     ends = np.cumsum([0 * prompts, prompts, prompts[::-1] // 3, [1] * BATCH_ROWS], axis=0).clip(
         max=len(sample)
     )
-    token_inputs = context.layer_inputs.token_inputs
-    state, logits = model.start(), [model.start().feed([sample], **token_inputs([(0, len(sample))]))]
+    token_inputs, contexts = context.layer_inputs.token_inputs, context.layer_inputs.context_for
+    state, logits = (
+        model.start(**contexts(BATCH_ROWS)),
+        [model.start(**contexts(1)).feed([sample], **token_inputs([(0, len(sample))]))],
+    )
     for span in pairwise(ends):
         cuts = list(zip(*span, strict=True))
         logits.append(state.feed([sample[start:stop] for start, stop in cuts], **token_inputs(cuts)))
@@ -61,7 +67,7 @@ def last_token(context: VerifyContext) -> Finding:
     return Finding(error, context.self_tolerance, detail, StepError(None, None, "last token", error))
 
 
-@check("generation", applies=_is_our_decoder)
+@check("generation", applies=lambda context: _is_our_decoder(context) and not context.signature.has_encoder)
 def generation(context: VerifyContext) -> Finding:
     """Checks that each greedy token is the likeliest in the logits of every position, or ties with it."""
     model, other = _loaded(context), context.sample.other
@@ -77,13 +83,80 @@ def generation(context: VerifyContext) -> Finding:
     for row, ties in enumerate(context.near_ties(list(map(np.array, rows)))):
         for position, token in enumerate(answers[row], len(prompts[row]) - 1):
             if ties is None or not ties[position]:
-                logits = every[row, position]
-                # The two logits may each be off by the tolerance.
-                shortfalls.append(
-                    relative_error(logits[token], logits.max(), 2 * float(np.abs(logits).max()))
-                )
+                shortfalls.append(_shortfall(every[row, position], token))
     detail = f"{count} greedy tokens for each of {BATCH_ROWS} prompts, against the logits of every position"
     return Finding(max(shortfalls), context.self_tolerance, detail)
+
+
+@check("generation", applies=lambda context: context.signature.has_encoder)
+def generation_after_encoder(context: VerifyContext) -> Finding:
+    """The same through both halves, for sources of different lengths in one batch."""
+    build, signature, other = context.model, context.signature, context.sample.other
+    assert isinstance(build, BuildUnderTest) and signature.start_token is not None
+    if (count := min(_NEW_TOKENS, signature.max_length - 1)) < 1:
+        raise CannotRunError("the context has no room for an answer")
+    executor = build.executor(Mode.EXACT)
+    executor.load_encoder(build.folder, device=build.device, threads=build.threads, check_finite=False)
+    if speech := signature.speech:
+        name, length, shape = SPECTROGRAM, speech.frames // 2, (2, speech.mel_bins, speech.frames)
+        sources = [(each, length) for each in np.random.default_rng(0).standard_normal(shape, np.float32)]
+    else:
+        name, sources = "input_ids", [(other[-n:], len(other[-n:])) for n in range(1, BATCH_ROWS + 1)]
+    params = SamplingParams.of({"max_new_tokens": count, "stop_tokens": (), **Penalties().model_dump()})
+    start, shortfalls = [signature.start_token], list[float]()
+    sequences = [
+        ConditionedSequence(*each, build.manifest, start, params, i) for i, each in enumerate(sources)
+    ]
+    for (source, _), answer in zip(
+        sources, Engine(generation_task(executor)).results(sequences), strict=True
+    ):
+        inputs = {name: [source], "decoder_input_ids": [start + answer.tokens]}
+        shortfalls += map(
+            _shortfall, Model(executor).run(inputs, all_positions=True)["logits"][0], answer.tokens
+        )
+    detail = f"{count} greedy tokens for each of {len(sources)} sources, against the logits of every position"
+    return Finding(max(shortfalls), context.self_tolerance, detail)
+
+
+@check(
+    "prompt settings",
+    applies=lambda context: context.signature.has_encoder and context.source_info.has_weights,
+)
+def prompt_settings(context: VerifyContext) -> Finding:
+    ours, theirs = context.signature, context.on_first_process(lambda: context.source.signature)
+    if (ours.start_token, ours.speech) != (theirs.start_token, theirs.speech):
+        return Finding(
+            math.inf, 0, "its start token, or its languages or suppressed tokens, are not the source's"
+        )
+    return Finding(0, 0, "the tokens that start and steer an answer are the source's")
+
+
+@check(
+    "embeddings",
+    applies=lambda context: context.signature.embedding_size and not context.source_info.is_opaque,
+)
+def embeddings(context: VerifyContext) -> Finding:
+    """Every other token is given as the reference's embedding of it."""
+    expectation, ids = context.expectation, context.sample.short.copy()
+    ids[::2], vectors = -1, expectation.expected.inside[None, "inputs_embeds"][::2]
+    values = context.layer_inputs.token_inputs([(0, len(ids))])
+    logits = (
+        _loaded(context).start().feed([ids.tolist()], inputs_embeds=[vectors], all_positions=True, **values)
+    )
+    error = relative_error(logits[0], expectation.expected.outputs, None, expectation.near_ties)
+    return Finding(error, expectation.tolerance, "embeddings in place of tokens, against the reference")
+
+
+@check(
+    "hidden states",
+    applies=lambda context: context.signature.state_size and not context.source_info.is_opaque,
+)
+def hidden_states(context: VerifyContext) -> Finding:
+    expectation, ids = context.expectation, context.sample.short.tolist()
+    values, step = context.layer_inputs.token_inputs([(0, len(ids))]), (None, "hidden states")
+    states = _loaded(context).start().feed([ids], all_positions=True, hidden_states=True, **values)
+    error = relative_error(states[0], expectation.expected.inside[step], None, expectation.near_ties)
+    return Finding(error, expectation.step_tolerances[step], "those of every position, against the reference")
 
 
 @check("text settings", applies=_is_our_encoder)
@@ -113,13 +186,23 @@ def embed(context: VerifyContext) -> Finding:
     )
 
 
-@check("rerank", applies=lambda context: _embeds(context) and _encoding(context).labels == 1)
+@check(
+    "rerank",
+    applies=lambda context: (
+        _embeds(context) and _encoding(context).labels == 1 and not _encoding(context).classifier.names
+    ),
+)
 def rerank(context: VerifyContext) -> Finding:
     query, *texts = _texts(context)
     outputs = _reference_outputs(context, [(query, text) for text in texts])
     scale = max(float(np.abs(each).max()) for each in outputs)
     error = relative_error(_loaded(context).rerank(query, texts), [each[0, -1] for each in outputs], scale)
     return Finding(error, context.self_tolerance, f"{len(texts)} pairs against the reference")
+
+
+def _shortfall(logits: Array, token: int) -> float:
+    """How far a token's logit is below the largest. Each of the two may be off by the tolerance."""
+    return relative_error(logits[token], logits.max(), 2 * float(np.abs(logits).max()))
 
 
 def _loaded(context: VerifyContext) -> Model:

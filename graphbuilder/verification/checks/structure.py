@@ -9,8 +9,9 @@ from pathlib import Path
 import onnx
 
 from graphbuilder.core.errors import DamageError, summary
+from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.core.target import COLLECTIVES, MICROSOFT, TARGETS, Capability
-from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.folder.protos import all_nodes, data_files, read_model, value_types
 from graphbuilder.folder.reading import check_size
 from graphbuilder.runtime.execution.collectives import Collective
@@ -64,6 +65,9 @@ def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Chec
 def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -> _Findings:
     entry, problems = manifest.ranks[rank], {}
     of_ranks = {name for other in manifest.ranks for name in (other.graph, other.data)}
+    # The encoder's files are checked with its own manifest.
+    of_ranks |= {name for name in manifest.files if name.startswith(f"{ENCODER_FOLDER}/")}
+    of_ranks -= {f"{ENCODER_FOLDER}/{MANIFEST}"}
     try:
         for name, expected in manifest.files.items():
             if name not in hashed and (name in (entry.graph, entry.data) or name not in of_ranks):
