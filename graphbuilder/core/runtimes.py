@@ -60,8 +60,10 @@ def axis_names(runtime: str | None, cache: str) -> dict[str, str]:
     return names | {WANTED_TOKENS: names.get("seq", "seq")} if cache == "growing" else names
 
 
-def cache_ports(runtime: str | None, entry: CacheEntry) -> tuple[tuple[str, str], ...]:
-    """A runtime's own names for a cache's inputs and outputs, if they differ from ours."""
+def cache_for(runtime: str | None, entry: CacheEntry) -> CacheEntry:
+    """A cache with the runtime's own names or layout, where those differ from ours."""
     if runtime == "transformers.js" and entry.slots:
-        return ((f"past_{entry.kind}.{entry.index}", f"present_{entry.kind}.{entry.index}"),)
-    return ()
+        return entry.replace(
+            ports=[(f"past_{entry.kind}.{entry.index}", f"present_{entry.kind}.{entry.index}")]
+        )
+    return entry.replace(channels_first=True) if (runtime, entry.kind) == ("genai", "conv") else entry

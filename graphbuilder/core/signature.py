@@ -182,6 +182,8 @@ class CacheEntry(Record):
     slots: int | None = None
     # The input and the output of each tensor, where a runtime has names of its own for them.
     ports: tuple[tuple[str, str], ...] = ()
+    # The graph has a `conv` state as [batch, head_dim, slots].
+    channels_first: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:

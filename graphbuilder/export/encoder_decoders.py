@@ -155,10 +155,12 @@ def _decode(
 ) -> None:
     """Traces the decoder, whose own caches are called `name(past or "present", layer, "key" or "value")`."""
 
-    def ports(entry: CacheEntry) -> tuple[tuple[str, str], ...]:
-        return tuple((name(past, entry.index, part), name("present", entry.index, part)) for part in _PARTS)
+    def renamed(entry: CacheEntry) -> CacheEntry:
+        return entry.replace(
+            ports=[(name(past, entry.index, each), name("present", entry.index, each)) for each in _PARTS]
+        )
 
-    graph.model.cache_ports, graph.model.first_past = ports, name(past, 0, "key")
+    graph.model.for_runtime, graph.model.first_past = renamed, name(past, 0, "key")
     graph.input(graph.model.first_past, graph.dtype, ["batch", heads.kv_heads, "past", heads.head_dim])
     total = graph.define("total", ops.size("past") + ops.size("seq"))
     step = ops.Step.from_mask(ops.expand(ops.constant([[1]]), ("batch", total)), "seq")

@@ -91,7 +91,7 @@ def _config(model: Definition, signature: Signature, options: Options, rank: Ran
     # genai requires a stop token and a padding token, and takes any token that equals the second for padding.
     stops = list(model.stop_tokens) or [signature.input_vocabulary - 1]
     providers: list[object] = [{"cuda": {}}] if options.target == "cuda" else []
-    description = {
+    description: dict[str, Any] = {
         "type": "decoder",
         "vocab_size": signature.input_vocabulary,
         "context_length": signature.max_length,
@@ -105,6 +105,9 @@ def _config(model: Definition, signature: Signature, options: Options, rank: Ran
             "session_options": {"provider_options": providers},
         },
     }
+    if (states := {cache.kind: cache for cache in rank.caches if cache.slots}).keys() == {"conv"}:
+        description["type"] = "lfm2"
+        description["decoder"] |= _convolution_layers(rank, states["conv"])
     # Only GroupQueryAttention stops reading a full-length buffer where its tokens end.
     share = all(lowering.chosen == "group_query" for lowering in rank.lowerings)
     search = {"max_length": signature.max_length, "past_present_share_buffer": share}
@@ -118,3 +121,10 @@ def _state_names(rank: RankEntry) -> dict[str, dict[str, str]]:
     return {
         key: {f"{when}_{kind}_names": f"{when}.%d.{kind}" for kind in kinds} for key, when in ends.items()
     }
+
+
+def _convolution_layers(rank: RankEntry, conv: CacheEntry) -> dict[str, object]:
+    """genai finds a state by itself only beside a recurrent one, and otherwise allocates it from these."""
+    kinds = {cache.index: "conv" if cache.slots else "full_attention" for cache in rank.caches}
+    types = [kinds[index] for index in sorted(kinds)]
+    return {"layer_types": types, "hidden_size": conv.head_dim, "conv_cache_size": conv.slots}

@@ -11,7 +11,7 @@ from graphbuilder import ops
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.options import Options
-from graphbuilder.core.runtimes import cache_ports
+from graphbuilder.core.runtimes import cache_for
 from graphbuilder.core.signature import ALL_TOKENS, CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Context, Tokens
@@ -37,7 +37,7 @@ def trace_rank(
     ) as graph:
         graph.model.signature = signature = definition.signature
         graph.model.cache_scales, graph.model.sampled_layers = cache_scales or {}, sampled_layers
-        graph.model.cache_ports = partial(cache_ports, options.runtime)
+        graph.model.for_runtime = partial(cache_for, options.runtime)
         graph.model.score_mod, graph.model.mask_mod = definition.score_mod, definition.mask_mod
         (_trace_function if signature.task == Task.FUNCTION else _trace_sequence)(
             graph, definition, weights, options

@@ -170,6 +170,9 @@ def _runtime_files(
         return genai.whisper_files(model, options, rank)
     if options.runtime == "transformers.js":
         return transformers_js.side_files(model, signature, options, rank)
+    is_plain = not (
+        signature.has_encoder or signature.embedding_size or any(each.slots for each in rank.caches)
+    )
     suits_genai = (options.cache, options.target, options.ranks, options.runtime) == (
         "growing",
         "cpu",
@@ -177,10 +180,7 @@ def _runtime_files(
         None,
     )
     if options.runtime == "genai" or (
-        suits_genai
-        and signature.task == Task.GENERATE
-        and not (signature.has_encoder or signature.embedding_size)
-        and genai.has_usual_caches(rank.caches)
+        suits_genai and signature.task == Task.GENERATE and is_plain and genai.has_usual_caches(rank.caches)
     ):
         return {genai.GENAI_CONFIG: genai.genai_config(model, signature, options, rank)}
     return {}

@@ -175,7 +175,7 @@ class KVCache:
             value_dim=None if value_dim == head_dim else value_dim,
             window=window if window and self._may_evict(window) else None,
         )
-        self.entry = entry = entry.replace(ports=graph.model.cache_ports(entry))
+        self.entry = entry = graph.model.for_runtime(entry)
         capacity = "past" if step.grows_to else _CAPACITIES[entry.pool]
         self._held = [
             graph.inputs[name]

@@ -175,6 +175,11 @@ def _state(
     entry = CacheEntry(
         index=index, kind=kind, first_head=0, heads=heads, head_dim=width, slots=slots, dtype="fp32"
     )
-    graph.model.caches.append(entry := entry.replace(ports=graph.model.cache_ports(entry)))
+    graph.model.caches.append(entry := graph.model.for_runtime(entry))
     ((past_name, present_name),) = entry.names()
+    if entry.channels_first:
+        past = unsqueeze(transpose(graph.input(past_name, FLOAT32, (batch, width, slots)), (0, 2, 1)), 1)
+        return past, lambda new: graph.output(
+            present_name, transpose(reshape(new, (batch, slots, width)), (0, 2, 1))
+        )
     return graph.input(past_name, FLOAT32, shape), lambda present: graph.output(present_name, present)

@@ -42,7 +42,7 @@ class ModelScope:
     # The caches of `layers.attend`, by what was written to them.
     caches_by_content: dict[object, Any] = field(default_factory=dict)
     # The names of a cache's inputs and outputs, for a runtime that has its own.
-    cache_ports: Callable[[CacheEntry], tuple[tuple[str, str], ...]] = lambda entry: ()
+    for_runtime: Callable[[CacheEntry], CacheEntry] = lambda entry: entry
     # A cache's input that was declared before its layer, since only its shape tells where a step stands.
     first_past: str | None = None
     # How an imported graph was split.

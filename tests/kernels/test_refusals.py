@@ -43,6 +43,7 @@ def sound_node(library, op):
     return {
         "GroupQueryAttention": (cached, {"heads": 2, "kv_heads": 1}),
         "Attention": (whole, {"mod": 1}),
+        "CausalConv": ({"x": ones(2, 3, 5), "w": ones(5, 1, 4), "b": ones(5), "earlier": ones(2, 3, 5)}, {}),
         "MatMul": ({"x": ones(2, 64), "weights": packed(5, 64)}, {}),
         "MoE": (experts, {"top_k": 2}),
         "RMSNorm": ({"x": ones(2, 5), "weight": ones(5), "residual": ones(2, 5)}, {}),
@@ -112,7 +113,9 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
         run(library, "MoE", feeds, attributes)
 
 
-@pytest.mark.parametrize("op", ["GroupQueryAttention", "Attention", "MatMul", "MoE", "RMSNorm", "SwiGLU"])
+@pytest.mark.parametrize(
+    "op", ["GroupQueryAttention", "Attention", "CausalConv", "MatMul", "MoE", "RMSNorm", "SwiGLU"]
+)
 @examples(80)
 @given(st.data())
 def test_any_shape_is_refused_or_read_within_its_bounds(library, op, data):

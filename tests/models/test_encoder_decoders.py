@@ -24,7 +24,7 @@ BUILDS = [
     {"patch": 2},
     {"runtime": "transformers.js", "target": "cpu"},
 ]
-PRECISIONS = [{"tp": 2}, {"quantize": "int4", "pp": 2}, {"target": "cuda"}]
+PRECISIONS = [{"tp": 2}, {"quantize": "int4", "pp": 2}, {"target": "cuda", "dtype": "fp16"}]
 STEERING = {
     "lang_to_id": {"<|en|>": 92, "<|de|>": 93, "<|fr|>": 94},
     "task_to_id": {"translate": 95, "transcribe": 96},

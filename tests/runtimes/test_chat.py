@@ -132,7 +132,7 @@ def test_whisper_in_genai_and_transformers_js(tmp_path, quantize):
 def test_t5_in_transformers_js(tmp_path):
     prompts = [
         f"translate English to German: {each}"
-        for each in PROMPTS[:1] + ["Explain rain, and the clouds from which it falls on us."]
+        for each in (PROMPTS[0], "Explain rain, and the clouds from which it falls on us.")
     ]
     with gb.load(folder := gb.build("google-t5/t5-small", tmp_path, runtime="transformers.js")) as ours:
         assert in_node("translated", folder, prompts) == ours.generate(prompts, max_new_tokens=NEW_TOKENS)

@@ -26,6 +26,7 @@ _ROUNDS: tuple[Rules, ...] = (
         ("", "RMSNormalization"): fusions.swap_rms_norm,
         ("", "SimplifiedLayerNormalization"): fusions.swap_rms_norm,
         ("", "Softmax"): tiles.swap_tile,
+        (MICROSOFT, "CausalConvWithState"): fusions.swap_causal_conv,
         (MICROSOFT, "FusedMatMul"): matmuls.swap_float_matmul,
         (MICROSOFT, "GroupQueryAttention"): attention.swap_group_query_attention,
         (MICROSOFT, "MatMulNBits"): matmuls.swap_matmul_nbits,

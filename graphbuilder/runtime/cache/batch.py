@@ -135,7 +135,7 @@ class BatchCache:
         """For each rank of this process, views of some rows that hold until `version` changes."""
         by_program: dict[object, dict[str, Buffer]] = {program: {} for program in self._executor.programs}
         for tensor in (tensor for kind in self.kinds for tensor in kind.tensors):
-            by_program[tensor.program] |= dict.fromkeys(tensor.names, tensor.buffer.borrow(rows))
+            by_program[tensor.program] |= dict.fromkeys(tensor.names, tensor.bound(rows))
         return list(by_program.values())
 
     def earliest(self, row: int) -> int:

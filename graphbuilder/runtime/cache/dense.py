@@ -37,6 +37,10 @@ class CacheTensor:
     def shape(self, rows: int, capacity: int) -> Shape:
         return rows, self.entry.heads, capacity, self.width
 
+    def bound(self, rows: range) -> Buffer:
+        """Some rows, as the graph takes them."""
+        return self.buffer.borrow(rows)
+
     def nbytes(self, rows: int, capacity: int) -> int:
         return math.prod(self.shape(rows, capacity)) * self.dtype.itemsize
 

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from graphbuilder.runtime.backends.base import Shape
+from graphbuilder.core.errors import DeviceError
+from graphbuilder.runtime.backends.addressed import AddressedBuffer
+from graphbuilder.runtime.backends.base import Buffer, Shape
 from graphbuilder.runtime.cache.dense import CacheTensor, DenseCache, Snapshot
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Program
@@ -26,6 +28,15 @@ class Checkpoint:
 class _StateTensor(CacheTensor):
     def shape(self, rows: int, capacity: int) -> Shape:
         return rows, self.entry.heads, self.entry.slots or 0, self.width
+
+    def bound(self, rows: range) -> Buffer:
+        """Only the graph reads a state's numbers, so it may keep them in another order."""
+        view = self.buffer.borrow(rows)
+        if self.entry.channels_first:
+            if not isinstance(view, AddressedBuffer):
+                raise DeviceError("a build of a hybrid for genai runs only on the CPU and on CUDA")
+            view.shape = (len(rows), self.width, self.entry.slots or 0)
+        return view
 
 
 class RecurrentCache(DenseCache):
