@@ -1,10 +1,12 @@
 """The forward function of the built-in encoders."""
 
+import numpy as np
+
 from graphbuilder import ops
 from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.layers.dense import MLP, Norm
+from graphbuilder.layers.dense import MLP, Linear, Norm
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding
@@ -39,15 +41,19 @@ class Encoder:
         spec, tokens = self._spec, self._tokens
 
         def convolved(name: str, x: Tensor, stride: int) -> Tensor:
-            shape = spec.hidden_size, int(x.shape[1]), 3
-            weight = self._weights.take(f"{name}.weight", (shape[0], shape[1] * 3), "positions")
-            bias = ops.parameter(self._weights.take(f"{name}.bias", shape[:1]), x.dtype)
-            kernel = ops.reshape(ops.parameter(weight, x.dtype), shape)
-            return ops.gelu(ops.conv(x, kernel, bias, stride=stride, padding=1))
+            """A matmul of each frame and its two neighbours, since a Conv would need cuDNN on CUDA."""
+            frames, width = int(x.shape[1]), int(x.shape[2])
+            places = ops.constant(np.arange(0, frames, stride)[:, None] + np.arange(3))
+            windows = ops.transpose(ops.gather(ops.pad(x, 1, frames + 2, before=1), places, 1), (0, 1, 3, 2))
+            linear = Linear(
+                self._weights.scope(name), 3 * width, spec.hidden_size, bias=True, purpose="convolution"
+            )
+            return ops.gelu(linear(ops.reshape(windows, (*windows.shape[:2], 3 * width))))
 
         def embed(positions: Tensor) -> Tensor:
-            x = convolved("conv2", convolved("conv1", ops.cast(features, current_graph().dtype), 1), 2)
-            return self._with_positions(tokens.split(ops.transpose(x, (0, 2, 1))), positions)
+            x = ops.transpose(ops.cast(features, current_graph().dtype), (0, 2, 1))
+            x = convolved("conv2", convolved("conv1", x, 1), 2)
+            return self._with_positions(tokens.split(x), positions)
 
         layers, hidden = len(spec.layers), spec.hidden_size
         return pipeline(

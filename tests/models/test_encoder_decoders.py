@@ -124,6 +124,15 @@ def test_what_a_half_cannot_do_is_refused(listener, built, checkpoint, tmp_path)
         gb.build(checkpoint("t5")[0], tmp_path, runtime="genai")
 
 
+def test_a_lone_t5_encoder_is_an_embedder(checkpoint, tmp_path):
+    from transformers import T5EncoderModel
+
+    (oracle := T5EncoderModel.from_pretrained(checkpoint("flan-t5")[0])).save_pretrained(tmp_path / "source")
+    with gb.load(gb.build(tmp_path / "source", tmp_path / "out")) as model:
+        states = model.start().feed(rows := tiny.rows(20))
+    assert tiny.relative_error(states, tiny.encoded(oracle, input_ids=rows)[0]) < 1e-4
+
+
 def test_a_rebuild_replaces_both_halves(checkpoint, tmp_path):
     gb.build(checkpoint("t5")[0], tmp_path, tp=2)
     gb.build(checkpoint("t5")[0], tmp_path, force=True)

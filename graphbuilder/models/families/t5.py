@@ -32,7 +32,7 @@ _NAMES = {
 }
 
 
-def describe(config: Config, weights: Renamer) -> EncoderDecoderSpec:
+def describe(config: Config, weights: Renamer) -> EncoderDecoderSpec | EncoderSpec:
     config = config.with_defaults(num_decoder_layers=config.integer("num_layers"))
     depths = len(config.layers("num_layers")), len(config.layers("num_decoder_layers"))
     _rename(weights, *depths)
@@ -65,6 +65,10 @@ def describe(config: Config, weights: Renamer) -> EncoderDecoderSpec:
         layers=[plain.replace(relative_bias=bias)] * depths[0],
         encoding=Encoding(vocab_size=vocab),
     )
+    if "T5EncoderModel" in config.typed("architectures", list, []):
+        weights.weights.pop("embed_tokens.weight", None)
+        weights.replace_in_names("encoder.", "")
+        return encoder
     tied = config.flag("tie_word_embeddings", True)
     decoder = DecoderSpec(
         **both,

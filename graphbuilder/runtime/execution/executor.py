@@ -72,6 +72,8 @@ class Executor:
         # The decode steps that are CUDA graphs, by their shapes and their caches' addresses.
         self.captured_steps: dict[object, Any] = {}
         may_capture = (options.target, options.cache, options.ranks) == (self.device.name, "static", 1)
+        # Capturing runs a step more than once, which would advance a recurrent state each time.
+        may_capture &= not any(cache.slots for cache in manifest.caches)
         data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
         all_reduces = SharedAllReduce.for_ranks(library, world)
 
