@@ -164,12 +164,16 @@ def pad(x: Tensor, axis: int, length: Dim, *, before: int = 0, value: float = 0)
     old = x.shape[axis]
     if old == length and not before:
         return x
+    # Every axis gets its amounts: after a Transpose, onnxruntime's optimizer overlooks a Pad's `axes`.
+    leading = [before * (other == axis) for other in range(x.rank)] + [0] * axis
+    trailing = [0] * (x.rank - axis - 1)
     if isinstance(old, int) and isinstance(length, int):
         require("pad", length >= old + before, f"axis {axis} is already longer than {length}", x)
-        amounts = graph.constant([before, length - old - before])
+        amounts = graph.constant([*leading, length - old - before, *trailing])
     else:
-        amounts = concat([graph.constant([before]), graph.size(length) - graph.size(old) - before])
-    inputs = [x, amounts, graph.constant(value, x.dtype), graph.constant([axis])]
+        parts = [graph.constant(leading), graph.size(length) - graph.size(old) - before]
+        amounts = concat([*parts, graph.constant(trailing)] if trailing else parts)
+    inputs = [x, amounts, graph.constant(value, x.dtype)]
     return graph.emit("Pad", inputs, x.dtype, replaced(x.shape, axis, length))
 
 

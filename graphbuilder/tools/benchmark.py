@@ -120,7 +120,11 @@ def _timed_steps(executor: Executor, work: Workload) -> Iterator[float]:
     """The seconds that the prompt takes, and then each decode step."""
     spec, random, shape = executor.signature, np.random.default_rng(0), (work.batch, work.prompt_tokens or 1)
     steps: Iterator[object]
-    if spec.task == Task.GENERATE:
+    if spec.has_encoder:
+        context = random.standard_normal((work.batch, spec.context_length or 0, spec.context_size or 0))
+        ids = random.integers(0, spec.input_vocabulary, shape)
+        steps = _fed(Model(executor).start(context=context), spec, [ids, *[ids[:, :1]] * work.new_tokens])
+    elif spec.task == Task.GENERATE:
         steps = _generation_steps(executor, random.integers(0, spec.input_vocabulary, shape).tolist(), work)
     elif spec.task == Task.EMBED:
         steps = _fed(Model(executor).start(), spec, [random.integers(0, spec.input_vocabulary, shape)])

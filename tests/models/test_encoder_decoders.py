@@ -1,5 +1,6 @@
 """T5 and Whisper against transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -10,7 +11,7 @@ from graphbuilder.checkpoint.hub import download
 from graphbuilder.runtime.audio import samples_of, windows
 from tests.support import tiny
 from tests.support.checkpoints import edit
-from tests.support.commands import refuses, succeeds
+from tests.support.commands import in_process, refuses, succeeds
 from tests.support.encoder_decoders import SENTENCE, assert_both_halves_match, logits_after, spoken
 from tests.support.parity import KERNELS, matrix
 from tests.support.reports import assert_all_passed
@@ -131,6 +132,11 @@ def test_a_lone_t5_encoder_is_an_embedder(checkpoint, tmp_path):
     with gb.load(gb.build(tmp_path / "source", tmp_path / "out")) as model:
         states = model.start().feed(rows := tiny.rows(20))
     assert tiny.relative_error(states, tiny.encoded(oracle, input_ids=rows)[0]) < 1e-4
+
+
+def test_bench_times_the_decoder(built):
+    figures = json.loads(in_process("bench", built("t5"), "--new-tokens", 2, "--repeats", 1, "--json").stdout)
+    assert figures["decode_tokens_per_s"] > 0
 
 
 def test_a_rebuild_replaces_both_halves(checkpoint, tmp_path):

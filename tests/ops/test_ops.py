@@ -104,6 +104,21 @@ CASES = {
         lambda x: ops.concat([x, ops.narrow(x, 1, 2, 3)], 1),
         lambda x: np.concatenate([x, x[:, 2:5]], 1),
     ),
+    "pad after a transpose": (
+        lambda x: ops.transpose(ops.pad(ops.transpose(x, (0, 2, 1)), 1, 15, before=1), (0, 2, 1)),
+        lambda x: np.pad(x, ((0, 0), (0, 0), (1, 2))),
+    ),
+    "softplus": (lambda x: ops.softplus(9 * x), lambda x: np.logaddexp(0, 9 * x)),
+    "causal_conv": (
+        lambda x: ops.causal_conv(x, ops.constant(W[:, None, :2], "float32")),
+        lambda x: x * W[:, 1] + np.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1] * W[:, 0],
+    ),
+    "linear_attention": (
+        lambda x: ops.linear_attention(*[ops.unsqueeze(x, 2)] * 3, ops.narrow(x, 2, 0, 1) * 0 - 1),
+        lambda x: (
+            np.tril(x @ x.swapaxes(1, 2) * np.exp(-abs(np.subtract.outer(*[range(x.shape[1])] * 2)))) @ x
+        )[:, :, None],
+    ),
     "pad": (
         lambda x: ops.pad(x, 1, "2*seq", before=1),
         lambda x: np.pad(x, [(0, 0), (1, x.shape[1] - 1), (0, 0)]),
