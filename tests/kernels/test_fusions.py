@@ -37,21 +37,3 @@ def test_swiglu(library, random, rows, width, magnitude, is_one_tensor, threads)
     model = shape_inference.infer_shapes(model_of(nodes, feeds))
     (y,) = run_native(library, model, feeds, ops=["SwiGLU"], threads=threads)
     assert_close(y, gate * np.exp(-np.logaddexp(0, -gate.astype(np.float64))) * up)
-
-
-@examples(40)
-@given(RANDOM, ROWS, WIDTHS, st.integers(2, 6), st.booleans(), st.sampled_from(["none", "silu"]), THREADS)
-def test_causal_conv(library, random, tokens, width, taps, has_bias, activation, threads):
-    feeds = {"x": normal(random, 2, tokens, width), "earlier": normal(random, 2, taps - 1, width)}
-    weights = {"w": normal(random, width, 1, taps), "b": normal(random, width) * has_bias}
-    inputs, options = ["x", "w", "b" * has_bias, "earlier"], {"channels_last": 1, "activation": activation}
-    model = model_of(
-        [node("com.microsoft.CausalConvWithState", inputs, ["y", "state"], **options)], feeds, weights
-    )
-    del model.graph.output[1:]
-    (y,) = run_native(library, model, feeds, ops=["CausalConv"], threads=threads)
-    whole = np.concatenate([feeds["earlier"], feeds["x"]], 1, dtype=np.float64)
-    sums = (np.lib.stride_tricks.sliding_window_view(whole, taps, 1) * weights["w"][:, 0]).sum(-1) + weights[
-        "b"
-    ]
-    assert_close(y, sums / (1 + np.exp(-sums)) if activation == "silu" else sums)

@@ -44,6 +44,17 @@ def sound_node(library, op):
         "GroupQueryAttention": (cached, {"heads": 2, "kv_heads": 1}),
         "Attention": (whole, {"mod": 1}),
         "CausalConv": ({"x": ones(2, 3, 5), "w": ones(5, 1, 4), "b": ones(5), "earlier": ones(2, 3, 5)}, {}),
+        "LinearAttention": (
+            {
+                "q": ones(2, 3, 5),
+                "k": ones(2, 3, 5),
+                "v": ones(2, 3, 32),
+                "past": ones(2, 2, 5, 16),
+                "decay": ones(2, 3, 2),
+                "beta": ones(2, 3, 2),
+            },
+            {},
+        ),
         "MatMul": ({"x": ones(2, 64), "weights": packed(5, 64)}, {}),
         "MoE": (experts, {"top_k": 2}),
         "RMSNorm": ({"x": ones(2, 5), "weight": ones(5), "residual": ones(2, 5)}, {}),
@@ -53,7 +64,7 @@ def sound_node(library, op):
 
 def run(library, op, feeds, attributes):
     given = {name: x for name, x in feeds.items() if x is not None}
-    outputs = ["y", "keys", "values"] if op == "GroupQueryAttention" else ["y"]
+    outputs = ["y", *{"GroupQueryAttention": ["keys", "values"], "LinearAttention": ["present"]}.get(op, [])]
     model = model_of(
         [node(f"{DOMAIN}.{op}", [name * (name in given) for name in feeds], outputs, **attributes)], given
     )
@@ -114,7 +125,17 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
 
 
 @pytest.mark.parametrize(
-    "op", ["GroupQueryAttention", "Attention", "CausalConv", "MatMul", "MoE", "RMSNorm", "SwiGLU"]
+    "op",
+    [
+        "GroupQueryAttention",
+        "Attention",
+        "CausalConv",
+        "LinearAttention",
+        "MatMul",
+        "MoE",
+        "RMSNorm",
+        "SwiGLU",
+    ],
 )
 @examples(80)
 @given(st.data())

@@ -146,7 +146,7 @@ _DELTA = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
-    "linear_value_head_dim": 24,
+    "linear_value_head_dim": 32,
 }
 _DELTA |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "bos_token_id": None}
 _QWEN_EXPERTS = {"num_experts": 5, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}

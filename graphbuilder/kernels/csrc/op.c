@@ -10,6 +10,7 @@
 static const Op *const ops[] = {&all_reduce_op,
                                 &attention_op,
                                 &causal_conv_op,
+                                &linear_attention_op,
                                 &group_query_attention_ops[0],
                                 &group_query_attention_ops[1],
                                 &group_query_attention_ops[2],

@@ -36,7 +36,8 @@ typedef struct {
     void (*run)(Call *call);
 } Op;
 
-extern const Op all_reduce_op, attention_op, causal_conv_op, matmul_op, moe_op, rms_norm_op, swiglu_op;
+extern const Op all_reduce_op, attention_op, causal_conv_op, linear_attention_op, matmul_op, moe_op,
+    rms_norm_op, swiglu_op;
 // One for each type of cache.
 extern const Op group_query_attention_ops[3];
 

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from graphbuilder.core.target import COLLECTIVES, MICROSOFT
-from graphbuilder.kernels.swap import attention, branches, collectives, fusions, matmuls, tiles
+from graphbuilder.kernels.swap import attention, branches, collectives, fusions, matmuls, recurrent, tiles
 from graphbuilder.kernels.swap.editing import DOMAIN, Swap
 
 Rules = Mapping[tuple[str, str], Callable[[Swap, ir.Node], None]]
@@ -26,9 +26,10 @@ _ROUNDS: tuple[Rules, ...] = (
         ("", "RMSNormalization"): fusions.swap_rms_norm,
         ("", "SimplifiedLayerNormalization"): fusions.swap_rms_norm,
         ("", "Softmax"): tiles.swap_tile,
-        (MICROSOFT, "CausalConvWithState"): fusions.swap_causal_conv,
+        (MICROSOFT, "CausalConvWithState"): recurrent.swap_causal_conv,
         (MICROSOFT, "FusedMatMul"): matmuls.swap_float_matmul,
         (MICROSOFT, "GroupQueryAttention"): attention.swap_group_query_attention,
+        (MICROSOFT, "LinearAttention"): recurrent.swap_linear_attention,
         (MICROSOFT, "MatMulNBits"): matmuls.swap_matmul_nbits,
         (MICROSOFT, "MoE"): matmuls.swap_moe,
         (MICROSOFT, "MultiHeadAttention"): attention.swap_multi_head_attention,

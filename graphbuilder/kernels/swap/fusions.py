@@ -17,8 +17,6 @@ from graphbuilder.kernels.swap.editing import (
 
 # As in csrc/matmul.h.
 _MAX_MATRICES = 4
-# As in csrc/causal_conv.c.
-_MAX_TAPS = 6
 # The output of SkipSimplifiedLayerNormalization that is the sum of its inputs.
 _SUM = 3
 
@@ -60,20 +58,6 @@ def swap_skip_rms_norm(swap: Swap, node: ir.Node) -> None:
     is_plain = has_only(node, inputs=range(3), outputs=(0, _SUM) if gives_sum else (0,))
     if options and is_plain and x and residual and _have_one_shape(x, residual) and _is_weight_of(x, weight):
         swap.replace(node, "RMSNorm", [x, weight, residual], epsilon=options["epsilon"], gives_sum=gives_sum)
-
-
-def swap_causal_conv(swap: Swap, node: ir.Node) -> None:
-    """A convolution of [batch, tokens, channels] whose own state nothing reads."""
-    (x, weight, bias, earlier), state = inputs_of(node, 4), node.outputs[1]
-    options = attributes_of(node, {"activation": "none", "channels_last": 0})
-    if not (options and options["channels_last"] and earlier and weight and is_constant(weight, FLOAT)):
-        return
-    shape, is_read = shape_of_constant(weight), state.uses() or state.is_graph_output()
-    if len(node.inputs) == 4 and len(shape) == 3 and 1 < shape[2] <= _MAX_TAPS and not is_read:
-        state.name = ""
-        swap.replace(
-            node, "CausalConv", [x, weight, bias, earlier], activates=options["activation"] != "none"
-        )
 
 
 def _is_weight_of(x: ir.Value | None, weight: ir.Value | None) -> bool:
