@@ -76,7 +76,7 @@ def read_arrays(path: Path, output: Path | None = None) -> Arrays:
 def run_arrays(model: Model, arrays: Arrays, all_positions: bool, options: GenerationOptions) -> Arrays:
     """`model.run`, and the tokens that a language model adds if they are asked for."""
     results = model.run(arrays, all_positions=all_positions)
-    if model.is_decoder and options.get("max_new_tokens") is not None:
+    if model.is_decoder and "input_ids" in arrays and options.get("max_new_tokens") is not None:
         tokens = model.generate_tokens(unpadded_rows(arrays, "input_ids"), **options)
         longest = max(map(len, tokens))
         results["tokens"] = np.array([row + [-1] * (longest - len(row)) for row in tokens], np.int64)
