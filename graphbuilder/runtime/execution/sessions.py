@@ -88,12 +88,22 @@ def open_session(
 def explaining_failures() -> Iterator[None]:
     """Turns what a session raises while it runs into one of our errors."""
     try:
-        yield
+        with naming_failed_mods():
+            yield
     except (Error, MemoryError, *PROGRAMMING_ERRORS):
         raise
     except Exception as error:  # onnxruntime's errors share no base class
-        if not (match := _FAILED_MOD.fullmatch(str(error))):
-            raise Error(f"onnxruntime failed: {summary(error)}") from None
+        raise Error(f"onnxruntime failed: {summary(error)}") from None
+
+
+@contextmanager
+def naming_failed_mods() -> Iterator[None]:
+    """Turns a failure inside a mod into an error that names it, and lets any other pass."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) or not (match := _FAILED_MOD.fullmatch(str(error))):
+            raise
         layer, mod, op, message = match.groups()
         place = f" of {layer}" if layer else ""
         raise Error(f"the {mod}{place} failed in its {op}: {summary(Error(message))}") from None

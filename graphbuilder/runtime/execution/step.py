@@ -13,7 +13,7 @@ from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.webgpu_buffer import CopiedRows
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding
-from graphbuilder.runtime.execution.sessions import explaining_failures
+from graphbuilder.runtime.execution.sessions import explaining_failures, naming_failed_mods
 
 Inputs = Mapping[str, NDArray[Any] | Sequence[Any]]
 # For each rank of this process, the buffer of each cache's input and output.
@@ -78,5 +78,5 @@ class BoundStep:
         return array
 
     def _run_rank(self, cache_memory: object, local: int) -> None:
-        with explaining_failures():
+        with naming_failed_mods():
             self.bindings[local].run()
