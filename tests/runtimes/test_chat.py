@@ -91,10 +91,14 @@ def test_genai_gives_our_text(exported):
 def test_a_hybrid_gives_transformers_tokens_in_genai_and_transformers_js(built, checkpoint, family):
     import onnxruntime_genai as og
 
-    (prompt,) = tiny.rows(9)
-    expected = list(prompt)
-    for _ in range(NEW_TOKENS):
-        expected.append(int(tiny.logits(checkpoint(family)[1], expected)[-1].argmax()))
+    def continued(row):
+        for _ in range(NEW_TOKENS):
+            row = [*row, int(tiny.logits(checkpoint(family)[1], row)[-1].argmax())]
+        return row
+
+    # genai insists on a stop token, so a model that has none stops at its last.
+    expected = next(row for row in map(continued, tiny.rows(*[9] * 8)) if tiny.VOCAB - 1 not in row)
+    prompt = expected[:-NEW_TOKENS]
     options = og.GeneratorParams(model := og.Model(str(built(family, runtime="genai"))))
     options.set_search_options(max_length=len(expected))
     (generator := og.Generator(model, options)).append_tokens(prompt)
