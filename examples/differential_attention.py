@@ -54,5 +54,5 @@ def reference(x):
 block = gb.Block(forward, HIDDEN, weights, causal=True, max_length=SPEC.max_length, reference=reference)
 with tempfile.TemporaryDirectory() as folder:
     report = gb.verify(gb.build(block, folder, ring=2, tp=2), source=block)
-print(report)
+print(f"{report}\nAgainst the reference: relative error {report['prefill'].error:.1e}")
 assert report.ok and report.compared

@@ -58,7 +58,7 @@ def assert_matches(folder, oracle, kinds=KERNELS):
 def suited(family, options):
     """Gemma 4's layers share caches, and must stay in one stage."""
     if family == "gemma4_text" and "pp" in options:
-        return options | {"pp": (4, *[0] * (options["pp"] - 1))}
+        return options | {"pp": "4" + ",0" * (options["pp"] - 1)}
     return options
 
 
