@@ -1,5 +1,6 @@
 """Builds attention and whole models as ONNX graphs, and shards, runs and verifies them."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,11 @@ if TYPE_CHECKING:
     from graphbuilder.tracing.tensor import Tensor
     from graphbuilder.verification import Report, check_graph, verify
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
+
+# onnxruntime's wheels upload telemetry by default. A user's own setting stands.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 __all__ = [
     "AttentionSpec",
     "Block",

@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from pathlib import Path
 
 from graphbuilder.core.errors import Error
 from graphbuilder.tools import launcher, mpi_job
@@ -49,7 +50,8 @@ def main() -> None:
     # Imports make many objects that never die. Searching them for cycles is a tenth of a short command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # Python gives None for a stream that the shell has closed, as with `2>&-`.
+    sys.stdout, sys.stderr = (stream or Path(os.devnull).open("w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

@@ -1,6 +1,7 @@
 """Writes a command's output file."""
 
 import os
+import shutil
 from pathlib import Path
 
 from graphbuilder.core.errors import FolderError
@@ -32,10 +33,14 @@ def write_whole(path: Path, content: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(content)
             return
-        aside = path.with_name(f".{path.name}.{os.getpid()}")
+        # A link stays, and its target gets the content.
+        target = path.resolve()
+        aside = target.with_name(f".{target.name}.{os.getpid()}")
         try:
             aside.write_bytes(content)
-            aside.replace(path)
+            if target.exists():
+                shutil.copymode(target, aside)
+            aside.replace(target)
         finally:
             aside.unlink(missing_ok=True)
     except OSError as error:

@@ -29,11 +29,18 @@ PUBLIC_NAMES = [
     for path in sorted(RELEASED.glob("public-names*.json"))
     for name, promised in json.loads(path.read_text()).items()
 ]
-FLAGS = json.loads((RELEASED / "flags-2.json").read_text())
-CHECKPOINTS = {
+FLAGS = [
+    pair for path in sorted(RELEASED.glob("flags-*.json")) for pair in json.loads(path.read_text()).items()
+]
+SOURCES = {
     "format-2-encoder": "checkpoint-bert",
     "format-2-experts": "checkpoint-gpt_oss",
     "format-2-latent": "checkpoint-deepseek_v3",
+    "format-3-hybrid": "checkpoint-qwen3_5_text",
+    "format-3-onnx-file": "source.onnx",
+    "format-3-onnx-unshaped": "source-unshaped.onnx",
+    "format-3-t5": "checkpoint-t5",
+    "format-3-whisper": "checkpoint-whisper",
 }
 # These defaults are now None, since they depend on `runtime`.
 RESOLVED_LATER = {("build", "target"): "cpu", ("build", "cache"): "static"}
@@ -50,6 +57,10 @@ def is_quantized(folder):
 
 def error_from_release(folder, kernels):
     with np.load(folder / "expected.npz") as saved, gb.load(folder, kernels=kernels) as model:
+        if "input" not in saved:
+            named = {name.removeprefix("input."): saved[name] for name in saved if name.startswith("input.")}
+            outputs = model.run(named, all_positions=True)
+            return max(tiny.relative_error(y, saved[f"output.{name}"]) for name, y in outputs.items())
         inputs, expected = saved["input"], saved["output"]
         state, options = model.start(), {"all_positions": True} if model.is_decoder else {}
         steps = [state.feed(step, **options) for step in np.split(inputs, [4, 5], 1)]
@@ -72,12 +83,14 @@ def test_a_released_float_build_gives_the_same_on_our_kernels(folder):
 # The checkpoint of format-1-decoder was not kept.
 @pytest.mark.parametrize("folder", [b for b in BUILDS if b.name != "format-1-decoder"], ids=lambda b: b.name)
 def test_a_released_build_verifies(folder):
-    from_checkpoint = json.loads((folder / "manifest.json").read_text())["source"]["kind"] == "folder"
-    checkpoint = RELEASED / CHECKPOINTS.get(folder.name, "checkpoint")
-    report = gb.verify(folder, source=checkpoint if from_checkpoint else None, threads=1)
+    manifest = read_manifest(folder)
+    has_source = manifest.source.kind in ("folder", "onnx")
+    source = RELEASED / SOURCES.get(folder.name, "checkpoint") if has_source else None
+    report = gb.verify(folder, source=source, threads=1)
     assert report.ok, report.checks
     assert report["kernels"].status == "passed"
-    assert report["batching" if "encoder" in folder.name else "chunking"].status == "passed"
+    telling = {"embed": "batching", "function": "outputs"}.get(manifest.signature.task, "chunking")
+    assert report[telling].status == "passed"
 
 
 @pytest.mark.parametrize(("name", "promised"), PUBLIC_NAMES)
@@ -101,10 +114,10 @@ def test_defaults_that_became_none_mean_what_they_did(checkpoint, tmp_path):
     assert {("build", name): options[name] for _, name in RESOLVED_LATER} == RESOLVED_LATER
 
 
-@pytest.mark.parametrize("command", FLAGS)
-def test_a_released_command_keeps_its_flags(command):
+@pytest.mark.parametrize(("command", "flags"), FLAGS)
+def test_a_released_command_keeps_its_flags(command, flags):
     parameters = typer.main.get_command(app).commands[command].params
-    assert set(FLAGS[command]) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    assert set(flags) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -131,7 +144,7 @@ def declared_ports(folder):
     }
 
 
-@pytest.mark.parametrize("folder", BUILDS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [b for b in BUILDS if b.name < "format-3"], ids=lambda b: b.name)
 def test_a_released_manifest_gains_its_task_and_its_graphs_types(folder):
     in_files, in_manifest = declared_ports(folder)
     assert in_manifest == in_files
