@@ -1,6 +1,7 @@
 """Builds attention and whole models as ONNX graphs, and shards, runs and verifies them."""
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -34,10 +35,11 @@ if TYPE_CHECKING:
     from graphbuilder.tracing.tensor import Tensor
     from graphbuilder.verification import Report, check_graph, verify
 
-__version__ = "0.4.0"
+__version__ = "0.3.0"
 
-# onnxruntime's wheels upload telemetry by default. A user's own setting stands.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# onnxruntime's wheels upload telemetry by default, and read this variable only as they are imported.
+if os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1" and "onnxruntime" in sys.modules:
+    sys.modules["onnxruntime"].disable_telemetry_events()
 
 __all__ = [
     "AttentionSpec",

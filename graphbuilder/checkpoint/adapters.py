@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from graphbuilder.core.weights import Floats, Weight
 
 ADAPTER_CONFIG = "adapter_config.json"
 _HEAD = "lm_head.weight"
+# PEFT's tasks that put a new head on a base, and those heads' modules.
+_CLASSIFIERS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+_NEW_HEAD = re.compile(r"(classifier|pre_classifier|score)\.")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings)\.weight$")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _SAVED_WHOLE = re.compile(r"\.(base_layer|modules_to_save(\.default)?)\.")
@@ -29,10 +33,10 @@ KEYS = Keys(
     honoured="""
         peft_type base_model_name_or_path revision peft_version r lora_alpha alpha_pattern rank_pattern
         use_rslora target_modules target_parameters exclude_modules layers_to_transform layers_pattern bias
-        fan_in_fan_out modules_to_save init_lora_weights ensure_weight_tying
+        fan_in_fan_out modules_to_save init_lora_weights ensure_weight_tying task_type
     """,
     harmless="""
-        task_type auto_mapping inference_mode lora_dropout runtime_config megatron_config megatron_core
+        auto_mapping inference_mode lora_dropout runtime_config megatron_config megatron_core
         qalora_group_size velora_config loftq_config eva_config corda_config astra_config lora_ga_config
     """,
     # Each of these makes the result other than W + scale * B @ A.
@@ -71,9 +75,13 @@ class Adapter:
                 factors.setdefault(match[1], {})[match[3]] = weight
                 if match[2] or (model_type == "gpt2" and ".c_" in name):
                     transposed.add(match[1])
-            elif (plain := _SAVED_WHOLE.sub(".", name)).rpartition(".")[0].endswith(trained_apart):
+            elif ".original_module." in name:
+                continue
+            elif (plain := _SAVED_WHOLE.sub(".", name)).rpartition(".")[0].endswith(
+                trained_apart
+            ) or _NEW_HEAD.match(plain):
                 copies[plain] = weight
-            elif ".original_module." not in name:
+            else:
                 # This is the base's own tensor, so a head that is tied to it changes too.
                 weights[_place(plain, weights)] = weight
 
@@ -84,7 +92,7 @@ class Adapter:
             weights.update(
                 (_HEAD, weights[name]) for name in base if _EMBEDDING.search(name) and _HEAD not in weights
             )
-        weights |= {_place(name, weights): weight for name, weight in copies.items()}
+        weights |= {name if _NEW_HEAD.match(name) else _place(name, weights): w for name, w in copies.items()}
         for module, pair in factors.items():
             if pair.keys() != {"A", "B"} or not pair["A"].height:
                 raise SourceError(f"the adapter lacks one of the two factors for '{module}'")
@@ -95,6 +103,16 @@ class Adapter:
                 weights[name] = self._with_update(module, weights[name], pair, module in transposed)
         self._notes.append(f"merged a LoRA adapter into {len(factors)} matrices")
         return weights
+
+    def head_settings(self, merged: Mapping[str, Weight]) -> dict[str, Any]:
+        """The keys of config.json for a classifier that only the adapter has."""
+        architecture = _CLASSIFIERS.get(self.config.typed("task_type", str, ""))
+        heads = (merged.get(f"{name}.weight") for name in ("classifier.out_proj", "classifier", "score"))
+        if not (architecture and (head := next(filter(None, heads), None))):
+            return {}
+        own = read_document(path) if (path := self.folder / "config.json").exists() else {}
+        names = {"id2label": own["id2label"]} if "id2label" in own else {}
+        return {"architectures": [architecture], "num_labels": head.height, **names}
 
     def _with_update(
         self, module: str, weight: Weight, pair: Mapping[str, Weight], is_transposed: bool

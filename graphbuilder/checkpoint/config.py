@@ -1,7 +1,7 @@
 """A checkpoint's config.json, read by type."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -27,25 +27,37 @@ _adapter = cache(TypeAdapter)
 
 @dataclass(frozen=True)
 class Config:
-    """A key that is absent or null gives the default, and is an error if there is none."""
+    """A key that is absent or null gives the default, and is an error if there is none.
+
+    `asked` collects the keys that it, or a config derived from it, has been asked about.
+    """
 
     values: Mapping[str, Any]
+    asked: set[str] = field(default_factory=set, compare=False)
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self.asked)
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """For keys where absence and null mean different things."""
-        return Config({**defaults, **self.values})
+        return Config({**defaults, **self.values}, self.asked)
 
     def with_aliases(self, **aliases: str) -> "Config":
         """Each keyword is another name for a key, and overrules it, as in transformers."""
-        return Config(
-            {**self.values, **{key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}}
+        return self.with_values(
+            **{key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}
         )
 
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if self.has(key) else None
 
+    def get(self, key: str) -> Any:
+        """A key's value, unchecked, or None."""
+        self.asked.add(key)
+        return self.values.get(key)
+
     def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        return self.get(key) is not None
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         return int(self._read(key, _whole_number(least), default))
@@ -74,7 +86,7 @@ class Config:
     def refuse(self, *keys: str) -> None:
         """These keys change the arithmetic in ways that we do not follow."""
         for key in keys:
-            if self.values.get(key):
+            if self.has(key) and self.values[key]:
                 raise SourceError(f"{key} = {self.values[key]!r:.60} is not supported")
 
     def require(self, **only: object) -> None:

@@ -14,11 +14,14 @@ from graphbuilder.core.source import Penalties
 GENERATION_CONFIG = "generation_config.json"
 # The keys that would change transformers' text, each with the value at which it does not.
 _NOT_APPLIED: dict[str, Any] = {
-    **dict.fromkeys(("do_sample", "min_length", "min_new_tokens", "min_p", "penalty_alpha"), 0),
+    **dict.fromkeys(
+        ("do_sample", "min_p", "penalty_alpha", "epsilon_cutoff", "eta_cutoff", "token_healing"), 0
+    ),
     **dict.fromkeys(("num_beams", "temperature", "top_p", "typical_p", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("top_k", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("guidance_scale", "num_beam_groups"), 1),
+    **dict.fromkeys(("top_k", "top_h", "sequence_bias", "force_words_ids", "constraints", "dola_layers")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
-    **dict.fromkeys(("stop_strings", "max_new_tokens")),
+    **dict.fromkeys(("stop_strings", "max_new_tokens", "watermarking_config")),
 }
 # What other runtimes read of a config, besides the sizes and the stop tokens.
 _RUNTIME_KEYS = ("bos_token_id", "pad_token_id", "id2label", "label2id", "problem_type")
@@ -31,7 +34,7 @@ def read_runtime_config(folders: Sequence[Path]) -> dict[str, Any]:
 
 
 def read_stop_tokens(folders: Sequence[Path]) -> tuple[int, ...]:
-    """Those of every config: chat models often name their end of turn in only one."""
+    """The stop tokens of every config: chat models often name their end of turn in only one."""
     tokens: list[Any] = []
     for path in (folder / name for folder in folders for name in ("config.json", GENERATION_CONFIG)):
         named = text_config(read_document(path)).get("eos_token_id") if path.is_file() else None
@@ -40,15 +43,17 @@ def read_stop_tokens(folders: Sequence[Path]) -> tuple[int, ...]:
 
 
 def read_penalties(folders: Sequence[Path], notes: list[str], *, is_speech: bool = False) -> Penalties:
-    """The penalties of the last folder that has any settings."""
-    paths = [folder / GENERATION_CONFIG for folder in folders if (folder / GENERATION_CONFIG).is_file()]
-    if not paths:
+    """Reads the last generation config's penalties, or else those of config.json, as transformers does."""
+    paths = [folders[0] / "config.json", *(folder / GENERATION_CONFIG for folder in folders)]
+    if not (paths := list(filter(Path.is_file, paths))):
         return Penalties()
-    stated = {key: value for key, value in read_document(paths[-1]).items() if value is not None}
+    stated = {key: value for key, value in text_config(read_document(paths[-1])).items() if value is not None}
+    if paths[-1].name != GENERATION_CONFIG and not stated.get("do_sample"):
+        stated.pop("top_k", None)
     stated = {key: value for key, value in stated.items() if not (is_speech and "suppress_tokens" in key)}
     if others := [key for key, idle in _NOT_APPLIED.items() if stated.get(key, idle) not in (idle, [])]:
         notes.append(
-            f"{GENERATION_CONFIG}'s {', '.join(others)}: not applied; decoding is greedy unless you ask"
+            f"{paths[-1].name}'s {', '.join(others)}: not applied; decoding is greedy unless you ask"
         )
     with within(paths[-1]):
         return Penalties(**{key: stated[key] for key in Penalties.model_fields if key in stated})
@@ -71,8 +76,10 @@ def read_speech(folders: Sequence[Path], mel_bins: int, frames: int, vocab_size:
     forced = [token for _, token in settings.typed("forced_decoder_ids", list[tuple[int, int | None]], [])]
     if any(forced[:-1]) and not languages:
         raise SourceError(f"its {GENERATION_CONFIG} has no lang_to_id; take that file from its base model")
-    language = next((name for name, token in languages.items() if token in forced), "")
-    task = next((name for name, token in tasks.items() if token in forced), "transcribe")
+    # As in transformers, either of the newer keys overrules all of the forced ids, which may be stale.
+    chosen = [] if settings.has("language") or settings.has("task") else forced
+    language = next((name for name, token in languages.items() if token in chosen), "")
+    task = next((name for name, token in tasks.items() if token in chosen), "transcribe")
     speech = Speech(
         mel_bins=mel_bins,
         frames=frames,

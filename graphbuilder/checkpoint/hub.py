@@ -1,35 +1,39 @@
-"""Checkpoints from the Hugging Face hub."""
+"""Checkpoints from the Hugging Face hub, fetched file by file, since not every mirror lists a commit's tree.
 
-import glob
+The cache holds only the files that some program has asked for. So a file that is not there is absent only if
+the hub has said so.
+"""
+
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.documents import read_list
 from graphbuilder.checkpoint.quantization_config import OWN_FILES
 from graphbuilder.checkpoint.tensors import ADAPTER_FILES, WEIGHT_FILES, files_of, has_weights
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.source import TEXT_FILES
 
-_SETTINGS = [
-    *TEXT_FILES,
-    *(f"{name}.index.json" for name in WEIGHT_FILES),
-    *(
-        "config.json",
-        "model_index.json",
-        "generation_config.json",
-        "adapter_config.json",
-        *OWN_FILES,
-    ),
-    *(
-        "modules.json",
-        "sentence_*_config.json",
-        "config_sentence_transformers.json",
-        "[0-9]_*/config.json",
-        "[0-9]_Dense/model.safetensors",
-    ),
-]
+# The first of these that a repository has tells its commit.
+_ENTRY_FILES = (
+    "config.json",
+    "adapter_config.json",
+    "model_index.json",
+    "tokenizer_config.json",
+    *(f"{name}{index}" for name in WEIGHT_FILES for index in (".index.json", "")),
+)
+_SETTINGS = (*_ENTRY_FILES[:3], *TEXT_FILES, *OWN_FILES, "generation_config.json", "modules.json")
+# Early releases of sentence-transformers named the first of these for the architecture.
+_SENTENCE_SETTINGS = (
+    *(f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta")),
+    "config_sentence_transformers.json",
+)
+_DOWNLOADS_AT_ONCE = 8
 _FILE_SUFFIXES = (".toml", ".json", ".safetensors", ".npz", ".bin", ".onnx")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
@@ -38,76 +42,148 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.endswith(_FILE_SUFFIXES)
 
 
-def download_settings(model_id: str, revision: str | None = None, subfolder: str = "") -> Path:
-    """The snapshot's folder, whose name is its commit, with the configs and the tokenizer but no weights.
-
-    A commit whose weights are in the cache needs no network.
-    """
-    if revision and re.fullmatch("[0-9a-f]{40}", revision):
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        cached = Path(HF_HUB_CACHE, f"models--{model_id.replace('/', '--')}", "snapshots", revision)
-        if any(_has_all(cached / subfolder, name) for name in (*WEIGHT_FILES, *ADAPTER_FILES)):
-            return cached
-    return _snapshot(model_id, revision, subfolder, _SETTINGS)
+def download(model_id: str) -> Path:
+    """Fetches a model's settings, tokenizer and weights, and returns their folder in the cache."""
+    repository, folder = Repository(model_id).opened()
+    repository.require_weights(folder)
+    return folder
 
 
-def download(model_id: str, revision: str | None = None, subfolder: str = "") -> Path:
-    """The same, with the weights in the safest form that it has, and its adapter's."""
-    snapshot = download_settings(model_id, revision, subfolder)
-    folder = snapshot / subfolder
-    for choices in (WEIGHT_FILES, ADAPTER_FILES if (folder / "adapter_config.json").exists() else ()):
+class _UnreachableError(SourceError):
+    """The hub gave no answer about a file that is not in the cache."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model's folder on the hub. After `opened`, its `revision` is a commit."""
+
+    model_id: str
+    revision: str | None = None
+    subfolder: str = ""
+
+    def opened(self) -> tuple["Repository", Path]:
+        """Pins the commit, fetches the settings, and returns the pinned repository and its local folder."""
+        entry = self._first_of(_ENTRY_FILES)
+        if entry is None:
+            place = f" in a subfolder {self.subfolder!r:.100}" if self.subfolder else ""
+            raise SourceError(f"'{self.model_id}' has no checkpoint{place}")
+        snapshot = entry.parents[len(PurePosixPath(self.subfolder).parts)]
+        pinned = replace(self, revision=snapshot.name)
+        # Without a network, whoever needs one of these files requires it again.
+        with suppress(_UnreachableError):
+            pinned.require(_SETTINGS)
+        return pinned, entry.parent
+
+    def require(self, names: Sequence[str]) -> None:
+        """Makes sure that the cache has each of these files that the repository has."""
+        with _progress_on_a_terminal(), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(self._fetch, dict.fromkeys(names)))
+
+    def require_modules(self, folder: Path) -> None:
+        """Fetches the files of sentence-transformers' modules, if there are any."""
+        if not self._fetch("modules.json"):
+            return
+        self.require(_SENTENCE_SETTINGS)
+        for module in map(Config, read_list(folder / "modules.json")):
+            kind, path = module.typed("type", str).rpartition(".")[2], module.typed("path", str, "")
+            if path and PurePosixPath(path).name == path != "..":
+                self.require([f"{path}/config.json"])
+                if kind == "Dense":
+                    self._first_of([f"{path}/{name}" for name in WEIGHT_FILES])
+
+    def require_weights(self, folder: Path) -> None:
+        """Fetches the weights in the safest form that the repository has, and its adapter's."""
+        is_adapter = (folder / "adapter_config.json").exists()
+        if is_adapter:
+            self._require_one_set(folder, ADAPTER_FILES)
+        if not (self._require_one_set(folder, WEIGHT_FILES) or is_adapter or has_weights(folder)):
+            # AutoGPTQ, for one, names its file for its settings.
+            self.require([name for name in self._listing() if name.endswith(".safetensors")])
+
+    def _require_one_set(self, folder: Path, choices: Sequence[str]) -> bool:
+        def is_whole(name: str) -> bool:
+            return all((folder / file).exists() for file in files_of(folder, name))
+
+        if any(map(is_whole, choices)):
+            return True
         for name in choices:
-            if not _has_all(folder, name):
-                _snapshot(model_id, snapshot.name, subfolder, list(map(glob.escape, files_of(folder, name))))
-            if _has_all(folder, name):
-                break
-    if not (has_weights(folder) or (folder / "adapter_config.json").exists()):
-        # AutoGPTQ, for one, names its file for its settings. Those in subfolders belong to other models.
-        _snapshot(model_id, snapshot.name, subfolder, ["*.safetensors"], ignored=["*/*"])
-    for module in folder.glob("[0-9]_Dense"):
-        if not has_weights(module):
-            _snapshot(model_id, snapshot.name, subfolder, [f"{module.name}/pytorch_model.bin"])
-    return snapshot
+            if self._first_of([f"{name}.index.json", name]):
+                self.require(files_of(folder, name))
+                return True
+        return False
 
+    def _first_of(self, names: Sequence[str]) -> Path | None:
+        with _progress_on_a_terminal():
+            return next(filter(None, map(self._fetch, names)), None)
 
-def _has_all(folder: Path, name: str) -> bool:
-    return all((folder / file).exists() for file in files_of(folder, name))
+    def _fetch(self, name: str) -> Path | None:
+        """The file in the cache, or None if the repository does not have it."""
+        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
-
-def _snapshot(
-    model_id: str, revision: str | None, subfolder: str, patterns: Sequence[str], ignored: Sequence[str] = ()
-) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    allowed, denied = (
-        [str(PurePosixPath(glob.escape(subfolder), pattern)) for pattern in each]
-        for each in (patterns, ignored)
-    )
-    try:
-        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
-            return Path(
-                snapshot_download(model_id, revision=revision, allow_patterns=allowed, ignore_patterns=denied)
+        path = str(PurePosixPath(self.subfolder, name))
+        is_pinned = bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+        try:
+            return Path(hf_hub_download(self.model_id, path, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            is_known_absent = (
+                try_to_load_from_cache(self.model_id, path, revision=self.revision) is _CACHED_NO_EXIST
             )
-    except Exception as error:
+            # A mirror may answer a plain 404, which for a known commit can only mean the file.
+            if is_known_absent or (is_pinned and _status(error) == 404):
+                return None
+            raise self._failure(error, name) from None
+
+    def _listing(self) -> list[str]:
+        """The names of the files in this folder, and not in its subfolders, which hold other models."""
+        from huggingface_hub import model_info
+
+        try:
+            siblings = model_info(self.model_id, revision=self.revision).siblings or []
+        except Exception as error:
+            raise self._failure(error, "weights under another name") from None
+        paths = (PurePosixPath(sibling.rfilename) for sibling in siblings)
+        return [path.name for path in paths if path.parent == PurePosixPath(self.subfolder)]
+
+    def _failure(self, error: Exception, name: str) -> Exception:
         # The hub client raises its own kinds, and those of its HTTP library. No other is the hub's fault.
         if type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
-            raise SourceError(_explained(error, model_id, revision)) from None
+            return _UnreachableError(_explained(error, self.model_id, self.revision, name))
         if isinstance(error, OSError):
-            raise SourceError(f"cannot store '{model_id}' in Hugging Face's local cache: {error}") from None
-        raise
+            return SourceError(f"cannot store '{self.model_id}' in Hugging Face's local cache: {error}")
+        return error
 
 
-def _explained(error: Exception, model_id: str, revision: str | None) -> str:
+def _progress_on_a_terminal() -> AbstractContextManager[object]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    return nullcontext() if sys.stderr.isatty() else disable_progress_bars()
+
+
+def _cause(error: Exception) -> BaseException:
+    """The hub's own answer, which the client wraps when it has looked in the cache too."""
+    return error if hasattr(error, "response") else error.__cause__ or error
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(_cause(error), "response", None), "status_code", None)
+
+
+def _explained(error: Exception, model_id: str, revision: str | None, name: str) -> str:
     from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
-    cause = error if hasattr(error, "response") else error.__cause__
+    cause = _cause(error)
     if isinstance(cause, GatedRepoError):
         return f"'{model_id}' is gated: accept its terms on its Hugging Face page, then {_LOG_IN}"
     if isinstance(cause, RevisionNotFoundError):
         return f"'{model_id}' has no branch, tag or commit {revision!r:.80}"
     refusal = f"'{model_id}' is not a path or a preset, and Hugging Face did not serve it"
-    if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
+    if _status(error) in (401, 403, 404):
         return f"{refusal}. Check its spelling; if it is private or gated, {_LOG_IN}"
-    return f"{refusal}: {(str(error).strip().splitlines() or [type(error).__name__])[0]:.200}"
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    if name in _ENTRY_FILES[:3]:
+        return f"{refusal}: {reason:.200}"
+    unknown = f"the cache does not know whether '{model_id}' has {name}"
+    return f"{unknown}, and Hugging Face cannot be asked: {reason:.200}"

@@ -49,9 +49,15 @@ class Renamer:
             for name in new:
                 self._put(f"{name}.{part}", weight)
 
-    def flatten(self, module: str) -> None:
-        """Makes a matrix [out, everything else] of a convolution's weight."""
+    def flatten(self, module: str, taps: int) -> None:
+        """Makes a matrix [out, in * taps] of a convolution's weight [out, in, taps]."""
         if weight := self.weights.get(f"{module}.weight"):
+            if weight.shape[2:] != (taps,):
+                raise SourceError(
+                    f"the convolution '{weight.name}' has shape {list(weight.shape)}, "
+                    f"but needs [out, in, {taps}]. "
+                    "MLX saves it so, and changes other weights too; build from the original checkpoint"
+                )
             self.weights[f"{module}.weight"] = Weight(
                 weight.name, (weight.height, weight.width), lambda a, b: weight.read(a, b).reshape(b - a, -1)
             )

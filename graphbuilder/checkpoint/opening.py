@@ -16,6 +16,7 @@ from graphbuilder.checkpoint.quantized import dequantized, quantized_names
 from graphbuilder.checkpoint.tensors import has_weights, read_weights
 from graphbuilder.checkpoint.wrappers import text_config, unwrapped
 from graphbuilder.core.errors import OptionError, SourceError
+from graphbuilder.core.source import VOCABULARY_FILES
 from graphbuilder.core.weights import Weight
 
 
@@ -30,8 +31,31 @@ class Location:
 
     def with_weights(self) -> Path:
         if self.revision:
-            hub.download(self.name, self.revision, self.subfolder or "")
+            self._repository.require_weights(self.path)
         return self.path
+
+    def with_text(self, *, generates: bool) -> Path:
+        """The folder, once it is sure to have whichever files turn text into this model's results."""
+        if self.revision:
+            self._repository.require(
+                ["tokenizer_config.json", *(["generation_config.json"] if generates else [])]
+            )
+            if not any((self.path / name).exists() for name in VOCABULARY_FILES):
+                self._repository.require(VOCABULARY_FILES)
+            config = self.path / "tokenizer_config.json"
+            if generates and config.exists() and "chat_template" not in read_document(config):
+                self._repository.require(["chat_template.jinja"])
+        return self.path
+
+    def with_modules(self) -> Path:
+        """The folder, once it is sure to have sentence-transformers' files, if there are any."""
+        if self.revision:
+            self._repository.require_modules(self.path)
+        return self.path
+
+    @property
+    def _repository(self) -> hub.Repository:
+        return hub.Repository(self.name, self.revision, self.subfolder or "")
 
 
 @dataclass(frozen=True)
@@ -47,6 +71,8 @@ class Checkpoint:
     weights: dict[str, Weight]
     notes: list[str] = field(default_factory=list)
     adapter_folders: tuple[Path, ...] = ()
+    # Where its base and its adapters came from.
+    locations: tuple[Location, ...] = ()
 
     @property
     def folders(self) -> list[Path]:
@@ -62,7 +88,7 @@ def read_checkpoint(
     adapter: str | PathLike[str] | None = None,
 ) -> Checkpoint:
     """Opens a folder or a Hugging Face id, of any architecture, for a model of your own."""
-    return open_checkpoint(locate(source, revision, subfolder), None if adapter is None else locate(adapter))
+    return open_checkpoint(locate(source, revision, subfolder), locate_adapter(adapter))
 
 
 def open_checkpoint(
@@ -81,14 +107,17 @@ def open_checkpoint(
     config = text_config(read_document(base.path / "config.json"))
     with within(base.path / "config.json"):
         check(Config(config))
-    weights = unwrapped(float_weights(base.with_weights(), notes), notes)
+    weights = float_weights(base.with_weights(), notes, unwrap=True)
     height = embedding_height(weights)
     for location, lora in zip(adapted, adapters, strict=True):
         location.with_weights()
         weights = lora.merged(weights, config.get("model_type"))
+        config |= lora.head_settings(weights)
     if embedding_height(weights) != height:
         config["vocab_size"] = embedding_height(weights)
-    return Checkpoint(base.path, config, weights, notes, tuple(lora.folder for lora in adapters))
+    return Checkpoint(
+        base.path, config, weights, notes, tuple(lora.folder for lora in adapters), (base, *adapted)
+    )
 
 
 def outline_checkpoint(source: Location, adapter: Location | None) -> Checkpoint:
@@ -109,15 +138,25 @@ def outline_checkpoint(source: Location, adapter: Location | None) -> Checkpoint
     return Checkpoint(folder, config, {}, notes, tuple(lora.folder for lora in adapters))
 
 
-def float_weights(path: Path, notes: list[str]) -> dict[str, Weight]:
-    """The weights of a file or a folder, with pre-quantized ones read as floats."""
-    return dequantized(read_weights(path), read_quantization_config(path, notes), notes)
+def float_weights(path: Path, notes: list[str], *, unwrap: bool = False) -> dict[str, Weight]:
+    """The weights of a file or a folder, with pre-quantized ones read as floats.
+
+    With `unwrap`, they are only those of the language model, by its own names.
+    """
+    stored = unwrapped(read_weights(path), notes) if unwrap else read_weights(path)
+    return dequantized(stored, read_quantization_config(path, notes), notes)
+
+
+def locate_adapter(adapter: object) -> Location | None:
+    if not isinstance(adapter, str | PathLike | None):
+        raise OptionError(f"adapter is one folder or Hugging Face id, not a {type(adapter).__name__}")
+    return None if adapter is None else locate(adapter)
 
 
 def locate(
     source: str | PathLike[str], revision: str | None = None, subfolder: str | None = None
 ) -> Location:
-    """From the hub, this downloads only the settings."""
+    """Finds a folder or a Hugging Face id. From the hub, it downloads only the settings."""
     name, inside = os.fspath(source), Path(subfolder or "")
     if inside.is_absolute() or ".." in inside.parts:
         raise OptionError(f"--subfolder must lie inside the checkpoint, and {subfolder!r:.100} does not")
@@ -126,8 +165,8 @@ def locate(
     if is_local and revision is None:
         location = Location(Path(name).absolute() / inside, str(Path(name).absolute()), None, subfolder)
     elif hub.is_hub_id(name):
-        snapshot = hub.download_settings(name, revision, subfolder or "")
-        location = Location(snapshot / inside, name, snapshot.name, subfolder)
+        repository, folder = hub.Repository(name, revision, subfolder or "").opened()
+        location = Location(folder, name, repository.revision, subfolder)
     elif is_local:
         raise OptionError("--revision is for a Hugging Face id, and not for a folder")
     else:

@@ -7,8 +7,8 @@ from graphbuilder.checkpoint.documents import read_document
 from graphbuilder.checkpoint.keys import Keys
 from graphbuilder.core.errors import SourceError
 
-# AutoGPTQ and AutoAWQ once wrote files of their own.
-OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# AutoGPTQ, AutoAWQ and ModelOpt once wrote files of their own.
+OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 # Which modules are quantized, and to how many bits, shows in their tensors. Keys that say how to round
 # activations are harmless, since we leave those unrounded.
@@ -50,6 +50,12 @@ _COMPRESSED_TENSORS = _COMMON + Keys(
     harmless="version kv_cache_scheme global_compression_ratio run_compressed use_optimized_inference",
     refused="transform_config moe_sparsity_config",
 )
+_MODELOPT = _COMMON + Keys(
+    honoured="quant_algo quantization config_groups ignore exclude_modules group_size",
+    harmless="producer kv_cache_quant_algo kv_cache_scheme",
+    refused="pre_quant_scale has_zero_point",
+)
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "fp8_pb_wo", "MXFP8")
 # AutoRound also exports under GPTQ's and AWQ's names, with keys of its own.
 METHODS = {
     "gptq": _AUTO_ROUND,
@@ -58,6 +64,7 @@ METHODS = {
     "compressed-tensors": _COMPRESSED_TENSORS,
     "fp8": _FP8,
     "fbgemm_fp8": _FP8,
+    "modelopt": _MODELOPT,
     "mxfp4": _COMMON,
 }
 # Of one of compressed-tensors' `config_groups`, and of that group's `weights`.
@@ -91,6 +98,10 @@ def read_quantization_config(folder: Path, notes: list[str]) -> Config:
     METHODS[method].check(settings, "quantization_config", notes)
     if method == "compressed-tensors":
         _check_compressed_tensors(settings, notes)
+    if method == "modelopt":
+        settings.with_defaults(**settings.typed("quantization", dict, {})).require_one_of(
+            "quant_algo", _MODELOPT_ALGORITHMS
+        )
     if method != "auto-round":
         return Config({**settings.values, "quant_method": method})
     settings.require(data_type="int")
@@ -109,6 +120,8 @@ def check_method(settings: Config) -> None:
 
 def _stated(folder: Path) -> Config:
     config = Config(read_document(folder / "config.json") if (folder / "config.json").is_file() else {})
+    # A multimodal model may state them for its text model alone.
+    config = config.with_defaults(**config.typed("text_config", dict, {}))
     own = next((name for name in OWN_FILES if (folder / name).is_file()), None)
     in_own_file = {"quant_method": OWN_FILES[own]} | read_document(folder / own) if own else {}
     for key in filter(config.has, ("quantization_config", "compression_config", "quantization")):

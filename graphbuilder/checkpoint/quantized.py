@@ -1,8 +1,8 @@
 """Reads GPTQ, AWQ, compressed-tensors and fp8 weights, as floats and where it can as their own codes too."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,6 +20,7 @@ Bytes = NDArray[np.uint8]
 # Where each of eight neighbouring outputs lies in one of AWQ's words.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _AWQ_DIVISORS = re.compile(r"(.+\.mlp)\.(act|gelu_impl)\.scales")
+_STACKED = re.compile(r"(.+\.experts\.(?:gate_up_proj|down_proj))(?:[._](?!bias$)(\w+))?")
 # These describe how another runtime rounds activations and caches.
 _ACTIVATION_SCALES = re.compile(
     r"\.((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub)$"
@@ -27,7 +28,7 @@ _ACTIVATION_SCALES = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class _Integers:
+class Integers:
     """weight[row, column] = (code - zeros[row, group]) * scales[row, group], where group = groups[column].
 
     The large parts are read only when they are needed.
@@ -76,7 +77,7 @@ class _Integers:
 
 
 @lru_cache(maxsize=2)
-def _in_hand(matrix: _Integers) -> tuple[NDArray[Any], ...]:
+def _in_hand(matrix: Integers) -> tuple[NDArray[Any], ...]:
     """Most formats pack along the other axis, so a matrix is unpacked whole."""
     return matrix.codes(), matrix.scales(), matrix.zeros()
 
@@ -97,9 +98,16 @@ def dequantized(stored: Mapping[str, Weight], settings: Config, notes: list[str]
         ] * bool(settings.values)
         return weights
     check_method(settings)
-    for module, _, part in (name.rpartition(".") for name in coded):
+    # Stacked experts are parameters and not modules, so their tensors' names have suffixes in place of parts.
+    parameters = {match[1] for match in map(_STACKED.fullmatch, coded) if match}
+    weights = {_as_part(name, parameters): weight for name, weight in weights.items()}
+    for module, _, part in (name.rpartition(".") for name in quantized_names(weights)):
         if part in ("qweight", "weight_packed", "weight"):
-            weights[f"{module}.weight"] = _Module(weights, module, settings).read(part, method)
+            is_stacked = len(weights[f"{module}.{part}"].shape) == 3
+            read = _stacked_experts if is_stacked else _matrix
+            weights[module if module in parameters else f"{module}.weight"] = read(
+                weights, module, part, settings
+            )
     if method == "awq":
         _fold_activation_divisors(weights)
     if unused := [name for name in weights if _ACTIVATION_SCALES.search(name)]:
@@ -107,6 +115,51 @@ def dequantized(stored: Mapping[str, Weight], settings: Config, notes: list[str]
             f"{len(unused)} scales of activations and caches were left out, such as {unused[0]!r:.100}"
         )
     return {name: weight for name, weight in weights.items() if not _ACTIVATION_SCALES.search(name)}
+
+
+def _as_part(name: str, parameters: Container[str]) -> str:
+    """The name that a tensor of one of these parameters would have in a module."""
+    if not ((match := _STACKED.fullmatch(name)) and match[1] in parameters):
+        return name
+    suffix = (match[2] or "").removeprefix("weight").removeprefix("_")
+    is_of_weight = suffix in ("", "scale", "scale_inv", "packed", "shape", "zero_point")
+    return f"{match[1]}.{f'weight_{suffix}'.removesuffix('_') if is_of_weight else suffix}"
+
+
+def _matrix(weights: dict[str, Weight], module: str, part: str, settings: Config) -> Weight:
+    return _Module(weights, module, settings).read(part, settings.typed("quant_method", str, ""))
+
+
+def _stacked_experts(weights: dict[str, Weight], module: str, part: str, settings: Config) -> Weight:
+    """Reads [experts, ...] as a matrix for each expert, from that expert's slice of each tensor."""
+    codes = weights[f"{module}.{part}"]
+    names = [
+        name for name in weights if name.startswith(f"{module}.") and not _ACTIVATION_SCALES.search(name)
+    ]
+    own = {name: weights.pop(name) for name in names if not name.endswith(".bias")}
+    matrices = []
+    for expert in range(codes.height):
+        slices = {name: _of_expert(name, tensor, expert, codes.height) for name, tensor in own.items()}
+        matrices.append(_matrix(slices, module, part, settings))
+        weights |= {name: own[name] for name in slices}
+    shape = (codes.height, *matrices[0].shape)
+    return Weight(
+        codes.name, shape, lambda start, stop: np.stack([each.numpy() for each in matrices[start:stop]])
+    )
+
+
+def _of_expert(name: str, tensor: Weight, expert: int, count: int) -> Weight:
+    """One expert's slice of a tensor, or all of one that the experts share."""
+    if isinstance(tensor, Codes) and name.endswith(".weight_shape") and len(tensor.shape) == 1:
+        return replace(tensor, shape=(2,), raw=lambda *_: tensor.whole()[-2:], segments=())
+    if tensor.shape[:1] != (count,):
+        return tensor
+
+    def sliced(read: Callable[[int, int], NDArray[Any]]) -> Callable[[int, int], NDArray[Any]]:
+        return lambda start, stop: np.atleast_1d(read(expert, expert + 1)[0])[start:stop]
+
+    raw: dict[str, Any] = {"raw": sliced(tensor.raw)} if isinstance(tensor, Codes) else {}
+    return replace(tensor, shape=tensor.shape[1:], read=sliced(tensor.read), segments=(), **raw)
 
 
 def _fold_activation_divisors(weights: dict[str, Weight]) -> None:
@@ -132,10 +185,11 @@ class _Module:
         self._scheme: dict[str, Any] = next(schemes, {})
 
     def read(self, part: str, method: str) -> Weight:
+        name = self._weights[f"{self._module}.{part}"].name
         if part == "qweight" and method in ("gptq", "awq"):
-            return self._gptq_or_awq(method == "awq").weight(f"{self._module}.qweight")
+            return self._gptq_or_awq(method == "awq").weight(name)
         if part == "weight_packed":
-            return self._packed().weight(f"{self._module}.weight_packed")
+            return self._packed().weight(name)
         codes = self._codes(part)
         if part == "weight" and codes.dtype == np.int8 and self._has("weight_scale"):
             return self._int8(codes).weight(codes.name)
@@ -143,7 +197,7 @@ class _Module:
             return self._fp8(codes)
         raise SourceError(f"'{codes.name}' is pre-quantized, and the config does not say how")
 
-    def _gptq_or_awq(self, is_awq: bool) -> _Integers:
+    def _gptq_or_awq(self, is_awq: bool) -> Integers:
         """Both store [in, out]. GPTQ packs its codes along the inputs, and AWQ along the outputs."""
         keys = ("checkpoint_format", "version", "format") if is_awq else ("checkpoint_format", "format")
         stated = (self._settings.typed(key, str, "").lower() for key in keys)
@@ -179,7 +233,7 @@ class _Module:
 
         # GPTQ's first format takes one from every zero by subtracting from the whole word, so a 0 borrows.
         ones = np.int32(sum(1 << shift for shift in range(0, 32, bits)) if layout == "gptq" else 0)
-        return _Integers(
+        return Integers(
             bits,
             (rows, columns),
             self._groups("g_idx", columns, scales.height),
@@ -188,7 +242,7 @@ class _Module:
             lambda: along_outputs(zeros.whole() + ones),
         )
 
-    def _packed(self) -> _Integers:
+    def _packed(self) -> Integers:
         """compressed-tensors packs codes along the inputs, and zeros along the outputs."""
         packed, shape = self._codes("weight_packed", np.int32), self._codes("weight_shape").whole().tolist()
         self._require(len(shape) == 2 and shape[0] == packed.height, "has a weight_shape that does not fit")
@@ -197,12 +251,12 @@ class _Module:
         self._require(bits > 0, "has codes of other than 2, 4 or 8 bits, which are not supported")
         return self._with_scales(bits, (rows, columns), lambda: _fields(packed.whole(), bits)[:, :columns])
 
-    def _int8(self, codes: Codes) -> _Integers:
+    def _int8(self, codes: Codes) -> Integers:
         return self._with_scales(
             8, (codes.height, codes.width), lambda: codes.whole().view(np.uint8) ^ np.uint8(128)
         )
 
-    def _with_scales(self, bits: int, shape: tuple[int, int], codes: Callable[[], Bytes]) -> _Integers:
+    def _with_scales(self, bits: int, shape: tuple[int, int], codes: Callable[[], Bytes]) -> Integers:
         scales, middle = self._pop("weight_scale"), 1 << (bits - 1)
         self._require(scales.height in (1, shape[0]), "has scales that do not fit")
         spread = partial(np.broadcast_to, shape=(shape[0], scales.width))
@@ -216,7 +270,7 @@ class _Module:
 
         self._require(stored is None or stored.width == scales.width, "has zero points that do not fit")
         groups = self._groups("weight_g_idx", shape[1], scales.width)
-        return _Integers(
+        return Integers(
             bits, shape, groups, codes, lambda: spread(scales.numpy().reshape(scales.height, -1)), zeros
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.keys import Keys
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.specs import (
     LinearScaling,
@@ -17,13 +18,33 @@ from graphbuilder.core.specs import (
 )
 
 _ORIGINAL = "original_max_position_embeddings"
+QUERY_GROWTH = "llama_4_scaling_beta"
+# On text, the sections of a multimodal rotary all have one position. `long_factor` is for longer contexts
+# than a build takes.
+_KEYS = Keys(
+    honoured=f"""
+        rope_type rope_theta partial_rotary_factor factor {_ORIGINAL} low_freq_factor high_freq_factor
+        attention_factor attn_factor apply_yarn_scaling beta_fast beta_slow mscale mscale_all_dim truncate
+        short_factor short_mscale extrapolation_factor {QUERY_GROWTH}
+    """,
+    harmless="""
+        mrope_section mrope_interleaved interleaved long_factor long_mscale max_position_embeddings finetuned
+    """,
+)
 
 
 def read_rotary(
-    config: Config, length: int, *, interleaved: bool = False, renamed: dict[str, str] | None = None
+    config: Config,
+    length: int,
+    *,
+    interleaved: bool = False,
+    renamed: dict[str, str] | None = None,
+    scales_queries: bool = False,
 ) -> RotarySpec:
     """`length` is the model's context. `renamed` maps a family's own names for kinds of scaling."""
     rope = rope_settings(config, renamed or {})
+    if not scales_queries:
+        rope.refuse(QUERY_GROWTH)
     original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, length))
     scaling = _scaling(rope.typed("rope_type", str, "default"), rope, original, length)
     fraction = rope.number("partial_rotary_factor", config.number("default_partial_rotary_factor", 1.0))
@@ -56,7 +77,9 @@ def rope_settings(config: Config, renamed: Mapping[str, str]) -> Config:
     A type of "default" yields to any other: that is a scaling added to a config which had none.
     """
     places = {key: config.typed(key, dict, {}) for key in ("rope_parameters", "rope_scaling")}
-    places["the top level"] = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    places["the top level"] = {
+        key: config.values[key] for key in filter(config.has, ("rope_theta", "partial_rotary_factor"))
+    }
     settings: dict[str, Any] = {}
     for place, stated in places.items():
         for key, value in stated.items():
@@ -68,6 +91,8 @@ def rope_settings(config: Config, renamed: Mapping[str, str]) -> Config:
                 raise SourceError(
                     f"{key} is both {settings[key]!r:.40} and, in {place}, {value!r:.40}; remove one"
                 )
+    if unknown := settings.keys() - _KEYS.listed:
+        raise SourceError(f"the rotary setting {min(unknown)!r:.60} is not supported")
     if "factor" in settings and "rope_type" not in settings:
         raise SourceError("the rotary scaling has a factor but no type")
     return Config(settings)
@@ -94,7 +119,7 @@ def _scaling(kind: str, rope: Config, original: int, length: int) -> Scaling | N
             return LongRopeScaling(
                 short_factor=rope.typed("short_factor", list),
                 original_length=original,
-                attention_factor=rope.number("attention_factor", usual),
+                attention_factor=rope.number("attention_factor", rope.number("short_mscale", usual)),
             )
         case "dynamic":
             raise SourceError(
@@ -112,6 +137,9 @@ def _yarn(rope: Config, original: int, factor: float) -> YarnScaling:
 
     above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
     usual = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    # These three keys are vLLM's. transformers ignores them, and so misreads the checkpoints that have them.
+    rope.require(extrapolation_factor=1)
+    usual = (usual if rope.flag("apply_yarn_scaling", True) else 1) * rope.number("attn_factor", 1)
     return YarnScaling(
         factor=factor,
         original_length=original,

@@ -1,5 +1,6 @@
 """What a sentence-transformers checkpoint says about its texts, its pooling and the modules after that."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -10,6 +11,7 @@ from graphbuilder.checkpoint.keys import Keys
 from graphbuilder.checkpoint.tensors import read_weights
 from graphbuilder.core.errors import SourceError
 from graphbuilder.core.model_specs import DenseActivation, DenseSpec, Encoding
+from graphbuilder.core.source import overlaid_text_files
 from graphbuilder.core.specs import MAX_LENGTH, Pooling
 from graphbuilder.core.weights import Weight, Weights
 
@@ -72,6 +74,8 @@ def read_encoding(
     encoding = encoding.replace(
         **_text_settings(folder, int(min(stated, MAX_LENGTH)), notes), **_model_settings(folder, notes)
     )
+    if encoding.labels == 1 and not (folder / "modules.json").exists() and _frames_pairs(folders):
+        encoding = encoding.replace(template_options={})
     dense_folders = []
     for module in map(
         Config, read_list(folder / "modules.json") if (folder / "modules.json").exists() else []
@@ -121,6 +125,16 @@ def read_dense_weights(encoding: Encoding, width: int, folders: Sequence[Path]) 
     return weights
 
 
+def _frames_pairs(folders: Sequence[Path]) -> bool:
+    """True if the checkpoint's chat template has a place for a query and a document, as a reranker's does."""
+    files = overlaid_text_files(folders)
+    template = (
+        files.get("chat_template.jinja")
+        or files.get("tokenizer_config.json", b"").partition(b'"chat_template"')[2]
+    )
+    return all(re.search(rb"""["']%s\\?["']""" % role, template) for role in (b"query", b"document"))
+
+
 def _text_settings(folder: Path, tokenizer_length: int, notes: list[str]) -> dict[str, Any]:
     # Early releases named the file for the architecture.
     path = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
@@ -129,7 +143,6 @@ def _text_settings(folder: Path, tokenizer_length: int, notes: list[str]) -> dic
         config.require_one_of("transformer_task", ("feature-extraction", "sequence-classification"))
         config.require_one_of("module_output_name", ("token_embeddings", "scores"))
         modalities = Config(config.typed("modality_config", dict, {}))
-        modalities.refuse("message")
         text = Config(modalities.typed("text", dict, {}))
         text.require(method="forward")
         text.require_one_of("method_output_name", ("last_hidden_state", "logits"))
@@ -138,7 +151,10 @@ def _text_settings(folder: Path, tokenizer_length: int, notes: list[str]) -> dic
         processing.require_one_of("truncation", (True, "longest_first"))
         if others := processing.values.keys() - {"max_length", "truncation", "padding", "pad_to_multiple_of"}:
             raise SourceError(f"processing_kwargs has {min(others)!r:.40}, which is not supported")
+        variables = by_modality.typed("chat_template", dict, {})
+        Config(variables).require(restore_suffix=True)
         return {
+            "template_options": variables if modalities.has("message") else None,
             "text_length": processing.integer(
                 "max_length", config.integer("max_seq_length", tokenizer_length)
             ),

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -66,7 +67,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def files_of(folder: Path, name: str) -> list[str]:
-    """That one, or those that its index names."""
+    """The files that hold the weights called `name`: that file, or those that its index names."""
     index = folder / f"{name}.index.json"
     return sorted(set(_places(index).values())) if index.exists() else [name]
 
@@ -101,7 +102,11 @@ def _read_index(path: Path) -> dict[str, Weight]:
     for key, name in places.items():
         if key not in files[name]:
             raise SourceError(f"{path} places '{key}' in {name}, which does not have it")
-    return {key: weight for weights in files.values() for key, weight in weights.items()}
+    # A tensor that the index leaves out still counts, so that nothing is dropped unseen.
+    unlisted = [(key, weight) for own in files.values() for key, weight in own.items() if key not in places]
+    if twice := [key for key, count in Counter(key for key, _ in unlisted).items() if count > 1]:
+        raise SourceError(f"several files have '{twice[0]}', and {path} does not say which one counts")
+    return dict(unlisted) | {key: files[name][key] for key, name in places.items()}
 
 
 def _read_file(path: Path) -> dict[str, Weight]:

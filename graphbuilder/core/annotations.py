@@ -23,6 +23,8 @@ class Lowering(Record):
     chosen: str
     why: str
     declined: dict[str, str] = Field(default_factory=dict)
+    # The farthest key that a window shows, counted from the query.
+    reach: int | None = None
 
 
 class RecordedMods(Record):

@@ -218,6 +218,8 @@ class Encoding(Record):
     text_length: Length | None = None
     lower_case: bool = False
     prompt: str = ""
+    # If set, texts go through the chat template, with these variables.
+    template_options: dict[str, Any] | None = None
 
 
 class EncoderSpec(Record):

@@ -139,19 +139,24 @@ class HeadPlan:
 
 def ring_count(length: Index, member: Index | int, ring: int) -> Index:
     """How many of the first `length` positions `member` holds."""
-    count: Index = (length + (2 * ring - 1 - member)) // (2 * ring) + (length + member) // (2 * ring)
+    count: Index = _whole(length + (2 * ring - 1 - member), 2 * ring) + _whole(length + member, 2 * ring)
     return count
 
 
 def ring_position(slot: Index, member: Index | int, ring: int) -> Index:
     """The position of the token in `member`'s `slot`."""
-    position: Index = slot * ring + member + (slot - slot // 2 * 2) * (ring - 1 - 2 * member)
+    position: Index = slot * ring + member + (slot - _whole(slot, 2) * 2) * (ring - 1 - 2 * member)
     return position
 
 
 def tokens_per_rank(seq: Index, mesh: Mesh) -> Index:
     """The padded length of each rank's share of a step of `seq` tokens."""
-    of_member = seq if mesh.ring == 1 else (seq + (2 * mesh.ring - 1)) // (2 * mesh.ring) * 2
+    of_member = seq if mesh.ring == 1 else _whole(seq + (2 * mesh.ring - 1), 2 * mesh.ring) * 2
     sharers = mesh.size("ulysses", "patch")
-    share: Index = (of_member + (sharers - 1)) // sharers
+    share: Index = _whole(of_member + (sharers - 1), sharers)
     return share
+
+
+def _whole(count: Any, divisor: int) -> Any:
+    """`count // divisor`, for a count that is not negative, which a graph can divide in one node."""
+    return count.divide_towards_zero(divisor) if hasattr(count, "divide_towards_zero") else count // divisor

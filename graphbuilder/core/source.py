@@ -10,7 +10,16 @@ from graphbuilder.core.errors import SourceError
 from graphbuilder.core.records import Record
 from graphbuilder.core.specs import NOT_BOOLEAN, Positive
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# The SentencePiece models of T5 and of XLM-RoBERTa.
+T5_PIECES, XLM_ROBERTA_PIECES = "spiece.model", "sentencepiece.bpe.model"
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    T5_PIECES,
+    XLM_ROBERTA_PIECES,
+)
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # An embedder's Dense modules, which follow the pooling and so are not in the graph.
 DENSE_WEIGHTS = "dense.safetensors"
@@ -24,11 +33,8 @@ TEXT_FILES = (
     "chat_template.json",
     "merges.txt",
     "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
+    *VOCABULARY_FILES,
 )
 
 
@@ -54,14 +60,23 @@ class Origin(Record):
 
 
 class Penalties(Record):
-    """Against repeating. The first and the last count the prompt too, as in transformers; the others only the
-    answer, as in OpenAI's protocol.
-    """
+    """Sampling penalties and bans, by transformers' names."""
 
+    # As in transformers, over the prompt and the answer.
     repetition_penalty: Positive = 1.0
+    # As in OpenAI's protocol, over the answer alone.
     presence_penalty: Annotated[float, NOT_BOOLEAN] = 0.0
     frequency_penalty: Annotated[float, NOT_BOOLEAN] = 0.0
+    # The answer repeats no n-gram of this size from all tokens so far, or from the prompt.
     no_repeat_ngram_size: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0
+    encoder_no_repeat_ngram_size: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0
+    # Tokens that are never picked, tokens that never start an answer, and runs that are never completed.
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...] = ()
+    # No stop token comes before there are so many tokens: in all, and in the answer.
+    min_length: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0
+    min_new_tokens: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0
 
 
 def read_text_files(folder: Path, names: Iterable[str] = TEXT_FILES) -> dict[str, bytes]:

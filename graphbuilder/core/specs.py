@@ -147,6 +147,13 @@ def _default_head_dim(fields: dict[str, Any]) -> int:
     return int(fields.get("hidden_size", 1) // fields.get("heads", 1))
 
 
+class QueryGrowth(Record):
+    """Llama 4's and Ministral 3's scale on a query: 1 + beta * log(1 + position // period)."""
+
+    beta: Positive
+    period: Length
+
+
 class AttentionSpec(Record):
     """One attention layer: multi-head, grouped or multi-query; self or cross."""
 
@@ -161,6 +168,7 @@ class AttentionSpec(Record):
     qkv_bias: tuple[Literal["q", "k", "v"], ...] = ()
     out_bias: bool = False
     scale: Positive | None = None
+    query_growth: QueryGrowth | None = None
     window: Length | None = None
     softcap: Positive | None = None
     qk_norm: bool = False

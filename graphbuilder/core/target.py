@@ -6,9 +6,11 @@ from enum import Enum
 from typing import NamedTuple
 
 from graphbuilder.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
-from graphbuilder.core.errors import GraphError, OptionError
+from graphbuilder.core.errors import OptionError
 
 MICROSOFT = "com.microsoft"
+# What the runtime's Ifs over whole segments are named with. Their branches compute different things.
+SWITCH = "graphbuilder.switch"
 # The producer of the files whose idioms our kernels' pass may trust.
 PRODUCER = "graphbuilder"
 # The domain of our collectives, which our runtime carries out between onnxruntime's sessions.
@@ -63,8 +65,8 @@ def features_of(version: Version) -> frozenset[Feature]:
     return frozenset(feature for feature in Feature if feature.since <= version)
 
 
-class WideIntegersError(GraphError):
-    """A graph needs integers of more than 32 bits, which its target lacks."""
+# The features that are ops of an opset after 21.
+AFTER_OPSET_21 = frozenset({Feature.RMS_NORM, Feature.ROTARY, Feature.ATTENTION, Feature.TENSOR_SCATTER})
 
 
 def lowest_onnxruntime(features: Iterable[Feature]) -> Version:

@@ -63,6 +63,7 @@ class Rounding:
 
     `importance` weighs the errors of each column. With `column_scales` and `mean_row`, what is quantized is
     (matrix - mean_row) / column_scales. `prepared` gives rows that are already rounded, as `prepared_as`.
+    With `rounds_inputs`, the source already rounded what it multiplied them by to 8 bits.
     """
 
     importance: "Weight | None" = None
@@ -70,6 +71,7 @@ class Rounding:
     mean_row: "Weight | None" = None
     prepared: Callable[[range], Rounded] | None = None
     prepared_as: Storage | None = None
+    rounds_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,13 @@ class Weight:
 
     @staticmethod
     def from_array(name: str, array: ArrayLike) -> "Weight":
+        """A weight over an array, or over a torch tensor of any dtype and device."""
+        if hasattr(array, "detach"):
+            tensor = array.detach()
+            parts = tensor if tensor.ndim else tensor[None]
+            return Weight(
+                name, tuple(tensor.shape), lambda a, b: parts[a:b].float().cpu().numpy().copy(), id(array)
+            )
         array = np.asarray(array)
         rows = np.atleast_1d(array)
         return Weight(name, array.shape, lambda start, stop: rows[start:stop].astype(np.float32), id(array))

@@ -21,6 +21,7 @@ from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.model_scope import CachePlace
 
 # Inputs are multiplied with themselves so many tokens at a time.
 _TOKENS_AT_ONCE = 2048
@@ -31,9 +32,9 @@ class LayerStats:
     """What one layer was given. `moments` has the sum of x.T @ x, by the matrices that share each x."""
 
     moments: dict[tuple[str, ...], Floats] = field(default_factory=dict)
-    # By index, each row's keys and values [kv_heads, tokens, head_dim].
-    caches: dict[int, list[list[Floats]]] = field(default_factory=dict)
-    rotary_pairs: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    # Each row's keys and values [kv_heads, tokens, head_dim].
+    caches: dict[CachePlace, list[list[Floats]]] = field(default_factory=dict)
+    rotary_pairs: dict[int, set[tuple[int, int]]] = field(default_factory=dict)
 
 
 class _Relay:
@@ -83,7 +84,7 @@ def collect_stats(
                 values = _run(program, graph, row, every_position=moments)
                 relayed[index] = relay.outgoing
                 for cache in (cache for cache in graph.model.caches if cache.kind == "self" and not moments):
-                    stats.caches.setdefault(cache.index, []).append(
+                    stats.caches.setdefault(graph.model.cache_places[cache.index], []).append(
                         [values[name].read()[0] for name, _ in cache.names()]
                     )
                 for name, inputs in waiting.items():

@@ -13,10 +13,10 @@ from graphbuilder.checkpoint.documents import read_text
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.source import ENCODER_FOLDER
-from graphbuilder.core.target import WideIntegersError
-from graphbuilder.core.weights import Floats, Weights
+from graphbuilder.core.weights import Weights
 from graphbuilder.export.encoder_decoders import Half, runtime_graphs
 from graphbuilder.export.graphs import trace_rank
+from graphbuilder.export.own_attention import OwnAttention
 from graphbuilder.export.requirements import options_for, with_token_inputs
 from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
@@ -25,7 +25,7 @@ from graphbuilder.models import Definition, Source, open_source
 from graphbuilder.models.definition import Ends
 from graphbuilder.quantization.policy import needs_purposes, with_storage
 from graphbuilder.tracing.graph import Graph
-from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
+from graphbuilder.tracing.model_scope import CacheScales, MaskMod, ScoreMod
 
 
 def build(
@@ -83,13 +83,14 @@ def build(
         pp=pp,
     )
     text = None if calibration_text is None else read_text(Path(calibration_text))
+    own_attention = attention and OwnAttention(attention)
     with replacing(Path(output).absolute(), force=force) as staging:
         model = open_source(
             source,
             weights=weights,
             prefix=prefix,
             max_length=options.max_length,
-            attention=attention,
+            attention=own_attention,
             revision=revision,
             subfolder=subfolder,
             adapter=adapter,
@@ -99,14 +100,9 @@ def build(
         options = options_for(model, options, dtype_was_given=dtype is not None)
         _warn(model.notes)
         model = replace(model, score_mod=score_mod, mask_mod=mask_mod)
-        try:
-            compile_model(model, options, staging, text)
-        except WideIntegersError:
-            if target is not None:
-                raise
-            # The runtime's default target was only a preference.
-            _warn(["this model needs 64-bit integers, so it is built for the CPU, and not for WebGPU"])
-            compile_model(model, options.replace(target="cpu"), staging, text)
+        compile_model(model, options, staging, text)
+        if own_attention:
+            own_attention.check_sharding(model, options, compile_model)
     return Path(output)
 
 
@@ -117,7 +113,7 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
         compile_model(model.encoder, options.replace(stage_layers=None), folder / ENCODER_FOLDER)
     stored = _stored_weights(model, options)
 
-    def trace(weights: Weights, cache_scales: Mapping[int, Sequence[Floats]] | None = None) -> list[Graph]:
+    def trace(weights: Weights, cache_scales: CacheScales | None = None) -> list[Graph]:
         return [trace_rank(model, weights, options, rank, cache_scales) for rank in range(options.ranks)]
 
     # Traced first, so that a model which cannot be built is refused before it is calibrated.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.errors import InputError, writing
 from graphbuilder.core.progress import progress
 from graphbuilder.core.sample import sample_text
-from graphbuilder.core.weights import Floats, Rounded, Weight, Weights
+from graphbuilder.core.weights import Rounded, Weight, Weights
 from graphbuilder.export.activation_stats import collect_stats
 from graphbuilder.models import Definition
 from graphbuilder.ops.parameters import prepared_rows
@@ -22,6 +22,7 @@ from graphbuilder.quantization.gptq import GPTQ
 from graphbuilder.quantization.rounding import SCHEMES
 from graphbuilder.runtime.model import load
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
+from graphbuilder.tracing.model_scope import CacheScales
 
 # The model reads so many rows of so many tokens, and writes this many of them at once.
 ROWS, ROW_TOKENS, _ROWS_AT_ONCE = 32, 256, 8
@@ -76,7 +77,7 @@ def calibrated(model: Definition, stored: Weights, rows: Rows, scratch: Path) ->
     return Weights(entries)
 
 
-def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
+def cache_scales(model: Definition, scratch: Path) -> CacheScales:
     """By cache, the scales [kv_heads, head_dim] of the keys and of the values, from a sample."""
     signature, random = model.signature, np.random.default_rng(0)
     length = min(_CACHE_TOKENS, signature.max_length)
@@ -92,14 +93,14 @@ def cache_scales(model: Definition, scratch: Path) -> dict[int, list[Floats]]:
             rows = [english, rows[0][: length // 4]] if english.max() < signature.input_vocabulary else rows
     scales = {}
     for stats in collect_stats(model, rows, scratch, moments=False):
-        for index, seen in stats.caches.items():
+        for place, seen in stats.caches.items():
             parts = [np.concatenate(part, axis=1) for part in zip(*seen, strict=True)]
             # At later positions, rotary may turn the whole of a pair of key channels into either one.
-            keys = parts[0]
-            for first, second in stats.rotary_pairs.get(index, ()):
-                keys[..., first] = keys[..., second] = np.hypot(keys[..., first], keys[..., second])
-            step = np.float32(_HEADROOM / 127)
-            scales[index] = [np.abs(part).max(axis=1) * step + np.float32(1e-8) for part in parts]
+            keys, largest = parts[0], [np.abs(part).max(axis=1) for part in parts]
+            for pair in (pair for pair in stats.rotary_pairs.get(place[0], ()) if pair[1] < keys.shape[2]):
+                length = np.linalg.norm(keys[..., pair], axis=2).max(axis=1, keepdims=True)
+                largest[0][:, pair] = np.maximum(largest[0][:, pair], length)
+            scales[place] = [each * np.float32(_HEADROOM / 127) + np.float32(1e-8) for each in largest]
     return scales
 
 

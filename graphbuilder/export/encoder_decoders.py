@@ -162,7 +162,7 @@ def _decode(
 
     graph.model.for_runtime, graph.model.first_past = renamed, name(past, 0, "key")
     graph.input(graph.model.first_past, graph.dtype, ["batch", heads.kv_heads, "past", heads.head_dim])
-    total = graph.define("total", ops.size("past") + ops.size("seq"))
+    total = graph.define("total", graph.size("past") + graph.size("seq"))
     step = ops.Step.from_mask(ops.expand(ops.constant([[1]]), ("batch", total)), "seq")
     tokens = Tokens("batch", "seq", step=step)
     outputs = decoder.model.forward(decoder.weights, ModelInputs(ids, tokens, context))

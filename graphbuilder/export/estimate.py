@@ -85,7 +85,9 @@ class Estimator:
 
     def _trace(self, options: Options, rank: int, layers: tuple[int, ...]) -> SampledGraph:
         scales = {
-            index: [np.ones((layer.kv_heads, size), np.float32) for size in (layer.head_dim, layer.value_dim)]
+            (index, 0): [
+                np.ones((layer.kv_heads, size), np.float32) for size in (layer.head_dim, layer.value_dim)
+            ]
             for index, layer in enumerate(self.layers)
             if options.cache_dtype and index in layers and isinstance(layer, AttentionSpec)
         }

@@ -13,13 +13,14 @@ from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import cache_for
 from graphbuilder.core.signature import ALL_TOKENS, CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
-from graphbuilder.core.weights import Floats, Weights
+from graphbuilder.core.weights import Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.ops.arithmetic import cumulative_sum, reduce_sum
 from graphbuilder.ops.padding import real_tokens_first
 from graphbuilder.ops.shapes import tail
 from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.model_scope import CacheScales
 from graphbuilder.tracing.saving import operands
 from graphbuilder.tracing.tensor import Tensor
 
@@ -29,7 +30,7 @@ def trace_rank(
     weights: Weights,
     options: Options,
     rank: int,
-    cache_scales: Mapping[int, Sequence[Floats]] | None = None,
+    cache_scales: CacheScales | None = None,
     sampled_layers: Sequence[int] | None = None,
 ) -> Graph:
     with Graph(

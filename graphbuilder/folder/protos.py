@@ -24,7 +24,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise DamageError(f"{path} is truncated or is not an ONNX model")
     for name, needed in data_files(model).items():
         data = path.parent / name
-        if Path(name).is_absolute() or not data.resolve().is_relative_to(path.resolve().parent):
+        # In Hugging Face's cache, both files are links into one other folder.
+        homes = (path.parent.resolve(), path.resolve().parent)
+        if Path(name).is_absolute() or not any(map(data.resolve().is_relative_to, homes)):
             raise DamageError(f"{path} has a data path that leaves its folder: {name}")
         if not data.is_file():
             raise DamageError(f"{data} is missing")

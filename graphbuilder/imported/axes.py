@@ -66,6 +66,11 @@ def _elementwise(node: Node, axis: int) -> InputAxes:
     return [_aligned(value, node.y.rank - axis) for value in node.inputs]
 
 
+def _rounding(node: Node, axis: int) -> InputAxes | None:
+    """QuantizeLinear and its inverse, with one scale in all."""
+    return [axis] if all(size == 1 for size in node.operands[1].sizes) else None
+
+
 def _expand(node: Node, axis: int) -> InputAxes:
     return [_aligned(node.x, node.y.rank - axis)]
 
@@ -168,6 +173,7 @@ RULES: dict[str, Rule] = {
     **{f"{MICROSOFT}.Skip{kind}LayerNormalization": _norm for kind in ("", "Simplified")},
     **dict.fromkeys(("Softmax", "LogSoftmax", "LpNormalization"), _across_one_axis(-1)),
     **dict.fromkeys(("Conv", "ConvTranspose", "GroupNormalization", "InstanceNormalization"), _batch),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _rounding),
     f"{MICROSOFT}.MatMulNBits": _projection,
     ATTEND: _attend,
     SPLIT_RMS_NORM: _norm,

@@ -39,7 +39,7 @@ def _excess(a: Tensor, b: Tensor) -> Tensor:
 _OPERATORS = {
     sympy.Add: add,
     sympy.Mul: mul,
-    sympy.Mod: lambda a, b: a - a // b * b,
+    sympy.Mod: lambda a, b: a - a.divide_towards_zero(b) * b,
     sympy.Min: lambda a, b: a - _excess(a, b),
     sympy.Max: lambda a, b: b + _excess(a, b),
 }
@@ -75,7 +75,7 @@ class Emitter:
             numerator, denominator = map(self.size, size.args[0].as_numer_denom())
             rounded_up = numerator + denominator - 1 if isinstance(size, sympy.ceiling) else numerator
             # Div rounds towards zero, and a GPU's provider would leave a Mod to the CPU.
-            return (rounded_up + denominator * _FAR) // denominator - _FAR
+            return (rounded_up + denominator * _FAR).divide_towards_zero(denominator) - _FAR
         if size.is_Pow:
             return reduce(mul, [self.size(size.base)] * int(size.exp))
         result: Tensor = reduce(_OPERATORS[type(size)], map(self.size, size.args))

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from graphbuilder.core.target import NEWEST_OPSET
 from graphbuilder.imported.sizes import Size, Sizes, canonical, is_computable
 
 # Ops of our own. This one takes q, k, v [batch, heads, tokens, size] and a mask, however the file said it.
@@ -153,6 +154,11 @@ class ImportedGraph:
     def symbols(self) -> frozenset[Size]:
         """The free axes of its inputs."""
         return frozenset(size for value in self.inputs for size in value.sizes if size.is_Symbol)
+
+    @property
+    def has_newer_ops(self) -> bool:
+        """True if its opset has Attention and RMSNormalization."""
+        return self.opsets.get("", 0) >= NEWEST_OPSET
 
     @cached_property
     def sample_sizes(self) -> dict[Size, int]:

@@ -62,7 +62,7 @@ def _window(shares: Shares, x: Tensor, layout: Layout, first: int, step: Size, l
     everyones = ops.all_gather(edges, shares.mesh.group(*SEQUENCE_AXES), axis)
     zeros = ops.expand(ops.constant(np.zeros([1] * x.rank), x.dtype), replaced(x.shape, axis, 1))
     row = ops.arange(emitter.dim(canonical(length))) + size_on_device(emitter.dim(step)) * rank + first
-    owner = row // held
+    owner = row.divide_towards_zero(held)
     offset = row - owner * held
     in_edges = held + owner * 2 * depth + ops.where(offset < depth, offset, offset - held + 2 * depth)
     is_inside = (row >= 0) & (row < size_on_device(emitter.dim(layout.size)))

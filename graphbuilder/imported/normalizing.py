@@ -96,7 +96,9 @@ def _rms_norm(graph: ImportedGraph, node: Node) -> list[Node]:
     """Before opset 23, an RMS norm is `x * (1 / sqrt(mean(x ** 2) + eps)) * gain`."""
     normed, gain = sorted(node.operands, key=lambda value: value.constant is not None)
     scaling = graph.made_by(normed, "Mul")
-    if not (scaling and gain.constant and normed.rank and gain.shape == normed.sizes[-1:]):
+    if not (
+        graph.has_newer_ops and scaling and gain.constant and normed.rank and gain.shape == normed.sizes[-1:]
+    ):
         return [node]
     x, value = scaling.operands
     steps = []

@@ -8,21 +8,27 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnx.version_converter
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx_ir.passes.common import LiftConstantsToInitializersPass, LiftSubgraphInitializersToMainGraphPass
+from onnx_ir.passes.common import (
+    InlinePass,
+    LiftConstantsToInitializersPass,
+    LiftSubgraphInitializersToMainGraphPass,
+)
 
 from graphbuilder.core.errors import SourceError, summary
 from graphbuilder.core.target import NEWEST_OPSET
-from graphbuilder.folder.protos import all_nodes, tensor_bytes
+from graphbuilder.folder.protos import all_graphs, all_nodes, tensor_bytes
 from graphbuilder.imported.graph import Constant, ImportedGraph, Node, Value
+from graphbuilder.imported.old_ops import UPGRADED_BY_HAND, upgrade_by_hand
 from graphbuilder.imported.shape_inference import Inferred, infer_shapes
 
 # Shapes, axes and scales are smaller than this, and weights larger.
 _SMALL_BYTES = 1024
 _UNOFFICIAL = "unofficial"
+# onnxruntime has no kernels for these ops from opset 22 on.
+_ONLY_UP_TO_OPSET_21 = re.compile(r"GlobalLpPool|MaxRoiPool|Multinomial|Random\w+|RoiAlign")
 # torch's list of the modules that a node lies in, which ends with the node itself.
 _SCOPES, _INNERMOST_MODULE = "pkg.torch.onnx.name_scopes", re.compile(r"'([\w.]+)', '\w+'\]$")
 
@@ -32,7 +38,7 @@ def read_graph(model: onnx.ModelProto, folder: Path) -> ImportedGraph:
     modules = {node.name: module for node in model.graph.node if (module := _module_of(node))}
     weights = _take_out_weights(model, folder)
     try:
-        imported = ir.from_proto(_upgraded(model))
+        imported = ir.from_proto(_upgraded(_inlined(model)))
         imported.graph.sort()
     except (RuntimeError, ValueError, onnx.version_converter.ConvertError, ir.serde.SerdeError) as error:
         raise SourceError(f"its graph cannot be brought to opset {NEWEST_OPSET}: {summary(error)}") from None
@@ -73,26 +79,46 @@ def _take_out_weights(model: onnx.ModelProto, folder: Path) -> dict[str, ir.Tens
             weights[proto.name] = ir.serde.deserialize_tensor(graph.initializer.pop(index), folder)
             inputs.append(onnx.helper.make_tensor_value_info(proto.name, proto.data_type, proto.dims))
         elif proto.external_data:
-            onnx.external_data_helper.load_external_data_for_tensor(proto, str(folder))
+            numbers = _numbers(ir.serde.deserialize_tensor(proto, folder))
+            proto.raw_data, proto.data_location = numbers.tobytes(), onnx.TensorProto.DEFAULT
+            proto.ClearField("external_data")
     graph.ClearField("input")
     graph.input.extend(inputs)
     return weights
 
 
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without local functions. As in onnxruntime, their nodes take the model's own opsets."""
+    if not model.functions:
+        return model
+    inlined = ir.from_proto(model)
+    for function in inlined.functions.values():
+        function.opset_imports.update(inlined.opset_imports)
+    return ir.to_proto(InlinePass()(inlined).model)
+
+
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model without local functions, at an opset that has the ops which we add."""
+    """The model at an opset that has the ops which we add."""
     model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_1_22)
-    model = onnx.inliner.inline_local_functions(model) if model.functions else model
     # Users name an output's axes as they please.
     for output in model.graph.output:
         output.type.tensor_type.ClearField("shape") if output.type.HasField("tensor_type") else None
-    if all(each.version >= NEWEST_OPSET for each in model.opset_import if each.domain in ("", "ai.onnx")):
+    version = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    nodes = list(all_nodes(model.graph.node))
+    wanted = 21 if any(_ONLY_UP_TO_OPSET_21.fullmatch(node.op_type) for node in nodes) else NEWEST_OPSET
+    if version >= wanted:
         return model
+    if not version:
+        model.opset_import.append(onnx.helper.make_opsetid("", wanted))
+        return model
+    for graph in all_graphs(model.graph):
+        upgrade_by_hand(graph, version)
     # onnxruntime keeps a few ops of its own in ONNX's domain, where the converter does not know them.
     model.opset_import.append(onnx.helper.make_opsetid(_UNOFFICIAL, 1))
     for node in all_nodes(model.graph.node):
-        node.domain = node.domain or _UNOFFICIAL * (not onnx.defs.has(node.op_type))
-    model = onnx.version_converter.convert_version(model, NEWEST_OPSET)
+        is_known = onnx.defs.has(node.op_type, version) and node.op_type not in UPGRADED_BY_HAND
+        node.domain = node.domain or ("" if is_known else _UNOFFICIAL)
+    model = onnx.version_converter.convert_version(model, wanted)
     for node in all_nodes(model.graph.node):
         node.domain = "" if node.domain == _UNOFFICIAL else node.domain
     return model

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,13 @@ from graphbuilder.imported.sizes import (
     Sizes,
     broadcast,
     canonical,
+    divide_up,
     is_computable,
+    maximum,
     product,
     quotient,
     symbol,
+    truncated,
     with_size,
 )
 
@@ -40,6 +44,10 @@ _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _BROADCASTING = {**dict.fromkeys(ELEMENTWISE, 0), "MatMul": 2}
 # As the end of a slice, this much means "to the end".
 _ENDLESS = (1 << 31) - 1
+# A longer formula counts as unknown, so that the work on each node stays bounded.
+_MOST_TERMS = 100
+# A product with a scale of so few digits is exact in float32, at any size below a million.
+_FINEST_SCALE = 16
 
 
 @dataclass(frozen=True)
@@ -82,8 +90,12 @@ class _Inference:
         # A node that cannot be followed keeps what the file says of it.
         with suppress(ValueError, LookupError, TypeError, ArithmeticError):
             infer(self._context, node) if infer else None
-        with suppress(ValueError, LookupError, TypeError, ArithmeticError):
+        try:
             self._follow(node) if not node.domain else None
+        except (ValueError, LookupError, TypeError, ArithmeticError):
+            # The library's formulas for these round and clamp otherwise than onnxruntime does.
+            for value in node.outputs if node.op_type in ("Resize", "Slice") else ():
+                _set_shape(value, tuple(n if n.is_Atom else _unknown() for n in _shape(value) or ()))
         for value, shape in zip(node.outputs, declared, strict=True):
             self._merge(value, shape)
 
@@ -99,10 +111,25 @@ class _Inference:
             self._remember(y, _formulas(_ON_CONTENTS[node.op_type](*known, **options)))
         elif node.op_type in _ON_SHAPES and shape is not None and all(is_known[1:]):
             _set_shape(y, _ON_SHAPES[node.op_type](shape, *known[1:], **options))
-        elif node.op_type == "Split" and shape is not None and any(node.inputs[1:]):
-            axis = options.get("axis", 0) % len(shape)
+        elif node.op_type == "Split" and shape is not None:
+            axis, count = options.get("axis", 0) % len(shape), len(node.outputs)
+            each = divide_up(shape[axis], count)
+            parts = (
+                known[1]
+                if any(node.inputs[1:])
+                else [*[each] * (count - 1), shape[axis] - each * (count - 1)]
+            )
             for index, part in enumerate(node.outputs):
-                _set_shape(part, with_size(shape, axis, known[1][index] if is_known[1] else _unknown()))
+                _set_shape(part, with_size(shape, axis, _unknown() if parts is None else parts[index]))
+        elif node.op_type == "Resize" and shape is not None and not any(node.inputs[3:]):
+            _set_shape(y, _scaled_shape(shape, node.inputs[2], **options))
+        elif (
+            node.op_type == "Squeeze"
+            and not any(node.inputs[1:])
+            and not all(n.is_Integer for n in shape or ())
+        ):
+            # It drops a free axis too, whenever that is 1.
+            y.shape = None
         elif options.get("ceil_mode") or options.get("keep_aspect_ratio_policy", "stretch") != "stretch":
             # The library can be off by one here, and a wrong formula is worse than none.
             for part in node.outputs:
@@ -177,7 +204,11 @@ def _dim(size: Size) -> int | ir.SymbolicDim:
 
 
 def _set_shape(value: ir.Value, shape: Sizes) -> None:
-    value.shape = ir.Shape(map(_dim, shape))
+    value.shape = ir.Shape(_dim(_unknown() if _is_too_long(size) else size) for size in shape)
+
+
+def _is_too_long(size: Size) -> bool:
+    return next(islice(sympy.preorder_traversal(size), _MOST_TERMS, None), None) is not None
 
 
 def _formulas(values: Any) -> Contents:
@@ -197,9 +228,38 @@ def _equal(a: Size, b: Size) -> int:
 
 
 def _divided(a: Size, b: Size) -> Size:
-    if a.is_negative or b.is_negative:
-        raise ValueError("ONNX rounds towards zero")
-    return quotient(a, b) or sympy.floor(a / b)
+    if b.is_negative:
+        return -_divided(a, -b)
+    if not b.is_nonnegative:
+        raise ValueError("the divisor's sign is unknown")
+    return truncated(a, b)
+
+
+def _remainder(a: Contents, b: Contents, fmod: int = 0) -> Any:
+    return a - b * _each(_divided if fmod else lambda x, y: sympy.floor(x / y), 2)(a, b)
+
+
+def _multiplied(
+    x: Contents, axes: Contents | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Any:
+    listed = () if axes is None else _integers(axes)
+    return np.prod(x, listed if listed or noop_with_empty_axes else None, keepdims=bool(keepdims))
+
+
+def _scaled_shape(shape: Sizes, scales: ir.Value | None, axes: Sequence[int] = (), **options: Any) -> Sizes:
+    """The shape after a Resize by scales, which onnxruntime multiplies in float32."""
+    is_cropped = options.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if scales is None or scales.const_value is None or is_cropped:
+        return tuple(_unknown() for _ in shape)
+    sizes = list(shape)
+    for axis, scale in zip(axes or range(len(shape)), scales.const_value.numpy(), strict=True):
+        if sizes[axis].is_Integer:
+            sizes[axis] = canonical(int(np.float32(int(sizes[axis])) * scale))
+        elif (ratio := sympy.Rational(float(scale))).q <= _FINEST_SCALE:
+            sizes[axis] = canonical(sympy.floor(sizes[axis] * ratio))
+        else:
+            sizes[axis] = _unknown()
+    return tuple(sizes)
 
 
 def _sliced(x: Contents, starts: Contents, ends: Contents, _: object = None, steps: Any = None) -> Contents:
@@ -214,14 +274,22 @@ def _sliced(x: Contents, starts: Contents, ends: Contents, _: object = None, ste
 def _reshaped(shape: Sizes, target: Contents, allowzero: int = 0) -> Sizes:
     sizes = [shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(target)]
     whole, rest = product(shape), product(size for size in sizes if size != -1)
-    return tuple(_divided(whole, rest) if size == -1 else size for size in sizes)
+    return tuple(
+        (quotient(whole, rest) or sympy.floor(whole / rest)) if size == -1 else size for size in sizes
+    )
 
 
 def slice_bound(bound: Size, size: Size) -> Size:
     """Where a Slice's start or end lies on an axis of this size, if its step is positive."""
     if bound.is_Integer and abs(bound) >= _ENDLESS:
         return size if bound > 0 else canonical(0)
-    return canonical(sympy.Max(size + bound, 0) if bound < 0 else sympy.Min(bound, size))
+    return canonical(maximum(size + bound, 0) if bound < 0 else sympy.Min(bound, size))
+
+
+def _slice_length(start: Size, end: Size, size: Size) -> Size:
+    # A start past the end of the axis gives nothing, whether it is clamped or not.
+    first = start if start.is_nonnegative and start.is_Integer else slice_bound(start, size)
+    return maximum(slice_bound(end, size) - first, 0)
 
 
 def _slice_shape(
@@ -231,7 +299,7 @@ def _slice_shape(
     for index, axis in enumerate(range(len(starts)) if axes is None else _integers(axes)):
         if (step := 1 if steps is None else int(steps[index])) < 1:
             raise ValueError("the slice runs backwards")
-        length = sympy.Max(slice_bound(ends[index], shape[axis]) - slice_bound(starts[index], shape[axis]), 0)
+        length = _slice_length(starts[index], ends[index], shape[axis])
         sizes[axis] = canonical(sympy.floor((length + step - 1) / step))
     return tuple(sizes)
 
@@ -257,9 +325,10 @@ _ON_CONTENTS: dict[str, Callable[..., Any]] = {
     "Identity": lambda x: x,
     "Max": _each(sympy.Max, 2),
     "Min": _each(sympy.Min, 2),
+    "Mod": _remainder,
     "Mul": operator.mul,
     "Neg": operator.neg,
-    "ReduceProd": lambda x, keepdims=1, **_: np.prod(x.reshape(len(x)), keepdims=bool(keepdims)),
+    "ReduceProd": _multiplied,
     "Reshape": lambda x, shape, **_: x.reshape(_integers(shape)),
     "Slice": _sliced,
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else _integers(axes)),

@@ -40,6 +40,22 @@ def quotient(whole: Size, part: Size) -> Size | None:
     return canonical(numerator) if denominator == 1 else None
 
 
+def maximum(*sizes: Size | int) -> Size:
+    """The largest of the sizes, without one maximum inside another, which would grow with each crop."""
+    options: set[Size] = set()
+    for size in map(canonical, sizes):
+        inner = next((term for term in sympy.Add.make_args(size) if isinstance(term, sympy.Max)), None)
+        options.update([size] if inner is None else (canonical(size - inner + each) for each in inner.args))
+    return sympy.Max(*options)
+
+
+def truncated(whole: Size, part: Size) -> Size:
+    """`whole / part`, rounded towards zero as in ONNX, for a positive `part`."""
+    if (exact := quotient(whole, part)) is not None:
+        return exact
+    return canonical(sympy.floor(maximum(whole, 0) / part) - sympy.floor(maximum(-whole, 0) / part))
+
+
 def divide_up(size: Size, parts: int) -> Size:
     return canonical(sympy.floor((size + parts - 1) / parts))
 
@@ -59,7 +75,7 @@ def broadcast(*shapes: Sizes) -> Sizes:
     rank, result = max(map(len, shapes)), []
     for column in zip(*((ONE,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         fixed = [size for size in column if size.is_Integer and size != 1]
-        result.append(fixed[0] if fixed else sympy.Max(*({*column} - {ONE} or {ONE})))
+        result.append(fixed[0] if fixed else maximum(*({*column} - {ONE} or {ONE})))
     return tuple(result)
 
 

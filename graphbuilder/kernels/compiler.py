@@ -49,9 +49,9 @@ def shared_library(sources: Mapping[str, str], isa: InstructionSet, description:
     name = f"{isa.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
     try:
         library = _cache_folder() / f"{name}.so"
-        if not library.exists():
+        if not _is_whole(library):
             with FileLock(library.with_suffix(".lock")):
-                if not library.exists():
+                if not _is_whole(library):
                     _compile_with_any(sources, isa, description, library)
     except OSError as error:
         raise DeviceError(f"their cache cannot be used ({summary(error)}); set XDG_CACHE_HOME") from None
@@ -80,6 +80,16 @@ def _cache_folder() -> Path:
     if status.st_uid != os.geteuid() or status.st_mode & _WRITABLE_BY_OTHERS:
         raise PermissionError(f"other users can write to {folder}")
     return folder
+
+
+def _is_whole(library: Path) -> bool:
+    """Whether a library is as it was compiled. Loading a truncated one would kill the process."""
+    checksum = library.with_suffix(".sha256")
+    return library.exists() and checksum.exists() and checksum.read_bytes() == _checksum(library)
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
 
 
 def _compile_with_any(
@@ -119,8 +129,7 @@ def _compile(
         for _ in on_all_cores(jobs):
             advance(1)
         run("-shared", *(f"{name}.o" for name in sources), "-o", library.name, "-lm", "-pthread")
-        with Path(scratch, library.name).open("rb") as linked:
-            os.fsync(linked.fileno())
+        library.with_suffix(".sha256").write_bytes(_checksum(Path(scratch, library.name)))
         Path(scratch, library.name).replace(library)
 
 

@@ -45,14 +45,18 @@ INSTRUCTION_SETS = {
 }
 
 
-def host_instruction_set() -> InstructionSet:
-    """The fastest one that this processor has. Raises DeviceError if it has none."""
+def host_instruction_sets() -> list[InstructionSet]:
+    """Those that this processor has, the fastest first. Raises DeviceError if it has none."""
     if (sys.platform, platform.machine()) == ("darwin", "arm64"):
-        return INSTRUCTION_SETS["neon"]
+        return [INSTRUCTION_SETS["neon"]]
     if not Path("/proc/cpuinfo").exists():
         raise DeviceError("they are written for Linux and for Apple silicon")
     features = set(Path("/proc/cpuinfo").read_text().split())
-    for isa in INSTRUCTION_SETS.values():
-        if features.issuperset(isa.features):
-            return isa
-    raise DeviceError("they need a processor with AVX2, or with Arm's dot-product instructions")
+    if not (own := [isa for isa in INSTRUCTION_SETS.values() if features.issuperset(isa.features)]):
+        raise DeviceError("they need a processor with AVX2, or with Arm's dot-product instructions")
+    return own
+
+
+def host_instruction_set() -> InstructionSet:
+    """The fastest instruction set that this processor has."""
+    return host_instruction_sets()[0]

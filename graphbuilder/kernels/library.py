@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,7 +12,7 @@ import onnxruntime as ort
 
 from graphbuilder.core.errors import DeviceError, OptionError, summary
 from graphbuilder.kernels.compiler import kernel_sources, shared_library
-from graphbuilder.kernels.isa import InstructionSet, host_instruction_set
+from graphbuilder.kernels.isa import InstructionSet, host_instruction_sets
 from graphbuilder.kernels.packing import pack_all
 from graphbuilder.kernels.self_test import self_test
 from graphbuilder.kernels.swap import swap_nodes
@@ -78,12 +79,21 @@ def choose_library(kernels: str, device: str = "cpu") -> Library | None:
 def _host_library() -> Library | str:
     """The library for this processor, once it has passed its self-test, or else why there is none."""
     try:
-        library = Library(host_instruction_set())
+        library = _fastest_that_compiles()
         if problem := self_test(library.prepare):
             return f"{library.path} failed its self-test ({problem}); set CC to another compiler"
     except DeviceError as error:
         return str(error)
     return library
+
+
+def _fastest_that_compiles() -> Library:
+    """An older compiler may lack the processor's best instructions."""
+    *better, plainest = host_instruction_sets()
+    for isa in better:
+        with suppress(DeviceError):
+            return Library(isa)
+    return Library(plainest)
 
 
 def _load(path: Path) -> ctypes.CDLL:

@@ -122,7 +122,7 @@ class Attention:
         call, k, v = self._core.prepare(
             tokens, k, v, context, dense, sinks, sees_whole_cache=sees_whole_cache
         )
-        return call, q, k, v
+        return call, self._core.grown(q, tokens), k, v
 
     def _scale_heads(self, x: Tensor, head_mask: Tensor | None) -> Tensor:
         heads = self._plan.projected.query

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from graphbuilder import ops
 from graphbuilder.core.dims import Dim
 from graphbuilder.core.errors import OptionError
-from graphbuilder.core.sharding import HeadPlan, Mesh
+from graphbuilder.core.sharding import PADDING_SLACK, HeadPlan, Mesh
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.layers import strategies
 from graphbuilder.layers.alibi import alibi
@@ -79,7 +81,7 @@ def attend(
         tokens = core.checked_tokens(q, q.shape[2], tokens, context, mask)
         sinks = None if sinks is None else ops.cast(ops.narrow(sinks, 0, own.start, len(own)), "float32")
         call, k, v = core.prepare(tokens, k, v, context, mask, sinks)
-        return core.strategy(call, q, k, v)
+        return core.strategy(call, core.grown(q, tokens), k, v)
 
 
 class AttentionCore:
@@ -159,6 +161,16 @@ class AttentionCore:
         window = None if sees_whole_cache or dense is not None else spec.window
         cache = self._cache(k, v, ring_step(tokens.step, self._graph.mesh), "self", window)
         return call(mask, rotary=rotary, cache=cache), k, v
+
+    def grown(self, q: Tensor, tokens: Tokens) -> Tensor:
+        """The queries, scaled by their positions if the spec has a `query_growth`."""
+        if (growth := self._spec.query_growth) is None:
+            return q
+        periods = np.arange((self._spec.max_length + PADDING_SLACK) // growth.period + 1)
+        scales = ops.constant(1 + growth.beta * np.log1p(periods), q.dtype)
+        return q * ops.unsqueeze(
+            ops.gather(scales, tokens.positions().divide_towards_zero(growth.period)), 1, 3
+        )
 
     def _all_mods(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> Mods:
         spec, model = self._spec, self._graph.model

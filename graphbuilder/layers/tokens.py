@@ -8,7 +8,7 @@ from graphbuilder import ops
 from graphbuilder.core.dims import Dim, product
 from graphbuilder.core.sharding import SEQUENCE_AXES, ring_count, ring_position, tokens_per_rank
 from graphbuilder.core.signature import LOCAL_TOKENS, WANTED_TOKENS
-from graphbuilder.ops.shapes import size_on_device
+from graphbuilder.ops.shapes import iota, size_on_device
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -84,14 +84,12 @@ class Tokens:
         ring = self._mesh.ring
         with self._graph.model.mixing_tokens():
             places = ops.arange(product([ring, count]))
-            members = places // size_on_device(count)
+            members = places.divide_towards_zero(size_on_device(count))
             return self._positions(members, places - members * size_on_device(count))
 
     def positions(self) -> Tensor:
         """[batch, local]: the positions of this rank's tokens."""
-        return self.split(
-            self.step.token_positions(self.seq) if self.step else self.past + ops.arange(self.seq)
-        )
+        return self.split(self.step.token_positions(self.seq) if self.step else self.past + iota(self.seq))
 
     def split(self, x: Tensor, axis: int = 1) -> Tensor:
         """This rank's share of x [batch, ...], whose `axis` runs over the step's tokens."""
@@ -139,7 +137,9 @@ class Tokens:
             return self._select(x, indices)
 
     def _share(self) -> Dim:
-        count = tokens_per_rank(self.seq if isinstance(self.seq, int) else ops.size(self.seq), self._mesh)
+        count = tokens_per_rank(
+            self.seq if isinstance(self.seq, int) else self._graph.size(self.seq), self._mesh
+        )
         return count if isinstance(count, int) else self._graph.define(LOCAL_TOKENS, count)
 
     def _select(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -164,8 +164,10 @@ class Tokens:
         if ring == 1:
             return indices
         position = self.past + indices
-        phase = position - position // (2 * ring) * (2 * ring)
+        phase = position - position.divide_towards_zero(2 * ring) * (2 * ring)
         member = ops.minimum(phase, 2 * ring - 1 - phase)
         return (
-            member * size_on_device(self.per_member) + position // ring - ring_count(self.past, member, ring)
+            member * size_on_device(self.per_member)
+            + position.divide_towards_zero(ring)
+            - ring_count(self.past, member, ring)
         )

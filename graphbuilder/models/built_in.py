@@ -6,6 +6,7 @@ from types import ModuleType
 
 from graphbuilder.checkpoint.classifiers import with_classifier
 from graphbuilder.checkpoint.config import Config
+from graphbuilder.checkpoint.config_keys import check_unread_keys
 from graphbuilder.checkpoint.diffusers import refuse_diffusers
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.layouts import Renamer
@@ -31,15 +32,6 @@ from graphbuilder.models.families import FAMILIES
 from graphbuilder.models.text import with_text
 from graphbuilder.reference.models import AttentionReference
 from graphbuilder.tracing.tensor import Tensor
-
-# These change the arithmetic, so they are refused unless a family's HONOURS names them.
-_RARE_KEYS = (
-    "add_cross_attention",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "per_layer_config",
-    "use_bidirectional_attention",
-)
 
 
 def define_checkpoint(
@@ -82,8 +74,15 @@ def _define(
     renamer = Renamer(checkpoint.weights, strip=family.PREFIX)
     with within(checkpoint.folder / "config.json"):
         spec: DecoderSpec | EncoderSpec | EncoderDecoderSpec = family.describe(config, renamer)
+        if not isinstance(spec, DecoderSpec):
+            config.asked.add("is_causal")
+        check_unread_keys(config, renamer.notes)
     spec = spec if max_length is None else spec.with_max_length(max_length)
     encoding, make = _encoding_of(spec, checkpoint, family.PREFIX, ends), attention or Attention
+    for location in checkpoint.locations:
+        location.with_text(generates=not encoding)
+        if encoding:
+            location.with_modules()
     if ends.task == ("generate" if encoding else "embed"):
         raise OptionError(f"a {config.values['model_type']} model cannot be built to {ends.task}")
     if (ends.inputs_embeds or ends.hidden_states) and (encoding or not isinstance(spec, DecoderSpec)):
@@ -122,6 +121,8 @@ def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: Ends) 
     )
     # A model that was saved without a head has no prefix either.
     is_headless = not any(name.startswith((prefix, "lm_head.")) for name in checkpoint.weights)
+    for location in checkpoint.locations if is_headless and spec.learned_positions is None else ():
+        location.with_modules()
     has_modules = any((folder / "modules.json").exists() for folder in checkpoint.folders)
     return encoding if ends.task or encoding.labels or (is_headless and has_modules) else None
 
@@ -152,8 +153,4 @@ def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin:
 def _family(config: Config) -> ModuleType:
     if (kind := config.typed("model_type", str)) not in FAMILIES:
         raise SourceError(f"the architecture '{kind}' is not one of {', '.join(FAMILIES)}")
-    honoured = getattr(FAMILIES[kind], "HONOURS", ())
-    config.refuse(*(key for key in _RARE_KEYS if key not in honoured))
-    if "is_causal" not in honoured and not config.flag("is_causal", True):
-        raise SourceError("is_causal = false is not supported")
     return FAMILIES[kind]

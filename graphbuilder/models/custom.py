@@ -90,7 +90,11 @@ class LanguageModel(Function):
             _origin(self.forward),
             FunctionReference(self.reference) if self.reference else None,
         )
-        model = model if self.tokenizer is None else with_text(model, [locate(self.tokenizer).path])
+        model = (
+            model
+            if self.tokenizer is None
+            else with_text(model, [locate(self.tokenizer).with_text(generates=True)])
+        )
         return model if self.stop_tokens is None else replace(model, stop_tokens=tuple(self.stop_tokens))
 
 
@@ -133,7 +137,9 @@ def with_reference(
     source: Definition | None, signature: Signature, function: Callable[..., ArrayLike]
 ) -> Definition:
     """The source with a user's reference in place of its own. With no source, it is only that reference."""
-    blank = Definition("reference", lambda *_: {}, Weights({}), signature, _origin(function))
+    blank = Definition(
+        "reference", lambda *_: {}, Weights({}), signature, _origin(function), can_be_traced=False
+    )
     return replace(source or blank, reference=FunctionReference(function))
 
 

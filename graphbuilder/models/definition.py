@@ -94,3 +94,5 @@ class Definition:
     dtype: Precision | None = None
     # An encoder-decoder's first half, which gives this model its context.
     encoder: "Definition | None" = None
+    # False for a reference that stands alone.
+    can_be_traced: bool = True

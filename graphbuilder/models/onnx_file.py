@@ -14,13 +14,14 @@ from graphbuilder.core.sharding import AXES, Mesh
 from graphbuilder.core.signature import Port, Signature
 from graphbuilder.core.source import Origin
 from graphbuilder.core.specs import Precision
-from graphbuilder.core.target import COLLECTIVES, Feature
+from graphbuilder.core.target import AFTER_OPSET_21, COLLECTIVES, Feature
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder.protos import all_nodes, read_model
 from graphbuilder.imported.arithmetic import share_of
 from graphbuilder.imported.emitter import Emitter
 from graphbuilder.imported.graph import ALL_REDUCE, ATTEND, ImportedGraph, Node, Value
 from graphbuilder.imported.normalizing import normalize
+from graphbuilder.imported.quantized import with_projections
 from graphbuilder.imported.reading import read_graph
 from graphbuilder.imported.sequence_parallel import emit_graph
 from graphbuilder.imported.shares import Shares
@@ -48,6 +49,7 @@ def define_onnx_file(path: Path) -> Definition:
         for name, value in graph.outputs.items():
             if value.dtype in (None, ir.DataType.STRING) or name in inputs:
                 raise SourceError(f"its output '{name}' is not a tensor of numbers, or is one of its inputs")
+    splittable, quantized = with_projections(graph)
     has_cache = any(map(_CACHE_INPUT.match, inputs))
     obstacle = "it has a KV cache; build from its checkpoint instead" if has_cache else None
     obstacle = "each rank would draw other random numbers" if is_random else obstacle
@@ -57,8 +59,8 @@ def define_onnx_file(path: Path) -> Definition:
     }
     return Definition(
         "ONNX graph",
-        _Forward(graph, obstacle),
-        Weights(projection_weights(graph)),
+        _Forward(graph, splittable, obstacle),
+        Weights(projection_weights(graph) | quantized),
         Signature.of_function(),
         Origin(kind="onnx", location=str(path.absolute())),
         inputs=inputs,
@@ -86,6 +88,8 @@ class _Forward:
     """Traces a rank's part of a graph. An `obstacle` says why there can be only one rank."""
 
     whole: ImportedGraph
+    # The same, with its quantized products as projections.
+    splittable: ImportedGraph
     obstacle: str | None
     # How the first rank's sums over tp are split by token, which must be the same on every rank.
     _sums: dict[Mesh, list[object]] = field(default_factory=dict)
@@ -98,7 +102,8 @@ class _Forward:
         for name, weight in weights.entries.items():
             weights.take(name, weight.shape)
         self._mark_as_imported(graph)
-        source, by_tensor = split_by_tensor(self.whole, mesh) if mesh.tp > 1 else (self.whole, set[Node]())
+        whole = self.whole if mesh.size(*AXES) == 1 else self.splittable
+        source, by_tensor = split_by_tensor(whole, mesh) if mesh.tp > 1 else (whole, set[Node]())
         shares = Shares(source, Emitter(source, weights), {x: inputs[x.name] for x in source.inputs})
         with graph.model.mixing_tokens():
             outputs = emit_graph(shares)
@@ -107,14 +112,24 @@ class _Forward:
         graph.model.partition = Partition(
             sample_sizes={str(name): size for name, size in source.sample_sizes.items()},
             split_by_token=share_of(source, by_token) if shares.ranks > 1 else None,
-            split_by_tensor=share_of(self.whole, by_tensor) if mesh.tp > 1 else None,
+            split_by_tensor=share_of(whole, by_tensor) if mesh.tp > 1 else None,
             gathers=shares.gathers,
         )
+        if mesh.tp > 1 and not by_tensor:
+            graph.model.notes.append(
+                "nothing in it can be split by --tp, so those ranks each hold and compute all of it"
+            )
+        if shares.ranks > 1 and not by_token:
+            graph.model.notes.append(
+                "nothing in it can be split by token, so those ranks each compute all of it"
+            )
         return outputs
 
     def _mark_as_imported(self, graph: Graph) -> None:
         graph.features.add(Feature.IMPORTED)
         graph.opsets = dict(self.whole.opsets)
+        if not self.whole.has_newer_ops:
+            graph.target = replace(graph.target, features=graph.target.features - AFTER_OPSET_21)
         # Our kernels' pass takes these, in a graph of ours, for idioms of our lowerings.
         if any(node.captured or node.op.endswith("GroupQueryAttention") for node in self.whole.nodes):
             graph.producer = "graphbuilder, with another tool's control flow"

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG
 from graphbuilder.checkpoint.documents import read_document, within
-from graphbuilder.checkpoint.opening import Location, float_weights, locate
+from graphbuilder.checkpoint.opening import Location, float_weights, locate, locate_adapter
 from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.source import Origin
@@ -54,9 +54,7 @@ def open_source(
         raise OptionError("--weights and --prefix go with an attention spec or a preset as the source")
     if layer is None and isinstance(source, str | PathLike):
         found = locate(source, revision, subfolder)
-        return define_checkpoint(
-            found, None if adapter is None else locate(adapter), max_length, attention, ends
-        )
+        return define_checkpoint(found, locate_adapter(adapter), max_length, attention, ends)
     if adapter is not None or (weights is None and (revision, subfolder) != (None, None)):
         raise OptionError(
             "--adapter needs a checkpoint as the source; --revision and --subfolder, that or --weights"
@@ -98,12 +96,20 @@ def outline_source(
     )
 
 
-def source_of_build(manifest: Manifest, given: Source | None) -> Definition | None:
+def source_of_build(
+    manifest: Manifest, given: Source | None, attention: MakeAttention | None = None
+) -> Definition | None:
     """What a build is compared with: the source that it recorded, or the `given` one in its place.
 
     None for a model of the user's own, which a folder cannot hold.
     """
     origin = manifest.source
+    if attention is not None:
+        if origin.kind not in ("hub", "folder") or not isinstance(given, str | PathLike | None):
+            raise OptionError("`attention` is for the build of a checkpoint")
+        found = locate(given) if given else locate(origin.location, origin.revision, origin.subfolder)
+        adapter = locate(origin.adapter, origin.adapter_revision) if origin.adapter else None
+        return _checkpoint_of(manifest, found, adapter, attention)
     if origin.kind == "onnx":
         if given is None and not Path(origin.location).is_file():
             raise SourceError(f"the build's source {origin.location} is gone; say where it is with --source")
@@ -179,13 +185,17 @@ def _reopen(manifest: Manifest) -> Definition | None:
     return None
 
 
-def _checkpoint_of(manifest: Manifest, source: Location, adapter: Location | None) -> Definition:
+def _checkpoint_of(
+    manifest: Manifest, source: Location, adapter: Location | None, attention: MakeAttention | None = None
+) -> Definition:
     """A checkpoint's model, as a build was made of it."""
     signature = manifest.signature
     if manifest.source.part is None:
-        ends = Ends.of(signature) if manifest.decoder else None
-        return define_checkpoint(source, adapter, signature.max_length, ends=ends)
-    whole = define_checkpoint(source, adapter, signature.max_length if signature.takes_tokens else None)
+        ends = Ends.of(signature) if manifest.decoder or attention else None
+        return define_checkpoint(source, adapter, signature.max_length, attention, ends)
+    whole = define_checkpoint(
+        source, adapter, signature.max_length if signature.takes_tokens else None, attention
+    )
     if whole.encoder is None:
         raise SourceError(f"{source.name} is not this build's source: it is no encoder-decoder")
     return whole.encoder

@@ -1,17 +1,19 @@
 """Elementwise ops, reductions, matmul and softmax. Python's operators on Tensor give the rest."""
 
+import typing
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir import DataType
 
 from graphbuilder.core.dims import broadcast, replaced
-from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, NUMBERS, as_dtype
+from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, NUMBERS, as_dtype
 from graphbuilder.core.specs import Activation
 from graphbuilder.core.target import MICROSOFT, Capability
-from graphbuilder.ops.checks import fixed, graph_of, mixed_axis, require, require_type
+from graphbuilder.ops.checks import axis_of, fixed, graph_of, mixed_axis, require, require_type
 from graphbuilder.ops.shapes import swap_last
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Operand, Tensor, alike, elementwise
@@ -44,24 +46,22 @@ def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     return graph.emit("Where", [condition, a, b], a.dtype, shape)
 
 
-def equal(a: Tensor, b: Operand) -> Tensor:
+def equal(a: Operand, b: Operand) -> Tensor:
     """Elementwise equality, the same as `a == b`."""
-    graph_of("equal", a)
     return elementwise("Equal", (*NUMBERS, BOOL), a, b, result=BOOL)
 
 
-def minimum(a: Tensor, b: Operand) -> Tensor:
+def minimum(a: Operand, b: Operand) -> Tensor:
     return elementwise("Min", NUMBERS, a, b)
 
 
-def maximum(a: Tensor, b: Operand) -> Tensor:
+def maximum(a: Operand, b: Operand) -> Tensor:
     return elementwise("Max", NUMBERS, a, b)
 
 
-def floor_divide(a: Tensor, b: Operand) -> Tensor:
-    """The integer quotient rounded down, as in Python and NumPy. `a // b` rounds towards zero."""
-    require_type("floor_divide", a, dtypes=INTEGERS)
-    return (a - a % b) // b
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """The integer quotient rounded down, the same as `a // b`."""
+    return (a if isinstance(a, Tensor) else alike("floor_divide", _tensor("floor_divide", b), a)) // b
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -134,6 +134,7 @@ def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
 def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
     """The mean along an axis, which stays with size 1."""
     require_type("reduce_mean", x)
+    _require_entries("reduce_mean", x, axis)
     return _reduce("ReduceMean", x, axis)
 
 
@@ -144,6 +145,7 @@ def cumulative_sum(x: Tensor, axis: int = -1) -> Tensor:
 
 def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
     """The maximum along an axis, which stays with size 1."""
+    _require_entries("reduce_max", x, axis)
     if not graph_of("reduce_max", x).target.has(Capability.FLOAT_REDUCE_MAX) and x.dtype in FLOATS:
         # CUDA's ReduceMax needs cuDNN, and has no bfloat16.
         place = argmax(x, axis)
@@ -154,6 +156,7 @@ def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
 def argmax(x: Tensor, axis: int = -1) -> Tensor:
     """The first largest entry's index. The axis stays, with size 1."""
     graph, axis = require_type("argmax", x), mixed_axis("argmax", x, axis)
+    _require_entries("argmax", x, axis)
     return graph.emit("ArgMax", [cast(x, FLOAT32)], INT64, replaced(x.shape, axis, 1), axis=axis, keepdims=1)
 
 
@@ -194,6 +197,15 @@ def softmax(x: Tensor, axis: int = -1, *, stable: bool = True) -> Tensor:
         return cast(graph.emit("Softmax", [wide], FLOAT32, x.shape, axis=axis), x.dtype)
     odds = exp(wide)
     return cast(odds / reduce_sum(odds, axis), x.dtype)
+
+
+def _tensor(op: str, x: Any) -> Tensor:
+    graph_of(op, x)
+    return typing.cast(Tensor, x)
+
+
+def _require_entries(op: str, x: Tensor, axis: int) -> None:
+    require(op, x.shape[axis_of(op, x, axis)] != 0, f"axis {axis} is empty", x)
 
 
 def _unary(op: str, x: Tensor, **attributes: str) -> Tensor:

@@ -1,10 +1,9 @@
 """Scaled dot-product attention: checks the operands, and hands them to the fastest lowering that fits."""
 
-from graphbuilder.core.annotations import Lowering
 from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.caches import KVCache
-from graphbuilder.ops.checks import fixed, mixed_axis, require, require_type
+from graphbuilder.ops.checks import fixed, mixed_axis, require, require_type, require_whole_length
 from graphbuilder.ops.lowerings import folded, group_query, multi_head, primitive, standard, tiled
 from graphbuilder.ops.lowerings.problem import Problem, check_operands
 from graphbuilder.ops.masks import Mask
@@ -49,11 +48,8 @@ def attention(
         if (reason := lowering.declines(problem)) is None:
             break
         declined[lowering.NAME] = reason
-    graph = problem.graph
-    graph.model.lowerings.append(
-        Lowering(layer=graph.path, chosen=lowering.NAME, why=lowering.WHY, declined=declined)
-    )
-    with graph.model.mixing_tokens():
+    problem.record(lowering.NAME, lowering.WHY, declined)
+    with problem.graph.model.mixing_tokens():
         result: Tensor = lowering.lower(problem)
     return result
 
@@ -83,11 +79,8 @@ def attention_and_scores(
     )
     require("attention", stage in primitive.STAGES, f"the stage {stage!r} is not in {primitive.STAGES}", q)
     declined = {lowering.NAME: "the scores are an output" for lowering in _LOWERINGS[:-1]}
-    graph = problem.graph
-    graph.model.lowerings.append(
-        Lowering(layer=graph.path, chosen=primitive.NAME, why=primitive.WHY, declined=declined)
-    )
-    with graph.model.mixing_tokens():
+    problem.record(primitive.NAME, primitive.WHY, declined)
+    with problem.graph.model.mixing_tokens():
         return primitive.lower_with_scores(problem, stage)
 
 
@@ -114,6 +107,8 @@ def _problem(
         require("attention", fits, "rotary needs q and k at the same positions; use ops.rotary on each", q, k)
     if cache is None:
         mixed_axis("attention", k, 2)
+        if (mods or mask.reach != (None, None)) and mask.query_offset is None:
+            require_whole_length("attention", q.shape[2])
     else:
         cache.check_whole_step(k)
         pairs = ((k.shape, cache.keys.shape), (v.shape, cache.values.shape))

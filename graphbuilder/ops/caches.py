@@ -15,9 +15,9 @@ from graphbuilder.ops import arithmetic
 from graphbuilder.ops.checks import axis_of, mixed_axis, require, require_type
 from graphbuilder.ops.parameters import named_constant
 from graphbuilder.ops.shapes import (
-    arange,
     concat,
     expand,
+    iota,
     merge_heads,
     one_if_positive,
     size,
@@ -80,7 +80,7 @@ class Step:
         if self.positions is not None:
             return self.positions
         first = unsqueeze(self.past if self.evicted is None else self.past + self.evicted, 1)
-        return first if seq == 1 else first + arange(seq)
+        return first if seq == 1 else first + iota(seq)
 
 
 def scatter(
@@ -113,11 +113,11 @@ def _scatter_by_index(
     def along(index: int, values: Tensor) -> Tensor:
         return unsqueeze(values, *(other for other in range(len(grid) + 1) if other != index))
 
-    slots = along(0, start) + along(axis, arange(grid[axis]))
+    slots = along(0, start) + along(axis, iota(grid[axis]))
     if circular:
         capacity = size_on_device(cache.shape[axis])
-        slots = slots - slots // capacity * capacity
-    coordinates = [*(along(index, arange(grid[index])) for index in range(axis)), slots]
+        slots = slots - slots.divide_towards_zero(capacity) * capacity
+    coordinates = [*(along(index, iota(grid[index])) for index in range(axis)), slots]
     indices = concat([expand(coordinate, (*grid, 1)) for coordinate in coordinates])
     return cache.graph.emit("ScatterND", [cache, indices, update], cache.dtype, cache.shape)
 
@@ -127,7 +127,7 @@ def without_padding(x: Tensor, lengths: Tensor) -> Tensor:
 
     Fused kernels leave padded rows unwritten, and a NaN among the values outlives any mask.
     """
-    real = arange(x.shape[2]) < unsqueeze(lengths, 1)
+    real = iota(x.shape[2]) < unsqueeze(lengths, 1)
     if before_split_heads(x) is not None:
         return split_heads(arithmetic.where(unsqueeze(real, 2), merge_heads(x), 0), cast(int, x.shape[1]))
     return arithmetic.where(unsqueeze(real, 1, 3), x, 0)
@@ -163,7 +163,7 @@ class KVCache:
         if self.dtype not in PRECISIONS.values():
             graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
         index = graph.model.free_cache_index("self", "cross") if index is None else index
-        scales = graph.model.cache_scales.get(index) if kind == "self" else None
+        scales = graph.model.cache_scales.get(graph.model.place_cache(index)) if kind == "self" else None
         precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         entry = CacheEntry(
             index=index,
@@ -213,7 +213,9 @@ class KVCache:
         given = graph.optional_input(Role.EVICTED, ["evicted_rows"], [0])
         evicted = graph.emit("Expand", [given, sizes(rows)], INT64, rows)
         total = arithmetic.cast(size(self.keys.shape[2]), INT32)
-        return replace(step, past=step.past - evicted // graph.mesh.ring, total=total, evicted=evicted)
+        return replace(
+            step, past=step.past - evicted.divide_towards_zero(graph.mesh.ring), total=total, evicted=evicted
+        )
 
     def check_whole_step(self, keys: Tensor) -> None:
         """Refuses one rank's share of a step: the cache would silently lack the other tokens."""

@@ -2,9 +2,10 @@
 
 from typing import cast
 
+from graphbuilder.core.dims import Dim
 from graphbuilder.core.dtypes import FLOATS, DType
 from graphbuilder.core.errors import GraphError
-from graphbuilder.tracing.graph import Graph
+from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 
@@ -46,9 +47,18 @@ def mixed_axis(op: str, x: Tensor, axis: int) -> int:
     axis = axis_of(op, x, axis)
     if graph_of(op, x).model.is_pointwise and isinstance(x.shape[axis], str):
         x.graph.refuse(op, "a score_mod or mask_mod must treat each score alone", x)
-    if x.dtype in FLOATS and (reason := graph_of(op, x).model.why_tokens_are_missing(x.shape[axis])):
+    if reason := graph_of(op, x).model.why_tokens_are_missing(x.shape[axis]):
         x.graph.refuse(op, f"it mixes tokens, but {reason}", x)
     return axis
+
+
+def require_whole_length(op: str, *dims: Dim) -> None:
+    """Refuses to count by a step's or a rank's tokens, as if they were all of the sequence."""
+    graph = current_graph()
+    if dim := next(filter(graph.model.why_tokens_are_missing, dims), None):
+        graph.refuse(
+            op, f"'{dim}' counts only the tokens of one step or rank, from 0; use tokens.positions()"
+        )
 
 
 def fixed(op: str, x: Tensor, axis: int) -> int:

@@ -38,7 +38,8 @@ def all_gather(x: Tensor, group: Group, axis: int = 0, *, sizes: Sequence[int] |
         return concat([narrow(whole, axis, i * max(sizes), size) for i, size in enumerate(sizes)], axis)
     parts = _emit("AllGather", x, x.dtype, (len(group), *x.shape), group=group)
     beside = transpose(parts, [*range(1, axis + 1), 0, *range(axis + 1, parts.rank)])
-    return reshape(beside, replaced(x.shape, axis, product([len(group), x.shape[axis]])))
+    with graph_of("all_gather", x).model.mixing_tokens():
+        return reshape(beside, replaced(x.shape, axis, product([len(group), x.shape[axis]])))
 
 
 def all_to_all(x: Tensor, group: Group, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
@@ -55,7 +56,7 @@ def all_to_all(x: Tensor, group: Group, send_sizes: Sequence[int], receive_sizes
 
 
 def send(x: Tensor, to: int) -> None:
-    graph_of("send", x).emit_many("Send", [x], [], domain=COLLECTIVES, peer=to)
+    graph_of("send", x).emit_many("Send", [_computed(x)], [], domain=COLLECTIVES, peer=to)
 
 
 def receive(source: int, like: Tensor, width: int, dtype: DTypeLike) -> Tensor:
@@ -89,7 +90,9 @@ def fold_around_ring(
         return body(x, x.graph.constant([0]), start)
     types = [(x.dtype, x.shape), (INT64, (1,)), (start.dtype, start.shape)]
     graph = graph_of("fold_around_ring", x)
-    result = body(*graph.emit_many("RingStart", [x, start], types, domain=COLLECTIVES, group=list(group)))
+    turn = graph.emit_many("RingStart", [x, start], types, domain=COLLECTIVES, group=list(group))
+    with graph.conditional():
+        result = body(*turn)
     return _emit("RingEnd", result, start.dtype, start.shape)
 
 
@@ -101,4 +104,10 @@ def _alone(op: str, x: Tensor, group: Group) -> bool:
 
 def _emit(op: str, x: Tensor, dtype: DType, shape: Shape, **attributes: Sequence[int]) -> Tensor:
     lists = {name: list(values) for name, values in attributes.items()}
-    return x.graph.emit(op, [x], dtype, shape, domain=COLLECTIVES, **lists)
+    return x.graph.emit(op, [_computed(x)], dtype, shape, domain=COLLECTIVES, **lists)
+
+
+def _computed(x: Tensor) -> Tensor:
+    """The runtime exchanges only inputs and the results of nodes, so a constant is copied first."""
+    is_constant = x.value.producer() is None and x.value.name not in graph_of("collective", x).inputs
+    return x.graph.emit("Identity", [x], x.dtype, x.shape, unique=True) if is_constant else x

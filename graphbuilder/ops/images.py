@@ -49,7 +49,7 @@ def conv(
             return (dim - lost - 1) // strides[index] + 1
         if (lost, strides[index]) == (0, 1):
             return dim
-        return graph.define("convolved", (size(dim) - lost - 1) // strides[index] + 1)
+        return graph.define("convolved", (size(dim) - lost - 1).divide_towards_zero(strides[index]) + 1)
 
     shape = (x.shape[0], out_channels, *map(length, range(len(kernel))))
     options = {"strides": strides, "pads": pads * 2, "dilations": dilations, "group": groups}

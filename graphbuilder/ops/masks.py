@@ -9,7 +9,7 @@ from graphbuilder.core.dims import Dim, Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.checks import require, require_type
-from graphbuilder.ops.shapes import arange, pad, unsqueeze
+from graphbuilder.ops.shapes import expand, iota, pad, unsqueeze
 from graphbuilder.tracing.tensor import Tensor
 
 Reach = tuple[int | None, int | None]
@@ -36,6 +36,11 @@ class Mask:
         back, ahead = (self.window - 1,) * 2 if isinstance(self.window, int) else self.window or (None, None)
         return back, 0 if self.causal else ahead
 
+    @property
+    def farthest(self) -> int | None:
+        """The distance of the farthest key that the window shows, if there is a window."""
+        return max(filter(None, self.reach), default=None)
+
     def check(self, q: Tensor, keys: Dim) -> None:
         batch, heads, queries, _ = q.shape
         limits = [limit for limit in Mask(window=self.window).reach if limit is not None]
@@ -58,14 +63,16 @@ class Mask:
         if (dense := self.dense) is None:
             return None if visible is None else where(visible, 0, -math.inf)
         dense = where(dense, 0, -math.inf) if dense.dtype == BOOL else cast(dense, FLOAT32)
+        if dense.shape[-1] == 1:
+            dense = expand(dense, (*dense.shape[:-1], keys))
         dense = pad(dense, -1, keys, value=-math.inf)
         if dense.rank < 4:
             dense = unsqueeze(dense, *range(4 - dense.rank))
         return dense if visible is None else where(visible, dense, -math.inf)
 
     def _visible(self, queries: Dim, keys: Dim) -> Tensor | None:
-        key = unsqueeze(arange(keys), 0, 1, 2)
-        query = unsqueeze(arange(queries), 0, 1, 3)
+        key = unsqueeze(iota(keys), 0, 1, 2)
+        query = unsqueeze(iota(queries), 0, 1, 3)
         if self.query_offset is not None:
             query = query + unsqueeze(self.query_offset, 1, 2, 3)
         back, ahead = self.reach

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, DType
 from graphbuilder.core.errors import GraphError
-from graphbuilder.core.target import Capability, WideIntegersError
+from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import exp
 from graphbuilder.ops.magnitudes import may_overflow_int32
 from graphbuilder.ops.shapes import arange, expand, unsqueeze
-from graphbuilder.ops.signs import divides_a_negative
 from graphbuilder.ops.token_inputs import TokenInput
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
@@ -102,13 +101,8 @@ def _called(
     if not isinstance(result, Tensor) or result.dtype != dtype or broadcast(result.shape, shape) != shape:
         graph.refuse(name, f"it must return a {dtype} tensor that broadcasts to the scores", result)
     if not graph.target.has(Capability.INT64) and may_overflow_int32(result, arguments):
-        raise WideIntegersError(
+        raise GraphError(
             f"the {name}'s integers can pass 2**31, and {graph.target.name} has no wider ones; "
             "lower --max-length, or use --target cpu"
-        )
-    if divides_a_negative(result, arguments):
-        graph.model.notes.append(
-            f"a // in the {name} can meet a negative number, which it rounds towards zero; "
-            "ops.floor_divide rounds down, as NumPy does"
         )
     return unsqueeze(result, *range(len(shape) - result.rank)) if result.rank < len(shape) else result

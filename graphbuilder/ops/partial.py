@@ -162,9 +162,9 @@ def _in_tiles(
     if not graph.target.has(Capability.CONTROL_FLOW):
         return attend(q, positions)
     # Tiles are equal, and no longer than the queries: a decode step is one short tile.
-    turns = (size(queries) + (TILE - 1)) // TILE
+    turns = (size(queries) + (TILE - 1)).divide_towards_zero(TILE)
     tiles = graph.define("tiles", turns)
-    tile = graph.define("tile", (size(queries) + turns - 1) // turns)
+    tile = graph.define("tile", (size(queries) + turns - 1).divide_towards_zero(turns))
     padded = product([tiles, tile])
     q = reshape(pad(q, 2, padded), (batch, heads, tiles, tile, head_dim))
     repeating_last = minimum(arange(padded), size_on_device(queries) - 1)

@@ -87,6 +87,8 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         return cast(_on_integer_kernel(cast(x, FLOAT32), matrix.rotation, matrix), x.dtype)
     if not graph.target.has(Capability.CONTRIB_OPS):
         return matmul(x, cast(_dequantized(matrix, scheme), x.dtype), transpose_b=True)
+    # Without --quantize, a checkpoint's own codes give exactly its weights' results.
+    may_round = graph.quantize or weight.segments[0].rounding.rounds_inputs
     y = graph.emit(
         "MatMulNBits",
         [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales, matrix.zeros],
@@ -97,9 +99,8 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         N=weight.height,
         bits=scheme.bits,
         block_size=scheme.block_size,
-        # Without --quantize, a checkpoint's own codes give exactly its weights' results.
         accuracy_level=INT8_ARITHMETIC
-        if graph.quantize and graph.target.has(Capability.INT8_ARITHMETIC)
+        if may_round and graph.target.has(Capability.INT8_ARITHMETIC)
         else None,
     )
     return cast(y, x.dtype)
@@ -153,8 +154,12 @@ def _digits(words: Tensor, bits: int) -> Tensor:
     graph, words, base = words.graph, unsqueeze(words, -1), 1 << bits
     places = base ** np.arange(32 // bits)
     sign = cast(words < 0, INT32)
-    shifted = (words - sign * -(1 << 31)) // graph.constant(places, INT32)
-    return shifted - shifted // base * base + sign * graph.constant((places == places[-1]) * base // 2, INT32)
+    shifted = (words - sign * -(1 << 31)).divide_towards_zero(graph.constant(places, INT32))
+    return (
+        shifted
+        - shifted.divide_towards_zero(base) * base
+        + sign * graph.constant((places == places[-1]) * base // 2, INT32)
+    )
 
 
 def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:

@@ -67,9 +67,9 @@ def rotary_table(
         current_graph().refuse("rotary_table", problem)
     frequencies, factor = rotary_frequencies(spec, head_dim)
     pairs, length = len(frequencies), max_length + PADDING_SLACK
-    model.rotary_pairs[model.layer] = [
+    model.rotary_pairs.setdefault(model.layer, set()).update(
         (2 * j, 2 * j + 1) if spec.interleaved else (j, j + pairs) for j in range(pairs)
-    ]
+    )
 
     def tables(rows: int, stride: int, gain: float, dtype: DType | None) -> tuple[Tensor, Tensor]:
         identity = hashlib.sha256(np.array([*frequencies, gain, rows, stride]).tobytes()).hexdigest()[:8]
@@ -94,7 +94,7 @@ def rotary_table(
 def _for_tokens(table: RotaryTable, positions: Tensor) -> RotaryTable:
     """Each token's own angles, as the sum of a coarse and a fine one."""
     assert table.coarse is not None
-    strides = positions // ROTARY_STRIDE
+    strides = positions.divide_towards_zero(ROTARY_STRIDE)
     cos, sin = (gather(part, positions - strides * ROTARY_STRIDE) for part in (table.cos, table.sin))
     far_cos, far_sin = (gather(part, strides) for part in table.coarse)
     return RotaryTable(cos * far_cos - sin * far_sin, sin * far_cos + cos * far_sin, table.interleaved)

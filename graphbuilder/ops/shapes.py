@@ -5,9 +5,16 @@ from dataclasses import replace
 
 from graphbuilder.core.dims import Dim, product, quotient, replaced, total
 from graphbuilder.core.dtypes import INT64, INTEGERS
-from graphbuilder.core.signature import LOCAL_TOKENS
 from graphbuilder.core.target import Capability
-from graphbuilder.ops.checks import axis_of, fixed, graph_of, mixed_axis, require, require_type
+from graphbuilder.ops.checks import (
+    axis_of,
+    fixed,
+    graph_of,
+    mixed_axis,
+    require,
+    require_type,
+    require_whole_length,
+)
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import SplitHeads, SplitPart, before_split_heads, whole_of
 from graphbuilder.tracing.tensor import Tensor
@@ -15,16 +22,21 @@ from graphbuilder.tracing.tensor import Tensor
 
 def size(dim: Dim) -> Tensor:
     """The value of a dimension such as "seq", as int64[1]."""
+    require_whole_length("size", dim)
     return current_graph().size(dim)
 
 
 def arange(dim: Dim) -> Tensor:
     """0, 1, ... up to a dimension, as int64[dim]."""
+    require_whole_length("arange", dim)
+    return iota(dim)
+
+
+def iota(dim: Dim) -> Tensor:
+    """`arange`, for code that knows the indices of a step's tokens from their positions."""
     graph = current_graph()
     if isinstance(dim, int):
         return graph.constant(range(dim))
-    if dim == LOCAL_TOKENS and graph.model.why_tokens_are_missing(dim):
-        graph.refuse("arange", "this rank's tokens do not stand at 0, 1, ...; use tokens.positions()")
     return _range(graph.constant([0]), graph.size(dim), dim)
 
 
@@ -35,7 +47,7 @@ def one_if_positive(count: Tensor) -> Tensor:
     """
     # Above any length, and still safe in OpenVINO, which computes int64 in 32 bits.
     far = 1 << 30
-    return (count + (far - 1)) // far
+    return (count + (far - 1)).divide_towards_zero(far)
 
 
 def size_on_device(dim: Dim) -> Tensor:
@@ -59,6 +71,11 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     require("reshape", fits, f"it does not fit the shape {list(shape)}", x)
     if result == x.shape:
         return x
+    for axis in (axis for axis, dim in enumerate(x.shape) if isinstance(dim, str) and dim in result):
+        if product(x.shape[axis:]) != product(result[result.index(x.shape[axis]) :]):
+            mixed_axis("reshape", x, axis)
+    if 0 in result:
+        return graph.emit("Reshape", [x, sizes(result)], x.dtype, result, allowzero=1)
     # ONNX copies an axis for a 0 and infers one for a -1, which mostly leaves the shape a constant.
     entries = [0 if isinstance(d, str) and x.shape[i : i + 1] == (d,) else d for i, d in enumerate(result)]
     unknown = [dim for dim in entries if isinstance(dim, str)]
@@ -126,6 +143,8 @@ def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
         require("concat", fits and part.rank == first.rank, f"they may differ only on axis {axis}", *parts)
     if len(parts) == 1:
         return first
+    for part in parts:
+        mixed_axis("concat", part, axis)
     if (whole := whole_of(parts, axis)) is not None:
         return whole
     shape = replaced(first.shape, axis, total(part.shape[axis] for part in parts))
@@ -136,25 +155,34 @@ def narrow(x: Tensor, axis: int, start: Dim | Tensor, length: Dim) -> Tensor:
     """`length` entries of an axis, from `start`."""
     graph, axis = graph_of("narrow", x), axis_of("narrow", x, axis)
     whole = x.shape[axis]
-    if isinstance(start, int) and isinstance(length, int) and isinstance(whole, int):
-        require("narrow", 0 <= start <= start + length <= whole, f"{start}+{length} is outside the axis", x)
+    is_fixed = isinstance(start, int) and isinstance(length, int) and isinstance(whole, int)
+    known = [number for number in (start, length) if isinstance(number, int)]
+    is_inside = min(known, default=0) >= 0 and (isinstance(whole, str) or sum(known) <= whole)
+    require("narrow", is_inside, f"{start}+{length} is outside the axis", x)
     if isinstance(start, int) and start == 0 and length == whole:
         return x
     mixed_axis("narrow", x, axis)
-    first = start if isinstance(start, Tensor) else graph.size(start)
+    first = start if isinstance(start, Tensor) else size(start)
     if isinstance(start, int):
+        require_whole_length("narrow", length)
         last = graph.size(start + length) if isinstance(length, int) else graph.size(length) + start
     else:
         last = first + graph.size(length)
-    return graph.emit(
-        "Slice", [x, first, last, graph.constant([axis])], x.dtype, replaced(x.shape, axis, length)
-    )
+    shape = replaced(x.shape, axis, length)
+    if is_fixed or graph.model.is_trusted:
+        return graph.emit("Slice", [x, first, last, graph.constant([axis])], x.dtype, shape)
+    # Slice stops at the end of an axis in silence, and Reshape then fails.
+    clamped = replaced(shape, axis, f"at_most_{graph.size(length).value.name}")
+    part = graph.emit("Slice", [x, first, last, graph.constant([axis])], x.dtype, clamped)
+    with graph.scope(f"{graph.path}/narrow runs past the end of its axis"):
+        return graph.emit("Reshape", [part, sizes(shape)], x.dtype, shape, allowzero=1)
 
 
 def tail(x: Tensor, axis: int, length: Dim) -> Tensor:
     """The last `length` entries of an axis."""
-    graph, end = graph_of("tail", x), size(x.shape[axis])
-    inputs = [x, end - size(length), end, graph.constant([axis])]
+    graph = graph_of("tail", x)
+    end = graph.size(x.shape[axis])
+    inputs = [x, end - graph.size(length), end, graph.constant([axis])]
     return graph.emit("Slice", inputs, x.dtype, replaced(x.shape, axis, length))
 
 
@@ -164,6 +192,9 @@ def pad(x: Tensor, axis: int, length: Dim, *, before: int = 0, value: float = 0)
     old = x.shape[axis]
     if old == length and not before:
         return x
+    mixed_axis("pad", x, axis)
+    require_whole_length("pad", length)
+    require("pad", before >= 0, "`before` cannot be negative", x)
     # Every axis gets its amounts: after a Transpose, onnxruntime's optimizer overlooks a Pad's `axes`.
     leading = [before * (other == axis) for other in range(x.rank)] + [0] * axis
     trailing = [0] * (x.rank - axis - 1)

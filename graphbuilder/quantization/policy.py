@@ -41,7 +41,10 @@ def with_storage(weights: Weights, options: Options, purposes: Mapping[str, set[
         runs: list[tuple[range, Storage]] = [(range(weight.height), "float")]
         if stored_as := _own_storage(weight, uses, options):
             runs = [(range(weight.height), stored_as)]
-            rounding = Rounding(prepared=partial(_own_codes, weight), prepared_as=stored_as)
+            rounds = weight.segments[0].rounding.rounds_inputs
+            rounding = Rounding(
+                prepared=partial(_own_codes, weight), prepared_as=stored_as, rounds_inputs=rounds
+            )
         elif options.quantize and len(weight.shape) == 2 and not uses & _IN_FLOATS:
             is_last = last_layer + 1 >= _DEEP and _layer_of(name) == last_layer
             runs, rounding = _quantized_runs(weight, uses, options, is_last), _rounding(name, uses, weights)

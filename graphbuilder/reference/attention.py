@@ -92,6 +92,9 @@ def _scores(
 ) -> Array:
     """[heads, tokens, keys], with -inf wherever a key is hidden."""
     scores = _grouped_matmul(queries * (spec.scale or spec.head_dim**-0.5), keys.swapaxes(1, 2))
+    if growth := spec.query_growth:
+        positions = sequence.start + np.arange(queries.shape[1])
+        scores *= 1 + growth.beta * np.log(1 + np.floor(positions / growth.period))[:, None]
     if spec.softcap:
         scores = spec.softcap * np.tanh(scores / spec.softcap)
     distance = sequence.start + np.arange(queries.shape[1])[:, None] - np.arange(keys.shape[1])
@@ -100,7 +103,7 @@ def _scores(
     if biases is not None:
         scores += biases[_buckets(spec, distance)].transpose(2, 0, 1)
     if sequence.mods and not spec.context_size:
-        scores = apply_mods(sequence.mods, scores, sequence.start, sequence.has_token_inputs)
+        scores = apply_mods(sequence.mods, scores, sequence.start)
     if (mask := sequence.mask) is not None:
         additive = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
         scores = np.where(additive > -np.inf, scores + additive, -np.inf).astype(scores.dtype)

@@ -79,8 +79,6 @@ class ReferenceInput:
     head_mask: Array | None = None
     token_types: Array | None = None
     mods: RecordedMods | None = None
-    # Otherwise they are all 0, as for a text.
-    has_token_inputs: bool = True
     # The padding tokens before it, which BERT's positions count.
     left_padding: int = 0
 

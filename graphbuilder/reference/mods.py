@@ -12,12 +12,12 @@ from graphbuilder.reference.interface import Array
 from graphbuilder.reference.token_inputs import sample_token_input
 
 
-def apply_mods(mods: RecordedMods, scores: Array, start: int, has_token_inputs: bool = True) -> Array:
+def apply_mods(mods: RecordedMods, scores: Array, start: int) -> Array:
     """New scores [heads, queries, keys] for the queries from position `start`, with -inf where hidden."""
     head, query, key = np.ogrid[: scores.shape[0], start : start + scores.shape[1], : scores.shape[2]]
     given = {"score": scores.astype(np.float32), "head": head, "query": query, "key": key}
     for name, dtype in mods.token_inputs.items():
-        given[name] = sample_token_input(dtype, max(key.size, start + query.size)) * has_token_inputs
+        given[name] = sample_token_input(dtype, max(key.size, start + query.size))
 
     def evaluated(recorded: str) -> Array:
         try:

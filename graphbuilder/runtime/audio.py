@@ -4,10 +4,10 @@ import io
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, groupby
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,9 +21,15 @@ Audio = str | PathLike[str] | bytes | ArrayLike
 MAX_HOURS = 4
 _MOST_SAMPLES = MAX_HOURS * 3600 * SAMPLE_RATE
 # Playlists are left out, since they make FFmpeg open other files and addresses.
-_FORMATS = "aac,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,ogg,w64,wav"
+_FORMATS = "aac,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,wv"
 # A pause is the quietest stretch of so many frames.
 _PAUSE_FRAMES = 20
+# Decoded or mixed audio may pass 1 a little, but not by this much.
+_LOUDEST = 16
+# Nothing under this peak is heard: it is three steps of 16-bit audio.
+_FAINTEST = 1e-4
+# In speech, the loudest tenths of a second have more than this many times the power of the median one.
+_LEAST_CONTRAST = 4
 
 
 def samples_of(audio: Audio) -> Floats:
@@ -40,7 +46,12 @@ def samples_of(audio: Audio) -> Floats:
     if samples.ndim != 1:
         raise InputError(f"samples must be one channel at 16 kHz, and not of the shape {list(samples.shape)}")
     _check_length(len(samples))
-    return finite("the audio", samples, np.dtype(np.float32))
+    samples = finite("the audio", samples, np.dtype(np.float32))
+    if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
+        raise InputError(
+            f"samples are floats from -1 to 1, and these reach {peak:g}; divide 16-bit ones by 32768"
+        )
+    return samples
 
 
 def decoded(file: BinaryIO, name: str) -> Floats:
@@ -50,15 +61,18 @@ def decoded(file: BinaryIO, name: str) -> Floats:
     import av
 
     parts, count = [np.zeros(0, np.float32)], 0
-    resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE)
     try:
         with av.open(
             file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="replace"
         ) as container:
             if not container.streams.audio:
                 raise InputError(f"{name} has no sound")
-            for frame in chain(container.decode(audio=0), [None]):
-                for part in resampler.resample(frame):
+            # Files that were joined may differ in their rates and channels.
+            for _, frames in groupby(
+                _frames(container), lambda frame: (frame.rate, frame.layout.name, frame.format.name)
+            ):
+                resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE)
+                for part in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
                     parts.append(part.to_ndarray().mean(axis=0, dtype=np.float32))
                     _check_length(count := count + part.samples)
     except (av.FFmpegError, ValueError) as error:
@@ -66,6 +80,33 @@ def decoded(file: BinaryIO, name: str) -> Floats:
             f"{name} is damaged, or is not an audio file: {getattr(error, 'strerror', error)}"
         ) from None
     return finite(name, np.concatenate(parts), np.dtype(np.float32))
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    """The frames of the first sound track. A packet that holds tags or padding is passed over."""
+    import av
+
+    failure, has_sound = None, False
+    for packet in container.demux(audio=0):
+        try:
+            for frame in packet.decode():
+                frame.pts, has_sound = None, True
+                yield frame
+        except av.InvalidDataError as error:
+            failure = error
+    if failure and not has_sound:
+        raise failure
+
+
+def is_silent(samples: Floats) -> bool:
+    return bool(np.abs(samples).max(initial=0) < _FAINTEST)
+
+
+def is_steady(samples: Floats) -> bool:
+    """True if the loudness hardly changes, as in a hum or a hiss, and unlike in speech."""
+    size = SAMPLE_RATE // 10
+    power = samples[: len(samples) // size * size].reshape(-1, size).var(axis=1)
+    return not len(power) or bool(power.max() <= _LEAST_CONTRAST * np.median(power))
 
 
 def windows(samples: Floats, frames: int) -> Iterator[Floats]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.cache.prefix import common_length
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
 from graphbuilder.runtime.engine.scheduler import SchedulerConfig
@@ -43,8 +42,9 @@ class Chat:
         params = SamplingParams.of(self._options | options)
         turn = {"role": "user", "content": checked_prompt(text)}
         prompt = self._task.encode([*self.messages, turn], params)
+        (sequence,) = self._task.sequences([prompt], params)
         self._turns += 1
-        return self._pieces(turn, self._task.sequence(prompt, params), self._turns)
+        return self._pieces(turn, sequence, self._turns)
 
     def _pieces(self, turn: dict[str, Any], sequence: GenerationSequence, number: int) -> Iterator[str]:
         self._check_is_latest(number)
@@ -64,8 +64,12 @@ class Chat:
 
     def _hand_cache_to(self, sequence: GenerationSequence) -> None:
         """Ends the previous turn, and gives the new one what they share of its cache."""
-        previous, self._sequence = self._sequence, sequence
-        self._engine.scheduler.abort(sequence.request_id)
-        if previous and previous.cache:
-            sequence.cache = previous.cache
-            sequence.cache.trim(common_length(previous.tokens[: previous.computed], sequence.reusable))
+        with self._task.executor.turn:
+            self._engine.scheduler.abort(sequence.request_id)
+            # In this order, an interruption leaves the cache with a sequence whose tokens it holds.
+            if (previous := self._sequence) and previous.cache:
+                previous.cache.trim(
+                    previous.common_length(sequence, min(previous.computed, sequence.reusable))
+                )
+                sequence.cache = previous.cache
+            self._sequence = sequence

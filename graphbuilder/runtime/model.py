@@ -27,6 +27,7 @@ from graphbuilder.runtime.tasks.encoder_decoder import generation_task
 from graphbuilder.runtime.tasks.function import Arrays, run_function
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows
+from graphbuilder.runtime.tasks.token_inputs import TokenInputs
 from graphbuilder.runtime.tasks.transcribe import WINDOWS_AT_ONCE, steering_for, transcript, transcription
 from graphbuilder.runtime.tasks.whole import run_whole
 from graphbuilder.runtime.text.chat import Messages
@@ -57,7 +58,7 @@ def load(
 
 
 class Model:
-    """A loaded build, for one thread at a time. Under MPI, every rank makes the same calls."""
+    """A loaded build. Threads that share it take turns. Under MPI, every rank makes the same calls."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._task = executor, executor.signature.task
@@ -116,29 +117,31 @@ class Model:
         """
         if not isinstance(inputs, Mapping):
             raise InputError("run takes its inputs by name, as in model.run({'x': x})")
-        if self._task == Task.FUNCTION:
-            return run_function(self._executor, inputs)
-        return run_whole(self._executor, inputs, all_positions)
+        with self._executor.turn:
+            if self._task == Task.FUNCTION:
+                return run_function(self._executor, inputs)
+            return run_whole(self._executor, inputs, all_positions)
 
-    def embed(self, texts: Sequence[str], *, dimensions: int | None = None) -> Floats:
+    def embed(
+        self, texts: Sequence[str], *, dimensions: int | None = None, token_inputs: TokenInputs = None
+    ) -> Floats:
         """The embeddings [texts, width], pooled, normalised and cut to length as the checkpoint says.
 
         `dimensions` keeps only the first so many, for a model that was trained for that.
         """
         task = self._embedding
-        embeddings = np.array(Engine(task).results(task.texts(texts)), np.float32).reshape(-1, task.width)
-        return task.shortened(embeddings, dimensions)
+        embeddings = Engine(task).results(task.texts(texts, token_inputs))
+        return task.shortened(np.array(embeddings, np.float32).reshape(-1, task.width), dimensions)
 
-    def rerank(self, query: str, texts: Sequence[str]) -> Floats:
+    def rerank(self, query: str, texts: Sequence[str], *, token_inputs: TokenInputs = None) -> Floats:
         """A cross-encoder's logit for each text. A higher one answers the query better."""
         task = self._embedding
-        return np.array(
-            [logits[0, 0] for logits in Engine(task).results(task.pairs(query, texts))], np.float32
-        )
+        results = Engine(task).results(task.pairs(query, texts, token_inputs))
+        return np.array([logits[0, 0] for logits in results], np.float32)
 
-    def tag(self, texts: Sequence[str]) -> list[list[Tag]]:
+    def tag(self, texts: Sequence[str], *, token_inputs: TokenInputs = None) -> list[list[Tag]]:
         """A token classifier's `label`, `score`, `start` and `end` for each token of each text."""
-        return self._embedding.tags(texts)
+        return self._embedding.tags(texts, token_inputs)
 
     def transcribe(self, audio: Audio, *, language: str | None = None, task: str | None = None) -> str:
         """The speech in an audio file, in its bytes, or in float samples of one channel at 16 kHz.
@@ -200,10 +203,8 @@ class Model:
         task, params = self._generation, SamplingParams.of(options)
         if given := params.for_template:
             raise OptionError(f"{min(given)} is for the chat template, which token ids do not go through")
-        sequences = [
-            task.sequence(Prompt(row), params, index, with_text=bool(params.stop))
-            for index, row in enumerate(token_rows(input_ids, self._executor.signature.input_vocabulary))
-        ]
+        rows = token_rows(input_ids, self._executor.signature.input_vocabulary)
+        sequences = task.sequences(list(map(Prompt, rows)), params, with_text=bool(params.stop))
         return [completion.tokens for completion in self._complete(sequences)]
 
     def _sequences(
@@ -212,15 +213,12 @@ class Model:
         task, params = self._generation, SamplingParams.of(options)
         if not prompts:
             raise InputError("there is no prompt: the list is empty")
-        return [
-            task.sequence(task.encode(prompt, params, chat=chat), params, index)
-            for index, prompt in enumerate(prompts)
-        ]
+        return task.sequences([task.encode(prompt, params, chat=chat) for prompt in prompts], params)
 
     def _complete(self, sequences: Sequence[GenerationSequence]) -> list[Completion]:
         # Keeping prefixes takes memory, so it is done only for prompts that share one.
         starts = [
-            tuple(each.tokens[:SHARED_TOKENS]) for each in sequences if len(each.tokens) > SHARED_TOKENS
+            each.block_hashes.up_to(SHARED_TOKENS) for each in sequences if len(each.tokens) > SHARED_TOKENS
         ]
         config = SchedulerConfig(prefixes=_BATCH_PREFIXES * (len(set(starts)) < len(starts)))
         return Engine(self._generation, config).results(sequences)

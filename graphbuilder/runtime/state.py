@@ -29,6 +29,7 @@ class State:
 
     def __init__(self, feeder: Feeder, cache: BatchCache | None = None) -> None:
         self._feeder, self._cache = feeder, cache or feeder.new_cache()
+        self._turn = feeder.runner.executor.turn
 
     @property
     def lengths(self) -> list[int]:
@@ -80,7 +81,8 @@ class State:
 
         Results are zero past each row's end.
         """
-        return self._feeder.feed(self._cache, *inputs, **options)
+        with self._turn:
+            return self._feeder.feed(self._cache, *inputs, **options)
 
     def rewind(self, lengths: int | Sequence[int]) -> None:
         """Takes each row back to so many tokens, or all rows to one number.
@@ -106,8 +108,10 @@ class State:
                     f"row {row} can rewind only to {earliest} tokens or to 0, and not to {length}: "
                     "its sliding window has dropped the earlier ones"
                 )
-        self._cache = self._feeder.rewind(self._cache, targets)
+        with self._turn:
+            self._cache = self._feeder.rewind(self._cache, targets)
 
     def fork(self) -> "State":
         """An independent copy."""
-        return State(copy.copy(self._feeder), self._cache.copy())
+        with self._turn:
+            return State(copy.copy(self._feeder), self._cache.copy())

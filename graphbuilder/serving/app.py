@@ -100,7 +100,9 @@ class Routes:
 
     async def rerank(self, http: Request) -> Response:
         body, task = await read_body(http, protocol.RerankBody), self._embedding_task()
-        request = EmbeddingRequest(await run_in_threadpool(task.pairs, body.query, body.texts()))
+        request = EmbeddingRequest(
+            await run_in_threadpool(task.pairs, body.query, body.texts(), body.token_inputs)
+        )
         scores = [float(logits[0, 0]) for logits in await self._open(http, request).results()]
         texts = body.texts() if body.return_documents else None
         return _json(replies.ranking(self.name, scores, request.tokens, body.top_n, texts))
@@ -133,7 +135,7 @@ class Routes:
         # Another task's build is refused here.
         task = self.task if isinstance(self.task, GenerationTask) else GenerationTask(self.task.executor)
         check = partial(intake.generation_request, usual_tokens=usual_tokens, cache_tokens=self.cache_tokens)
-        request = await run_in_threadpool(check, task, body)
+        request = await run_in_threadpool(check, task, body, intake.client_salt(http, body.cache_salt))
         reply, opened = gives(self.name, task.tokenizer, body, request), self._open(http, request)
         if body.stream:
             headers = {"Cache-Control": "no-cache"}

@@ -1,8 +1,12 @@
 """Checks a request, so that the engine is given only what it can run."""
 
+import hashlib
+import json
 import os
+import re
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -16,6 +20,7 @@ from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import NO_TOOL_FORMAT, GenerationTask
 from graphbuilder.runtime.tasks.inputs import token_rows
+from graphbuilder.runtime.tasks.token_inputs import with_token_inputs
 from graphbuilder.runtime.text.prompts import Prompt, is_conversation
 from graphbuilder.runtime.text.tokenizer import MOST_CHARACTERS_A_TOKEN, Tokenizer
 from graphbuilder.serving.protocol import MAX_INPUTS, EmbeddingBody, GenerationBody, Strict, TokenizeBody
@@ -45,6 +50,12 @@ def check_key(request: Request, key: str | None) -> None:
         raise RefusalError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
+def client_salt(request: Request, cache_salt: str) -> bytes:
+    """What a request's cached prefixes are keyed by, so that no other client's request finds them."""
+    token = request.headers.get("authorization", "").partition(" ")[2].strip()
+    return hashlib.sha256(json.dumps([token, cache_salt]).encode()).digest()
+
+
 async def read_body(request: Request, kind: type[Body]) -> Body:
     too_large = RefusalError(413, f"the body is past the limit of {MAX_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -69,27 +80,24 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
 
 
 def generation_request(
-    task: GenerationTask, body: GenerationBody, *, usual_tokens: int, cache_tokens: int
+    task: GenerationTask, body: GenerationBody, salt: bytes, *, usual_tokens: int, cache_tokens: int
 ) -> GenerationRequest:
     """A body's checked request. An answer without a limit gets `usual_tokens`, or as many as fit."""
-    params, prompts = SamplingParams.of(body.options()), body.prompts()
+    options, prompts = body.options(), body.prompts()
+    if variables := _effort_variables(task.tokenizer, body.effort):
+        options["template_options"] = variables | dict(options.get("template_options") or {})
+    params = SamplingParams.of(options)
     if (count := len(prompts) * body.choices) > MAX_INPUTS:
         raise RefusalError(400, f"n makes {count} answers, past the limit of {MAX_INPUTS}", param="n")
     if params.functions and not task.tokenizer.output_format.tools:
         raise RefusalError(400, f"tools are not supported: {NO_TOOL_FORMAT}", param="tools")
-    if (
-        "reasoning_effort" in (params.template_options or {})
-        and "reasoning_effort" not in task.tokenizer.templates
-    ):
-        raise RefusalError(
-            400, "reasoning_effort is not supported by this model's chat template", param="reasoning_effort"
-        )
     # The last token is never fed back, so it needs no slot.
     most, request = cache_tokens + 1, GenerationRequest([], [])
     bound = (
         "the model" if cache_tokens == task.executor.signature.max_length else "the server's --cache-memory"
     )
-    for prompt in (_prompt(task, each, params, most) for each in prompts):
+    encoded = [replace(_prompt(task, each, params, most), cache_salt=salt) for each in prompts]
+    for prompt in with_token_inputs(encoded, task.executor.signature, params.token_inputs):
         # An encoder's prompt takes no room in the cache.
         length, limit = (
             1 if task.executor.signature.has_encoder else len(prompt.tokens),
@@ -115,7 +123,8 @@ def embedding_request(task: EmbeddingTask, body: EmbeddingBody) -> EmbeddingRequ
         )
     task.shortened(np.zeros((0, task.width), np.float32), body.dimensions)
     inputs = body.inputs()
-    return EmbeddingRequest(task.texts(inputs) if isinstance(inputs[0], str) else task.token_rows(inputs))
+    sequences = task.texts if isinstance(inputs[0], str) else task.token_rows
+    return EmbeddingRequest(sequences(inputs, body.token_inputs))
 
 
 def tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[int]:
@@ -126,6 +135,28 @@ def tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[int]:
         messages = [message.for_template() for message in body.messages]
         return tokenizer.encode_chat(messages, (body.chat_template_kwargs or {}) | tools)
     return (tokenizer.encode if body.add_special_tokens else tokenizer.encode_within)(body.prompt or "")
+
+
+def _effort_variables(tokenizer: Tokenizer, effort: str | None) -> dict[str, Any]:
+    """The chat template's variables for an effort of reasoning. Every model's usual one is "medium"."""
+    if effort in (None, "medium"):
+        return {}
+    variables: dict[str, Any] = {"reasoning_effort": effort}
+    if effort == "none":
+        variables |= {"enable_thinking": False, "thinking": False}
+    known = {
+        name: value
+        for name, value in variables.items()
+        if re.search(rf"(?<![.\w]){name}\b", tokenizer.templates)
+    }
+    if not known and (
+        effort != "none"
+        or (tokenizer.output_format.reasoning and tokenizer.output_format.reasoning[1] in tokenizer.templates)
+    ):
+        raise RefusalError(
+            400, "reasoning_effort is not supported by this model's chat template", param="reasoning_effort"
+        )
+    return known
 
 
 def _prompt(task: GenerationTask, given: str | Sequence[Any], params: SamplingParams, most: int) -> Prompt:

@@ -51,12 +51,18 @@ class Body(Strict):
     user: str | None = None
 
 
+class _ModelBody(Body):
+    """What every route that runs the model on text takes."""
+
+    token_inputs: Json | None = None
+
+
 class _StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
-class GenerationBody(Body):
+class GenerationBody(_ModelBody):
     """What every route that generates takes."""
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -73,6 +79,8 @@ class GenerationBody(Body):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    # As in vLLM: only requests with the same salt share cached prefixes.
+    cache_salt: str = ""
     # These are labels, or advice on billing, storage and speed.
     metadata: Json | None = None
     prediction: Json | None = None
@@ -87,6 +95,11 @@ class GenerationBody(Body):
     def choices(self) -> int:
         """How many answers each prompt gets."""
         return 1
+
+    @property
+    def effort(self) -> str | None:
+        """How much the model is asked to reason."""
+        return None
 
     def prompts(self) -> list[Any]:
         """Each prompt, as text, token ids or messages."""
@@ -106,6 +119,7 @@ class GenerationBody(Body):
             repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias,
             ignore_eos=self.ignore_eos,
+            token_inputs=self.token_inputs,
         )
 
 
@@ -218,6 +232,10 @@ class ChatBody(_ChoicesBody):
     functions: Lacking = None
     function_call: Literal["none", "auto"] = "none"
 
+    @property
+    def effort(self) -> str | None:
+        return self.reasoning_effort
+
     def prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
 
@@ -226,14 +244,14 @@ class ChatBody(_ChoicesBody):
         return super().options() | GenerationOptions(
             max_new_tokens=limit,
             logprobs=self.top_logprobs or (0 if self.logprobs else None),
-            template_options=template_options(self.chat_template_kwargs, self.reasoning_effort),
+            template_options=self.chat_template_kwargs or None,
             tools=[tool.function.for_template() for tool in self.tools] or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
         )
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(_ModelBody):
     input: _Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -247,7 +265,7 @@ class _Document(Lenient):
     text: str
 
 
-class RerankBody(Body):
+class RerankBody(_ModelBody):
     query: str
     documents: Annotated[list[str | _Document], _Some]
     top_n: Count = 0
@@ -273,12 +291,6 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: list[int]
-
-
-def template_options(given: Json | None, reasoning_effort: str | None) -> Json | None:
-    """The chat template's variables. Every model's usual effort is "medium"."""
-    effort = {} if reasoning_effort in (None, "medium") else {"reasoning_effort": reasoning_effort}
-    return effort | (given or {}) or None
 
 
 def _listed(inputs: Any) -> list[Any]:

@@ -22,7 +22,6 @@ from graphbuilder.serving.protocol import (
     Lacking,
     Lenient,
     Strict,
-    template_options,
 )
 from graphbuilder.serving.replies import Reply
 
@@ -84,6 +83,11 @@ _Item = Annotated[
 
 class _FunctionTool(Function):
     type: Literal["function"]
+    # The model calls every tool itself, sees all of them from the start, and is not shown what they give.
+    allowed_callers: list[Literal["direct"]] = []
+    defer_loading: Lacking = None
+    is_async: Annotated[Lacking, Field(alias="async", exclude=True)] = None
+    output_schema: Json | None = None
 
 
 class _TextOptions(Strict):
@@ -95,6 +99,10 @@ class _ReasoningOptions(Strict):
     effort: str | None = None
     # The reasoning comes whole, so there is nothing to summarise.
     summary: str | None = None
+    generate_summary: str | None = None
+    # The chat template decides which earlier reasoning the model sees.
+    context: Literal["auto"] = "auto"
+    mode: Literal["standard"] = "standard"
 
 
 class ResponsesBody(GenerationBody):
@@ -111,6 +119,13 @@ class ResponsesBody(GenerationBody):
     truncation: Literal["disabled"] = "disabled"
     background: Lacking = None
     top_logprobs: Lacking = None
+    context_management: Lacking = None
+    # It counts only the calls of built-in tools, and there are none.
+    max_tool_calls: Count | None = None
+
+    @property
+    def effort(self) -> str | None:
+        return self.reasoning.effort
 
     def prompts(self) -> list[Any]:
         items = [_MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
@@ -133,7 +148,7 @@ class ResponsesBody(GenerationBody):
         return super().options() | GenerationOptions(
             max_new_tokens=self.max_output_tokens,
             response_format={"type": form.get("type"), "json_schema": form},
-            template_options=template_options(self.chat_template_kwargs, self.reasoning.effort),
+            template_options=self.chat_template_kwargs or None,
             tools=[tool.for_template() for tool in self.tools] or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,

@@ -16,6 +16,7 @@ from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.signature import Task
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.scheduler import SchedulerConfig
+from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.encoder_decoder import generation_task
@@ -78,7 +79,10 @@ def serve(executor: Executor, name: str, address: Address, limits: Limits) -> No
         for request_id in arrived.aborted:
             engine.scheduler.abort(request_id)
         for request_id, request in arrived.new.items():
-            engine.scheduler.add(request_id, _sequences(task, request))
+            try:
+                engine.scheduler.add(request_id, _sequences(task, request))
+            except Exception as error:
+                queue.deliver(Output(request_id, 0, result=engine.failure_from(error)))
         outputs = engine.step()
         metrics.observe(engine.scheduler)
         for output in outputs:

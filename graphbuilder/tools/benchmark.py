@@ -141,19 +141,15 @@ def _timed_steps(executor: Executor, work: Workload) -> Iterator[float]:
 
 def _fed(state: State, signature: Signature, steps: list[NDArray[Any]]) -> Iterator[object]:
     for x in steps:
-        zeros: dict[str, Any] = dict.fromkeys(signature.token_inputs, np.zeros(x.shape[:2]))
-        yield state.feed(x, **zeros)
+        ones: dict[str, Any] = dict.fromkeys(signature.token_inputs, np.ones(x.shape[:2]))
+        yield state.feed(x, **ones)
 
 
 def _generation_steps(executor: Executor, prompts: list[list[int]], work: Workload) -> Iterator[object]:
     """Pauses each time that every row has one more token."""
-    task, params = (
-        GenerationTask(executor),
-        SamplingParams(max_new_tokens=work.new_tokens + 1, stop_tokens=[]),
-    )
-    sequences = [
-        task.sequence(Prompt(row), params, index, with_text=False) for index, row in enumerate(prompts)
-    ]
+    task, ones = GenerationTask(executor), dict.fromkeys(executor.signature.token_inputs, 1)
+    params = SamplingParams(max_new_tokens=work.new_tokens + 1, stop_tokens=[], token_inputs=ones)
+    sequences = task.sequences(list(map(Prompt, prompts)), params, with_text=False)
     outputs = Engine(task, SchedulerConfig(max_sequences=work.batch)).run(sequences)
     return islice(outputs, work.batch - 1, None, work.batch)
 

@@ -71,6 +71,7 @@ def run(
     lookup: Annotated[
         bool, Option("--lookup", help="Draft ahead from earlier text. It is faster where the answer quotes.")
     ] = False,
+    token_input: flags.TokenInput = None,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     kernels: flags.Kernels = flags.KernelChoice.AUTO,
@@ -101,6 +102,7 @@ def run(
         enable_thinking=enable_thinking,
         repetition_penalty=repetition_penalty,
         stop=stop,
+        token_inputs=flags.token_inputs(token_input),
     )
     if audio and any(value not in (None, False) for value in options.values()):
         raise OptionError("--audio is decoded greedily, and takes no flag of generation")
@@ -112,7 +114,7 @@ def run(
             running.print_pieces([model.transcribe(audio, language=language)], speaks=speaks)
             return
         if output is None and (model.is_encoder or query is not None):
-            running.print_scores(model, prompts, query, speaks=speaks)
+            running.print_scores(model, prompts, query, options["token_inputs"], speaks=speaks)
             return
         if output is None:
             running.print_text(model, prompts, chat, options, speaks=speaks)
@@ -134,6 +136,7 @@ def chat(
     seed: flags.Seed = None,
     repetition_penalty: flags.Repetition = None,
     stop: flags.Stop = None,
+    token_input: flags.TokenInput = None,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     kernels: flags.Kernels = flags.KernelChoice.AUTO,
@@ -143,6 +146,7 @@ def chat(
 
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     sampling |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
+    sampling["token_inputs"] = flags.token_inputs(token_input)
     with gb.load(folder, device=device, threads=threads, kernels=kernels.value) as model:
         chat_loop(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
 

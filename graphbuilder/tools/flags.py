@@ -1,10 +1,13 @@
 """The arguments and flags that several commands share."""
 
+import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from graphbuilder.core.errors import OptionError
 
 
 class Launcher(StrEnum):
@@ -90,3 +93,15 @@ Subfolder = Annotated[
     str | None, Option(metavar="D", help="The checkpoint's folder within the source or --weights.")
 ]
 Adapter = Annotated[str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge in.")]
+TokenInput = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="A build's token input: a number, or a list in JSON.")
+]
+
+
+def token_inputs(given: list[str] | None) -> dict[str, object] | None:
+    """The values of --token-input, by name."""
+    pairs = [each.partition("=") for each in given or ()]
+    try:
+        return {name: json.loads(value) for name, _, value in pairs} or None
+    except ValueError:
+        raise OptionError("--token-input is like document=0, or document=[0,0,1]") from None

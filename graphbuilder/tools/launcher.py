@@ -53,6 +53,8 @@ def communicator(
     In a job that `drains`, a SIGTERM goes on to rank 0, and the job ends in its own time.
     """
     size = mpi_job.stated_size()
+    if size is None and launcher != "threads" and "SLURM_STEP_NUM_TASKS" in os.environ and _ranks(folder) > 1:
+        mpi_job.check_not_a_lone_task()
     if launcher == "threads" or (launcher is None and size in (None, 1)):
         if hosts:
             raise OptionError("--hosts needs --launcher mpi")
@@ -66,10 +68,18 @@ def communicator(
             "mpiexec did not tell this process its rank; start the command under your own launcher"
         )
 
+    raise Finished(_launch(_ranks(folder), hosts, drains))
+
+
+def _ranks(path: Path) -> int:
+    """How many ranks a build has. Another tool's graph has one."""
     from graphbuilder.folder.access import open_build
+    from graphbuilder.folder.manifest import MANIFEST
     from graphbuilder.folder.reading import build_holding
 
-    raise Finished(_launch(len(open_build(build_holding(folder) or folder).ranks), hosts, drains))
+    folder = build_holding(path) or path
+    is_foreign = folder.is_file() or (not (folder / MANIFEST).exists() and any(folder.rglob("*.onnx")))
+    return 1 if is_foreign else len(open_build(folder).ranks)
 
 
 def _mpiexec(ranks: int, hosts: str | None, env: dict[str, str]) -> list[str]:

@@ -25,11 +25,36 @@ def stated_size() -> int | None:
     env = os.environ
     if "OMPI_COMM_WORLD_SIZE" in env:
         return int(env["OMPI_COMM_WORLD_SIZE"])
-    # A shell from `srun --pty` looks like a rank. Only MPICH's mpiexec sets the second variable.
-    in_slurm_shell = "SLURM_PTY_PORT" in env and "MPI_LOCALRANKID" not in env
-    if in_slurm_shell or _stated_rank() is None:
+    if _stated_rank() is None:
         return None
-    return int(env.get("PMI_SIZE") or env.get("SLURM_STEP_NUM_TASKS") or 1)
+    size = int(env.get("PMI_SIZE") or env.get("SLURM_STEP_NUM_TASKS") or 1)
+    # Only MPICH's mpiexec sets this variable, so it tells its ranks from the shell that started them.
+    return None if _is_in_slurm_shell() and "MPI_LOCALRANKID" not in env else size
+
+
+def check_not_a_lone_task() -> None:
+    """Refuses to run all ranks once more, in a later one of the tasks that `srun` started without MPI."""
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    if tasks > 1 and os.environ.get("SLURM_PROCID", "0") != "0":
+        raise OptionError(
+            f"srun started {tasks} tasks without MPI, so each would run every rank; add --mpi=pmi2 or "
+            "--mpi=pmix to srun, or --launcher threads to this command if that is what you want"
+        )
+
+
+def _is_in_slurm_shell() -> bool:
+    """True if this runs in the shell of `srun --pty`, which looks like a task, and not in a task from there.
+
+    Both have the variable. Slurm starts each task in a session of its own, which has no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def join(timeout: float) -> Any:

@@ -18,6 +18,7 @@ from graphbuilder.core.printable import printable
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions
 from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.tasks.inputs import unpadded_rows
+from graphbuilder.runtime.tasks.token_inputs import TokenInputs
 from graphbuilder.tools.files import check_output, write_whole
 from graphbuilder.tools.terminal import print_generated
 
@@ -48,12 +49,16 @@ def print_pieces(pieces: Iterable[str], *, speaks: bool) -> None:
         print()
 
 
-def print_scores(model: Model, texts: list[str], query: str | None, *, speaks: bool) -> None:
+def print_scores(
+    model: Model, texts: list[str], query: str | None, values: TokenInputs, *, speaks: bool
+) -> None:
     """A line of JSON for each text: its embedding, its tags, or its score against the query."""
     if query is None and model.is_tagger:
-        lines: list[object] = [list(map(asdict, tags)) for tags in model.tag(texts)]
+        lines: list[object] = [list(map(asdict, tags)) for tags in model.tag(texts, token_inputs=values)]
+    elif query is None:
+        lines = model.embed(texts, token_inputs=values).tolist()
     else:
-        lines = (model.embed(texts) if query is None else model.rerank(query, texts)).tolist()
+        lines = model.rerank(query, texts, token_inputs=values).tolist()
     for line in lines if speaks else ():
         print(json.dumps(line))
 
@@ -77,6 +82,8 @@ def run_arrays(model: Model, arrays: Arrays, all_positions: bool, options: Gener
     """`model.run`, and the tokens that a language model adds if they are asked for."""
     results = model.run(arrays, all_positions=all_positions)
     if model.is_decoder and "input_ids" in arrays and options.get("max_new_tokens") is not None:
+        values = {name: arrays[name] for name in arrays.keys() - {"input_ids", "lengths"}}
+        options = options | {"token_inputs": values}
         tokens = model.generate_tokens(unpadded_rows(arrays, "input_ids"), **options)
         longest = max(map(len, tokens))
         results["tokens"] = np.array([row + [-1] * (longest - len(row)) for row in tokens], np.int64)

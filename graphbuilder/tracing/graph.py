@@ -237,6 +237,17 @@ class Graph:
         """The two hold the same numbers."""
         self._body.replaced.setdefault(old.value, new.value)
 
+    @contextmanager
+    def conditional(self) -> Iterator[None]:
+        """Marks nodes that the runtime may skip, so that no later node takes one of them for its twin."""
+        body = self._body
+        emitted, replaced, sizes = body.emitted, body.replaced, body.sizes
+        body.emitted, body.replaced, body.sizes = emitted.new_child(), replaced.new_child(), sizes.new_child()
+        try:
+            yield
+        finally:
+            body.emitted, body.replaced, body.sizes = emitted, replaced, sizes
+
     def subgraph(
         self, body: Callable[..., Sequence[Tensor]], *parameters: Type
     ) -> tuple[ir.Graph, list[Type]]:

@@ -13,7 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphbuilder.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from graphbuilder.core.target import Target, WideIntegersError
+from graphbuilder.core.errors import GraphError
+from graphbuilder.core.target import Target
 
 # ONNX's schemas call an op's data by the first names, and indices of either width by the last.
 _DATA, _INDICES = ("T", "V"), "Tind"
@@ -142,9 +143,7 @@ class _Rewriter:
         if (constant := self._constants.get(name)) and not constant.external_data:
             array = numpy_helper.to_array(constant)
             if not np.array_equal(array, array.astype(dtype)):
-                raise WideIntegersError(
-                    f"{self._target.name} cannot hold the integers {array}; use --target cpu"
-                )
+                raise GraphError(f"{self._target.name} cannot hold the integers {array}; use --target cpu")
             forms[dtype] = self._constant(array.astype(dtype))
         else:
             self._nodes.append(_cast_node(self._latest(name), self._declare(name, dtype), dtype))

@@ -15,6 +15,9 @@ from graphbuilder.tracing.tensor import Tensor
 # They take (score, head, query, key) and (head, query, key), and then any token inputs that they name.
 ScoreMod = Callable[..., Tensor]
 MaskMod = Callable[..., Tensor]
+# A cache's layer, and how many caches that layer made before it. Unlike its index, this holds on any mesh.
+CachePlace = tuple[int, int]
+CacheScales = Mapping[CachePlace, Sequence[Floats]]
 
 
 @dataclass
@@ -47,10 +50,12 @@ class ModelScope:
     first_past: str | None = None
     # How an imported graph was split.
     partition: Partition | None = None
-    # For an int8 cache: by its index, the scales [kv_heads, head_dim] of the whole layer's keys and values.
-    cache_scales: Mapping[int, Sequence[Floats]] = field(default_factory=dict)
+    # For an int8 cache, the scales [kv_heads, head_dim] of all heads' keys and values.
+    cache_scales: CacheScales = field(default_factory=dict)
+    # The place of each self-attention cache, by its index.
+    cache_places: dict[int, CachePlace] = field(default_factory=dict)
     # By layer, the channels that rotary turns into each other.
-    rotary_pairs: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    rotary_pairs: dict[int, set[tuple[int, int]]] = field(default_factory=dict)
     # What each matrix multiplies, by the weight's name, for calibration.
     matrix_inputs: dict[str, Tensor] = field(default_factory=dict)
     # The shortest of its tables of positions.
@@ -69,6 +74,16 @@ class ModelScope:
         if self.signature.causal and "seq" in names:
             return "earlier steps' tokens are only in a cache; use layers.attend or an ops.KVCache"
         return None
+
+    @property
+    def is_trusted(self) -> bool:
+        """True inside `mixing_tokens`."""
+        return self._trusted
+
+    def place_cache(self, index: int) -> CachePlace:
+        """Records a new cache of the current layer."""
+        place = self.layer, sum(layer == self.layer for layer, _ in self.cache_places.values())
+        return self.cache_places.setdefault(index, place)
 
     @contextmanager
     def mixing_tokens(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
+from graphbuilder.core.errors import GraphError
 from graphbuilder.core.sharding import Mesh
 from graphbuilder.core.target import Target
 
@@ -87,12 +88,23 @@ class Tensor:
         return elementwise("Div", FLOATS, other, self)
 
     def __floordiv__(self, other: "Operand") -> "Tensor":
-        """Rounds towards zero, as ONNX does."""
-        return self if _is(other, 1) else elementwise("Div", INTEGERS, self, other)
+        return (self - self % other).divide_towards_zero(other)
+
+    def __rfloordiv__(self, other: "Operand") -> "Tensor":
+        return alike("floor_divide", self, other) // self
 
     def __mod__(self, other: "Operand") -> "Tensor":
-        """Has the sign of `other`, as in Python."""
+        """The remainder, which has the sign of `other`, as in Python."""
+        if _is(other, 0):
+            self.graph.refuse("mod", "it divides by zero", self)
         return elementwise("Mod", INTEGERS, self, other)
+
+    def __rmod__(self, other: "Operand") -> "Tensor":
+        return elementwise("Mod", INTEGERS, other, self)
+
+    def divide_towards_zero(self, other: "Operand") -> "Tensor":
+        """ONNX's integer division. It is one node, and equals `//` where neither side is negative."""
+        return self if _is(other, 1) else elementwise("Div", INTEGERS, self, other)
 
     def __pow__(self, other: "Operand") -> "Tensor":
         return elementwise("Pow", FLOATS, self, other)
@@ -129,17 +141,23 @@ class Tensor:
     def __ge__(self, other: "Tensor | float") -> "Tensor":
         return elementwise("GreaterOrEqual", NUMBERS, self, other, result=BOOL)
 
-    def __and__(self, other: "Tensor") -> "Tensor":
+    def __and__(self, other: "Operand") -> "Tensor":
         return elementwise("And", (BOOL,), self, other)
 
-    def __or__(self, other: "Tensor") -> "Tensor":
+    def __or__(self, other: "Operand") -> "Tensor":
         return elementwise("Or", (BOOL,), self, other)
+
+    def __xor__(self, other: "Operand") -> "Tensor":
+        return (self | other) & ~(self & other)
 
     def __invert__(self) -> "Tensor":
         return elementwise("Not", (BOOL,), self)
 
     __radd__ = __add__
     __rmul__ = __mul__
+    __rand__ = __and__
+    __ror__ = __or__
+    __rxor__ = __xor__
 
 
 Operand = Tensor | float | np.ndarray[Any, Any]
@@ -155,16 +173,22 @@ def alike(op: str, like: Tensor, operand: Operand) -> Tensor:
         return operand
     if not isinstance(operand, Real | np.ndarray | np.generic):
         like.graph.refuse(op, f"a {type(operand).__name__} is not a tensor, an array or a number", like)
-    whole = isinstance(operand, Integral) or np.asarray(operand).dtype.kind in "iub"
-    if like.dtype not in FLOATS and not whole:
+    array = np.asarray(operand)
+    if like.dtype in FLOATS:
+        return like.graph.constant(operand, like.dtype)
+    if not (isinstance(operand, Integral) or array.dtype.kind in "iub"):
         like.graph.refuse(op, "an integer tensor cannot take a fraction; cast it first", like)
+    low, high = (0, 1) if like.dtype == BOOL else (np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)
+    if ((array < low) | (array > high)).any():
+        like.graph.refuse(op, f"{like.dtype} cannot hold {operand!r:.40}; cast the tensor first", like)
     return like.graph.constant(operand, like.dtype)
 
 
 def elementwise(
     op: str, dtypes: tuple[DType, ...], *operands: Operand, result: DType | None = None
 ) -> Tensor:
-    like = next(operand for operand in operands if isinstance(operand, Tensor))
+    if (like := next((operand for operand in operands if isinstance(operand, Tensor)), None)) is None:
+        raise GraphError(f"{op.lower()}: one of its operands must be a Tensor; see ops.constant")
     graph, tensors = like.graph, [alike(op.lower(), like, operand) for operand in operands]
     if any(tensor.dtype != like.dtype for tensor in tensors):
         graph.refuse(op.lower(), "the dtypes differ; use ops.cast", *tensors)

@@ -1,23 +1,25 @@
 """One of our own builds under test, driven through the same calls as a user's."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import onnx
 
 from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Placement, Probe
 from graphbuilder.core.errors import DamageError, Error
-from graphbuilder.core.sharding import AXES
-from graphbuilder.core.source import TEXT_FILES, read_text_files
+from graphbuilder.core.options import Options
+from graphbuilder.core.source import ENCODER_FOLDER, TEXT_FILES, read_text_files
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
 from graphbuilder.export.build import compile_model
+from graphbuilder.export.recorded_mods import replayed
 from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.folder.protos import read_model
@@ -67,6 +69,7 @@ class BuildUnderTest:
             Executor, folder, manifest, world, device=device, threads=threads, check_finite=False
         )
         self._loaded: dict[Mode, Executor] = {}
+        self._scratch = ExitStack()
         self._probes: dict[int, Sequence[Probe]] = {}
         self._cache_scales: dict[str, Array] = {}
 
@@ -95,16 +98,42 @@ class BuildUnderTest:
         }
         return {rank: self._annotations(read_model(path), {}).node_probes for rank, path in paths.items()}
 
-    @contextmanager
-    def on_one_rank(self, source: Definition) -> Iterator["BuildUnderTest"]:
-        """The same model, built for one rank."""
-        options = self.manifest.options.replace(**dict.fromkeys(AXES, 1), stage_layers=None)
-        with TemporaryDirectory() as scratch, closing(ThreadWorld(1, DEFAULT_TIMEOUT)) as world:
-            try:
-                folder = compile_model(source, options, Path(scratch))
-            except Error as error:
-                raise CannotRunError(f"the model cannot be built for one rank: {error}") from None
-            yield BuildUnderTest(folder, read_manifest(folder), world, self.device, self.threads)
+    def in_floats(self, source: Definition, weights: Weights) -> "BuildUnderTest":
+        """The source built again with these weights: in float32, for one rank, and with this build's mods."""
+        manifest = self.manifest
+        has_other_attention = (
+            manifest.source.kind != "python"
+            and source.specs
+            and not (manifest.decoder or manifest.encoder or manifest.attention)
+        )
+        if not source.can_be_traced or has_other_attention:
+            raise CannotRunError(
+                "it needs the model itself: pass `source=model`, or the build's `attention=`"
+            )
+        twin = replace(
+            source,
+            weights=Weights({name: weights.entries[name] for name in source.weights.entries}),
+            signature=source.signature.replace(token_inputs=self.signature.token_inputs),
+            encoder=None,
+            **replayed(manifest.mods),
+        )
+        scratch = self._scratch.enter_context(TemporaryDirectory())
+        world = self._scratch.enter_context(closing(ThreadWorld(1, DEFAULT_TIMEOUT)))
+        try:
+            folder = compile_model(twin, Options(), Path(scratch))
+        except Error as error:
+            raise CannotRunError(f"the model cannot be built for one rank: {error}") from None
+        return BuildUnderTest(folder, read_manifest(folder), world, "cpu", self.threads)
+
+    def close(self) -> None:
+        """Unloads the build, and deletes those that were made to compare it with."""
+        self.unload()
+        self._scratch.close()
+
+    @property
+    def longest_reach(self) -> int:
+        """The distance of the farthest key that any of its windows shows, or 0 without a window."""
+        return max((each.reach or 0 for rank in self.manifest.ranks for each in rank.lowerings), default=0)
 
     def as_exported(self, source: Definition | None) -> ForeignGraph:
         """The one graph in a plain session, as another runtime would drive it."""
@@ -123,6 +152,29 @@ class BuildUnderTest:
         known |= {name for cache in self.manifest.caches for _, name in cache.names()}
         outputs = (value for path in self.graph_files().values() for value in read_model(path).graph.output)
         return sorted({value.name for value in outputs} - known)
+
+    @property
+    def exported_graphs(self) -> list[str]:
+        """The encoder's and the decoder's files that only another runtime opens, if there are any."""
+        own = {rank.graph for rank in self.manifest.ranks}
+        others = (name for name in self.manifest.files if name.endswith(".onnx") and name not in own)
+        return sorted((name for name in others if not name.startswith(f"{ENCODER_FOLDER}/")), reverse=True)
+
+    def with_encoder(self) -> Executor:
+        """Both halves of an encoder-decoder, with exact activations."""
+        executor = self.executor(Mode.EXACT)
+        if executor.encoder is None:
+            options: dict[str, Any] = {"device": self.device, "threads": self.threads, "kernels": "stock"}
+            executor.load_encoder(
+                self.folder, check_finite=False, rewrite=lambda _, model: self.make_exact(model), **options
+            )
+        return executor
+
+    def make_exact(self, model: onnx.ModelProto) -> None:
+        """Rewrites one of the build's graphs as Mode.EXACT does."""
+        rewrites.keep_activations_exact(model)
+        if self.traits.is_widened:
+            rewrites.widen(model)
 
     def graph_files(self) -> Mapping[int | None, Path]:
         paths = {rank: self.folder / entry.graph for rank, entry in enumerate(self.manifest.ranks)}
@@ -170,7 +222,7 @@ class BuildUnderTest:
         mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not may_round else mode
         if mode not in self._loaded:
             self.unload()
-            kernels: Kernels = "native" if mode == Mode.NATIVE else "stock"
+            kernels: Kernels = "native" if mode.is_native else "stock"
             self._loaded[mode] = self._load(kernels=kernels, rewrite=partial(self._rewrite, mode))
         return self._loaded[mode]
 
@@ -194,7 +246,7 @@ class BuildUnderTest:
             # On a GPU, the nodes that count could fall to the host, which is refused.
             if self.device == "cpu":
                 self.paths.instrument(model, rank)
-        if mode in (Mode.EXACT, Mode.INSIDE):
+        if mode.is_exact:
             rewrites.keep_activations_exact(model)
         if self.traits.is_widened:
             rewrites.widen(model)

@@ -12,8 +12,9 @@ from graphbuilder.core.model_specs import DecoderSpec, Encoding
 from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import Definition
-from graphbuilder.reference.interface import FAST, Array, ReferenceInput
+from graphbuilder.reference.interface import FAST, Array, Expected, ReferenceInput
 from graphbuilder.runtime.ranks.communicator import World
+from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.expectation import Expectation, expect, in_order
 from graphbuilder.verification.first_process import on_first_process
 from graphbuilder.verification.report import StepError
@@ -49,6 +50,7 @@ class SourceInfo:
 
     # A bare reference function has no weights.
     has_weights: bool = False
+    can_be_traced: bool = False
     has_reference: bool = False
     is_opaque: bool = False
     cached_layers: Sequence[AttentionSpec] = ()
@@ -67,6 +69,7 @@ class SourceInfo:
         layers, opaque = (reference.cached_layers, reference.is_opaque) if reference else ((), False)
         return SourceInfo(
             bool(source.weights.entries),
+            source.can_be_traced,
             reference is not None,
             opaque,
             layers,
@@ -97,6 +100,8 @@ class VerifyContext:
         # What the checks leave for the report.
         self.coverage: list[str] = []
         self.unreached: list[str] = []
+        # The outputs and graphs that nothing has been compared with yet.
+        self.uncompared = self.on_first_process(self._beyond_the_usual_checks)
         self.steps: list[StepError] = []
         self.quantization: dict[str, float] | None = None
         self.quality: dict[str, dict[str, Any]] = {}
@@ -114,6 +119,21 @@ class VerifyContext:
         """Each stored weight's distance from the source's. Only the first process can ask."""
         weights = self.source.weights
         return compare_weights(self.model.shards(weights), weights, calibrated=self.traits.is_calibrated)
+
+    @cached_property
+    def twin(self) -> BuildUnderTest:
+        """The model in floats on one rank, with the graph's own weights. Only the first process has it."""
+        return self._in_floats(self._stored_weights()) if self.traits.bits else self.unrounded
+
+    @cached_property
+    def unrounded(self) -> BuildUnderTest:
+        """The model in floats on one rank, with the source's weights. Only the first process has it."""
+        return self._in_floats(self.source.weights)
+
+    def _in_floats(self, weights: Weights) -> BuildUnderTest:
+        if not isinstance(self.model, BuildUnderTest):
+            raise CannotRunError("a reference of your own cannot take another tool's rounded weights")
+        return self.model.in_floats(self.source, weights)
 
     @cached_property
     def expectation(self) -> Expectation:
@@ -137,9 +157,14 @@ class VerifyContext:
         """The reference's results, with the weights that the graph stores."""
         self._require_reference()
         if self.source_info.is_opaque and self.traits.bits:
-            raise CannotRunError(
-                "the reference cannot take the quantized weights; see the quantization check"
+            # The user's reference holds its own weights. The wiring check holds a float build to it.
+            outputs = self.on_first_process(
+                lambda: [
+                    feed_in_steps(self.twin.start(Mode.EXACT), each.tokens, [len(each.tokens)])
+                    for each in inputs
+                ]
             )
+            return [Expectation(Expected(each.outputs), self.traits.usual_tolerance, {}) for each in outputs]
 
         def work() -> list[Expectation]:
             assert self.source.reference is not None
@@ -199,6 +224,10 @@ class VerifyContext:
 
     def on_first_process(self, work: Callable[[], T]) -> T:
         return on_first_process(self.world, work)
+
+    def _beyond_the_usual_checks(self) -> list[str]:
+        exported = self.model.exported_graphs if isinstance(self.model, BuildUnderTest) else []
+        return [*(f"the output {name}" for name in self.model.unchecked_outputs()), *exported]
 
     def _require_reference(self) -> None:
         if not self.source_info.has_reference:

@@ -29,7 +29,7 @@ from graphbuilder.verification.foreign_files import genai_model, side_folder, st
 from graphbuilder.verification.matching import match_by_content, stored_matrices
 from graphbuilder.verification.samples import LayerInputs
 from graphbuilder.verification.stored import WeightShard
-from graphbuilder.verification.under_test import Activation, CannotRunError, Mode, Run, Traits
+from graphbuilder.verification.under_test import Activation, CannotRunError, Mode, Traits
 from graphbuilder.verification.weight_errors import EMBEDDING
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)")
@@ -106,7 +106,7 @@ class ForeignGraph:
         # The compute nodes that a GPU has left to the CPU, in words.
         self.misplaced = ""
 
-    def start(self, mode: Mode, rows: int = 1, *, pad_left: bool = False) -> Run:
+    def start(self, mode: Mode, rows: int = 1, *, pad_left: bool = False) -> "_ForeignRun":
         counts_paths = (
             mode == Mode.INSIDE and self._settings.device.is_host and count_control_flow(self.model)
         )
@@ -115,13 +115,13 @@ class ForeignGraph:
         if mode not in self._loaded:
             self._loaded.clear()
             model = read_model(self.path)
-            if mode in (Mode.EXACT, Mode.INSIDE):
+            if mode.is_exact:
                 rewrites.keep_activations_exact(model)
             if self.traits.is_widened:
                 rewrites.widen(model)
             if counts_paths:
                 self.paths.instrument(model, None)
-            library = choose_library("native") if mode == Mode.NATIVE else None
+            library = choose_library("native") if mode.is_native else None
             self._loaded[mode] = LoneGraph(
                 model, self.path, replace(self._settings, passes=HOST.load_passes(library))
             )
@@ -229,6 +229,8 @@ class _ForeignRun:
     ) -> None:
         self._graph, self._loaded, self._left, self._flags = graph, loaded, pad_left, flags
         self._mask, self._fed = np.zeros((rows, 0), np.int64), 0
+        # All that the last step gave, by name.
+        self.outputs: dict[str, Array] = {}
         self._pasts: dict[str, Array] = {
             name: np.zeros((rows, heads, 0, size)) for name, (heads, size) in graph.cache_shapes.items()
         }
@@ -265,7 +267,7 @@ class _ForeignRun:
             **{name: np.array(values) for name, values in token_inputs.items()},
         }
         feeds = {name: known[name].astype(graph.dtype(name), copy=False) for name in graph.inputs}
-        outputs = self._loaded.run(feeds)
+        outputs = self.outputs = self._loaded.run(feeds)
         self._mask, self._fed, self._pasts = (
             mask,
             seq,

@@ -17,11 +17,13 @@ from graphbuilder.models import Definition
 from graphbuilder.reference.encoders import SpeechReference
 from graphbuilder.runtime.tasks.function import Arrays, checked_inputs, free_sizes, run_step
 from graphbuilder.runtime.tasks.inputs import is_float
+from graphbuilder.verification import products
 from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.verification.checks.kernels import worst_products
 from graphbuilder.verification.first_process import on_first_process
 from graphbuilder.verification.nodes import first_divergence
 from graphbuilder.verification.original import OriginalFile
-from graphbuilder.verification.report import Check, Report, StepError, relative_error
+from graphbuilder.verification.report import TOLERANCES, Check, Report, StepError, relative_error
 from graphbuilder.verification.under_test import CannotRunError, Mode
 from graphbuilder.verification.weight_errors import WeightError, as_stored, compare_weights
 
@@ -32,7 +34,7 @@ Oracle = Callable[..., Mapping[str, ArrayLike]]
 _SIZES = ((2, 13, 2), (1, 20, 8), (1, 16, 8), (2, 32, 32), (1, 64, 0))
 # Our kernels round activations otherwise than onnxruntime's, and may be so much further from the exact
 # result.
-_ROUNDING_MARGIN = 3
+_ROUNDING_MARGIN, _MOST_ROUNDING = 3, 0.15
 
 
 class FunctionVerifier:
@@ -49,6 +51,7 @@ class FunctionVerifier:
         self._is_built_in = self._first(lambda: isinstance(self._reference, SpeechReference))
         self._divergence: StepError | None = None
         self._coverage: list[str] = []
+        self._twins: dict[bool, BuildUnderTest] = {}
 
     def report(self, path: str, structure: Sequence[Check], inputs: Mapping[str, ArrayLike] | None) -> Report:
         checks, ports = list(structure), self._build.manifest.graph.inputs
@@ -70,6 +73,7 @@ class FunctionVerifier:
         for name, applies, run in (
             ("weights", self._build.traits.bits and self._has_source, self._weights),
             ("outputs", True, self._outputs),
+            ("wiring", self._needs_wiring, self._wiring),
             ("ranks", is_sharded, self._ranks),
             ("one rank", is_sharded and self._has_source and not self._is_imported, self._one_rank),
             ("kernels", self._has_kernels, self._kernels),
@@ -99,8 +103,6 @@ class FunctionVerifier:
     def _outputs(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
         if not (self._is_imported or self._has_reference):
             raise CannotRunError("a function of your own needs a `reference`")
-        if self._build.traits.bits and not (self._is_imported or self._is_built_in):
-            raise CannotRunError("the reference cannot take the quantized weights")
         expected = self._first(lambda: [self._expected(inputs) for inputs in samples])
         errors = [_distance(self._run(x, Mode.EXACT), y) for x, y in zip(samples, expected, strict=True)]
         if max(errors) > self._tolerance and self._is_imported and not self._divergence:
@@ -116,6 +118,37 @@ class FunctionVerifier:
             against += ", with the quantized weights"
         return max(errors), self._tolerance, f"against {against}"
 
+    @property
+    def _needs_wiring(self) -> bool:
+        return (
+            self._has_reference
+            and self._build.traits.is_lossy
+            and not (self._is_imported or self._is_built_in)
+        )
+
+    def _wiring(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
+        def error() -> float:
+            floats = self._in_floats(quantized=False)
+            outputs = (_outputs_by_rank(floats, x, Mode.EXACT)[0] for x in samples)
+            return max(map(_distance, outputs, (self._expected(x, quantized=False) for x in samples)))
+
+        return (
+            self._first(error),
+            TOLERANCES["fp32"],
+            "the same function, built in float32, against the reference",
+        )
+
+    def _in_floats(self, *, quantized: bool) -> BuildUnderTest:
+        """The function in floats on one rank, with the build's rounded weights or with the source's."""
+        if self._source is None:
+            raise CannotRunError("it needs the function itself, as in gb.verify(folder, source=function)")
+        if quantized not in self._twins:
+            weights = self._source.weights
+            self._twins[quantized] = self._build.in_floats(
+                self._source, as_stored(weights, self._weight_errors) if quantized else weights
+            )
+        return self._twins[quantized]
+
     def _ranks(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
         everyones = self._world.exchange(
             "comparing the ranks' outputs", self._by_rank(samples[0], Mode.EXACT)
@@ -125,9 +158,8 @@ class FunctionVerifier:
 
     def _one_rank(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
         def alone() -> Arrays:
-            assert self._source is not None
-            with self._build.on_one_rank(self._source) as build:
-                return _outputs_by_rank(build, samples[0], Mode.EXACT)[0]
+            twin = self._in_floats(quantized=bool(self._build.traits.bits))
+            return _outputs_by_rank(twin, samples[0], Mode.EXACT)[0]
 
         error = _distance(self._run(samples[0], Mode.EXACT), self._first(alone))
         return error, self._tolerance, "against the same function, built for one rank"
@@ -136,8 +168,15 @@ class FunctionVerifier:
         exact, stock, native = (
             self._run(samples[0], mode) for mode in (Mode.EXACT, Mode.AS_SHIPPED, Mode.NATIVE)
         )
-        tolerance = self._tolerance + _ROUNDING_MARGIN * _distance(stock, exact)
-        return _distance(native, exact), tolerance, "our kernels against onnxruntime's"
+        detail, rounding = "our kernels against onnxruntime's", _ROUNDING_MARGIN * _distance(stock, exact)
+        if rounding <= _MOST_ROUNDING:
+            return _distance(native, exact), self._tolerance + rounding, detail
+        error, name = max(self._world.exchange("comparing products", worst_products(self._build)))
+        findings = [
+            (error, products.TOLERANCE, f"each kind of quantized product alone, such as {name}"),
+            (_distance(self._run(samples[0], Mode.NATIVE_EXACT), exact), self._tolerance, detail),
+        ]
+        return max(findings, key=lambda each: each[0] / each[1])
 
     def _samples(self) -> list[Arrays]:
         ports = self._build.manifest.graph.inputs
@@ -147,7 +186,8 @@ class FunctionVerifier:
         if samples := list(
             islice(filter(self._original_takes, made), 1 + (has_free_axes and not self._is_built_in))
         ):
-            return samples
+            reach = 0 if self._is_imported or self._is_built_in else self._build.longest_reach
+            return [*samples, _random_inputs(ports, 1, reach + 8, 0)] if reach else samples
         raise InputError(
             "the original file runs on none of the inputs that were made up; pass --input IN.npz"
         )
@@ -163,6 +203,8 @@ class FunctionVerifier:
     def _expected(self, inputs: Arrays, *, quantized: bool = True) -> Mapping[str, ArrayLike]:
         if self._is_imported:
             return (self._original if quantized else OriginalFile(self._original_path))(**inputs)
+        if quantized and self._build.traits.bits and not self._is_built_in:
+            return _outputs_by_rank(self._in_floats(quantized=True), inputs, Mode.EXACT)[0]
         reference = self._reference
         assert reference is not None
         if isinstance(reference, SpeechReference) and self._build.traits.bits and quantized:

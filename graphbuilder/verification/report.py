@@ -64,7 +64,8 @@ class Report:
     `steps` has the error at every step inside the model, and `divergence` is where a fault begins. `compared`
     says whether the outputs were held against a source, and is None if no source was known. `coverage` says
     what the checks reached, and `unreached` what they did not. `quality` has the figures on a text, by what
-    they compare with. `notes` say what was merged into the source, left out of it, or ignored.
+    they compare with. `uncompared` has the outputs and graphs that nothing was held against, which leave a
+    graph with a source unverified. `notes` say what was merged into the source, left out of it, or ignored.
     """
 
     path: str
@@ -77,6 +78,7 @@ class Report:
     quality: dict[str, dict[str, Any]] = field(default_factory=dict)
     unreached: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    uncompared: tuple[str, ...] = ()
 
     def after_encoder(self, encoder: "Report") -> "Report":
         """The report of a whole encoder-decoder, of whose decoder this is the report."""
@@ -87,6 +89,7 @@ class Report:
             checks=(*checks, *self.checks),
             divergence=place or self.divergence,
             compared=self.compared and encoder.compared,
+            uncompared=(*encoder.uncompared, *self.uncompared),
             coverage=(*(f"in the encoder, {line}" for line in encoder.coverage), *self.coverage),
             unreached=(*(f"in the encoder, {line}" for line in encoder.unreached), *self.unreached),
         )
@@ -95,7 +98,7 @@ class Report:
     def verdict(self) -> Literal["ok", "failed", "unverified"]:
         if any(check.status == "failed" for check in self.checks):
             return "failed"
-        return "unverified" if self.compared is False else "ok"
+        return "unverified" if self.compared is False or (self.compared and self.uncompared) else "ok"
 
     @property
     def ok(self) -> bool:
@@ -107,7 +110,7 @@ class Report:
         caveats = {
             None: ". There is no source, so only self-consistency was checked",
             False: ". The graph is unverified: no comparison with its source could run",
-            True: "",
+            True: f". Nothing was compared with {', '.join(self.uncompared)}" if self.uncompared else "",
         }
         caveat = "" if self.verdict == "failed" else caveats[self.compared]
         return f"{self.verdict.upper()}: {self.summary}{caveat}"
@@ -117,7 +120,7 @@ class Report:
         """The lines between the checks and the verdict."""
         return [
             *(f"Covered: {line}" for line in self.coverage),
-            *(f"Not reached: {line}" for line in self.unreached),
+            *(f"Not reached: {line}" for line in (*self.unreached, *self.uncompared)),
             *(f"Note: {line}" for line in self.notes),
             *([f"First divergence: {self.divergence}"] if self.divergence else []),
         ]

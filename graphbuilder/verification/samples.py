@@ -9,7 +9,7 @@ import numpy as np
 from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.sample import sample_text
-from graphbuilder.core.signature import Signature
+from graphbuilder.core.signature import SPECTROGRAM, Signature
 from graphbuilder.reference.interface import Array, Past, ReferenceInput
 from graphbuilder.reference.token_inputs import sample_token_input
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
@@ -63,6 +63,14 @@ class Sample:
             stream[-short:],
             text is not None,
         )
+
+
+def encoder_sources(signature: Signature, sample: Sample) -> tuple[str, list[tuple[Array, int]]]:
+    """The name of an encoder-decoder's input, and several of those, each with the length of its states."""
+    if speech := signature.speech:
+        features = np.random.default_rng(0).standard_normal((2, speech.mel_bins, speech.frames), np.float32)
+        return SPECTROGRAM, [(each, speech.frames // 2) for each in features]
+    return "input_ids", [(sample.other[-n:], len(sample.other[-n:])) for n in range(1, BATCH_ROWS + 1)]
 
 
 class LayerInputs:

@@ -13,7 +13,7 @@ from graphbuilder.core.progress import progress
 from graphbuilder.core.sample import sample_text
 from graphbuilder.reference.interface import Array, ReferenceInput
 from graphbuilder.reference.pooling import pooled
-from graphbuilder.runtime.text.tokenizer import PairTokenizer
+from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.under_test import Mode, ModelUnderTest
 

@@ -27,13 +27,23 @@ class Mode(Enum):
     """How a graph is loaded for a check."""
 
     AS_SHIPPED = auto()
-    # The same on our kernels. Every other mode runs on onnxruntime's own.
+    # The same on our kernels, in place of onnxruntime's own.
     NATIVE = auto()
     # Quantized kernels keep their activations in floats. A model can magnify their rounding into a seeming
     # fault.
     EXACT = auto()
-    # The same, with the results inside each layer as outputs too, and flags for the branches that ran.
+    # The same on our kernels, but for those that round.
+    NATIVE_EXACT = auto()
+    # As EXACT, with the results inside each layer as outputs too, and flags for the branches that ran.
     INSIDE = auto()
+
+    @property
+    def is_native(self) -> bool:
+        return self in (Mode.NATIVE, Mode.NATIVE_EXACT)
+
+    @property
+    def is_exact(self) -> bool:
+        return self not in (Mode.AS_SHIPPED, Mode.NATIVE)
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,11 @@ class Traits:
     mods: RecordedMods | None = None
 
     @property
+    def is_lossy(self) -> bool:
+        """True if it rounds anything more coarsely than float32 does."""
+        return bool(self.bits) or self.has_int8_cache or self.precision != "fp32"
+
+    @property
     def usual_tolerance(self) -> float:
         """The tolerance where no reference measures rounding. An int8 cache has as many digits as bf16."""
         return TOLERANCES["bf16" if self.has_int8_cache else self.precision]
@@ -100,7 +115,7 @@ class ModelUnderTest(Protocol):
     def start(self, mode: Mode, rows: int = 1) -> Run: ...
 
     def unchecked_outputs(self) -> list[str]:
-        """The graphs' outputs that no check compares."""
+        """The graphs' outputs that the usual checks do not compare."""
 
     def graph_files(self) -> Mapping[int | None, Path]:
         """The graph files that this process can read, by rank."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from numbers import Real
 from os import PathLike
@@ -36,6 +36,7 @@ from graphbuilder.runtime.ranks.threads import ThreadWorld
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks import CHECKS
 from graphbuilder.verification.checks.batches import unreached_padding
+from graphbuilder.verification.checks.own_reference import wiring
 from graphbuilder.verification.checks.structure import check_structure, onnx_check
 from graphbuilder.verification.context import VerifyContext, VerifyOptions
 from graphbuilder.verification.foreign import ForeignGraph
@@ -54,6 +55,7 @@ def verify(
     *,
     source: Source | None = None,
     reference: Callable[..., Any] | None = None,
+    attention: Callable[..., Any] | None = None,
     text: Location | None = None,
     max_kl: float | None = None,
     against: Location | None = None,
@@ -68,8 +70,8 @@ def verify(
     """Checks a build, or anyone's decoder or encoder. A fault fails a check and raises nothing.
 
     `source` is what the graph was made from, if that is not where the build recorded it. `reference(tokens)`
-    gives one sequence's outputs, in place of the source's own reference. A function is run on `inputs`, or on
-    random ones. The other keywords are the flags of
+    gives one sequence's outputs, in place of the source's own reference. `attention` is what `build` was
+    given. A function is run on `inputs`, or on random ones. The other keywords are the flags of
     `graphbuilder verify`.
     """
     if max_kl is not None and (
@@ -80,7 +82,7 @@ def verify(
     with ExitStack() as stack:
         opener = _Opener(stack, device, threads, timeout)
         try:
-            model, world, definition, structure = opener.open(Path(path), source, comm)
+            model, world, definition, structure = opener.open(Path(path), source, comm, attention)
         except DamageError as error:
             if not locate_graph(Path(path)).is_dir():
                 raise
@@ -119,6 +121,7 @@ def verify(
         "comm": comm,
         "timeout": timeout,
         "kernels": kernels,
+        "attention": attention,
     }
     return report.after_encoder(verify(model.folder / ENCODER_FOLDER, source=source, **where))
 
@@ -142,7 +145,7 @@ class _Opener:
         self._stack, self._device, self._threads, self._timeout = stack, device, threads, timeout
 
     def open(
-        self, path: Path, given: Source | None, comm: Any
+        self, path: Path, given: Source | None, comm: Any, attention: Callable[..., Any] | None
     ) -> tuple[ModelUnderTest, World, Definition | None, list[Check]]:
         """The model, its ranks, its source on the first process, and the checks that run nothing."""
         if (found := locate_graph(path)).is_file():
@@ -158,7 +161,9 @@ class _Opener:
         build, world = self._build(found, comm)
         is_first = world.communicators[0].rank == 0
         source = together(
-            world, "opening the source", lambda: source_of_build(build.manifest, given) if is_first else None
+            world,
+            "opening the source",
+            lambda: source_of_build(build.manifest, given, attention) if is_first else None,
         )
         return build, world, source, check_structure(found, build.manifest, world)
 
@@ -174,7 +179,8 @@ class _Opener:
         manifest, world = join_world(folder, comm, self._timeout)
         self._stack.callback(world.close)
         self._stack.enter_context(unchanged(folder, manifest))
-        return BuildUnderTest(folder, manifest, world, self._device, self._threads), world
+        build = BuildUnderTest(folder, manifest, world, self._device, self._threads)
+        return self._stack.enter_context(closing(build)), world
 
 
 def _checkpoint(source: Definition | None, world: World) -> Path:
@@ -230,7 +236,9 @@ def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -
             checks.append(
                 Check.measured(definition.name, float(finding.error), finding.tolerance, finding.detail)
             )
-            compared |= definition.compares
+            # Where rounding hides mistakes, only a model in floats can stand for the user's reference.
+            needs_wiring = context.source_info.is_opaque and context.traits.bits
+            compared |= definition.compares and (definition is wiring or not needs_wiring)
             if finding.place and checks[-1].status == "failed":
                 places[definition.name] = finding.place
     return Report(
@@ -242,8 +250,9 @@ def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -
         compared if context.source_info.has_reference else None if context.outputs_seen else False,
         (*context.coverage, *_caveats(context)),
         context.quality,
-        () if obstacle else (*context.unreached, *_never_checked(context)),
+        () if obstacle else (*context.unreached, *unreached_padding(context)),
         tuple(dict.fromkeys((*context.source_info.notes, *_own_notes(context.model)))),
+        () if obstacle else tuple(context.uncompared),
     )
 
 
@@ -256,17 +265,6 @@ def _divergence(places: dict[str, StepError]) -> StepError | None:
     ):
         return places["weights"]
     return ranked[0] if ranked else None
-
-
-def _never_checked(context: VerifyContext) -> list[str]:
-    outputs = [f"the output {name}" for name in context.model.unchecked_outputs()]
-    if (
-        context.signature.has_encoder
-        and isinstance(build := context.model, BuildUnderTest)
-        and build.manifest.options.runtime_generates
-    ):
-        outputs.append(f"the graphs that {build.manifest.options.runtime} opens, beyond their checksums")
-    return [*outputs, *unreached_padding(context)]
 
 
 def _own_notes(model: ModelUnderTest) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folder` as the branch `tuned` of us/model."""
+    """Serves `server.folder` as the branch `tuned` of us/model. Like some mirrors, it lists no tree."""
 
     def do_GET(self):
         path, folder = unquote(urlsplit(self.path).path), self.server.folder
@@ -31,15 +31,13 @@ class Hub(BaseHTTPRequestHandler):
         elif "tuned" not in path and COMMIT not in path:
             self.reply(b"{}", 404, "RevisionNotFound")
         elif "/resolve/" in path:
-            self.server.fetched.add(name := path.split(f"{COMMIT}/")[1])
-            self.reply((folder / name).read_bytes())
+            if (name := path.split("/", 5)[5]) in names:
+                self.server.fetched.add(name)
+                self.reply((folder / name).read_bytes())
+            else:
+                self.reply(b"{}", 404, "EntryNotFound")
         elif "/tree/" in path:
-            digest = {name: hashlib.sha1((folder / name).read_bytes()).hexdigest() for name in names}
-            tree = [
-                {"type": "file", "path": n, "size": (folder / n).stat().st_size, "oid": digest[n]}
-                for n in names
-            ]
-            self.reply(json.dumps(tree).encode())
+            self.reply(b"{}", 404)
         else:
             self.reply(
                 json.dumps(

@@ -107,7 +107,7 @@ def test_an_old_onnxruntime_is_not_called_damage(built, monkeypatch):
 def test_a_library_that_breaks_is_not_blamed_on_the_build_or_the_hub(tmp_path, monkeypatch):
     write_merges(tmp_path)
     monkeypatch.delattr("tokenizers.Tokenizer")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda: None)
     with pytest.raises(AttributeError):
         load_tokenizer(tmp_path)
     with pytest.raises(TypeError):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,8 +13,8 @@ import numpy as np
 import pytest
 
 from tests.support import tiny
-from tests.support.commands import command, succeeds
-from tests.support.mpi_jobs import EVERY_RANK, mpiexec, talking, under_mpiexec
+from tests.support.commands import GRAPHBUILDER, command, refuses, succeeds
+from tests.support.mpi_jobs import EVERY_RANK, MPIEXEC, mpiexec, talking, under_mpiexec
 from tests.support.parity import label
 from tests.support.tampering import editing
 
@@ -124,9 +126,43 @@ def test_ranks_that_are_bound_to_cores_use_them_all(built):
 @pytest.mark.slow
 def test_a_slurm_shell_is_not_a_rank(endless_talker, variables, flags):
     env = os.environ | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"} | variables
-    assert succeeds(
-        "run", endless_talker, "--prompt", "w1", "--max-new-tokens", 2, *flags, env=env
-    ).startswith("w")
+    command = [*GRAPHBUILDER, "run", endless_talker, "--prompt", "w1", "--max-new-tokens", "2", *flags]
+    on_a_terminal = "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"
+    done = subprocess.run(
+        [sys.executable, "-c", on_a_terminal, *command],
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and len(re.findall(r"\bw\d+", done.stdout)) == 2, done.stdout
+
+
+@pytest.mark.slow
+def test_the_tasks_of_an_srun_from_such_a_shell_are_one_job(endless_talker):
+    # Without this variable of its own, MPICH's mpiexec gives a task what `srun --mpi=pmi2` does.
+    task = [
+        "env",
+        "-u",
+        "MPI_LOCALRANKID",
+        *GRAPHBUILDER,
+        "run",
+        endless_talker,
+        "--prompt",
+        "w1",
+        "--max-new-tokens",
+        "1",
+    ]
+    env = os.environ | {"SLURM_PTY_PORT": "4"}
+    done = subprocess.run(
+        [MPIEXEC, "-n", "2", *task], env=env, capture_output=True, text=True, start_new_session=True
+    )
+    assert done.returncode == 0 and len(done.stdout.split()) == 1, done.stderr
+
+
+def test_a_later_task_of_an_srun_without_mpi_is_refused(endless_talker):
+    env = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+    assert "--mpi=pmi2" in refuses("run", endless_talker, "--prompt", "w1", env=env)
 
 
 @pytest.mark.slow

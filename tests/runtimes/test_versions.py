@@ -114,7 +114,8 @@ def test_tokenizers_1_gives_the_ids_that_older_versions_give(tmp_path):
 import sys, tokenizers
 from pathlib import Path
 from graphbuilder.core.model_specs import Encoding
-from graphbuilder.runtime.text.tokenizer import PairTokenizer, load_tokenizer
+from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
+from graphbuilder.runtime.text.tokenizer import load_tokenizer
 print(tokenizers.__version__[0])
 for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
     for ids in (tokenizer.encode_prompt(text, chat=chat) for text in {TEXTS} for chat in (True, False)):

@@ -45,6 +45,12 @@ CONFIGS = {
         _LLAMA | _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_OLD),
     ),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 5}),
+    "ministral3": (
+        "ministral3",
+        _LLAMA
+        | {"head_dim": 16}
+        | _rope("yarn", factor=4.0, original_max_position_embeddings=4, llama_4_scaling_beta=0.3),
+    ),
     "qwen2": (
         "qwen2",
         _LLAMA

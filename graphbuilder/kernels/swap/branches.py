@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from graphbuilder.core.target import SWITCH
 from graphbuilder.kernels.swap.editing import DOMAIN, Swap, made_by, remove
 
 _QUERY_LENGTHS = 12
@@ -15,7 +16,7 @@ def keep_one_branch(swap: Swap, node: ir.Node) -> None:
     """
     branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
     kept = next((branch for branch in branches if _takes_every_size(branch)), None)
-    if kept is None or not swap.is_our_build:
+    if kept is None or not swap.is_our_build or str(node.name).startswith(SWITCH):
         return
     results, nodes = list(kept.outputs), list(kept)
     kept.outputs.clear()

@@ -23,7 +23,11 @@ def swap_causal_conv(swap: Swap, node: ir.Node) -> None:
     if not (options and options["channels_last"] and earlier and weight and is_constant(weight, FLOAT)):
         return
     shape, is_read = shape_of_constant(weight), state.uses() or state.is_graph_output()
-    if len(node.inputs) == 4 and len(shape) == 3 and 1 < shape[2] <= _MAX_TAPS and not is_read:
+    # The op also takes several axes of channels.
+    is_flat = any(
+        each is not None and each.shape is not None and len(each.shape) == 3 for each in (x, earlier)
+    )
+    if is_flat and len(node.inputs) == 4 and len(shape) == 3 and 1 < shape[2] <= _MAX_TAPS and not is_read:
         state.name = ""
         swap.replace(
             node, "CausalConv", [x, weight, bias, earlier], activates=options["activation"] != "none"

@@ -4,8 +4,8 @@ from importlib import import_module
 
 _MODEL_TYPES = """
     bert bloom chatglm deepseek_v3 distilbert falcon gemma2 gemma3_text gemma4_text glm glm4 gpt2 gpt_bigcode
-    gpt_neox gpt_oss granite granitemoe granitemoehybrid lfm2 llama mistral mixtral modernbert mpnet olmo2
-    phi3 qwen2 qwen3 qwen3_5_text qwen3_moe qwen3_next roberta smollm3 starcoder2 t5 whisper
+    gpt_neox gpt_oss granite granitemoe granitemoehybrid lfm2 llama ministral3 mistral mixtral modernbert
+    mpnet olmo2 phi3 qwen2 qwen3 qwen3_5_text qwen3_moe qwen3_next roberta smollm3 starcoder2 t5 whisper
 """
 FAMILIES = {name: import_module(f"{__name__}.{name}") for name in _MODEL_TYPES.split()}
 # Other names for the same arithmetic.

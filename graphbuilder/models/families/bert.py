@@ -10,7 +10,6 @@ from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec, Encoding,
 from graphbuilder.core.specs import AttentionSpec
 
 PREFIX = "bert."
-HONOURS = ("is_causal",)
 _EMBEDDINGS = {
     "word_embeddings": "embed_tokens",
     "position_embeddings": "embed_positions",

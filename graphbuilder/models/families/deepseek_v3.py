@@ -21,7 +21,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     head_dim = config.integer("qk_nope_head_dim", 128) + turned
     q_rank = config.integer("q_lora_rank") if config.has("q_lora_rank") else None
     spec = llama_like(
-        Config({**config.values, "head_dim": head_dim}),
+        config.with_values(head_dim=head_dim),
         weights,
         rotary=read_rotary(
             config,

@@ -6,7 +6,6 @@ from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec
 from graphbuilder.models.families.bert import bert_like
 
 PREFIX = "distilbert."
-HONOURS = ("is_causal",)
 _MODULES = {
     **{f"attention.{part}_lin": f"self_attn.{part[0]}_proj" for part in ("q", "k", "v", "out")},
     "sa_layer_norm": "post_attention_layernorm",
@@ -17,7 +16,7 @@ _MODULES = {
 
 
 def describe(config: Config, weights: Renamer) -> EncoderSpec:
-    config = Config({**config.values, "type_vocab_size": 1, "layer_norm_eps": 1e-12}).with_aliases(
+    config = config.with_values(type_vocab_size=1, layer_norm_eps=1e-12).with_aliases(
         dim="hidden_size",
         hidden_dim="intermediate_size",
         n_heads="num_attention_heads",

@@ -9,7 +9,6 @@ from graphbuilder.models.families.llama import llama_like, sliding_windows
 
 PREFIX = "model."
 MAY_OVERFLOW_FP16 = True
-HONOURS = ("attn_logit_softcapping", "final_logit_softcapping")
 _NORMS = {
     "post_attention_layernorm": "attention_output_norm",
     "pre_feedforward_layernorm": "post_attention_layernorm",

@@ -10,7 +10,6 @@ from graphbuilder.models.families.gemma2 import gemma_like
 
 PREFIX = "model."
 MAY_OVERFLOW_FP16 = True
-HONOURS = ("final_logit_softcapping",)
 
 
 def describe(config: Config, weights: Renamer) -> DecoderSpec:
@@ -20,13 +19,13 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         raise SourceError("rope_parameters must be given for full_attention and for sliding_attention")
 
     def rotary(kind: str, theta_key: str, usual_theta: float, scaling: object = None) -> RotarySpec:
-        old = {"rope_theta": config.values.get(theta_key), "rope_scaling": scaling}
+        old = {"rope_theta": config.get(theta_key), "rope_scaling": scaling}
         settings = Config(
             {"rope_parameters": by_type.values.get(kind), "default_rope_theta": usual_theta, **old}
         )
         return read_rotary(settings, config.integer("max_position_embeddings"))
 
-    full = rotary("full_attention", "rope_theta", 1e6, config.values.get("rope_scaling"))
+    full = rotary("full_attention", "rope_theta", 1e6, config.get("rope_scaling"))
     local = rotary("sliding_attention", "rope_local_base_freq", 1e4)
     period, eps = config.integer("sliding_window_pattern", 6), config.number("rms_norm_eps", 1e-6)
     spec = gemma_like(config, weights, period=period, rotary=full, qk_norm=True, qk_norm_eps=eps)

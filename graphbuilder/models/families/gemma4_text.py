@@ -10,7 +10,6 @@ from graphbuilder.models.families.gemma2 import gemma_like
 
 PREFIX = "model."
 MAY_OVERFLOW_FP16 = True
-HONOURS = ("final_logit_softcapping", "per_layer_config", "use_bidirectional_attention")
 _FULL_ROTARY = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 
 
@@ -64,11 +63,7 @@ def _layer(config: Config, index: int, layer: AttentionSpec) -> AttentionSpec:
     elif layer.window:
         return layer
     else:
-        heads = (
-            config.values.get("num_global_key_value_heads")
-            if config.flag("attention_k_eq_v", False)
-            else None
-        )
+        heads = config.get("num_global_key_value_heads") if config.flag("attention_k_eq_v", False) else None
         own = Config({"head_dim": config.integer("global_head_dim", 512), "num_key_value_heads": heads})
     own.refuse(*own.values.keys() - {"head_dim", "num_key_value_heads"})
     return layer.replace(

@@ -29,7 +29,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         weights.transpose(name.removesuffix(".weight"))
     # SantaCoder's own code is GPT-2 with one KV head, which has a matrix apart from the queries'.
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    multi_query = weights.has("h.0.attn.kv_attn") or config.values.get("attention_head_type") == "multiquery"
+    multi_query = weights.has("h.0.attn.kv_attn") or config.get("attention_head_type") == "multiquery"
     return gpt2_like(config, weights, multi_query=multi_query, by_depth=by_depth)
 
 

@@ -71,7 +71,7 @@ def _rename_mixer(weights: Renamer, scope: str, spec: LinearAttentionSpec) -> No
     )
     weights.move(f"{scope}out_proj", f"{scope}o_proj")
     weights.move(f"{scope}conv1d", f"{scope}conv")
-    weights.flatten(f"{scope}conv")
+    weights.flatten(f"{scope}conv", spec.kernel)
     for name in (f"{scope}conv.weight", f"{scope}conv.bias"):
         if (weight := weights.weights.get(name)) and weight.height == values + 2 * keys:
             parts = [weight.rows(rows) for rows in consecutive([values, keys, keys])]

@@ -31,7 +31,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         num_key_value_heads=8,
     )
     eps, indices = config.number("norm_eps", 1e-5), config.layers("num_hidden_layers")
-    settings = Config({**config.values, "rms_norm_eps": eps, "intermediate_size": _inner_size(config)})
+    settings = config.with_values(rms_norm_eps=eps, intermediate_size=_inner_size(config))
     spec = llama_like(settings, weights, qk_norm=True, qk_norm_eps=eps)
     conv = ShortConvSpec(
         hidden_size=spec.hidden_size,
@@ -45,7 +45,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
     weights.move("embedding_norm", "norm")
     weights.move_in_layers(len(layers), _MODULES)
     for scope in (f"layers.{index}." for index in indices):
-        weights.flatten(f"{scope}mixer.conv")
+        weights.flatten(f"{scope}mixer.conv", conv.kernel)
         weights.unstack(
             f"{scope}conv.in_proj", [f"{scope}mixer.{part}_proj" for part in "bcx"], [spec.hidden_size] * 3
         )

@@ -9,7 +9,6 @@ from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec, Encoding,
 from graphbuilder.core.specs import AttentionSpec
 
 PREFIX = "model."
-HONOURS = ("is_causal",)
 _ENDS = {
     "embeddings.tok_embeddings": "embed_tokens",
     "embeddings.norm": "embedding_norm",

@@ -8,7 +8,6 @@ from graphbuilder.models.families.bert import bert_like
 from graphbuilder.models.families.roberta import HEAD
 
 PREFIX = "mpnet."
-HONOURS = ("is_causal",)
 _MODULES = {
     **{f"attention.attn.{part}": f"self_attn.{part}_proj" for part in "qkvo"},
     "attention.LayerNorm": "post_attention_layernorm",
@@ -21,6 +20,6 @@ def describe(config: Config, weights: Renamer) -> EncoderSpec:
     indices = config.layers("num_hidden_layers")
     weights.move_in_layers(len(indices), _MODULES, within="encoder.layer")
     weights.share("encoder.relative_attention_bias", [f"layers.{i}.self_attn.relative_bias" for i in indices])
-    spec = bert_like(Config({**config.values, "type_vocab_size": 1}), weights, head=HEAD, padding_token=1)
+    spec = bert_like(config.with_values(type_vocab_size=1), weights, head=HEAD, padding_token=1)
     layers = [layer.replace(relative_bias=RelativeBiasSpec()) for layer in spec.layers]
     return spec.replace(learned_types=False, layers=layers)

@@ -61,7 +61,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
 def _rename_mixer(weights: Renamer, scope: str, spec: LinearAttentionSpec) -> None:
     for old, new in _MODULES.items():
         weights.move(scope + old, scope + new)
-    weights.flatten(f"{scope}conv")
+    weights.flatten(f"{scope}conv", spec.kernel)
     keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
     sizes = {"q": keys, "k": keys, "v": values, "z": values, "b": spec.heads, "a": spec.heads}
     # Qwen3-Next has the last two, each by key head.

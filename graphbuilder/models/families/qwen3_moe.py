@@ -14,7 +14,7 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         head_dim=None, num_key_value_heads=4
     )
     # Unlike in Qwen3, a window is on every layer.
-    spec = qwen3.describe(Config({**config.values, "max_window_layers": 0}), weights)
+    spec = qwen3.describe(config.with_values(max_window_layers=0), weights)
     experts = ExpertsSpec(
         mlp=spec.mlp.replace(inner_size=config.integer("moe_intermediate_size", 768)),
         count=config.integer("num_experts", 128),

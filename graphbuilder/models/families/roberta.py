@@ -6,7 +6,6 @@ from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.models.families.bert import bert_like
 
 PREFIX = "roberta."
-HONOURS = ("is_causal",)
 HEAD = {"classifier.dense": "pooler", "classifier.out_proj": "classifier"}
 
 

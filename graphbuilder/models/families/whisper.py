@@ -24,8 +24,8 @@ _NAMES = {
 def describe(config: Config, weights: Renamer) -> EncoderDecoderSpec:
     for old, new in _NAMES.items():
         weights.replace_in_names(old, new)
-    weights.flatten("encoder.conv1")
-    weights.flatten("encoder.conv2")
+    weights.flatten("encoder.conv1", 3)
+    weights.flatten("encoder.conv2", 3)
     hidden, norm = config.integer("d_model"), NormSpec(kind="layer")
     heard, written = config.integer("max_source_positions", 1500), config.integer("max_target_positions", 448)
 

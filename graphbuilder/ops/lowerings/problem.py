@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from graphbuilder.core.annotations import Lowering
 from graphbuilder.core.dtypes import FLOAT16, FLOAT32
 from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import cast
@@ -55,6 +56,14 @@ class Problem:
     def whole_step(self) -> bool:
         """True if every new key comes with its query, as it does unless the queries are a rank's slice."""
         return self.q.shape[2] == self.k.shape[2] and self.mask.query_offset is None
+
+    def record(self, chosen: str, why: str, declined: dict[str, str]) -> None:
+        """Notes in the model which lowering took this problem."""
+        self.graph.model.lowerings.append(
+            Lowering(
+                layer=self.graph.path, chosen=chosen, why=why, declined=declined, reach=self.mask.farthest
+            )
+        )
 
     def positions(self) -> tuple[Tensor, Tensor]:
         """The positions of a `plain` problem's queries and keys, each [batch or 1, count]."""

@@ -143,6 +143,10 @@ class Backend(ABC):
     def open(self, load: Load) -> Any:
         """A session on this device."""
 
+    def call(self, step: Callable[[], object]) -> None:
+        """Runs a step, on a thread that suits the provider."""
+        step()
+
     def misplaced(self, session: Any) -> str:
         """The compute nodes that a session would run on another device, in words, or nothing."""
         return ""

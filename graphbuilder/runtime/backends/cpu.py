@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.dtypes import UINT8, DType
 from graphbuilder.kernels.library import Library
 from graphbuilder.runtime.backends.addressed import AddressedBackend, AddressedBuffer, RawMemory
@@ -92,7 +91,5 @@ HOST = CPU()
 
 def swap_kernels(library: Library, load: Load) -> None:
     """The load pass that puts our kernels in place of the nodes that they can run."""
-    load.model, packed = library.prepare(
-        load.model, load.path.parent, load.options, load.threads or usable_cores()
-    )
+    load.model, packed = library.prepare(load.model, load.path.parent, load.options, load.threads)
     load.keep_alive += packed

@@ -1,11 +1,13 @@
 """The CUDA backend."""
 
 import math
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +15,7 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from graphbuilder.core.dtypes import UINT8, DType
-from graphbuilder.core.errors import DeviceError
+from graphbuilder.core.errors import DeviceError, summary
 from graphbuilder.folder.protos import all_nodes
 from graphbuilder.kernels.library import Library
 from graphbuilder.runtime.backends import cudart
@@ -23,6 +25,8 @@ from graphbuilder.runtime.backends.gpu import GPU
 
 _LOG_WARNINGS, _LOG_ERRORS = 2, 3
 _QUERY_LENGTHS_INPUT = 16
+# Flash, memory-efficient and unfused. From sm_90 cuDNN would come first, and build a plan for each length.
+_ATTENTION_WITHOUT_CUDNN = 1 | 2 | 16
 _MOST_RECYCLED_BYTES = 1 << 30
 
 
@@ -85,7 +89,8 @@ class CUDA(GPU, AddressedBackend):
         """The GPU `index`. Without one, the host's ranks take its GPUs in turn."""
         if cls.provider not in ort.get_available_providers():
             raise DeviceError(
-                f"this onnxruntime has no CUDA provider; `pip uninstall onnxruntime`, then {cudart.INSTALL}"
+                "this onnxruntime has no CUDA provider; the two packages share their files, so "
+                f"`pip uninstall onnxruntime onnxruntime-gpu`, and then {cudart.INSTALL}"
             )
         if (count := cudart.gpu_count()) == 0:
             raise DeviceError(
@@ -98,7 +103,7 @@ class CUDA(GPU, AddressedBackend):
     def zeros(self, dtype: DType, shape: Shape) -> CUDABuffer:
         nbytes = math.prod(shape) * dtype.itemsize
         # An empty tensor still needs an address to be bound to.
-        value = ort.OrtValue.ortvalue_from_shape_and_type((max(nbytes, 1),), np.uint8, self.name, self.index)
+        value = self._from_arena((max(nbytes, 1),), np.uint8)
         cudart.zero(self.index, value.data_ptr(), nbytes)
         return CUDABuffer(self, dtype, shape, value.data_ptr(), value)
 
@@ -113,7 +118,7 @@ class CUDA(GPU, AddressedBackend):
 
     def initializer(self, data: NDArray[np.uint8], element_type: int, shape: Shape) -> Any:
         """A weight on the GPU, as the non-owning OrtValue that `add_initializer` requires."""
-        value = ort.OrtValue.ortvalue_from_shape_and_type(shape, element_type, self.name, self.index)
+        value = self._from_arena(shape, element_type)
         CUDABuffer(self, UINT8, data.shape, value.data_ptr(), value).write(data)
         return ort.OrtValue.from_dlpack(value)
 
@@ -126,6 +131,7 @@ class CUDA(GPU, AddressedBackend):
         load.options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # One stream, and so one set of cuBLAS handles, for loading and for running.
         options = {"use_tf32": 0, "enable_cuda_graph": int(load.capture), "use_ep_level_unified_stream": 1}
+        options["sdpa_kernel"] = _ATTENTION_WITHOUT_CUDNN
         with self._without_warnings():
             session = self._session(load, options | ({"device_id": self.index} if self.index else {}))
         if self.provider not in session.get_providers():
@@ -134,6 +140,21 @@ class CUDA(GPU, AddressedBackend):
                 "onnxruntime-gpu needs CUDA 13 and cuDNN 9 on the library path"
             )
         return session
+
+    def call(self, step: Callable[[], object]) -> None:
+        # The provider keeps graphs and cuBLAS handles for each thread that has ever called it.
+        if threading.current_thread() is threading.main_thread():
+            step()
+        else:
+            _worker().submit(step).result()
+
+    def _from_arena(self, shape: Shape, element_type: object) -> Any:
+        try:
+            return ort.OrtValue.ortvalue_from_shape_and_type(shape, element_type, self.name, self.index)
+        except RuntimeError as error:
+            if "Failed to allocate memory" in str(error) or "out of memory" in str(error):
+                raise MemoryError from None
+            raise DeviceError(f"cannot allocate on cuda:{self.index}: {summary(error)}") from None
 
     @contextmanager
     def _without_warnings(self) -> Iterator[None]:
@@ -149,6 +170,11 @@ class CUDA(GPU, AddressedBackend):
             yield
         finally:
             ort.set_default_logger_severity(_LOG_WARNINGS)
+
+
+@cache
+def _worker() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "CUDA")
 
 
 def drop_query_lengths(load: Load) -> None:

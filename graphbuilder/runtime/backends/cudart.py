@@ -16,7 +16,7 @@ from graphbuilder.core.errors import DeviceError
 INSTALL = '`pip install "onnxruntime-gpu[cuda,cudnn]"` (in a checkout, `make gpu` does it)'
 # cudaMemcpyDefault: the addresses say which side is on the host.
 _ANY_DIRECTION = 4
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
 # An address, and the bytes from one run to the next.
 Strided = tuple[int, int]
 
@@ -34,7 +34,12 @@ class Allocation:
 @cache
 def gpu_count() -> int:
     count = ctypes.c_int(0)
-    return 0 if _library().cudaGetDeviceCount(ctypes.byref(count)) else count.value
+    if (status := _library().cudaGetDeviceCount(ctypes.byref(count))) in (0, _NO_DEVICE):
+        return 0 if status else count.value
+    advice = (
+        "; CUDA 13 needs NVIDIA's driver 580 or later, or use --device cpu" if status == _OLD_DRIVER else ""
+    )
+    raise DeviceError(f"no GPU can be used: {_described(status)}{advice}")
 
 
 def copy(gpu: int, target: int, source: int, size: int) -> None:
@@ -65,7 +70,13 @@ def _call(gpu: int, name: str, *arguments: int) -> None:
         # Or onnxruntime's next check would find this error.
         library.cudaGetLastError()
         kind = MemoryError if status == _OUT_OF_MEMORY else DeviceError
-        raise kind(f"{name} failed on cuda:{gpu} with CUDA error {status}")
+        raise kind(f"{name} failed on cuda:{gpu}: {_described(status)}")
+
+
+def _described(status: int) -> str:
+    describe = _library().cudaGetErrorString
+    describe.restype = ctypes.c_char_p
+    return f"{(describe(status) or b'').decode(errors='replace')} (CUDA error {status})"
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from graphbuilder.core.errors import InputError
@@ -46,12 +47,14 @@ class BatchCache:
         self.state = RecurrentCache(executor) if "state" in pools else None
         self.kinds = [kind for kind in (dense, self.window, cross, self.state) if kind]
         self.lengths: list[int] = []
-        self.token_values = TokenValues(executor.signature.token_inputs)
+        self.token_values = TokenValues()
         self._layout = Layout(0, (0,) * len(self.kinds))
         self._allocated: Layout | None = None
         # It rises whenever the buffers move.
         self.version = 0
         self.may_hold_nan = False
+        # The rows whose recurrent state is being changed, or was left half changed by a failure.
+        self.unsettled: set[int] = set()
 
     @property
     def layout(self) -> Layout:
@@ -124,9 +127,12 @@ class BatchCache:
         if self.state:
             for row in (row for row in rows if not self.lengths[row]):
                 self.state.clear(row, 0)
-        if self.window:
-            for row in rows:
-                self.window.make_room(row, self.lengths, width, self.capacity_of(self.window))
+        if window := self.window:
+            capacity = self.capacity_of(window)
+            for row in (row for row in rows if window.is_full(row, self.lengths[row], width, capacity)):
+                self._on_all_ranks(
+                    "sliding a window", partial(window.slide, row, self.lengths), self.nbytes()
+                )
 
     def capacity_of(self, kind: DenseCache) -> int:
         return self._layout.capacities[self.kinds.index(kind)]
@@ -148,7 +154,7 @@ class BatchCache:
 
     def reachable(self, row: int, length: int) -> int:
         """The most tokens, up to `length`, that a row can be trimmed to."""
-        if self.state and length < self.lengths[row]:
+        if self.state and (length < self.lengths[row] or row in self.unsettled):
             length = self.state.reachable(row, length)
         return length if length >= self.earliest(row) else 0
 
@@ -162,12 +168,19 @@ class BatchCache:
 
     def trim(self, row: int, length: int) -> None:
         """Takes a row back to a `reachable` length."""
-        if self.state and length < self.lengths[row]:
+        if self.state and (length < self.lengths[row] or row in self.unsettled):
+            self.unsettled.add(row)
             self.state.go_back(row, length)
         self.lengths[row] = length
+        self.unsettled.discard(row)
         for kind in self.kinds:
             kind.trim(row, length)
         self.may_hold_nan |= not self._executor.check_finite
+
+    def recover(self) -> None:
+        """Takes each row whose recurrent state a failed pass has touched back to a checkpoint."""
+        for row in sorted(self.unsettled):
+            self.trim(row, self.reachable(row, self.lengths[row]))
 
     def move(self, source_row: int, row: int) -> None:
         """Moves a row's tokens to an empty row, which lies before it."""
@@ -227,6 +240,7 @@ class BatchCache:
                 self.state.checkpoints = checkpoints
                 for row, length in enumerate(lengths):
                     self.state.go_back(row, length)
+                self.unsettled.clear()
             if window:
                 window.undo_sliding()
             raise

@@ -20,4 +20,4 @@ class CrossCache(DenseCache):
         return self._context_length
 
     def slots(self, tensor: CacheTensor, row: int, start: int, stop: int) -> range:
-        return range(tensor.buffer.shape[2])
+        return range(tensor.buffer.shape[2] if stop else 0)

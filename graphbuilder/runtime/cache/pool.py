@@ -7,18 +7,15 @@ is outgrown, or has become mostly empty.
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.cache.batch import ALLOCATION_BYTES, BatchCache, Layout
-from graphbuilder.runtime.cache.prefix import Block, PrefixCache
+from graphbuilder.runtime.cache.prefix import BLOCK_TOKENS, BlockHashes, PrefixCache, Stretch
 from graphbuilder.runtime.execution.executor import Executor
 
 MOST_EXPECTED_TOKENS = 1024
-# Fewer tokens than this are computed again sooner than they are copied.
-_LEAST_SHARED_TOKENS = 8
 # A new sequence leaves the running ones this share of their memory to grow into.
 _HEADROOM = 1 / 8
 # While a batch is resized, one tensor or this share of the limit is held twice. The limit may be passed by
@@ -69,7 +66,7 @@ class CachePool:
         self._thinned: set[BatchCache] = set()
         self._empty = self._new_batch()
         self.has_state = self._empty.state is not None
-        self.prefix_cache = PrefixCache(prefixes, whole_blocks=self.has_state)
+        self.prefix_cache = PrefixCache(prefixes, has_state=self.has_state)
         tensors = [
             sum(len(each.sizes) for each in rank) for kind in self._empty.kinds for rank in kind.entries
         ]
@@ -148,29 +145,32 @@ class CachePool:
                 self._shrink(batch)
         self._thinned.clear()
 
-    def restore_prefix(self, cache: SequenceCache, tokens: Sequence[int]) -> int:
-        """Extends a row over as many of these tokens as the prefix cache has, and returns by how many."""
-        held, (length, blocks) = cache.length, self.prefix_cache.match(tokens)
-        if length >= held + _LEAST_SHARED_TOKENS:
+    def recover(self) -> None:
+        """Mends the rows that a failed pass has left half changed. Their sequences compute tokens again."""
+        for batch in self._owners:
+            batch.recover()
+
+    def restore_prefix(self, cache: SequenceCache, hashes: BlockHashes, most: int) -> int:
+        """Extends a row to as many of `most` tokens as the prefix cache has, and returns by how many."""
+        held, (length, stretches) = cache.length, self.prefix_cache.match(hashes, most)
+        if length > held:
             # A lack of memory fails the step that follows.
             with suppress(InputError):
-                cache.batch.restore(cache.row, [block.snapshots for block in blocks], length)
+                cache.batch.restore(cache.row, [stretch.snapshots for stretch in stretches], length)
         return cache.length - held
 
-    def save_prefix(self, cache: SequenceCache, tokens: Sequence[int]) -> None:
-        """Adds a row to the prefix cache, if that has room. `tokens` start with the row's."""
-        batch, tokens = cache.batch, tokens[: cache.length]
-        start, blocks = self.prefix_cache.match(tokens)
-        size, room = batch.snapshot_bytes(len(tokens) - start), self._budget - self.running_bytes
-        is_held = batch.first_held(cache.row) <= start <= len(tokens) - _LEAST_SHARED_TOKENS
+    def save_prefix(self, cache: SequenceCache, hashes: BlockHashes) -> None:
+        """Adds a row, whose tokens have these hashes, to the prefix cache if that has room."""
+        batch, (start, stretches) = cache.batch, self.prefix_cache.match(hashes, cache.length)
+        size, room = batch.snapshot_bytes(cache.length - start), self._budget - self.running_bytes
+        adds_a_block = cache.length // BLOCK_TOKENS > start // BLOCK_TOKENS
         # The matched prefix is the last to be evicted.
-        if is_held and size + self.prefix_cache.newest_bytes * bool(start) <= room:
+        fits = size + (self.prefix_cache.newest_bytes if start else 0) <= room
+        if adds_a_block and fits and batch.first_held(cache.row) <= start:
             self.prefix_cache.evict(room - size)
             with suppress(InputError):
-                self.prefix_cache.add(
-                    tokens,
-                    [*blocks, Block(batch.snapshot(cache.row, start), range(start, len(tokens)), size)],
-                )
+                new = Stretch(batch.snapshot(cache.row, start), range(start, cache.length), size)
+                self.prefix_cache.add(hashes, [*stretches, new])
 
     def _new_batch(self) -> BatchCache:
         return BatchCache(

@@ -11,19 +11,22 @@ _STRIDE = 256
 
 
 class TokenValues:
-    """For each token input, a table [rows, tokens]. A token that was given no value has 0.
+    """For each token input, a table [rows, tokens].
 
+    Padding repeats a value that was given, since a mod may fail on any other, as by dividing by 0.
     A few bytes a token is nothing beside its keys, so every rank has them all, and no window drops any.
     """
 
-    def __init__(self, dtypes: Mapping[str, str]) -> None:
-        self._tables = {name: np.zeros((0, 0), dtype) for name, dtype in dtypes.items()}
+    def __init__(self) -> None:
+        self._tables: dict[str, NDArray[Any]] = {}
 
     def write(self, row: int, start: int, values: Mapping[str, NDArray[Any]]) -> None:
-        """Sets a row's values from position `start`, and forgets any later ones."""
+        """Sets a row's values from position `start`. The last one stands for every later position."""
         for name, own in values.items():
-            table = self._grown(name, row + 1, start + len(own))
-            table[row, start:] = np.pad(own, (0, table.shape[1] - start - len(own)))
+            if len(own):
+                self._tables.setdefault(name, own[None, :1].copy())
+                table, stop = self._grown(name, row + 1, start + len(own)), start + len(own)
+                table[row, start:stop], table[row, stop:] = own, own[-1]
 
     def of_rows(self, rows: Sequence[int], tokens: int) -> dict[str, NDArray[Any]]:
         """The tables of adjacent rows, with at least so many tokens."""
@@ -35,5 +38,5 @@ class TokenValues:
         table = self._tables[name]
         missing = max(rows - len(table), 0), max(tokens + -tokens % _STRIDE - table.shape[1], 0)
         if any(missing):
-            self._tables[name] = np.pad(table, [(0, count) for count in missing])
+            self._tables[name] = np.pad(table, [(0, count) for count in missing], "edge")
         return self._tables[name]

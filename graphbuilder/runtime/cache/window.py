@@ -26,10 +26,9 @@ class WindowCache(DenseCache):
     def capacity_for(self, past: int, width: int, expected: int) -> int:
         return super().capacity_for(past, width, 0)
 
-    def make_room(self, row: int, lengths: list[int], width: int, capacity: int) -> None:
-        """Slides a row if a step of `width` would not fit in its slots."""
-        if slots_needed(lengths[row] - self.evicted[row], width, self._mesh) > capacity:
-            self.slide(row, lengths)
+    def is_full(self, row: int, length: int, width: int, capacity: int) -> bool:
+        """True if a row of `length` tokens must slide before a step of `width`."""
+        return slots_needed(length - self.evicted[row], width, self._mesh) > capacity
 
     def slide(self, row: int, lengths: list[int]) -> None:
         """Evicts all that a row can spare."""

@@ -1,8 +1,8 @@
 """Constrained output: turns a JSON schema or a choice of tools into a grammar, which llguidance follows."""
 
-import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,48 +13,58 @@ from numpy.typing import NDArray
 
 from graphbuilder.core.errors import Error, OptionError
 from graphbuilder.core.weights import Floats
+from graphbuilder.runtime.engine.call_grammars import CALL_GRAMMARS, InexpressibleError
+from graphbuilder.runtime.engine.lark import MAX_SCHEMA_BYTES, Lark, either, json_by
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.text.formats import HARMONY, ToolFormat
 from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.runtime.text.schemas import Schema
 from graphbuilder.runtime.text.tokenizer import Tokenizer
 
-MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 1 << 17, 64
-# More would fill llguidance's parser in the middle of an answer, while other requests wait.
-MAX_OPTIONAL_PROPERTIES = 400
-# JSON as `json.dumps` writes it. Given free whitespace, a model can write it for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_HARMONY_THOUGHT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
 _ANY_OBJECT, _NO_ARGUMENTS = {"type": "object"}, {"additionalProperties": False}
 # llguidance knows a special token by this first byte, which no UTF-8 has.
 _SPECIAL = b"\xff"
 _KEPT_GRAMMARS = 32
 
 
-class _CallStart:
-    """Watches an answer for the start of its tool calls."""
+@dataclass
+class _FreeText:
+    """The part of an answer before its grammar holds.
 
-    def __init__(self, form: ToolFormat, vocabulary: "_Vocabulary") -> None:
-        self._form, self._vocabulary, self._tail = form, vocabulary, ""
+    It lasts until one of `ends`. Each has the text that the grammar then takes as written. If there is an
+    `opening` token, it comes only in an answer that starts with that.
+    """
 
-    def push(self, token: int) -> list[int]:
-        """Once calls have started, their tokens so far as the grammar spells them. Until then, none."""
-        tokenizer = self._vocabulary.tokenizer
+    vocabulary: "_Vocabulary"
+    ends: Mapping[str, str]
+    may_stop: bool
+    opening: int | None = None
+    _tail: str = ""
+
+    def push(self, token: int) -> list[int] | None:
+        """Once the free text has ended, the tokens that the grammar starts with. Until then, None."""
+        tokenizer = self.vocabulary.tokenizer
         text = tokenizer.special_text(token) or tokenizer.token_bytes(token).decode(errors="replace")
-        self._tail = self._tail[-max(map(len, self._form.starts)) :] + text
-        for start in self._form.starts:
-            _, found, rest = self._tail.partition(start)
+        self._tail = self._tail[-max(map(len, self.ends)) :] + text
+        for end, written in self.ends.items():
+            _, found, rest = self._tail.partition(end)
             if found:
-                own = tokenizer.added_tokens.get(self._form.start)
-                first = self._vocabulary(self._form.start.encode()) if own is None else [own]
-                return first + self._vocabulary(rest.encode())
-        return []
+                own = tokenizer.added_tokens.get(written)
+                first = self.vocabulary(written.encode()) if own is None else [own]
+                return first + self.vocabulary(rest.encode())
+        return None
 
 
 class Constraint:
-    """One sequence's place in its grammar. With a `trigger`, that holds only once calls have started."""
+    """One sequence's place in its grammar, which holds after any `free` text."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, trigger: _CallStart | None) -> None:
-        self._matcher, self._vocab_size, self._trigger = matcher, vocab_size, trigger
-        self._allowed = None if trigger is not None else self._next_tokens()
+    def __init__(self, matcher: LLMatcher, vocab_size: int, free: _FreeText | None) -> None:
+        self._matcher, self._vocab_size, self._free = matcher, vocab_size, free
+        # None stands for every token.
+        self._allowed = None if free and free.opening is None else self._next_tokens()
+        if free and self._allowed is not None:
+            self._allowed[free.opening] = True
 
     @property
     def is_complete(self) -> bool:
@@ -63,17 +73,20 @@ class Constraint:
 
     def masked(self, logits: Floats, stop_tokens: list[int]) -> Floats:
         """The logits, with -inf for each token that the grammar rules out."""
-        if self._allowed is None:
+        if self._allowed is None and self._free and self._free.may_stop:
             return logits
-        masked = np.where(self._allowed, logits, np.float32(-np.inf))
+        masked = np.where(True if self._allowed is None else self._allowed, logits, np.float32(-np.inf))
         stops = [token for token in stop_tokens if 0 <= token < self._vocab_size]
         masked[stops] = logits[stops] if self._matcher.is_accepting() else -np.inf
         return masked
 
     def advance(self, token: int) -> None:
-        if tokens := self._trigger.push(token) if self._trigger and self._allowed is None else [token]:
+        if self._free and token == self._free.opening:
+            self._allowed = None
+        tokens = self._free.push(token) if self._free and self._allowed is None else [token]
+        if tokens is not None:
             self._matcher.consume_tokens(tokens)
-            self._allowed = self._next_tokens()
+            self._free, self._allowed = None, self._next_tokens()
 
     def _next_tokens(self) -> NDArray[np.bool]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -93,63 +106,97 @@ class GrammarCompiler:
 
     def constraint(self, params: SamplingParams, prompt: Prompt) -> Constraint:
         """The constraint for options that have `is_constrained`."""
-        form, options = self._tokenizer.output_format, []
-        is_required = params.tool_choice not in (None, "auto", "none")
-        has_channels = form.tools is HARMONY and not prompt.continues
-        if params.output_schema is not None and not is_required:
-            channel = "<|channel|>final<|message|>" * has_channels
-            options.append(f"{self._literal(channel)} {_json(params.output_schema, 'response_format')}")
-        is_lazy = not (options or is_required)
-        if params.functions:
-            options.append(self._calls(params, is_lazy))
-        # A constrained answer does not reason first.
+        lark, free = Lark(self._tokenizer.special_tokens), None
+        if params.tool_choice not in (None, "auto", "none"):
+            free = self._reasoning(prompt)
+            start = f"{self._thought(lark, prompt, free)} {self._calls(lark, params, all_strict=True)}"
+        elif params.output_schema is not None:
+            start = self._answer(lark, params, params.output_schema, prompt)
+        else:
+            start, form = self._calls(lark, params, all_strict=False), self._tool_format()
+            if form.may_be_bare or form is HARMONY:
+                raise OptionError(
+                    "with this model, a strict tool needs tool_choice 'required' or its own name"
+                )
+            free = _FreeText(self._vocabulary, dict.fromkeys(form.starts, form.start), may_stop=True)
+        return Constraint(self._compiled(lark.grammar(start)).deep_copy(), self._vocab_size, free)
+
+    def _answer(self, lark: Lark, params: SamplingParams, schema: Mapping[str, Any], prompt: Prompt) -> str:
+        """An answer in JSON, or else calls. It has no reasoning before it."""
+        form = self._tokenizer.output_format
+        channel = "<|channel|>final<|message|>" if form.tools is HARMONY and not prompt.continues else ""
+        options = [f"{lark.literal(channel)} {json_by(schema, 'response_format')}"]
+        options += [self._calls(lark, params, all_strict=True)] if params.functions else []
         closing = (
             f"{form.reasoning[1]}\n\n" if form.reasoning and prompt.opens_reasoning(self._tokenizer) else ""
         )
-        grammar = f"start: {self._literal('' if is_lazy else closing)} ({' | '.join(options)})"
-        trigger = self._trigger(form.tools) if is_lazy else None
-        return Constraint(self._compiled(grammar).deep_copy(), self._vocab_size, trigger)
+        return f"{lark.literal(closing)} {either(*options)}"
 
-    def _calls(self, params: SamplingParams, is_lazy: bool) -> str:
-        if (form := self._tokenizer.output_format.tools) is None:
-            raise OptionError(
-                "tool_choice and strict tools need a format of tool calls, and none is known for this model"
-            )
-        each = []
+    def _reasoning(self, prompt: Prompt) -> _FreeText | None:
+        """The reasoning in tags that may come before a required call, which may also end it."""
+        tokenizer, form = self._tokenizer, self._tool_format()
+        if (
+            not (tags := tokenizer.output_format.reasoning)
+            or prompt.continues
+            or prompt.closes_reasoning(tokenizer)
+        ):
+            return None
+        free = _FreeText(self._vocabulary, {tags[1]: ""}, may_stop=False)
+        if not form.may_be_bare:
+            free.ends = {**free.ends, **dict.fromkeys(form.starts, form.start)}
+        if prompt.opens_reasoning(tokenizer):
+            return free
+        free.opening = next(
+            (token for text, token in tokenizer.added_tokens.items() if tags[0].startswith(text)), None
+        )
+        return None if free.opening is None else free
+
+    def _thought(self, lark: Lark, prompt: Prompt, free: _FreeText | None) -> str:
+        """What the grammar itself allows before a required call."""
+        if self._tool_format() is HARMONY and not prompt.continues:
+            opening, closing = map(lark.literal, _HARMONY_THOUGHT)
+            return f"({opening} /(?s:.*)/ {closing})?"
+        return r"/\n{1,2}/?" if free else ""
+
+    def _calls(self, lark: Lark, params: SamplingParams, *, all_strict: bool) -> str:
+        form, each = self._tool_format(), []
         for name, function in params.functions.items():
             if not re.fullmatch(r"[\w.-]{1,128}", name):
                 raise OptionError(
                     f"a tool's name has only letters, digits, '_', '.' and '-', unlike {name!r:.60}"
                 )
             schema = (
-                function.get("parameters", _NO_ARGUMENTS) if function.get("strict") or not is_lazy else None
+                function.get("parameters", _NO_ARGUMENTS) if all_strict or function.get("strict") else None
             )
-            arguments = _json(
-                {**_ANY_OBJECT, **(schema if isinstance(schema, Mapping) else {})},
-                f"the parameters of {name}",
+            each.append(
+                self._call(lark, name, {**_ANY_OBJECT, **(schema if isinstance(schema, Mapping) else {})})
             )
-            each.append(f"{self._literal(form.before % name)} {arguments} {self._literal(form.after)}")
-        call = f"({' | '.join(each)})"
+        call = lark.rule(either(*each))
         is_single = params.parallel_tool_calls in (False, 0) or isinstance(params.tool_choice, Mapping)
-        more = "" if is_single or form.separator is None else f"({self._literal(form.separator)} {call})*"
-        return f"{self._literal(form.opening)} {call} {more} {self._literal(form.closing)}"
+        more = "" if is_single or form.separator is None else f"({lark.literal(form.separator)} {call})*"
+        return f"{lark.literal(form.opening)} {call} {more} {lark.literal(form.closing)}"
 
-    def _trigger(self, form: ToolFormat | None) -> _CallStart:
-        if form is None or form.may_be_bare or form is HARMONY:
-            raise OptionError("with this model, a strict tool needs tool_choice 'required' or its own name")
-        return _CallStart(form, self._vocabulary)
+    def _call(self, lark: Lark, name: str, schema: Mapping[str, Any]) -> str:
+        form, arguments = self._tool_format(), json_by(schema, f"the parameters of {name}")
+        if own_syntax := CALL_GRAMMARS.get(form.syntax):
+            # llguidance says what is wrong with a schema, if anything is.
+            self._compiled(f"start: {arguments}")
+            with suppress(InexpressibleError), lark.all_or_nothing():
+                return own_syntax(lark, name, Schema(schema, schema))
+        return f"{lark.literal(form.before % name)} {arguments} {lark.literal(form.after)}"
 
-    def _literal(self, text: str) -> str:
-        """Lark for a text, in which special tokens are themselves."""
-        special = {piece: token for piece, token in self._tokenizer.special_tokens.items() if piece in text}
-        parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
-        return " ".join(
-            f"<[{special[part]}]>" if part in special else json.dumps(part) for part in parts if part
-        )
+    def _tool_format(self) -> ToolFormat:
+        if (form := self._tokenizer.output_format.tools) is None:
+            raise OptionError(
+                "tool_choice and strict tools need a format of tool calls, and none is known for this model"
+            )
+        return form
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if len(grammar) > 2 * MAX_SCHEMA_BYTES:
-            raise OptionError(f"the schemas together are past the limit of {MAX_SCHEMA_BYTES} bytes")
+        if len(grammar) > 8 * MAX_SCHEMA_BYTES:
+            raise OptionError(
+                f"the schemas together make a grammar past the limit of {8 * MAX_SCHEMA_BYTES} bytes"
+            )
         matcher = LLMatcher(self._trie, grammar, log_level=0)
         matcher.compute_bitmask()
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -187,34 +234,6 @@ class _Vocabulary:
             for at in range(len(text))
             if (byte := text[at : at + 1]) in self.single_bytes
         ]
-
-
-def _json(schema: Mapping[str, Any], name: str) -> str:
-    """Lark for the JSON that a schema allows."""
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        if any(_optional_properties(each) > MAX_OPTIONAL_PROPERTIES for each in level):
-            raise OptionError(f"{name} has an object of over {MAX_OPTIONAL_PROPERTIES} optional properties")
-        nested = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [value for values in nested for value in values if isinstance(value, dict | list)]
-    if level:
-        raise OptionError(f"{name} is nested past the limit of {MAX_SCHEMA_DEPTH} levels")
-    try:
-        text = json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise OptionError(f"{name} must be plain data, as in JSON: {error}") from None
-    if len(text) > MAX_SCHEMA_BYTES:
-        raise OptionError(f"{name} is past the limit of {MAX_SCHEMA_BYTES} bytes")
-    return f"%json {text}"
-
-
-def _optional_properties(part: object) -> int:
-    match part:
-        case {"properties": dict(properties), "required": list(required)}:
-            return len(properties) - len(required)
-        case {"properties": dict(properties)}:
-            return len(properties)
-    return 0
 
 
 def _first_line(problem: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from operator import add
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -57,6 +58,8 @@ class ModelRunner:
         else:
             step = self._decode_step(cache, rows, inputs, (shapes, *map(np.shape, tables.values())))
         idle = self._idle_states(cache, chunk, past)
+        if cache.state:
+            cache.unsettled.update(idle, compress(rows, chunk.counts))
         try:
             step.run(inputs, [tensor.buffer for kind in cache.kinds for tensor in kind.tensors])
         except BaseException:
@@ -68,6 +71,7 @@ class ModelRunner:
             cache.state.restore(row, [snapshot], snapshot.positions)
         if self._signature.causal:
             cache.lengths[rows.start : rows.stop] = map(add, past, chunk.counts)
+        cache.unsettled.clear()
         self.last_step = step
         return step
 

@@ -38,7 +38,8 @@ class Sampler:
 
     def __init__(self, params: SamplingParams, index: int = 0) -> None:
         self._top_k, self._top_p, self._min_p = params.top_k, params.top_p, params.min_p
-        usual = 1.0 if params.given("top_k", "top_p") or params.min_p else 0.0
+        # An option that cuts nothing off, such as top_p=1, does not ask for sampling.
+        usual = 1.0 if params.top_k or params.min_p or (params.top_p or 1) < 1 else 0.0
         self._temperature = usual if params.temperature is None else params.temperature
         self._random = np.random.default_rng(np.random.SeedSequence(params.seed, spawn_key=(index,)))
 
@@ -97,7 +98,19 @@ def penalized(logits: Floats, penalties: Penalties, sequence: Sequence[int], pro
         logits[tokens] = np.where(seen < 0, seen * factor, seen / factor)
         generated, counts = np.unique(tokens[prompt_length:], return_counts=True)
         logits[generated] -= penalties.presence_penalty + penalties.frequency_penalty * counts
-    if 0 < (size := penalties.no_repeat_ngram_size) <= len(tokens):
-        runs = np.lib.stride_tricks.sliding_window_view(tokens, size)
-        logits[runs[(runs[:, :-1] == tokens[len(tokens) - size + 1 :]).all(axis=1), -1]] = -np.inf
     return logits
+
+
+def repeating(text: Sequence[int], tokens: Sequence[int], size: int) -> list[int]:
+    """The tokens that, put after `tokens`, would repeat an n-gram of this size from `text`."""
+    if not 0 < size <= min(len(text), len(tokens) + 1):
+        return []
+    ngrams = np.lib.stride_tricks.sliding_window_view(text, size)
+    return list(ngrams[(ngrams[:, :-1] == tokens[len(tokens) - size + 1 :]).all(axis=1), -1])
+
+
+def without(logits: Floats, banned: list[int]) -> Floats:
+    """The logits with these tokens ruled out, unless that leaves none, as it may under a grammar."""
+    rest = logits.copy()
+    rest[[token for token in banned if 0 <= token < len(rest)]] = -np.inf
+    return logits if rest.max() == -np.inf else rest

@@ -14,10 +14,11 @@ MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 20, 64, 1024
 class GenerationOptions(TypedDict, total=False):
     """The keywords of `generate`, for type checkers. None stands for an option's default.
 
-    Decoding is greedy unless `temperature`, `top_k`, `top_p` or `min_p` is given. `stop_tokens` and the
-    penalties replace the checkpoint's. `logprobs` asks for each token's log-probability, and those of so many
-    of the likeliest, and `prompt_logprobs` for the prompt's. `response_format` and `tool_choice` are as in
-    OpenAI's protocol. The last four are for the chat template.
+    Decoding is greedy unless `temperature`, `top_k`, `min_p` or a `top_p` under 1 is given. `stop_tokens`
+    and the penalties replace the checkpoint's. `logprobs` asks for each token's log-probability, and those
+    of so many of the likeliest, and `prompt_logprobs` for the prompt's. `response_format` and `tool_choice`
+    are as in OpenAI's protocol. `token_inputs` has the values of a build's token inputs, by name. The last
+    four are for the chat template.
     """
 
     max_new_tokens: int | None
@@ -31,6 +32,12 @@ class GenerationOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     no_repeat_ngram_size: int | None
+    encoder_no_repeat_ngram_size: int | None
+    suppress_tokens: Collection[int] | None
+    begin_suppress_tokens: Collection[int] | None
+    bad_words_ids: Collection[Sequence[int]] | None
+    min_length: int | None
+    min_new_tokens: int | None
     min_p: float | None
     logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
@@ -40,6 +47,7 @@ class GenerationOptions(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    token_inputs: Mapping[str, Any] | None
     system: str | None
     tools: Sequence[Mapping[str, Any]] | None
     enable_thinking: bool | None
@@ -70,6 +78,24 @@ def _check_format(response_format: Mapping[str, Any]) -> Mapping[str, Any]:
     return response_format
 
 
+def _function_of(tool: object) -> Mapping[str, Any]:
+    """A tool's description, which the protocol's routes nest or do not."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
+def _with_allowed_tools(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The options, with a `tool_choice` of the type "allowed_tools" said by leaving the other tools out."""
+    match options.get("tool_choice"):
+        case {"allowed_tools": {"mode": mode, "tools": [*allowed]}} | {"mode": mode, "tools": [*allowed]}:
+            offered = {str(_function_of(tool).get("name")): tool for tool in options.get("tools") or ()}
+            names = [str(_function_of(tool).get("name")) for tool in allowed]
+            if unknown := set(names) - offered.keys():
+                raise OptionError(f"tool_choice allows {min(unknown)!r:.60}, which is not among the tools")
+            return {**options, "tool_choice": mode, "tools": [offered[name] for name in names] or None}
+    return options
+
+
 T = TypeVar("T")
 _Option = Annotated[T | None, BeforeValidator(_plain)]
 _Flag = bool | Literal[0, 1]
@@ -96,6 +122,14 @@ class SamplingParams(BaseModel):
     presence_penalty: _Option[float] = Field(None, description="a finite number")
     frequency_penalty: _Option[float] = Field(None, description="a finite number")
     no_repeat_ngram_size: _Option[int] = Field(None, ge=0, description="a whole number from 0 up")
+    encoder_no_repeat_ngram_size: _Option[int] = Field(None, ge=0, description="a whole number from 0 up")
+    suppress_tokens: _Option[list[int]] = Field(None, description="a list of token ids")
+    begin_suppress_tokens: _Option[list[int]] = Field(None, description="a list of token ids")
+    bad_words_ids: _Option[list[Annotated[list[int], Field(min_length=1)]]] = Field(
+        None, description="lists of token ids"
+    )
+    min_length: _Option[int] = Field(None, ge=0, description="a whole number from 0 up")
+    min_new_tokens: _Option[int] = Field(None, ge=0, description="a whole number from 0 up")
     min_p: _Option[float] = Field(None, ge=0, le=1, description="from 0 to 1")
     logit_bias: Mapping[Annotated[int, BeforeValidator(_plain), Field(ge=0)], _Bias] | None = Field(
         None, description="a mapping from token ids to numbers from -100 to 100"
@@ -111,6 +145,7 @@ class SamplingParams(BaseModel):
     )
     parallel_tool_calls: _Option[_Flag] = Field(None, description="True or False")
     lookup: _Option[_Flag] = Field(None, description="True or False")
+    token_inputs: Mapping[str, Any] | None = Field(None, description="a mapping from names to values")
     system: _Option[str] = Field(None, description="text")
     tools: _Option[list[Any]] = Field(None, description="a list of tools")
     enable_thinking: _Option[_Flag] = Field(None, description="True or False")
@@ -122,7 +157,7 @@ class SamplingParams(BaseModel):
     def of(cls, options: Mapping[str, Any]) -> "SamplingParams":
         """The checked options, or an OptionError that names the first wrong one."""
         try:
-            return cls(**options)
+            return cls(**_with_allowed_tools(options))
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
         if field := cls.model_fields.get(name):
@@ -130,7 +165,7 @@ class SamplingParams(BaseModel):
         raise OptionError(f"generation has no option '{name}'")
 
     def given(self, *names: str) -> dict[str, Any]:
-        """Those of the named options that are not None."""
+        """The named options that are not None."""
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
@@ -152,8 +187,7 @@ class SamplingParams(BaseModel):
     def functions(self) -> dict[str, Mapping[str, Any]]:
         """The functions that the answer may call, by name."""
         offered = [] if self.tool_choice == "none" else self.tools or []
-        described = [tool.get("function", tool) for tool in offered if isinstance(tool, Mapping)]
-        functions = {str(each.get("name")): each for each in described if isinstance(each, Mapping)}
+        functions = {str(each.get("name")): each for each in map(_function_of, offered) if each}
         match self.tool_choice:
             case {"function": {"name": str(name)}} | {"name": str(name)} if name in functions:
                 return {name: functions[name]}

@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, TypeVar
 
 from graphbuilder.runtime.cache.pool import CachePool
@@ -46,13 +47,15 @@ class Scheduler(Generic[S]):
         self._config, self._has_cache = config, executor.signature.causal
         # A sequence without a cache runs whole.
         self._chunk = chunk_tokens(executor.manifest.caches, executor.mesh) if self._has_cache else 0
-        self.pool = CachePool(
+        self._new_pool = partial(
+            CachePool,
             executor,
             config.cache_bytes,
             most_rows=config.max_sequences,
             prefixes=config.prefixes,
             chunk=self._chunk,
         )
+        self.pool = self._new_pool()
         self._stops_short = self.pool.has_state and bool(config.keeps_caches or config.prefixes)
         self.waiting: dict[int, deque[S]] = {}
         self.preempted: deque[S] = deque()
@@ -76,6 +79,17 @@ class Scheduler(Generic[S]):
         self.preempted = deque(each for each in self.preempted if each.request_id != request_id)
         for sequence in [each for each in self.running if each.request_id == request_id]:
             self._retire(sequence)
+
+    def reset(self) -> list[S]:
+        """Drops every cache, after a failure between passes, and returns the sequences that this ends."""
+        ended, self.running, self.pool = self.running, [], self._new_pool()
+        if not ended:
+            # The failure came from admitting a sequence, and would come again.
+            ended = [*self.preempted, *(each for queue in self.waiting.values() for each in queue)]
+            self.waiting, self.preempted = {}, deque()
+        for sequence in ended:
+            sequence.cache = None
+        return ended
 
     def schedule(self) -> dict[S, int]:
         """The next step's sequences, each with the number of its tokens to run."""
@@ -117,7 +131,7 @@ class Scheduler(Generic[S]):
                 self.waiting[sequence.request_id] = queue
 
     def _prefill_chunks(self, prefilling: list[S], beside_decode: bool) -> dict[S, int]:
-        config, chunks, starts = self._config, {}, set[tuple[int, ...]]()
+        config, chunks, starts = self._config, {}, set[bytes]()
         budget = config.prefill_tokens_beside_decode if beside_decode else config.prefill_tokens
         # Shortest first and oldest first take turns: a long prompt neither holds up others nor starves.
         if self._steps % 2:
@@ -126,8 +140,9 @@ class Scheduler(Generic[S]):
             if budget <= 0:
                 break
             if sequence.cache and config.prefixes:
-                sequence.cached_tokens += self.pool.restore_prefix(sequence.cache, sequence.reusable)
-                start = tuple(sequence.tokens[: sequence.computed + SHARED_TOKENS])
+                hashes = sequence.block_hashes
+                sequence.cached_tokens += self.pool.restore_prefix(sequence.cache, hashes, sequence.reusable)
+                start = hashes.up_to(min(sequence.computed + SHARED_TOKENS, len(sequence.tokens)))
                 if sequence.uncomputed > SHARED_TOKENS and start in starts:
                     continue
                 starts.add(start)
@@ -164,7 +179,7 @@ class Scheduler(Generic[S]):
 
     def _save_prefix(self, sequence: S) -> None:
         if sequence.cache and self._config.prefixes:
-            self.pool.save_prefix(sequence.cache, sequence.tokens)
+            self.pool.save_prefix(sequence.cache, sequence.block_hashes)
 
     def _free(self, sequence: S) -> None:
         if sequence.cache:

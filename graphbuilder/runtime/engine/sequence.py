@@ -1,5 +1,6 @@
 """The unit of work of the engine, and what a step gives back."""
 
+from bisect import bisect_left
 from collections import abc
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,13 +13,15 @@ from graphbuilder.core.source import Penalties
 from graphbuilder.core.weights import Floats
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.runtime.cache.pool import SequenceCache
+from graphbuilder.runtime.cache.prefix import BLOCK_TOKENS, BlockHashes
 from graphbuilder.runtime.engine.grammar import Constraint
-from graphbuilder.runtime.engine.sampler import Logprob, Sampler, penalized
+from graphbuilder.runtime.engine.sampler import Logprob, Sampler, penalized, repeating, without
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.speculative import NgramProposer
 from graphbuilder.runtime.text.formats import ToolCall
 from graphbuilder.runtime.text.output import OutputProcessor
 from graphbuilder.runtime.text.parser import Message
+from graphbuilder.runtime.text.prompts import Prompt
 
 DEFAULT_NEW_TOKENS = 256
 FinishReason = Literal["stop", "length"]
@@ -69,10 +72,12 @@ class Output:
 
 
 class Sequence:
-    """Tokens to run through the model, as number `index` of their request."""
+    """A prompt to run through the model, as number `index` of its request."""
 
-    def __init__(self, tokens: abc.Sequence[int], index: int) -> None:
-        self.tokens, self.index, self.request_id = list(tokens), index, 0
+    def __init__(self, prompt: Prompt, index: int) -> None:
+        self.tokens, self.index, self.request_id = list(prompt.tokens), index, 0
+        self.token_inputs = prompt.token_inputs
+        self.block_hashes = BlockHashes(self.tokens, prompt.cache_salt, prompt.token_inputs)
         # It has a cache only while it runs.
         self.cache: SequenceCache | None = None
         # Proposed tokens, which the next step checks.
@@ -99,9 +104,15 @@ class Sequence:
         return 0
 
     @property
-    def reusable(self) -> list[int]:
-        """Its tokens that may come from the prefix cache. The last one must run, to give logits."""
-        return self.tokens[:-1]
+    def reusable(self) -> int:
+        """How many of its tokens may come from another's cache. The last one must run, to give logits."""
+        return len(self.tokens) - 1
+
+    def common_length(self, other: "Sequence", most: int) -> int:
+        """How many of its first `most` tokens another sequence has too, with the same token inputs."""
+        own, theirs = self.block_hashes, other.block_hashes
+        lengths = range(1, min(most, len(self.tokens), len(other.tokens)) + 1)
+        return bisect_left(lengths, True, key=lambda length: own.up_to(length) != theirs.up_to(length))
 
     def output(self, result: Floats | Error) -> Output:
         """The output that ends it with this result."""
@@ -114,22 +125,24 @@ class GenerationSequence(Sequence):
     def __init__(
         self,
         manifest: Manifest,
-        prompt: abc.Sequence[int],
+        prompt: Prompt,
         params: SamplingParams,
         index: int = 0,
         processor: OutputProcessor | None = None,
         constraint: Constraint | None = None,
     ) -> None:
         super().__init__(prompt, index)
-        self._prompt_length, self._params = len(prompt), params
+        self._prompt_length, self._params = len(self.tokens), params
         self._processor, self._constraint = processor, constraint
-        self._end = len(prompt) + _new_tokens(params, len(prompt), manifest.signature, index)
+        self._end = len(self.tokens) + _new_tokens(params, len(self.tokens), manifest.signature, index)
+        # The tokens that the answer is to, which in an encoder-decoder are not in its own list.
+        self.question = prompt.tokens
         self._sampler, self._bias = Sampler(params, index), _bias(params, manifest.signature)
         own_stops = () if params.ignore_eos else manifest.stop_tokens
         self._stop_tokens = list(own_stops if params.stop_tokens is None else params.stop_tokens)
         penalties = manifest.penalties.replace(**params.given(*Penalties.model_fields))
         self._penalties = None if dict(penalties) == dict(Penalties()) else penalties
-        self._proposer = NgramProposer(prompt) if params.lookup else None
+        self._proposer = NgramProposer(prompt.tokens) if params.lookup else None
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
         self._reasoning_tokens = 0
@@ -151,8 +164,8 @@ class GenerationSequence(Sequence):
         )
 
     @property
-    def reusable(self) -> list[int]:
-        return self.tokens[: len(self._prompt_logprobs)] if self.scores_prompt else super().reusable
+    def reusable(self) -> int:
+        return len(self._prompt_logprobs) if self.scores_prompt else super().reusable
 
     def score_prompt(self, start: int, logits: Floats) -> None:
         """Takes in the logits after each of the prompt's tokens from `start` on."""
@@ -167,9 +180,27 @@ class GenerationSequence(Sequence):
         if self._bias is not None:
             logits = logits.copy()
             logits[self._bias[0]] += self._bias[1]
+        if self._constraint:
+            logits = self._constraint.masked(logits, self._stop_tokens)
         return self._sampler.pick(
-            self._constraint.masked(logits, self._stop_tokens) if self._constraint else logits
+            without(logits, self._banned(self._penalties)) if self._penalties else logits
         )
+
+    def _banned(self, penalties: Penalties) -> list[int]:
+        """The tokens that may not come next."""
+        tokens, written = self.tokens, len(self.tokens) - self._prompt_length
+        is_early = written < penalties.min_new_tokens or len(tokens) < penalties.min_length
+        words = (
+            word for word in penalties.bad_words_ids if len(word) > 1 or word[0] not in self._stop_tokens
+        )
+        return [
+            *repeating(tokens, tokens, penalties.no_repeat_ngram_size),
+            *repeating(self.question, tokens, penalties.encoder_no_repeat_ngram_size),
+            *penalties.suppress_tokens,
+            *(() if written else penalties.begin_suppress_tokens),
+            *(self._stop_tokens if is_early else ()),
+            *(last for *start, last in words if tokens[len(tokens) - len(start) :] == start),
+        ]
 
     def append(self, token: int, logits: Floats | None) -> Output:
         """Adds the token that was picked from these logits, unless it is a stop token or one too many."""
@@ -192,7 +223,7 @@ class GenerationSequence(Sequence):
         text, delta = "", Message()
         if self._processor:
             text, delta = self._processor.push(
-                token if is_added else None, final=is_stop or not self.remaining
+                token if is_added else None, final=is_stop or not self.remaining, is_cut=not is_stop
             )
             is_stop |= self._processor.is_stopped
             self._reasoning_tokens += bool(delta.reasoning)
@@ -220,9 +251,13 @@ class GenerationSequence(Sequence):
             message.reasoning,
             message.tool_calls,
             None if self._params.prompt_logprobs is None else self._prompt_logprobs,
-            min(self.cached_tokens, self._prompt_length),
+            min(self.cached_tokens, self._prompt_length) // BLOCK_TOKENS * BLOCK_TOKENS,
             self._reasoning_tokens,
         )
+
+
+def empty_prompt(row: int) -> InputError:
+    return InputError(f"row {row} is empty: the prompt has no tokens")
 
 
 def too_long(signature: Signature, row: int, tokens: int) -> InputError:
@@ -237,7 +272,7 @@ def too_long(signature: Signature, row: int, tokens: int) -> InputError:
 def _new_tokens(params: SamplingParams, prompt_length: int, signature: Signature, row: int) -> int:
     """The most tokens that a prompt gets."""
     if not prompt_length:
-        raise InputError(f"row {row} is empty: the prompt has no tokens")
+        raise empty_prompt(row)
     # The last token is never fed back, so it needs no slot.
     if (room := signature.max_length - prompt_length + 1) < 1:
         raise too_long(signature, row, prompt_length)

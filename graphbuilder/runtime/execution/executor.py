@@ -1,5 +1,6 @@
 """A build, loaded: the ranks that run in this process, and the world that joins them to the others."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -57,7 +58,9 @@ class Executor:
             )
         self.manifest, self.world, self.check_finite = manifest, world, check_finite
         self.signature, self.mesh = manifest.signature, manifest.options.mesh()
-        self.threads = threads or world.cores_per_rank or 0
+        self.threads = threads or world.cores_per_rank
+        # Threads that share the model hold this for a step at a time.
+        self.turn = threading.RLock()
         library = together(world, "compiling the kernels", lambda: choose_library(kernels, device))
         self.kernels = "native" if library else "stock"
         self.device = together(world, "choosing a device", lambda: choose_device(device, world.host_rank))
@@ -140,8 +143,9 @@ class Executor:
         self._programs, self.captured_steps, self.encoder = [], {}, None
 
     def close(self) -> None:
-        self.unload()
-        self.world.close()
+        with self.turn:
+            self.unload()
+            self.world.close()
 
     def not_finite(self) -> NumericError:
         """The error for a result that holds NaN or infinity."""

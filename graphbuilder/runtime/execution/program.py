@@ -5,13 +5,15 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime as ort
+from numpy.typing import NDArray
 
 from graphbuilder.core.errors import DamageError, summary
 from graphbuilder.folder.protos import dtype_of, value_types
@@ -22,6 +24,7 @@ from graphbuilder.runtime.execution.collectives import Call, Collective, prepare
 from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.execution.sharing import Sessions, SharedSession
+from graphbuilder.runtime.execution.switch import SELECTOR
 from graphbuilder.runtime.ranks.communicator import Communicator
 
 _graph_ids = count(1)
@@ -185,6 +188,8 @@ def _run_and_bind(program: Program, segment: _Segment, values: dict[str, Any]) -
     """Adds the segment's results to `values`. The IOBinding writes to the same places on every later run."""
     shared = segment.shared
     binding = shared.session.io_binding()
+    if shared.number is not None:
+        binding.bind_cpu_input(SELECTOR, _constant(shared.number))
     for name, own_name in zip(segment.inputs, shared.inputs, strict=True):
         values[name].bind_input(binding, own_name)
     for name, own_name in zip(segment.outputs, shared.outputs, strict=True):
@@ -197,6 +202,12 @@ def _run_and_bind(program: Program, segment: _Segment, values: dict[str, Any]) -
         if name not in values:
             values[name] = program.device.adopt(value)
     return binding
+
+
+@cache
+def _constant(number: int) -> NDArray[np.int64]:
+    """An array that outlives any binding, which does not keep it alive."""
+    return np.array(number, np.int64)
 
 
 def _repeatable(program: Program, segment: _Segment, values: dict[str, Any]) -> Call:

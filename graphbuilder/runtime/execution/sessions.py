@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, Error, summary
 from graphbuilder.runtime.backends.base import Backend, Load, LoadPass
 from graphbuilder.runtime.backends.cpu import HOST
@@ -25,7 +26,7 @@ _FAILED_MOD = re.compile(
 @dataclass(frozen=True)
 class Settings:
     device: Backend = HOST
-    # 0 leaves the choice to onnxruntime.
+    # 0 stands for every usable core.
     threads: int = 0
     passes: tuple[LoadPass, ...] = ()
     # Let a step be captured and replayed.
@@ -48,7 +49,9 @@ def open_session(
     The OrtValues in `given` stand in for the initializers of those names, and must outlive the session.
     """
     device, options = settings.device, ort.SessionOptions()
-    options.intra_op_num_threads = settings.threads
+    # Left to choose, onnxruntime would pin a thread to every core of the host, whichever are allowed.
+    threads = (settings.threads or usable_cores()) if device.is_host or settings.falls_back else 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = _LOG_FATAL_ONLY
     if settings.is_segment:
         # Sessions that take turns should not spin against each other.
@@ -62,7 +65,7 @@ def open_session(
     if settings.profile:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.profile / f"{path.stem}-{model.graph.name}")
-    load = Load(model, path, options, settings.threads, settings.capture, settings.is_segment)
+    load = Load(model, path, options, threads, settings.capture, settings.is_segment)
     for load_pass in settings.passes:
         load_pass(load)
 

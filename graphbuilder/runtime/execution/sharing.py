@@ -1,7 +1,9 @@
 """Opens the sessions of a process's ranks together, so that none holds what another has already."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -13,10 +15,14 @@ from numpy.typing import NDArray
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from graphbuilder.core.errors import DamageError
-from graphbuilder.folder.protos import all_graphs, dtype_of, external_place, shape_of, tensor_bytes
+from graphbuilder.folder.protos import all_graphs, all_nodes, dtype_of, external_place, shape_of, tensor_bytes
 from graphbuilder.runtime.backends.base import Backend, Buffer
 from graphbuilder.runtime.backends.cuda import CUDA
 from graphbuilder.runtime.execution.sessions import Settings, open_session
+from graphbuilder.runtime.execution.switch import switch
+
+# A segment without these only moves data or works out positions, and needs no pool of threads.
+_HEAVY_OP = re.compile("MatMul|Gemm|Conv|Attention|MoE|Einsum")
 
 
 @dataclass
@@ -29,6 +35,8 @@ class SharedSession:
     ranks: set[int] = field(default_factory=set)
     # A session does not keep the tensors that it was given alive.
     given: dict[str, Any] = field(default_factory=dict)
+    # Which of the session's segments these are, if it is a switch over several.
+    number: int | None = None
 
 
 class Sessions:
@@ -67,11 +75,23 @@ class Sessions:
 
     def open(self) -> None:
         self._upload_common_tensors()
-        while self._wanted:
-            shared, model, path, settings = self._wanted.pop(next(iter(self._wanted)))
+        alike = defaultdict(list)
+        for shared, model, path, settings in self._wanted.values():
             # Each rank that calls it brings one thread itself.
             threads = settings.threads and (settings.threads - 1) * len(shared.ranks) + 1
-            shared.session = open_session(model, path, replace(settings, threads=threads), shared.given)
+            if settings.is_segment and not any(
+                _HEAVY_OP.search(node.op_type) for node in all_nodes(model.graph.node)
+            ):
+                threads = 1
+            shares_pool = (
+                threads > 1 and settings.is_segment and settings.device.is_host and not settings.profile
+            )
+            key = (frozenset(shared.ranks), _ports(model)) if shares_pool else object()
+            alike[key, path, replace(settings, threads=threads)].append((shared, model))
+        self._wanted.clear()
+        while alike:
+            (_, path, settings), members = alike.popitem()
+            _open_as_one(members, path, settings)
 
     def _upload_common_tensors(self) -> None:
         uses = [
@@ -87,6 +107,31 @@ class Sessions:
                     data = _stored_bytes(tensor, path)
                     views[key] = key[0].initializer(data, tensor.data_type, tuple(tensor.dims))
                 shared.given[tensor.name] = views[key]
+
+
+def _open_as_one(
+    members: Sequence[tuple[SharedSession, onnx.ModelProto]], path: Path, settings: Settings
+) -> None:
+    """Gives segments with the same ports one session, and so one pool of threads."""
+    (first, model), *others = members
+    if not others:
+        first.session = open_session(model, path, settings, first.given)
+        return
+    model = switch([segment for _, segment in members])
+    inputs, outputs = (
+        [value.name for value in values] for values in (model.graph.input[:-1], model.graph.output)
+    )
+    session = open_session(model, path, settings)
+    for number, (shared, _) in enumerate(members):
+        shared.session, shared.number, shared.inputs, shared.outputs = session, number, inputs, outputs
+
+
+def _ports(model: onnx.ModelProto) -> tuple[object, ...]:
+    """The types of a model's inputs and of its outputs."""
+    graph = model.graph
+    return tuple(
+        tuple(value.type.SerializeToString() for value in values) for values in (graph.input, graph.output)
+    )
 
 
 def _stored_bytes(tensor: onnx.TensorProto, path: Path) -> NDArray[np.uint8]:

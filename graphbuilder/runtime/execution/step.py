@@ -34,7 +34,7 @@ class BoundStep:
         reusable: bool = False,
         captured: bool = False,
     ) -> None:
-        self._world, self._graph = executor.world, executor.manifest.graph
+        self._world, self._graph, self._device = executor.world, executor.manifest.graph, executor.device
         self._input_buffers: list[tuple[str, Buffer]] = []
         self.bindings: list[Binding] = []
         self._copied_rows = {each for own in caches for each in own.values() if isinstance(each, CopiedRows)}
@@ -68,7 +68,7 @@ class BoundStep:
         with explaining_failures():
             for rows in self._copied_rows:
                 rows.copy_in()
-            self._world.run(partial(self._run_rank, cache_memory))
+            self._device.call(partial(self._world.run, partial(self._run_rank, cache_memory)))
             for rows in self._copied_rows:
                 rows.copy_back()
 

@@ -72,8 +72,8 @@ class World(Protocol):
         """How many earlier processes of the job are on this host."""
 
     @property
-    def cores_per_rank(self) -> int | None:
-        """A fair share for each rank that runs here. None if one has the whole host to itself."""
+    def cores_per_rank(self) -> int:
+        """A fair share of this host's cores for each rank that runs here."""
 
     @property
     def timeout(self) -> float:

@@ -3,6 +3,7 @@
 Calls block, since those are MPI's fastest. A watchdog thread ends the job when one outlasts the deadline.
 """
 
+import ctypes
 import faulthandler
 import os
 import sys
@@ -25,13 +26,13 @@ T = TypeVar("T")
 _EXIT_STATUS, _ABORT_SECONDS = 2, 3
 # Before MPI 4, counts and offsets are 32-bit, so a larger buffer goes in pieces of so many items.
 _PIECE = 1 << 28
-# Variables by which each MPI is told to take device pointers. Ours overrules them.
-_CUDA_SWITCHES = (
-    "GRAPHBUILDER_CUDA_AWARE_MPI",
-    "MPICH_GPU_SUPPORT_ENABLED",
-    "MV2_USE_CUDA",
-    "OMPI_MCA_opal_cuda_support",
-)
+_CUDA_SWITCH = "GRAPHBUILDER_CUDA_AWARE_MPI"
+# The variables by which MPIs are told to take device pointers. Sites set them whichever MPI is loaded.
+_CUDA_SWITCHES_BY_MPI = {
+    "CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED",
+    "MVAPICH": "MV2_USE_CUDA",
+    "OPEN MPI": "OMPI_MCA_opal_cuda_support",
+}
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class MPIWorld:
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
         self.communicators, self.processes = [self], self.size
-        switches = [os.environ[name] for name in _CUDA_SWITCHES if name in os.environ]
-        self.takes_device_buffers = bool(switches) and switches[0].lower() in ("1", "true")
+        self.takes_device_buffers = _takes_device_buffers(MPI)
         self._everyone, self.timeout = tuple(range(self.size)), timeout
         self._waiting: tuple[str, Sequence[int], float] | None = None
         self._groups: dict[Group, Any] = {}
@@ -64,8 +64,7 @@ class MPIWorld:
         self.host_rank: int = host.Get_rank()
         # The launcher may have bound each rank to cores of its own.
         own = allowed_cores()
-        share = fair_share(own, self._call("start-up", self._everyone, host.allgather, own))
-        self.cores_per_rank = None if share == os.cpu_count() else share
+        self.cores_per_rank = fair_share(own, self._call("start-up", self._everyone, host.allgather, own))
         self._is_one_host, self._window = host.Get_size() == self.size, MPI.WIN_NULL
         host.Free()
 
@@ -175,6 +174,20 @@ class MPIWorld:
         while not self._closed.wait(min(self.timeout / 4, 1)):
             if (waiting := self._waiting) and time.monotonic() - waiting[2] > self.timeout:
                 end_job(self._comm, stall_message(self.rank, waiting[0], waiting[1], self.timeout))
+
+
+def _takes_device_buffers(mpi: Any) -> bool:
+    """What our variable says, or else the loaded MPI's own, unless that MPI says that it lacks CUDA."""
+    if _CUDA_SWITCH in os.environ:
+        return os.environ[_CUDA_SWITCH].lower() in ("1", "true")
+    version = mpi.Get_library_version().upper()
+    switches = (
+        os.environ.get(name, "") for mpi_name, name in _CUDA_SWITCHES_BY_MPI.items() if mpi_name in version
+    )
+    if not any(value.lower() in ("1", "true") for value in switches):
+        return False
+    has_cuda = getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)
+    return has_cuda is None or bool(has_cuda())
 
 
 def _pieces(buffer: Buffer) -> list[Buffer]:

@@ -60,7 +60,7 @@ class ThreadWorld:
 
     def __init__(self, size: int, timeout: float) -> None:
         self.communicators = [_Endpoint(self, rank) for rank in range(size)]
-        self.size, self.cores_per_rank = size, max(1, usable_cores() // size) if size > 1 else None
+        self.size, self.cores_per_rank = size, max(1, usable_cores() // size)
         self.timeout, self._process = timeout, os.getpid()
         self._changed = threading.Condition()
         self._round = _Round([])

@@ -4,6 +4,7 @@ from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -19,7 +20,9 @@ from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sequence import Output, Sequence
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
-from graphbuilder.runtime.text.tokenizer import PairTokenizer
+from graphbuilder.runtime.tasks.token_inputs import TokenInputs, with_token_inputs
+from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
+from graphbuilder.runtime.text.prompts import Prompt
 
 # A sequence shares a pass with longer ones only if it has at least this share of their length.
 _LEAST_FILL = 0.85
@@ -52,10 +55,10 @@ class Tag:
 class PoolingSequence(Sequence):
     """A text whose result is its embedding, or with `gives_logits`, its tokens' logits [tokens, labels]."""
 
-    def __init__(self, tokens: list[int], token_types: list[int], index: int, *, gives_logits: bool) -> None:
-        super().__init__(tokens, index)
+    def __init__(self, prompt: Prompt, token_types: list[int], index: int, *, gives_logits: bool) -> None:
+        super().__init__(prompt, index)
         self.token_types, self.gives_logits = token_types, gives_logits
-        if not tokens:
+        if not prompt.tokens:
             raise InputError(f"text {index} is empty: this tokenizer makes no tokens of it")
 
 
@@ -75,18 +78,18 @@ class EmbeddingTask:
             raise DamageError(f"the build's {DENSE_WEIGHTS} is missing or truncated") from None
         self.width = len(self._embedding(np.ones((1, signature.width or 0), np.float32)))
 
-    def texts(self, texts: abc.Sequence[str]) -> list[PoolingSequence]:
+    def texts(self, texts: abc.Sequence[str], token_inputs: TokenInputs = None) -> list[PoolingSequence]:
         """A sequence for each text to embed."""
-        encoded = map(self._tokenizer.encode, _checked(texts))
-        return [PoolingSequence(*each, index, gives_logits=False) for index, each in enumerate(encoded)]
+        encoded = list(map(self._tokenizer.encode, _checked(texts)))
+        return self._sequences(encoded, token_inputs, gives_logits=False)
 
-    def token_rows(self, rows: abc.Sequence[list[int]]) -> list[PoolingSequence]:
+    def token_rows(
+        self, rows: abc.Sequence[list[int]], token_inputs: TokenInputs = None
+    ) -> list[PoolingSequence]:
         """A sequence for each row of token ids to embed."""
         for row in rows:
             self._tokenizer.check_ids(row)
-        return [
-            PoolingSequence(row, [0] * len(row), index, gives_logits=False) for index, row in enumerate(rows)
-        ]
+        return self._sequences([(row, [0] * len(row)) for row in rows], token_inputs, gives_logits=False)
 
     def shortened(self, embeddings: Floats, dimensions: int | None) -> Floats:
         """The first `dimensions` of each embedding, normalised again if the model normalises."""
@@ -105,24 +108,24 @@ class EmbeddingTask:
         shortened: Floats = kept / norms if self._encoding.normalize else kept.copy()
         return shortened
 
-    def pairs(self, query: str, texts: abc.Sequence[str]) -> list[PoolingSequence]:
+    def pairs(
+        self, query: str, texts: abc.Sequence[str], token_inputs: TokenInputs = None
+    ) -> list[PoolingSequence]:
         """A sequence for each text to score against the query."""
         if (labels := self._encoding.labels) != 1 or self._encoding.classifier.names:
             raise InputError(
                 f"reranking needs a cross-encoder with one label, and this model has {labels or 'none'}"
             )
         (query,) = _checked([query])
-        encoded = (self._tokenizer.encode(query, text) for text in _checked(texts))
-        return [PoolingSequence(*each, index, gives_logits=True) for index, each in enumerate(encoded)]
+        encoded = [self._tokenizer.encode(query, text) for text in _checked(texts)]
+        return self._sequences(encoded, token_inputs, gives_logits=True)
 
-    def tags(self, texts: abc.Sequence[str]) -> list[list[Tag]]:
+    def tags(self, texts: abc.Sequence[str], token_inputs: TokenInputs = None) -> list[list[Tag]]:
         """A tag for each token of each text, other than those that the tokenizer adds."""
         if not (names := self._encoding.classifier.names):
             raise InputError("tagging needs a checkpoint that classifies tokens, as for named entities")
         encoded = [self._tokenizer.with_spans(text) for text in _checked(texts)]
-        rows = [
-            PoolingSequence(ids, [0] * len(ids), i, gives_logits=True) for i, (ids, _) in enumerate(encoded)
-        ]
+        rows = self._sequences([(ids, [0] * len(ids)) for ids, _ in encoded], token_inputs, gives_logits=True)
         return [
             [_tag(names, logits[place], span) for place, span in spans.items()]
             for logits, (_, spans) in zip(Engine(self).results(rows), encoded, strict=True)
@@ -142,10 +145,28 @@ class EmbeddingTask:
 
     def run(self, runner: ModelRunner, group: Mapping[PoolingSequence, int]) -> list[Output]:
         ids, types = [each.tokens for each in group], [each.token_types for each in group]
-        states, logits = EncoderFeeder(self.executor).encode(BatchCache(self.executor), ids, types)
+        names = self.executor.signature.token_inputs
+        values: dict[str, Any] = {name: [each.token_inputs[name] for each in group] for name in names}
+        states, logits = EncoderFeeder(self.executor).encode(BatchCache(self.executor), ids, types, values)
         return [
             each.output(logits[row, :count] if each.gives_logits else self._embedding(states[row, :count]))
             for row, (each, count) in enumerate(group.items())
+        ]
+
+    def _sequences(
+        self,
+        encoded: abc.Sequence[tuple[list[int], list[int]]],
+        token_inputs: TokenInputs,
+        *,
+        gives_logits: bool,
+    ) -> list[PoolingSequence]:
+        """A sequence for each pair of token ids and token types."""
+        prompts = with_token_inputs(
+            [Prompt(ids) for ids, _ in encoded], self.executor.signature, token_inputs
+        )
+        return [
+            PoolingSequence(prompt, encoded[index][1], index, gives_logits=gives_logits)
+            for index, prompt in enumerate(prompts)
         ]
 
     def _embedding(self, states: Floats) -> Floats:

@@ -13,7 +13,13 @@ from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.engine.runner import Chunk, ModelRunner
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
-from graphbuilder.runtime.engine.sequence import Completion, FinishReason, GenerationSequence, too_long
+from graphbuilder.runtime.engine.sequence import (
+    Completion,
+    FinishReason,
+    GenerationSequence,
+    empty_prompt,
+    too_long,
+)
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import Inputs
 from graphbuilder.runtime.tasks.function import run_function
@@ -64,14 +70,16 @@ class EncoderDecoderTask(GenerationTask):
             raise OptionError("an encoder-decoder gives its prompt no log-probabilities")
         assert signature.start_token is not None and signature.context_length is not None
         if not count:
-            raise InputError(f"row {index} is empty: the prompt has no tokens")
+            raise empty_prompt(index)
         if count > signature.context_length:
             raise too_long(signature.replace(causal=False, max_length=signature.context_length), index, count)
         start = Prompt([signature.start_token], continues=False)
         parts = self._text_parts(start, params, with_text)
-        return ConditionedSequence(
-            prompt.tokens, count, self.executor.manifest, start.tokens, params, index, *parts
+        sequence = ConditionedSequence(
+            prompt.tokens, count, self.executor.manifest, start, params, index, *parts
         )
+        sequence.question = prompt.tokens
+        return sequence
 
     def split(
         self, runner: ModelRunner, batch: Mapping[GenerationSequence, int]

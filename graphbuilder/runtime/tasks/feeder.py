@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from operator import add
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import DType
@@ -14,7 +13,8 @@ from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sequence import too_long
 from graphbuilder.runtime.execution.executor import Executor
-from graphbuilder.runtime.tasks.inputs import sequences, token_values
+from graphbuilder.runtime.tasks.inputs import sequences
+from graphbuilder.runtime.tasks.token_inputs import values_by_row
 
 
 class Feeder:
@@ -64,17 +64,8 @@ class Feeder:
     def admit(self, cache: BatchCache, counts: Sequence[int], token_inputs: Mapping[str, Any]) -> None:
         """Checks that the rows can take so many more tokens, and notes those tokens' `token_inputs`."""
         self._check_room(cache, counts)
-        dtypes = self.signature.token_inputs
-        if token_inputs.keys() != dtypes.keys():
-            raise InputError(
-                f"this model's token inputs are {', '.join(dtypes) or 'none'}, "
-                f"and it was given {', '.join(token_inputs) or 'none'}"
-            )
-        rows = {
-            name: token_values(name, token_inputs[name], counts, np.dtype(dtypes[name])) for name in dtypes
-        }
-        for row, past in enumerate(cache.lengths):
-            cache.token_values.write(row, past, {name: values[row] for name, values in rows.items()})
+        for row, values in enumerate(values_by_row(self.signature, token_inputs, counts)):
+            cache.token_values.write(row, cache.lengths[row], values)
 
     def _check_room(self, cache: BatchCache, counts: Sequence[int]) -> None:
         """An empty cache takes any number of rows."""

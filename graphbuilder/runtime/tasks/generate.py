@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import GenerationSequence, Output
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import Inputs
+from graphbuilder.runtime.tasks.token_inputs import with_token_inputs
 from graphbuilder.runtime.text.chat import Messages
 from graphbuilder.runtime.text.output import OutputProcessor
 from graphbuilder.runtime.text.prompts import Prompt, encode_prompt
@@ -63,7 +64,14 @@ class GenerationTask:
         self, prompt: Prompt, params: SamplingParams, index: int = 0, *, with_text: bool = True
     ) -> GenerationSequence:
         parts = self._text_parts(prompt, params, with_text)
-        return GenerationSequence(self.executor.manifest, prompt.tokens, params, index, *parts)
+        return GenerationSequence(self.executor.manifest, prompt, params, index, *parts)
+
+    def sequences(
+        self, prompts: Sequence[Prompt], params: SamplingParams, *, with_text: bool = True
+    ) -> list[GenerationSequence]:
+        """A sequence for each of a call's prompts, with its share of the call's token inputs."""
+        whole = with_token_inputs(prompts, self.executor.signature, params.token_inputs)
+        return [self.sequence(each, params, index, with_text=with_text) for index, each in enumerate(whole)]
 
     def _text_parts(
         self, prompt: Prompt, params: SamplingParams, with_text: bool
@@ -119,6 +127,7 @@ class GenerationTask:
         places = {each: _cache(each).row - chunk.rows.start for each in group}
         for sequence, count in group.items():
             start, last = sequence.computed, count - 1
+            cache.token_values.write(_cache(sequence).row, 0, sequence.token_inputs)
             ids[places[sequence]] = sequence.tokens[start : start + count] + sequence.draft
             positions[places[sequence]] = [min(count - needed[sequence] + i, last) for i in wanted]
         # The logits can then stay on the GPU.

@@ -34,7 +34,7 @@ class EncoderFeeder(Feeder):
     ) -> tuple[Floats, Floats]:
         """The hidden states [batch, longest row, hidden], and the logits [batch, longest row, labels or 0].
 
-        A text's logits stand at each of its tokens. Without `token_inputs`, every token's are 0.
+        A text's logits stand at each of its tokens.
         """
         encoding = self.signature.encoding
         assert encoding is not None
@@ -45,8 +45,7 @@ class EncoderFeeder(Feeder):
             types = token_rows(token_types, encoding.token_types)
         if 0 in counts or list(map(len, types)) != counts:
             raise InputError("every row needs some tokens, and as many token types if it has any")
-        zeros = dict.fromkeys(self.signature.token_inputs, np.zeros((len(rows), max(counts))))
-        self.admit(cache, counts, zeros if token_inputs is None else token_inputs)
+        self.admit(cache, counts, token_inputs or {})
         width = max(counts)
         given: dict[str, list[list[int]]] = {
             role: [row + [0] * (width - len(row)) for row in values]

@@ -1,7 +1,7 @@
 """Checks what callers pass to a model, and says what is wrong with it."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,17 +66,6 @@ def converted(name: str, values: ArrayLike, dtype: DType) -> NDArray[Any]:
     if np.isnan(array).any():
         raise InputError(f"{name} holds NaN")
     return result
-
-
-def token_values(name: str, rows: Any, counts: Sequence[int], dtype: DType) -> list[NDArray[Any]]:
-    """A token input's values for each row's new tokens. A row may be padded to the longest."""
-    values = [converted(name, row, dtype) for row in rows] if isinstance(rows, Iterable) else []
-    fits = len(values) == len(counts) and all(
-        row.shape in ((count,), (max(counts),)) for row, count in zip(values, counts, strict=True)
-    )
-    if not fits:
-        raise InputError(f"{name} needs one value for each new token, so rows of {list(counts)} values")
-    return [row[:count] for row, count in zip(values, counts, strict=True)]
 
 
 def sequences(

@@ -28,8 +28,8 @@ class TokenFeeder(Feeder):
         # Each row's tokens and last result after the latest feed, since which it may have been rewound.
         self._tokens: dict[int, list[int]] = {}
         self._last_logits: dict[int, Floats] = {}
-        # The token `~i` stands for the embedding `i`.
-        self._embeddings: list[Floats] = []
+        # The embeddings that were given, by the negative tokens that stand for them.
+        self._embeddings: dict[int, Floats] = {}
 
     def feed(
         self,
@@ -75,6 +75,9 @@ class TokenFeeder(Feeder):
             self.runner.check_finite(result)
             self._tokens = {row: held[row] + ids for row, ids in enumerate(rows)}
             self._last_logits = last
+        if self._embeddings:
+            tokens = (token for row in self._tokens.values() for token in row if token < 0)
+            self._embeddings = {token: self._embeddings[token] for token in tokens}
         return dict(zip(map(str, self._roles), np.split(result, [self._vocab_size], -1), strict=False))
 
     def _with_embeddings(self, input_ids: TokenIds | None, given: Sequence[ArrayLike]) -> list[list[int]]:
@@ -97,9 +100,11 @@ class TokenFeeder(Feeder):
         )
         if [row.count(-1) for row in rows] != list(map(len, vectors)):
             raise InputError("each row needs as many embeddings as it has token ids of -1")
-        numbers = count(len(self._embeddings))
-        self._embeddings = [*self._embeddings, *(vector for row in vectors for vector in row.copy())]
-        return [[~next(numbers) if token < 0 else token for token in row] for row in rows]
+        first = min(self._embeddings, default=0) - 1
+        copies = (vector for row in vectors for vector in row.copy())
+        self._embeddings = self._embeddings | dict(zip(count(first, -1), copies))
+        numbers = count(first, -1)
+        return [[next(numbers) if token < 0 else token for token in row] for row in rows]
 
     def rewind(self, cache: BatchCache, lengths: Sequence[int]) -> BatchCache:
         """A recurrent state goes back to a checkpoint, and then takes the tokens after that again."""
@@ -162,7 +167,7 @@ class TokenFeeder(Feeder):
             given = others[Role.EMBEDDINGS] = np.zeros((len(ids), chunk.width, size), np.float32)
             for row, tokens in enumerate(ids):
                 for column in np.flatnonzero(np.array(tokens) < 0):
-                    given[row, column] = self._embeddings[~tokens[column]]
+                    given[row, column] = self._embeddings[tokens[column]]
         return others
 
 

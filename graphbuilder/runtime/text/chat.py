@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,25 +20,23 @@ MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 5, 1 << 30, 1 << 26
 
 
 def render_chat(
-    template: str, messages: Messages, variables: Mapping[str, Any], calls: ToolFormat | None = None
+    template: str,
+    messages: Messages,
+    options: Mapping[str, Any],
+    named_tokens: Mapping[str, str],
+    escape: Callable[[Any], Any],
+    calls: ToolFormat | None,
 ) -> str:
     """The conversation, up to where the assistant's next answer starts.
 
-    `variables` are the special tokens, such as `bos_token`, and options such as `tools`. With `calls`,
-    earlier tool calls are written into their messages' content in that format.
+    The template's variables are `named_tokens`, such as `bos_token`, and `options`, such as `tools`. The
+    messages and options go through `escape`. With `calls`, earlier tool calls are written into their
+    messages' content in that format.
     """
     usual = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        question = json.dumps(
-            [
-                template,
-                {
-                    **usual,
-                    **variables,
-                    "messages": [_for_template(each, calls) for each in _checked(messages)],
-                },
-            ]
-        )
+        turns = [_for_template(escape(_with_parsed_calls(each)), calls) for each in _checked(messages)]
+        question = json.dumps([template, {**usual, **named_tokens, **escape(options), "messages": turns}])
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages and template options must be plain data, as in JSON: {error}") from None
     answer = _renderer(os.getpid()).ask(question)
@@ -66,18 +64,26 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
     return [{key: value for key, value in message.items() if value is not None} for message in messages]
 
 
-def _for_template(message: dict[str, Any], form: ToolFormat | None) -> dict[str, Any]:
+def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
     """The message, with any calls' arguments as templates take them: parsed, and not as JSON text."""
-    if not message.get("tool_calls"):
-        return {key: value for key, value in message.items() if key != "tool_calls"}
-    calls, message = list(map(_parsed, message["tool_calls"])), {"content": ""} | message
+    calls = list(map(_parsed, message.get("tool_calls") or ()))
+    return (
+        message | {"tool_calls": calls} if calls else {k: v for k, v in message.items() if k != "tool_calls"}
+    )
+
+
+def _for_template(message: dict[str, Any], form: ToolFormat | None) -> dict[str, Any]:
+    """The message, with whatever else a template needs beside its tool calls."""
+    if not (calls := message.get("tool_calls")):
+        return message
+    message = {"content": ""} | message
     if reasoning := message.get("reasoning_content"):
         # gpt-oss has its own word for it, and takes either it or content beside a call.
         message |= {} if message["content"] else {"thinking": reasoning}
     if form and isinstance(message["content"], str):
         functions = [call.get("function", call) for call in calls]
         message["content"] += form.write([ToolCall(each["name"], each["arguments"]) for each in functions])
-    return message | {"tool_calls": calls}
+    return message
 
 
 def _parsed(call: Any) -> dict[str, Any]:

@@ -14,9 +14,12 @@ from graphbuilder.runtime.text.call_syntax import (
     Functions,
     Syntax,
     gemma_calls,
+    once_each,
     python_calls,
+    typed,
     xml_calls,
 )
+from graphbuilder.runtime.text.schemas import Schema
 
 # Mistral's templates take only ids of nine letters and digits.
 _ID_LENGTH = 9
@@ -64,7 +67,7 @@ class ToolFormat:
     may_be_bare: bool = False
     # What some of the family's models write in place of `start`.
     other_starts: tuple[str, ...] = ()
-    # How the model writes a call if it is not in JSON. One that a grammar forces is in JSON all the same.
+    # The reader of the family's own way to write a call, if that is not JSON.
     syntax: Syntax | None = None
 
     @property
@@ -161,16 +164,27 @@ class OutputFormat:
         )
 
 
-def read_calls(text: str, syntax: Syntax | None = None, functions: Functions | None = None) -> list[ToolCall]:
+def read_calls(text: str, syntax: Syntax | None, functions: Functions) -> list[ToolCall]:
     """The calls that make up all of a text, in JSON or in `syntax`, or none if anything else is in it."""
-    for calls in (_calls(text), *([map(_call, syntax(text, functions or {}))] if syntax else [])):
+    for calls in (_calls(text), *([map(_call, syntax(text, functions))] if syntax else [])):
         with suppress(ValueError, RecursionError):
-            return list(calls)
+            return [_as_declared(call, functions) for call in calls]
     return []
 
 
+def _as_declared(call: ToolCall, functions: Functions) -> ToolCall:
+    """The call, with any number, list or object that the model has put in quotes taken out of them."""
+    declared = Schema.of_arguments(functions.get(call.name, {})).properties
+    quoted = {
+        key: typed(value, declared[key])
+        for key, value in call.arguments.items()
+        if isinstance(value, str) and key in declared and not declared[key].allows(value)
+    }
+    return _call({"name": call.name, "arguments": call.arguments | quoted})
+
+
 def _calls(text: str) -> Iterator[ToolCall]:
-    decoder, text, at = json.JSONDecoder(parse_constant=_refuse), text.strip(), 0
+    decoder, text, at = json.JSONDecoder(parse_constant=_refuse, object_pairs_hook=once_each), text.strip(), 0
     while at < len(text):
         named = _NAMED_ARGUMENTS.match(text, at)
         value, at = decoder.raw_decode(text, named.end() if named else at)

@@ -42,12 +42,15 @@ class OutputProcessor:
         """True once a stop string has come, or the one call that is allowed."""
         return self._stops.found or (self._one_call and bool(self.message.tool_calls))
 
-    def push(self, token: int | None, *, final: bool) -> tuple[str, Message]:
-        """The raw text and the message that a token settles. With `final`, nothing is held back."""
+    def push(self, token: int | None, *, final: bool, is_cut: bool = False) -> tuple[str, Message]:
+        """The raw text and the message that a token settles.
+
+        With `final`, nothing is held back. `is_cut` then says that the model had not finished.
+        """
         text = "" if token is None else self._mark_of.get(token) or self._detokenizer.push(token)
         text = self._stops.push(text + (self._detokenizer.flush() if final else ""))
         text += self._stops.flush() if final else ""
-        delta = self._parser.push(text, final=final or self._stops.found)
+        delta = self._parser.push(text, final=final or self._stops.found, is_cut=is_cut or self._stops.found)
         delta.tool_calls = delta.tool_calls[: 1 if self._one_call else None]
         text = delta.content if self._text_is_content else self._marks.dropped(text)
         self.text += text

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from graphbuilder.runtime.text.call_syntax import GEMMA_QUOTE, Functions
+from graphbuilder.runtime.text.call_syntax import GEMMA_QUOTE, Functions, xml_calls
 from graphbuilder.runtime.text.formats import HARMONY, OutputFormat, ToolCall, read_calls
 
 # No decoded text has a surrogate, so each can stand for a special token.
@@ -83,7 +84,8 @@ class OutputParser:
             exits[_State.HEADER] = {"<|message|>": _State.CONTENT}
         elif calls:
             exits[_State.CONTENT] = dict.fromkeys(calls.starts, _State.CALLS)
-            exits[_State.CALLS] = {calls.end: _State.CONTENT} if calls.end else {}
+            # A call that was left open ends where the next one starts.
+            exits[_State.CALLS] = {calls.end: _State.CONTENT, calls.start: _State.CALLS} if calls.end else {}
             openers |= {"{": _State.CALLS} if calls.may_be_bare else {}
         if form.reasoning:
             openers[form.reasoning[0]] = _State.REASONING
@@ -94,11 +96,12 @@ class OutputParser:
             _State.HEADER if self._has_channels else _State.REASONING if in_reasoning else _State.START
         )
         self._pending, self._marker, self._recipient = "", "", ""
-        self._follows_marker = in_reasoning
+        self._follows_marker, self._is_cut = in_reasoning, False
+        self._call_starts = [] if self._has_channels else list(self._exits[_State.CONTENT])
 
-    def push(self, text: str, *, final: bool = False) -> Message:
-        """What this text settles. With `final`, that is all that was held back."""
-        self._pending += text
+    def push(self, text: str, *, final: bool = False, is_cut: bool = False) -> Message:
+        """What this text settles. With `final`, that is all that was held back, and it may be cut off."""
+        self._pending, self._is_cut = self._pending + text, final and is_cut
         delta = Message()
         while self._advance(delta, final):
             pass
@@ -113,7 +116,10 @@ class OutputParser:
             (m.start(), marker) for marker in exits for m in re.finditer(re.escape(marker), pending)
         )
         for place, marker in places:
-            if self._close(pending[:place], delta, is_last=self._has_channels):
+            is_inside_a_call = self._state == exits[marker] == _State.CALLS and self._may_go_on(
+                pending[:place]
+            )
+            if not is_inside_a_call and self._close(pending[:place], delta, is_last=self._has_channels):
                 self._pending, self._marker, self._follows_marker = (
                     pending[place + len(marker) :],
                     marker,
@@ -123,18 +129,48 @@ class OutputParser:
                     self._channel(pending[:place]) if self._state == _State.HEADER else exits[marker]
                 )
                 return True
+        if self._state == _State.REASONING and self._call_starts:
+            return self._reason_up_to_calls(delta, final)
         if self._state in (_State.CONTENT, _State.REASONING):
             settled = (
                 len(pending) if final or not exits else len(pending[: _partial(pending, exits)].rstrip())
             )
             self._emit(pending[:settled], delta)
             self._pending = pending[settled:]
+        elif final and self._state == _State.CALLS and self._is_cut and self._may_go_on(pending):
+            delta.content += self._marks.dropped(self._marker + pending)
         elif final and self._state == _State.CALLS:
             self._close(pending, delta, is_last=True)
         elif final and not self._marker and self._marks.dropped(pending) == pending:
             # The model has not used its channels.
             delta.content += pending
         return False
+
+    def _reason_up_to_calls(self, delta: Message, final: bool) -> bool:
+        """Reads reasoning that has no end yet. It returns True if calls, and nothing else, have ended it.
+
+        A call may also be only thought of, so from its start the text is held back until that is clear.
+        """
+        pending, starts = self._pending, self._call_starts
+        places = [found.start() for found in re.finditer("|".join(map(re.escape, starts)), pending)]
+        if not final:
+            held = min([*places, _partial(pending, [*starts, *self._exits[_State.REASONING]])])
+            settled = len(pending[:held].rstrip())
+        elif (first := next((at for at in places if self._is_only_calls(pending[at:])), None)) is not None:
+            self._emit(pending[:first].rstrip(), delta)
+            self._pending, self._state = pending[first:], _State.CONTENT
+            return True
+        else:
+            settled = len(pending)
+        self._emit(pending[:settled], delta)
+        self._pending = pending[settled:]
+        return False
+
+    def _is_only_calls(self, text: str) -> bool:
+        trial = copy(self)
+        trial._pending, trial._state = "", _State.CONTENT
+        message = trial.push(text, final=True, is_cut=self._is_cut)
+        return bool(message.tool_calls) and not message.content.strip()
 
     def _open(self, final: bool) -> bool:
         """Leaves the start, once it is clear whether the answer begins with a marker."""
@@ -161,6 +197,11 @@ class OutputParser:
             else:
                 return False
         return True
+
+    def _may_go_on(self, body: str) -> bool:
+        """True if a call that would be read with its tags left open might have had more in it."""
+        is_xml = self._syntax is xml_calls and body.lstrip().startswith("<")
+        return is_xml and not body.rstrip().endswith("</function>")
 
     def _channel(self, header: str) -> _State:
         header = self._marks.spelled(header)

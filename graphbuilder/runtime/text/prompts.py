@@ -1,8 +1,10 @@
 """From what a user passes as a prompt to its tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from numpy.typing import NDArray
 
 from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.runtime.text.chat import Messages
@@ -17,16 +19,26 @@ class Prompt:
 
     tokens: list[int]
     continues: bool = True
+    # A value for each token, by the name of the build's token input.
+    token_inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    # Only prompts with the same salt share cached prefixes.
+    cache_salt: bytes = b""
 
     def detokenizer(self, tokenizer: Tokenizer) -> IncrementalDetokenizer:
         return tokenizer.detokenizer(self.tokens if self.continues else ())
 
     def opens_reasoning(self, tokenizer: Tokenizer) -> bool:
         """True if the chat template has begun the answer's reasoning itself, as DeepSeek-R1's does."""
-        tags = None if self.continues else tokenizer.output_format.reasoning
-        return tags is not None and tokenizer.decode_whole(self.tokens[-_TAG_TOKENS:]).rstrip().endswith(
-            tags[0]
-        )
+        return self._ends_with_tag(tokenizer, 0)
+
+    def closes_reasoning(self, tokenizer: Tokenizer) -> bool:
+        """True if the chat template has ended the reasoning already, as Qwen3's does to switch it off."""
+        return self._ends_with_tag(tokenizer, 1)
+
+    def _ends_with_tag(self, tokenizer: Tokenizer, which: int) -> bool:
+        if self.continues or (tags := tokenizer.output_format.reasoning) is None:
+            return False
+        return tokenizer.decode_whole(self.tokens[-_TAG_TOKENS:]).rstrip().endswith(tags[which])
 
 
 def is_conversation(prompt: object) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -20,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Content = str | list[dict[str, str]]
 # Python spells these characters with an escape, so a list that is printed whole does not show them.
-_USER_MARKER, _OTHER_MARKER = "\u2063", "\u2064"
+_MARKERS, _OTHER_MARKER = {"user": "\u2063", "system": "\u2062"}, "\u2064"
 
 
 @lru_cache(maxsize=8)
@@ -37,21 +38,39 @@ def _compile(template: str) -> Template:
 
 
 def _render(template: Template, variables: dict[str, Any]) -> str:
-    """The conversation, with its content in the form that the template reads.
+    """The conversation, in the form that the template reads.
 
     Some templates read only a string, and some only a list of parts. Given the other they write nothing, or
-    Python's spelling of the list. So each form is tried first with a marker in place of every text.
+    Python's spelling of the list. Some take only one system turn, and refuse or drop any other. So each form
+    is tried first with a marker in place of every text.
     """
-    messages, shown = variables["messages"], {}
-    for form in (_as_given, _as_string, _as_parts):
+    given, tried = variables["messages"], []
+    merged = [_with_one_system_turn(given)] if any(m["role"] == "system" for m in given[1:]) else []
+    for messages, form in product([given, *merged], (_as_given, _as_string, _as_parts)):
         marked = [_with_content(form, _with_content(partial(_marked, m["role"]), m)) for m in messages]
         with suppress(Exception):  # the template's own error shows below, if no form suits it
             text = template.render(variables | {"messages": marked})
-            shown[form] = (_USER_MARKER in text, _OTHER_MARKER in text)
-    best = max(shown, key=shown.__getitem__, default=_as_given)
-    if shown and not shown[best][0] and any(m["role"] == "user" and m.get("content") for m in messages):
+            has_system = text.count(_MARKERS["system"]) >= _turns_of("system", messages)
+            shown = _MARKERS["user"] in text, has_system, _OTHER_MARKER in text
+            tried.append((shown, [_with_content(form, m) for m in messages]))
+    shown, messages = max(tried, key=lambda each: each[0], default=((True, True, True), given))
+    if not shown[0] and _turns_of("user", given):
         _refuse("it wrote nothing of the user's words")
-    return template.render(variables | {"messages": [_with_content(best, m) for m in messages]})
+    if not shown[1]:
+        _refuse("it has no place for a system prompt")
+    return template.render(variables | {"messages": messages})
+
+
+def _turns_of(role: str, messages: list[dict[str, Any]]) -> int:
+    return sum(message["role"] == role and bool(message.get("content")) for message in messages)
+
+
+def _with_one_system_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    prompts = [str(_as_string(m.get("content", ""))) for m in messages if m["role"] == "system"]
+    return [
+        {"role": "system", "content": "\n\n".join(prompts)},
+        *(m for m in messages if m["role"] != "system"),
+    ]
 
 
 def _with_content(change: Callable[[Content], Content], message: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +78,7 @@ def _with_content(change: Callable[[Content], Content], message: dict[str, Any])
 
 
 def _marked(role: str, content: Content) -> Content:
-    marker = _USER_MARKER if role == "user" else _OTHER_MARKER
+    marker = _MARKERS.get(role, _OTHER_MARKER)
     return marker if isinstance(content, str) else [{"type": "text", "text": marker}]
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.source import read_text_files
 from graphbuilder.runtime.text import vocabularies
 from graphbuilder.runtime.text.chat import Messages, render_chat
+from graphbuilder.runtime.text.control_tokens import ControlTokens
 from graphbuilder.runtime.text.formats import OutputFormat
 from graphbuilder.runtime.text.tokenizer_files import (
     Files,
@@ -20,9 +20,8 @@ from graphbuilder.runtime.text.tokenizer_files import (
 )
 from graphbuilder.runtime.text.vocabularies import BYTE_PIECE
 
-_PART_CHARACTERS = 1 << 16
-# An encoder's text is first cut to the fewer characters a token, and never read past the more.
-_CHARACTERS_A_TOKEN, MOST_CHARACTERS_A_TOKEN = 8, 64
+# A long text is tokenized so many characters at a time, and is never read past so many for each token.
+PART_CHARACTERS, MOST_CHARACTERS_A_TOKEN = 1 << 16, 64
 # ChatGLM2, and the first release of ChatGLM3, have their formats only in their code.
 _CHATGLM3_TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>\n {{ message.content }}{% endfor %}<|assistant|>"
@@ -61,12 +60,13 @@ class Tokenizer:
             text: token for text, token in self.added_tokens.items() if not vocabulary.piece(token)
         }
         self.output_format = OutputFormat.of(self.templates, self.added_tokens)
+        self._control_tokens = ControlTokens(vocabulary.control_tokens())
 
     def encode(self, text: str) -> list[int]:
         """The text's tokens, after any that the model puts before every text."""
         if not isinstance(text, str):
             raise InputError(f"a tokenizer encodes text, not {type(text).__name__}")
-        _check_unicode(text)
+        check_unicode(text)
         return self._vocabulary.encode(text, templated=False)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -75,7 +75,7 @@ class Tokenizer:
 
     def encode_within(self, text: str) -> list[int]:
         """The text's tokens, with none put before or after them."""
-        _check_unicode(text)
+        check_unicode(text)
         return self._vocabulary.encode(text, templated=True)
 
     def decode_whole(self, ids: Iterable[int]) -> str:
@@ -106,7 +106,10 @@ class Tokenizer:
         return ids
 
     def encode_chat(self, messages: Messages, options: Mapping[str, Any] | None = None) -> list[int]:
-        """A conversation's tokens. `options` are further variables of the template."""
+        """A conversation's tokens. `options` are further variables of the template.
+
+        Only the template makes control tokens. One that a message or an option spells is text.
+        """
         options = options or {}
         if not (template := (options.get("tools") and self._settings.tool_template) or self.template):
             raise InputError("this model has no chat template, so it takes only a plain prompt")
@@ -114,12 +117,15 @@ class Tokenizer:
             raise InputError("this model's chat template has no place for tools")
         # Granite 3's template leaves it to the caller to write earlier calls into their message.
         calls = None if "tool_calls" in template else self.output_format.tools
-        text = render_chat(template, messages, {**self._settings.named, **options}, calls)
-        return self._vocabulary.encode(text, templated=True)
+        escape = self._control_tokens.escape_for(template, repr(messages), repr(options))
+        text = render_chat(template, messages, options, self._settings.named, escape, calls)
+        if not escape.is_used:
+            return self._vocabulary.encode(text, templated=True)
+        return self._vocabulary.encode_parts(escape.parts(text))
 
     def encode_long(self, text: str) -> Iterator[list[int]]:
         """The tokens of a text of any size, a part at a time: a tokenizer takes 160 bytes a character."""
-        for part in re.finditer(rf"(?s).{{1,{_PART_CHARACTERS}}}\S{{0,100}}", text):
+        for part in re.finditer(rf"(?s).{{1,{PART_CHARACTERS}}}\S{{0,100}}", text):
             yield self.encode(part[0])
 
     def detokenizer(self, after: Sequence[int] = ()) -> "IncrementalDetokenizer":
@@ -168,77 +174,7 @@ class IncrementalDetokenizer:
         return rest
 
 
-class PairTokenizer:
-    """An encoder's tokenizer: a text, or a pair of them, to ids and token types.
-
-    The encoding's prompt goes before the first text, and the longer text is cut first to fit.
-    """
-
-    def __init__(self, files: Files, encoding: Encoding, max_length: int) -> None:
-        settings, self._encoding = TokenizerSettings(files), encoding
-        if (document := tokenizer_document(files, settings)) is None:
-            raise unusable("its checkpoint had no tokenizer.json or vocab.txt")
-        self._length = min(encoding.text_length or max_length, max_length)
-        self._keeps_end = settings.config.get("truncation_side") == "left"
-        direction = "Left" if self._keeps_end else "Right"
-        truncation = {
-            "max_length": self._length,
-            "strategy": "LongestFirst",
-            "stride": 0,
-            "direction": direction,
-        }
-        with reading("tokenizer.json"):
-            self._pipeline = vocabularies.compiled(document | {"truncation": truncation})
-
-    def encode(self, first: str, *second: str) -> tuple[list[int], list[int]]:
-        texts = (self._encoding.prompt + first, *second)
-        for text in texts:
-            _check_unicode(text)
-        encoded = self._encode(*map(self._enough_of, texts))
-        ids = list(encoded.ids)
-        return ids, list(encoded.type_ids) if self._encoding.token_types > 1 else [0] * len(ids)
-
-    def with_spans(self, text: str) -> tuple[list[int], dict[int, tuple[int, int]]]:
-        """A whole text's ids, and by their places, where the text's own tokens start and end in it."""
-        _check_unicode(text)
-        encoded = self._pipeline.encode_batch([self._enough_of(text)])[0]
-        if encoded.overflowing:
-            raise InputError(f"a text has more than the model's {self._length} tokens; cut it into parts")
-        places = (place for place, is_added in enumerate(encoded.special_tokens_mask) if not is_added)
-        return list(encoded.ids), {place: encoded.offsets[place] for place in places}
-
-    def check_ids(self, ids: list[int]) -> None:
-        """Refuses token ids that this tokenizer cannot have made."""
-        frame, limit = list(self._encode("").ids), self._encoding.vocab_size
-        half = len(frame) // 2
-        is_framed = ids[: len(frame) - half] + ids[len(ids) - half :] == frame
-        if not (ids and is_framed and all(0 <= token < limit for token in ids)):
-            raise InputError(
-                "the token ids are not this model's, with its special tokens, as /tokenize gives them. "
-                "Send text instead: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
-            )
-        if len(ids) > self._length:
-            raise InputError(f"{len(ids)} token ids are more than the model's {self._length}")
-
-    def _encode(self, *texts: str) -> Any:
-        texts = tuple(map(str.lower, texts)) if self._encoding.lower_case else texts
-        # This is the one call that takes a pair both before and after tokenizers 1.0.
-        return self._pipeline.encode_batch([texts if len(texts) > 1 else texts[0]])[0]
-
-    def _enough_of(self, text: str) -> str:
-        """A part of a long text that gives the same tokens: a tokenizer takes 160 bytes a character."""
-        size, earlier = max(_CHARACTERS_A_TOKEN * self._length, _PART_CHARACTERS // 4), None
-        while size < len(text):
-            if size > (most := max(MOST_CHARACTERS_A_TOKEN * self._length, 4 * _PART_CHARACTERS)):
-                raise InputError(f"a text has fewer than {self._length} tokens in {most:,} characters")
-            ids = list(self._encode(part := text[-size:] if self._keeps_end else text[:size]).ids)
-            if len(ids) == self._length and ids == earlier:
-                return part
-            size, earlier = 2 * size, ids
-        return text
-
-
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     if surrogate := re.search(r"[\ud800-\udfff]", text):
         raise InputError(f"the text is not valid Unicode: character {surrogate.start()} is a surrogate")
 
@@ -247,7 +183,7 @@ def checked_prompt(text: str) -> str:
     """The text without a byte-order mark. Spaces and line ends are tokens like any other."""
     if not (text := text.removeprefix("\ufeff")):
         raise InputError("the prompt is empty")
-    _check_unicode(text)
+    check_unicode(text)
     return text
 
 

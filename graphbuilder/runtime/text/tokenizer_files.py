@@ -1,15 +1,17 @@
 """Reads a checkpoint's tokenizer files into plain data."""
 
+import base64
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, InputError
-from graphbuilder.core.source import TOOL_TEMPLATE
+from graphbuilder.core.source import T5_PIECES, TOOL_TEMPLATE, XLM_ROBERTA_PIECES
 
 Files = Mapping[str, bytes]
 Document = dict[str, Any]
@@ -61,7 +63,7 @@ class _ListedToken(AddedToken):
 
 
 class _Pipeline(BaseModel):
-    """The same, of tokenizer.json."""
+    """The keys of tokenizer.json whose structure matters."""
 
     model: dict[str, Any]
     added_tokens: list[_ListedToken] = []
@@ -120,6 +122,9 @@ def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | 
     elif "vocab.txt" in files:
         with reading("vocab.txt"):
             document = _word_piece(files, settings)
+    elif name := next((name for name in (T5_PIECES, XLM_ROBERTA_PIECES) if name in files), None):
+        with reading(f"{name} as a SentencePiece model"):
+            document = _unigram(files[name], settings, is_t5=name == T5_PIECES)
     else:
         return None
     with reading("tokenizer.json"):
@@ -136,6 +141,45 @@ def tokenizer_document(files: Files, settings: TokenizerSettings) -> Document | 
         token.special |= token.content in settings.special
     added = [tokens[index].model_dump() for index in sorted(tokens)]
     return document | {"added_tokens": added, "truncation": None, "padding": None}
+
+
+def respelled(document: Document, spellings: Mapping[str, str]) -> Document:
+    """A tokenizer that encodes as this one does, but in which some tokens have other spellings."""
+
+    def spelled(text: str) -> str:
+        return spellings.get(text, text)
+
+    model = dict(document["model"])
+    if isinstance(pieces := model["vocab"], dict):
+        model["vocab"] = {spelled(piece): token for piece, token in pieces.items()}
+    else:
+        model["vocab"] = [(spelled(piece), score) for piece, score in pieces]
+    if model.get("unk_token"):
+        model["unk_token"] = spelled(model["unk_token"])
+    if "merges" in model:
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [pair for pair in pairs if spellings.keys().isdisjoint([*pair, "".join(pair)])]
+    added = [token | {"content": spelled(token["content"])} for token in document["added_tokens"]]
+    return document | {"model": model, "added_tokens": added, "post_processor": None}
+
+
+def framing(before: Sequence[tuple[str, int]], after: Sequence[tuple[str, int]]) -> Document:
+    """A post-processor that puts these tokens, each a spelling and an id, around every text."""
+
+    def framed(text: str, kind: int) -> list[Document]:
+        first, last = (
+            [{"SpecialToken": {"id": name, "type_id": kind}} for name, _ in end] for end in (before, after)
+        )
+        return [*first, {"Sequence": {"id": text, "type_id": kind}}, *last]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {
+            name: {"id": name, "ids": [token], "tokens": [name]} for name, token in (*before, *after)
+        },
+    }
 
 
 def _with_stated_options(document: Document, settings: TokenizerSettings) -> Document:
@@ -210,28 +254,45 @@ def _byte_level_bpe(files: Files, settings: TokenizerSettings) -> Document:
         document["added_tokens"] = [
             {"id": vocabulary[mark], "content": mark, "special": True} for mark in _ROBERTA_MARKS
         ]
-        ends = {"cls": ["<s>", vocabulary["<s>"]], "sep": ["</s>", vocabulary["</s>"]]}
-        document["post_processor"] = {
-            "type": "RobertaProcessing",
-            "trim_offsets": True,
-            "add_prefix_space": spaced,
-            **ends,
-        }
+        document["post_processor"] = _roberta_framing(vocabulary["<s>"], vocabulary["</s>"], spaced)
     elif settings.config.get("add_bos_token"):
         bos = settings.named.get("bos_token", _END_OF_TEXT)
         ids = vocabulary | {token.content: index for index, token in settings.added.items()}
-        single = [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-        document["post_processor"] = {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
-            "special_tokens": {bos: {"id": bos, "ids": [ids[bos]], "tokens": [bos]}},
-        }
+        document["post_processor"] = framing([(bos, ids[bos])], [])
     return document
 
 
+def _roberta_framing(first: int, last: int, spaced: bool) -> Document:
+    ends = {"cls": ["<s>", first], "sep": ["</s>", last]}
+    return {"type": "RobertaProcessing", "trim_offsets": True, "add_prefix_space": spaced, **ends}
+
+
+def _unigram(content: bytes, settings: TokenizerSettings, *, is_t5: bool) -> Document:
+    """A tokenizer.json for the SentencePiece model of T5 or of XLM-RoBERTa, whose code adds tokens to it."""
+    model = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(content)
+    own = [(each.piece, each.score) for each in model.pieces]
+    if is_t5:
+        extra = [f"<extra_id_{index}>" for index in reversed(range(settings.config.get("extra_ids", 100)))]
+        marks, pieces = ["<pad>", "</s>", "<unk>", *extra], own + [(mark, 0.0) for mark in extra]
+    else:
+        marks = list(_ROBERTA_MARKS)
+        pieces = [*((mark, 0.0) for mark in marks[:-1]), *own[3:], (marks[-1], 0.0)]
+    ids = {piece: index for index, (piece, _) in enumerate(pieces)}
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    rules = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": ids[mark], "content": mark, "special": True} for mark in marks],
+        "model": {"type": "Unigram", "vocab": pieces, "unk_id": ids["<unk>"]},
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": rules} if rules else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
+        "post_processor": framing([], [("</s>", ids["</s>"])]) if is_t5 else _roberta_framing(0, 2, False),
+        "decoder": spaces,
+    }
+
+
 def _word_piece(files: Files, settings: TokenizerSettings) -> Document:
-    """As BERT has."""
+    """Builds a WordPiece tokenizer from vocab.txt."""
     vocabulary = {
         piece: i for i, piece in enumerate(_text(files["vocab.txt"]).removesuffix("\n").split("\n"))
     }

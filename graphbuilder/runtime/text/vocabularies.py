@@ -3,11 +3,13 @@
 import base64
 import json
 import re
-from collections.abc import Iterator
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from typing import Any, Protocol
 
-from graphbuilder.runtime.text.tokenizer_files import AddedToken, Document, TokenizerSettings
+from graphbuilder.runtime.text.tokenizer_files import AddedToken, Document, TokenizerSettings, respelled
 
 # Protobuf for normalizer_spec { add_dummy_prefix: false }. Appended to a model, it overrides that field.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
@@ -27,11 +29,20 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | dict(
 )
 
 
+Parts = Sequence[str | int]
+
+
 class Vocabulary(Protocol):
     added: dict[int, AddedToken]
 
     def encode(self, text: str, *, templated: bool) -> list[int]:
         """A template writes its own BOS, so `templated` text gets none."""
+
+    def control_tokens(self) -> dict[str, int]:
+        """The special tokens that `encode` finds in a template's text, by their spelling."""
+
+    def encode_parts(self, parts: Parts) -> list[int]:
+        """The tokens of a template's control tokens and of plain text, in which it finds no others."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -56,7 +67,7 @@ class Pipeline:
     """A pipeline of the tokenizers library."""
 
     def __init__(self, document: Document, settings: TokenizerSettings) -> None:
-        self._pipeline = compiled(document)
+        self._pipeline, self._source = compiled(document), json.dumps(document)
         for token in document["added_tokens"]:
             # The library numbers added tokens itself, whatever ids the file states.
             if self.id_of(token["content"]) != token["id"]:
@@ -76,6 +87,24 @@ class Pipeline:
     def encode(self, text: str, *, templated: bool) -> list[int]:
         ids = list(self._pipeline.encode(text, add_special_tokens=not templated).ids)
         return ids if templated else self._missing_bos + ids[self._unwanted_bos :]
+
+    def control_tokens(self) -> dict[str, int]:
+        return _special(self.added)
+
+    def encode_parts(self, parts: Parts) -> list[int]:
+        # Encoded apart, the texts would lose what a token strips beside it, and gain a leading space.
+        pipeline, aliases = self._aliased
+        text = "".join(aliases[self.added[part].content] if isinstance(part, int) else part for part in parts)
+        return list(pipeline.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str]]:
+        """The same pipeline, in which each control token has a secret spelling, and those spellings."""
+        secret = secrets.token_hex(16)
+        aliases = {
+            text: f"{secret}x{token}x" for text, token in self.control_tokens().items() if text.strip()
+        }
+        return compiled(respelled(json.loads(self._source), aliases)), aliases
 
     def decode(self, ids: list[int]) -> str:
         return str(self._pipeline.decode(ids))
@@ -113,18 +142,41 @@ class SentencePiece:
         } | settings.added
 
     def encode(self, text: str, *, templated: bool) -> list[int]:
+        ids = self._encode(_split(text, self.added))
+        bos = not templated and self._config.get("add_bos_token", self._model.bos_id() >= 0)
+        eos = not templated and self._config.get("add_eos_token")
+        return ([self._model.bos_id()] if bos else []) + ids + ([self._model.eos_id()] if eos else [])
+
+    def control_tokens(self) -> dict[str, int]:
+        return _special(self.added)
+
+    def encode_parts(self, parts: Parts) -> list[int]:
+        secret = secrets.token_hex(16)
+        aliased = {
+            index: token.model_copy(update={"content": f"{secret}x{index}x"}) if token.special else token
+            for index, token in self.added.items()
+        }
+        text = "".join(aliased[part].content if isinstance(part, int) else part for part in parts)
+        return self._encode(_split(text, aliased))
+
+    def _encode(self, parts: Iterator[str | int]) -> list[int]:
         ids = []
         # A space goes before the text, and in legacy mode after each added token too.
         spaced = self._config.get("add_prefix_space") is not False
-        for part in _split(text, self.added):
+        for part in parts:
             if isinstance(part, int):
                 ids.append(part)
                 spaced = spaced and bool(self._config.get("legacy"))
             else:
-                ids += (self._model if spaced and not part.startswith(" ") else self._unspaced).encode(part)
-        bos = not templated and self._config.get("add_bos_token", self._model.bos_id() >= 0)
-        eos = not templated and self._config.get("add_eos_token")
-        return [self._model.bos_id()] * bool(bos) + ids + [self._model.eos_id()] * bool(eos)
+                pieces = (self._model if spaced and not part.startswith(" ") else self._unspaced).encode(part)
+                ids += [each for piece in pieces for each in self._as_text(piece)]
+        return ids
+
+    def _as_text(self, token: int) -> list[int]:
+        """The token, or its characters if it is a control token that the model itself finds in text."""
+        if self.piece(token) is not None or self._model.is_unknown(token):
+            return [token]
+        return [each for letter in self._model.id_to_piece(token) for each in self._unspaced.encode(letter)]
 
     def decode(self, ids: list[int]) -> str:
         # The model passes a piece that it does not know through as text, as added tokens need.
@@ -148,11 +200,18 @@ class ChatGLM(SentencePiece):
     """ChatGLM2 and 3, whose every input starts with the tokens `[gMASK]` and `sop`."""
 
     def encode(self, text: str, *, templated: bool) -> list[int]:
-        ids = self._own_ids()
+        roles = {
+            token: AddedToken(content=name) for name, token in self.control_tokens().items() if templated
+        }
+        return self.encode_parts(list(_split(text, roles)))
+
+    def control_tokens(self) -> dict[str, int]:
         # Only a template's roles are looked for in the text: `sop` is also part of "philosophy".
-        roles = {ids[name]: AddedToken(content=name) for name in _GLM_ROLES if templated}
-        tokens = [ids["[gMASK]"], ids["sop"]]
-        for part in _split(text.removeprefix("[gMASK]sop"), roles):
+        return {name: self._own_ids()[name] for name in _GLM_ROLES}
+
+    def encode_parts(self, parts: Parts) -> list[int]:
+        tokens = [self._own_ids()[name] for name in ("[gMASK]", "sop")]
+        for part in (str(parts[0]).removeprefix("[gMASK]sop"), *parts[1:]):
             tokens += [part] if isinstance(part, int) else self._model.encode(part)
         return tokens
 
@@ -196,6 +255,19 @@ class GLM4:
     def encode(self, text: str, *, templated: bool) -> list[int]:
         return self._encoding.encode(text if templated else f"[gMASK]<sop>{text}", allowed_special="all")
 
+    def control_tokens(self) -> dict[str, int]:
+        return _special(self.added)
+
+    def encode_parts(self, parts: Parts) -> list[int]:
+        plain, tokens = self._added.keys() - self.control_tokens().keys(), []
+        for part in parts:
+            tokens += (
+                [part]
+                if isinstance(part, int)
+                else self._encoding.encode(part, allowed_special=plain, disallowed_special=())
+            )
+        return tokens
+
     def decode(self, ids: list[int]) -> str:
         return b"".join(self._pieces[token] for token in ids).decode(errors="replace")
 
@@ -207,6 +279,10 @@ class GLM4:
 
     def piece_bytes(self, piece: str) -> bytes:
         return piece.encode("latin-1")
+
+
+def _special(added: Mapping[int, AddedToken]) -> dict[str, int]:
+    return {token.content: index for index, token in added.items() if token.special}
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:

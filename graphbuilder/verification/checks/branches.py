@@ -60,7 +60,7 @@ def _ever_harder_inputs(context: VerifyContext) -> Iterator[Finding]:
         context.source_info,
         context.sample.short,
     )
-    is_comparable = traits.has_cache or (source.has_reference and not (source.is_opaque and traits.bits))
+    is_comparable = traits.has_cache or source.has_reference
     if is_comparable:
         yield _compared(context, short, len(short) - traits.has_cache, "the sample")
     try:

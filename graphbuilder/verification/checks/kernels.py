@@ -3,13 +3,16 @@
 import numpy as np
 
 from graphbuilder.reference.interface import Array
+from graphbuilder.verification import products
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.under_test import Mode, Trace
+from graphbuilder.verification.under_test import Mode, ModelUnderTest, Trace
 
 _DECODE_STEPS = 9
 # Both kinds of kernel round a quantized product's activations. Ours may lose this many times as much.
 _ROUNDING_MARGIN = 3
+# A model that magnifies rounding past this would hide a faulty kernel.
+_MOST_TOLERANCE = 0.15
 
 
 @check("kernels", applies=lambda context: context.options.native_kernels)
@@ -18,9 +21,13 @@ def kernels(context: VerifyContext) -> Finding:
     steps = min(_DECODE_STEPS, len(row) // 2) if context.traits.has_cache else 0
     cuts = range(len(row) - steps, len(row) + 1)
     exact = context.feed(row, cuts)
-    if not context.traits.bits:
-        error = context.feed(row, cuts, Mode.NATIVE).error_from(exact, *context.near_ties([row]))
+
+    def unrounded(mode: Mode) -> Finding:
+        error = context.feed(row, cuts, mode).error_from(exact, *context.near_ties([row]))
         return Finding(error, context.self_tolerance, "graphbuilder's kernels against onnxruntime's")
+
+    if not context.traits.bits:
+        return unrounded(Mode.NATIVE)
     stock, native = (
         _token_errors(context.feed(row, cuts, mode), exact) for mode in (Mode.AS_SHIPPED, Mode.NATIVE)
     )
@@ -28,10 +35,18 @@ def kernels(context: VerifyContext) -> Finding:
     # their median token.
     phases = [phase for phase in (exact.positions < cuts[0], exact.positions >= cuts[0]) if phase.any()]
     error, rounding = (max(float(np.median(errors[phase])) for phase in phases) for errors in (native, stock))
+    if _ROUNDING_MARGIN * rounding > _MOST_TOLERANCE:
+        error, name = max(context.world.exchange("comparing products", worst_products(context.model)))
+        alone = Finding(error, products.TOLERANCE, f"each kind of quantized product alone, such as {name}")
+        return max(alone, unrounded(Mode.NATIVE_EXACT), key=lambda each: each.error / each.tolerance)
     detail = (
         f"graphbuilder's kernels against unrounded activations, from which onnxruntime's are {rounding:.2g}"
     )
     return Finding(error, max(_ROUNDING_MARGIN * rounding, context.self_tolerance), detail)
+
+
+def worst_products(model: ModelUnderTest) -> tuple[float, str]:
+    return max(map(products.worst_product, model.graph_files().values()))
 
 
 def _token_errors(trace: Trace, exact: Trace) -> Array:

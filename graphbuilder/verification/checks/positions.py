@@ -159,8 +159,9 @@ def _long_prompt(context: VerifyContext) -> Finding:
     row = long[np.arange(length) % len(long)]
     expectation = context.expectation_of(row)
     trace = context.feed(row, [length - 1, length] if context.traits.has_cache else [length], Mode.INSIDE)
-    context.coverage.append(f"positions run: 0 to {length - 1}")
-    if length < context.signature.max_length:
+    if not context.source_info.is_opaque:
+        context.coverage.append(f"positions run: 0 to {length - 1}")
+    if length < context.signature.max_length and not context.source_info.is_opaque:
         context.unreached.append(f"positions from {length} on, since no synthetic cache fits this graph")
     return Finding(expectation.error_of(trace), expectation.tolerance, f"a prompt of {length} tokens")
 

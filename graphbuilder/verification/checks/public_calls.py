@@ -2,12 +2,13 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from graphbuilder.core.errors import InputError
 from graphbuilder.core.model_specs import Encoding
-from graphbuilder.core.signature import SPECTROGRAM, Task
+from graphbuilder.core.signature import Task
 from graphbuilder.core.source import Penalties
 from graphbuilder.reference.interface import Array, ReferenceInput
 from graphbuilder.reference.pooling import embedding
@@ -15,12 +16,13 @@ from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence, generation_task
-from graphbuilder.runtime.text.tokenizer import PairTokenizer, tokenizer_from
+from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
+from graphbuilder.runtime.text.tokenizer import tokenizer_from
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import StepError, relative_error
-from graphbuilder.verification.samples import BATCH_ROWS, ODD_TEXT
+from graphbuilder.verification.samples import BATCH_ROWS, ODD_TEXT, encoder_sources
 from graphbuilder.verification.under_test import CannotRunError, Mode
 
 _NEW_TOKENS = 3
@@ -76,10 +78,13 @@ def generation(context: VerifyContext) -> Finding:
     prompts = [
         np.roll(other, 3 * row)[: min(row + 1, len(other) - count)].tolist() for row in range(BATCH_ROWS)
     ]
-    answers = model.generate_tokens(prompts, max_new_tokens=count, stop_tokens=(), **Penalties().model_dump())
+    constant = dict.fromkeys(context.signature.token_inputs, 1)
+    answers = model.generate_tokens(
+        prompts, max_new_tokens=count, stop_tokens=(), token_inputs=constant, **Penalties().model_dump()
+    )
     rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    zeros = {name: [[0] * len(row) for row in rows] for name in context.signature.token_inputs}
-    every, shortfalls = model.start().feed(rows, all_positions=True, **zeros), [0.0]
+    values = {name: [[value] * len(row) for row in rows] for name, value in constant.items()}
+    every, shortfalls = model.start().feed(rows, all_positions=True, **values), [0.0]
     for row, ties in enumerate(context.near_ties(list(map(np.array, rows)))):
         for position, token in enumerate(answers[row], len(prompts[row]) - 1):
             if ties is None or not ties[position]:
@@ -91,17 +96,11 @@ def generation(context: VerifyContext) -> Finding:
 @check("generation", applies=lambda context: context.signature.has_encoder)
 def generation_after_encoder(context: VerifyContext) -> Finding:
     """The same through both halves, for sources of different lengths in one batch."""
-    build, signature, other = context.model, context.signature, context.sample.other
+    build, signature = context.model, context.signature
     assert isinstance(build, BuildUnderTest) and signature.start_token is not None
     if (count := min(_NEW_TOKENS, signature.max_length - 1)) < 1:
         raise CannotRunError("the context has no room for an answer")
-    executor = build.executor(Mode.EXACT)
-    executor.load_encoder(build.folder, device=build.device, threads=build.threads, check_finite=False)
-    if speech := signature.speech:
-        name, length, shape = SPECTROGRAM, speech.frames // 2, (2, speech.mel_bins, speech.frames)
-        sources = [(each, length) for each in np.random.default_rng(0).standard_normal(shape, np.float32)]
-    else:
-        name, sources = "input_ids", [(other[-n:], len(other[-n:])) for n in range(1, BATCH_ROWS + 1)]
+    executor, (name, sources) = build.with_encoder(), encoder_sources(signature, context.sample)
     params = SamplingParams.of({"max_new_tokens": count, "stop_tokens": (), **Penalties().model_dump()})
     start, shortfalls = [signature.start_token], list[float]()
     sequences = [
@@ -173,14 +172,12 @@ def text_settings(context: VerifyContext) -> Finding:
 @check("embed", applies=_embeds)
 def embed(context: VerifyContext) -> Finding:
     texts = _texts(context)
-    states = [
-        each[:, : context.signature.width]
-        for each in _reference_outputs(context, [(text,) for text in texts])
-    ]
+    outputs, values = _reference_outputs(context, [(text,) for text in texts])
+    states = [each[:, : context.signature.width] for each in outputs]
     expected = context.on_first_process(
         lambda: [embedding(_encoding(context), context.source.dense_weights, each) for each in states]
     )
-    error = relative_error(_loaded(context).embed(texts), expected)
+    error = relative_error(_loaded(context).embed(texts, token_inputs=values), expected)
     return Finding(
         error, context.self_tolerance, f"{len(texts)} texts against the reference, pooled as the source says"
     )
@@ -194,9 +191,10 @@ def embed(context: VerifyContext) -> Finding:
 )
 def rerank(context: VerifyContext) -> Finding:
     query, *texts = _texts(context)
-    outputs = _reference_outputs(context, [(query, text) for text in texts])
+    outputs, values = _reference_outputs(context, [(query, text) for text in texts])
     scale = max(float(np.abs(each).max()) for each in outputs)
-    error = relative_error(_loaded(context).rerank(query, texts), [each[0, -1] for each in outputs], scale)
+    scores = _loaded(context).rerank(query, texts, token_inputs=values)
+    error = relative_error(scores, [each[0, -1] for each in outputs], scale)
     return Finding(error, context.self_tolerance, f"{len(texts)} pairs against the reference")
 
 
@@ -228,15 +226,15 @@ def _texts(context: VerifyContext) -> list[str]:
     return [ODD_TEXT, *filter(None, map(tokenizer.decode, parts))]
 
 
-def _reference_outputs(context: VerifyContext, texts: list[tuple[str, ...]]) -> list[Array]:
-    """The reference's outputs for each text or pair, tokenized by the source's files and settings."""
+def _reference_outputs(
+    context: VerifyContext, texts: list[tuple[str, ...]]
+) -> tuple[list[Array], dict[str, Any]]:
+    """The reference's outputs for each text or pair, as the source tokenizes it, and their token inputs."""
     encoding, mods = _encoding(context), context.traits.mods
     tokenizer = PairTokenizer(context.text_files, encoding, context.signature.max_length)
     encoded = [tokenizer.encode(*each) for each in texts]
     if not all(ids and max(ids) < encoding.vocab_size for ids, _ in encoded):
         raise CannotRunError("the source's tokenizer does not suit its vocabulary")
-    inputs = [
-        ReferenceInput(np.array(ids), token_types=np.array(types), mods=mods, has_token_inputs=False)
-        for ids, types in encoded
-    ]
-    return [each.expected.outputs for each in context.expect(inputs)]
+    inputs = [ReferenceInput(np.array(ids), token_types=np.array(types), mods=mods) for ids, types in encoded]
+    values = context.layer_inputs.token_inputs([(0, len(ids)) for ids, _ in encoded])
+    return [each.expected.outputs for each in context.expect(inputs)], values

@@ -4,7 +4,7 @@ from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import relative_error
-from graphbuilder.verification.under_test import CannotRunError, Mode, Trace, feed_in_steps
+from graphbuilder.verification.under_test import CannotRunError, Mode, feed_in_steps
 
 _TOKENS = 9
 
@@ -30,23 +30,17 @@ def _is_a_users_model(context: VerifyContext) -> bool:
     """True for a sharded build that no built-in reference describes."""
     if not isinstance(context.model, BuildUnderTest) or context.world.size == 1:
         return False
-    return context.model.manifest.source.kind == "python" and context.model.manifest.attention is None
+    manifest, source = context.model.manifest, context.source_info
+    is_own_attention = source.can_be_traced and (source.is_opaque or not source.has_reference)
+    return is_own_attention or (manifest.source.kind == "python" and manifest.attention is None)
 
 
 @check("one rank", applies=_is_a_users_model)
 def one_rank(context: VerifyContext) -> Finding:
-    if not context.source_info.has_weights:
+    if not context.source_info.can_be_traced:
         raise CannotRunError("it needs the model itself, as in gb.verify(folder, source=model)")
-    if context.traits.mods or context.traits.is_calibrated:
-        raise CannotRunError("the build's mods or calibration text are not part of the source")
     row = context.sample.short
     cuts = [len(row) // 2, len(row) - 1, len(row)] if context.traits.has_cache else [len(row)]
-    error = context.feed(row, cuts).error_from(context.on_first_process(lambda: _on_one_rank(context, cuts)))
+    alone = context.on_first_process(lambda: feed_in_steps(context.twin.start(Mode.EXACT), row, cuts))
+    error = context.feed(row, cuts).error_from(alone)
     return Finding(error, context.self_tolerance, "against the same model, built for one rank")
-
-
-def _on_one_rank(context: VerifyContext, cuts: list[int]) -> Trace:
-    build = context.model
-    assert isinstance(build, BuildUnderTest)
-    with build.on_one_rank(context.source) as alone:
-        return feed_in_steps(alone.start(Mode.EXACT), context.sample.short, cuts)

@@ -120,6 +120,9 @@ def _onnx_problem(original: onnx.ModelProto, *, strict: bool) -> str | None:
                     onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
                 )
             del graph.initializer[index]
+    # The checker insists on a shape for each output, which onnxruntime does not need.
+    for value in (value for value in graph.output if not strict and value.type.HasField("tensor_type")):
+        value.type.tensor_type.shape.SetInParent()
     model.opset_import.append(onnx.helper.make_opsetid("unofficial", 1))
     for node in all_nodes(graph.node):
         if node.op_type in _UNOFFICIAL:

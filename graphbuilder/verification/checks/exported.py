@@ -1,0 +1,105 @@
+"""The graphs and outputs that only other programs use."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphbuilder.core.signature import Role
+from graphbuilder.folder.protos import dtype_of, read_model, shape_of
+from graphbuilder.reference.interface import Array
+from graphbuilder.reference.pooling import embedding
+from graphbuilder.runtime.backends import choose_device
+from graphbuilder.runtime.execution.lone_graph import LoneGraph
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.model import Model
+from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.context import VerifyContext
+from graphbuilder.verification.foreign import ForeignGraph
+from graphbuilder.verification.report import relative_error
+from graphbuilder.verification.samples import encoder_sources
+from graphbuilder.verification.under_test import Mode
+
+_POOLED, _STATES = "sentence_embedding", ("hidden_states", "last_hidden_state")
+_PROMPT, _STEPS = 3, 2
+
+
+def _comparable_outputs(context: VerifyContext) -> list[str]:
+    source = context.source_info
+    if not isinstance(context.model, ForeignGraph) or not source.has_reference or source.is_opaque:
+        return []
+    known = _STATES if source.encoding is None else () if source.encoding.labels else (_POOLED, *_STATES)
+    return [name for name in context.model.unchecked_outputs() if name in known]
+
+
+@check("other outputs", applies=_comparable_outputs)
+def other_outputs(context: VerifyContext) -> Finding:
+    """Another tool's pooled embedding and hidden states, for a row beside a longer one if it takes a mask."""
+    graph, encoding, names = context.model, context.source_info.encoding, _comparable_outputs(context)
+    assert isinstance(graph, ForeignGraph)
+    short, errors = context.sample.short, []
+    rows = [short, short[: len(short) // 2 + 1]][
+        : 1 + (bool(encoding) and Role.ATTENTION_MASK in graph.inputs)
+    ]
+    (run := graph.start(Mode.EXACT, len(rows))).feed(rows)
+    expectations = context.expect([context.layer_inputs.for_reference(row) for row in rows])
+    for index, (row, each) in enumerate(zip(rows, expectations, strict=True)):
+        states = each.expected.outputs if encoding else each.expected.inside[None, "hidden states"]
+        for name in names:
+            actual, expected = run.outputs[name][index][: len(row)], states
+            if encoding and name == _POOLED:
+                expected = embedding(encoding, context.source.dense_weights, states)
+                actual = run.outputs[name][index][: encoding.truncate_dim]
+            errors.append((relative_error(actual, expected), name))
+    context.uncompared = [each for each in context.uncompared if each.split()[-1] not in names]
+    error, worst = max(errors)
+    return Finding(error, context.self_tolerance, f"{worst}, against the reference")
+
+
+@check(
+    "exported graphs",
+    applies=lambda context: isinstance(context.model, BuildUnderTest) and context.model.exported_graphs,
+)
+def exported_graphs(context: VerifyContext) -> Finding:
+    """An encoder-decoder's two files for another runtime, driven as that does, against the build's own."""
+    build, signature = context.model, context.signature
+    assert isinstance(build, BuildUnderTest)
+    name, sources = encoder_sources(signature, context.sample)
+    source, ids = sources[-1][0][None], context.sample.short[None, : _PROMPT + _STEPS]
+    expected = Model(build.with_encoder()).run({name: source, "decoder_input_ids": ids}, all_positions=True)
+    build.unload()
+
+    encoder, decoder = (_PlainSession(build, file) for file in build.exported_graphs)
+    mask = np.ones(source.shape[:2])
+    encoded = encoder.run({name: source, "audio_features": source, Role.ATTENTION_MASK: mask})
+    known = {"encoder_hidden_states": encoded.get(Role.HIDDEN_STATES, mask), "encoder_attention_mask": mask}
+    logits = []
+    for step in np.split(ids, range(_PROMPT, ids.shape[1]), axis=1):
+        # A cache that a step leaves empty keeps what an earlier one gave.
+        known |= {output: values for output, values in encoded.items() if values.size}
+        encoded = decoder.run({**known, Role.TOKEN_IDS: step})
+        logits.append(encoded[Role.LOGITS])
+    context.uncompared = [each for each in context.uncompared if each not in build.exported_graphs]
+    error = relative_error(np.concatenate(logits, axis=1), expected[Role.LOGITS])
+    return Finding(
+        error, context.self_tolerance, f"{' and '.join(build.exported_graphs)} against the build's own"
+    )
+
+
+class _PlainSession:
+    """One of a build's files, which takes each `past` from the `present` of that name, or else empty."""
+
+    def __init__(self, build: BuildUnderTest, file: str) -> None:
+        build.make_exact(model := read_model(build.folder / file))
+        self._inputs = list(model.graph.input)
+        self._graph = LoneGraph(
+            model, build.folder / file, Settings(choose_device(build.device), falls_back=True)
+        )
+
+    def run(self, known: Mapping[str, Array]) -> dict[str, Array]:
+        feeds = {}
+        for value in self._inputs:
+            name = value.name.replace("past_key_values", "present").replace("past", "present")
+            empty = np.zeros([1, *(size if isinstance(size, int) else 0 for size in shape_of(value)[1:])])
+            feeds[value.name] = np.asarray(known.get(name, empty), dtype_of(value))
+        return self._graph.run(feeds)

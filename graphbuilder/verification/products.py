@@ -1,0 +1,84 @@
+"""Runs each kind of quantized product in a graph alone, on our kernel and unrounded on onnxruntime's."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from graphbuilder.folder.protos import all_nodes, read_model
+from graphbuilder.kernels.library import choose_library
+from graphbuilder.kernels.swap import preview_swap
+from graphbuilder.runtime.backends.cpu import HOST
+from graphbuilder.runtime.execution.lone_graph import LoneGraph
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.verification.rewrites import keep_activations_exact
+
+# Normal numbers in 8 bits lose a tenth of this, and three roundings in a row, as in an expert, about half.
+TOLERANCE = 0.05
+# Few rows and many take different paths through a kernel.
+_ROWS = (1, 41)
+
+
+def worst_product(path: Path) -> tuple[float, str]:
+    """The largest error of any row, over its length, and the name of the result that has it."""
+    model, native = read_model(path), Settings(passes=HOST.load_passes(choose_library("native")))
+    random, errors = np.random.default_rng(0), [(0.0, "")]
+    for shapes, result in _products(model, path.parent):
+        alone = _extracted(model, shapes, result)
+        ours = LoneGraph(alone, path, native)
+        keep_activations_exact(alone := _extracted(model, shapes, result))
+        exact = LoneGraph(alone, path, Settings())
+        for rows in _ROWS:
+            inputs = {
+                name: random.standard_normal((rows, width), np.float32) for name, width in shapes.items()
+            }
+            got, wanted = ours.run(inputs)[result], exact.run(inputs)[result]
+            error = np.linalg.norm(got - wanted, axis=-1) / np.maximum(np.linalg.norm(wanted, axis=-1), 1e-30)
+            errors.append((float(np.nan_to_num(error, nan=np.inf).max()), result))
+    return max(errors)
+
+
+def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, int], str]]:
+    """For one product of each format and shape: its inputs' widths by name, and its result's name."""
+    swap, seen = preview_swap(model, folder), set()
+    for node in swap.model.graph.all_nodes():
+        names = [str(value.name) for value in node.inputs if value]
+        matrices = [swap.matrices[name] for name in names if name in swap.matrices]
+        kind = tuple((each.format, each.outputs, each.inputs, each.is_rotated) for each in matrices)
+        if any(each.bits < 16 for each in matrices) and kind not in seen:
+            seen.add(kind)
+            # A mixture of experts takes its router's logits too.
+            operands = (name for name in names if name not in swap.matrices)
+            widths = (matrices[0].inputs, matrices[0].stack)
+            yield dict(zip(operands, widths, strict=False)), str(node.outputs[0].name)
+
+
+def _extracted(model: onnx.ModelProto, widths: Mapping[str, int], result: str) -> onnx.ModelProto:
+    """The nodes that lead from these inputs, each [rows, width], to the result."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    needed, nodes = {result}, list[onnx.NodeProto]()
+    for original in reversed(list(all_nodes(model.graph.node))):
+        if needed.intersection(original.output) - widths.keys():
+            (node := onnx.NodeProto()).CopyFrom(original)
+            if node.op_type == "Reshape" and node.input[1] not in constants:
+                node.input[1] = "shape of x"
+            needed.update(node.input)
+            nodes.insert(0, node)
+    inputs = [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", n]) for name, n in widths.items()
+    ]
+    graph = helper.make_graph(
+        [helper.make_node("Shape", [inputs[0].name], ["shape of x"]), *nodes],
+        "product",
+        inputs,
+        [helper.make_tensor_value_info(result, TensorProto.FLOAT, ["rows", "outputs"])],
+        [constants[name] for name in sorted(needed & constants.keys())],
+    )
+    return helper.make_model(
+        graph,
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+        producer_name=model.producer_name,
+    )
