@@ -17,11 +17,27 @@ pytest.register_assert_rewrite("tests.support")
 
 import graphbuilder as gb  # noqa: E402
 from tests.support import tiny  # noqa: E402
+from tests.support.covering import uncovering  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--covering", action="store_true", help="run only a covering set of each slow matrix")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def is_dear(item):
+        return any(map(item.get_closest_marker, ("slow", "download", "standin", "runtimes", "webgpu")))
+
+    if config.getoption("--covering"):
+        dropped = set(uncovering(items, is_dear))
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ _HARMLESS = re.compile(
     | aux_loss_alpha | seq_aux | apply_spec_augment | median_filter_width | classifier_proj_size
     | use_weighted_layer_sum | max_length | min_length | num_beams | do_sample | temperature | top_k | top_p
     | typical_p | early_stopping | num_beam_groups | num_return_sequences | .*_penalty
-    | .*no_repeat_ngram_size | remove_invalid_values | cross_attention_hidden_size
+    | .*no_repeat_ngram_size | remove_invalid_values | cross_attention_hidden_size | tie_word_embeddings
     """,
     re.VERBOSE,
 )

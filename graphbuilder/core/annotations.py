@@ -79,6 +79,8 @@ class Partition(Record):
     split_by_token: float | None = None
     split_by_tensor: float | None = None
     gathers: tuple[Gather, ...] = ()
+    # The products whose size depends on the data. With any of those, the shares are unknown.
+    uncounted: int = 0
 
 
 def probed_tokens(dim: Dim) -> ProbeTokens:

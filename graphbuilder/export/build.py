@@ -124,6 +124,8 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
             "score_mod and mask_mod apply to self attention by layers.Attention, and this model has none"
         )
     found = list(dict.fromkeys(note for graph in graphs for note in graph.model.notes))
+    if options.runtime == "genai" and any(cache.slots for cache in graphs[0].model.caches):
+        found.append("leave genai's num_beams at 1: its beam search does not reorder a recurrent state")
     _warn(found)
     model = replace(model, notes=(*model.notes, *found))
     if not (options.calibrate or options.cache_dtype):

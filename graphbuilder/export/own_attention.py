@@ -48,9 +48,9 @@ class OwnAttention:
             whole, split = (_output(layer, each, compile_model) for each in (Options(), sharded))
             if not (error := np.abs(split - whole).max() / (np.abs(whole).max() or 1)) <= _TOLERANCE:
                 raise GraphError(
-                    f"your attention in {weights.path} is off by {error:.2g} on {sharded.ranks} ranks, against "
-                    "its result on one. Each rank has only its own heads and tokens, so whatever mixes those "
-                    "needs a collective"
+                    f"your attention in {weights.path} is off by {error:.2g} on {sharded.ranks} ranks, "
+                    "against its result on one. Each rank has only its own heads and tokens, so whatever "
+                    "mixes those needs a collective"
                 )
 
     def _alone(self, spec: AttentionSpec, weights: Weights) -> Definition:

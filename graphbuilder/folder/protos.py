@@ -1,7 +1,9 @@
 """Reads ONNX files without their weights, and refuses one whose weights lie outside its folder."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +39,32 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def data_files(model: onnx.ModelProto) -> dict[str, int]:
     """The least size of each file that the model's tensors lie in."""
-    tensors = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer]
-    tensors += [attribute.t for node in all_nodes(model.graph.node) for attribute in node.attribute]
     sizes: dict[str, int] = {}
-    for tensor in tensors:
+    for tensor in _all_tensors(model):
         if place := external_place(tensor):
             name, offset, size = place
             sizes[name] = max(offset + size, sizes.get(name, 0))
     return sizes
+
+
+def with_links_followed(model: onnx.ModelProto, folder: Path) -> tuple[onnx.ModelProto, Path]:
+    """The model and the folder of its data, such that no data file is a link out of that folder.
+
+    onnxruntime refuses such links, of which Hugging Face's cache is made.
+    """
+    targets = {name: (folder / name).resolve() for name in data_files(model)}
+    if all(target.is_relative_to(folder.resolve()) for target in targets.values()):
+        return model, folder.absolute()
+    home, moved = Path(os.path.commonpath([target.parent for target in targets.values()])), deepcopy(model)
+    for entry in (entry for tensor in _all_tensors(moved) for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(targets[entry.value].relative_to(home))
+    return moved, home
+
+
+def _all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)
+    yield from (attribute.t for node in all_nodes(model.graph.node) for attribute in node.attribute)
 
 
 def external_place(tensor: onnx.TensorProto) -> tuple[str, int, int] | None:

@@ -1,6 +1,7 @@
 """How much arithmetic a node does. Only products of matrices, convolutions and attention count."""
 
-from collections.abc import Container
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.imported.graph import ATTEND, ImportedGraph, Node
@@ -8,6 +9,9 @@ from graphbuilder.imported.sizes import Size, canonical, product
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulInteger", f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.FusedMatMul")
 _FUSED_ATTENTION = ("Attention", f"{MICROSOFT}.MultiHeadAttention", f"{MICROSOFT}.GroupQueryAttention")
+
+
+_WORK = WeakKeyDictionary[ImportedGraph, tuple[dict[Node, int], int]]()
 
 
 def multiply_adds(node: Node) -> Size:
@@ -30,7 +34,20 @@ def multiply_adds(node: Node) -> Size:
     return canonical(0)
 
 
-def share_of(graph: ImportedGraph, nodes: Container[Node]) -> float:
+def uncounted(graph: ImportedGraph) -> int:
+    """The number of products whose size depends on the data, and which `share_of` cannot weigh."""
+    products = (node for node in graph.nodes if node.op in (*_PRODUCTS, "Conv", "ConvTranspose", ATTEND))
+    return sum(not graph.knows(node.y) for node in products)
+
+
+def share_of(graph: ImportedGraph, nodes: Iterable[Node]) -> float:
     """These nodes' share of the graph's multiply-adds, at its sample sizes."""
-    work = {node: graph.sampled(multiply_adds(node)) for node in graph.nodes}
-    return sum(count for node, count in work.items() if node in nodes) / max(sum(work.values()), 1)
+    work, total = _work(graph)
+    return sum(work.get(node, 0) for node in nodes) / max(total, 1)
+
+
+def _work(graph: ImportedGraph) -> tuple[dict[Node, int], int]:
+    if graph not in _WORK:
+        work = {node: graph.sampled(multiply_adds(node)) for node in graph.nodes}
+        _WORK[graph] = work, sum(work.values())
+    return _WORK[graph]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from graphbuilder import ops
 from graphbuilder.core.dims import Dim, Shape
-from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.dtypes import FLOAT32, INT32, UINT8
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.imported.graph import ALL_REDUCE, ATTEND, SIZES, SPLIT_RMS_NORM, ImportedGraph, Node, Value
 from graphbuilder.imported.sizes import Size, Sizes, is_computable
@@ -122,6 +122,12 @@ class Emitter:
             return [self.attend(node, inputs)]
         if x is not None and node.op == SPLIT_RMS_NORM and (gain := inputs[1]) is not None:
             return [self._split_rms_norm(node, x, gain)]
+        if (
+            x is not None
+            and node.matrix
+            and (product := self._integer_product(x, node.matrix, shape)) is not None
+        ):
+            return [product]
         if x is not None and node.matrix and (weight := self._quantized(node.matrix)):
             return [replace(self._linear(x, node.matrix, weight), shape=self.shape(shape))]
         if node.op in ("Reshape", "Expand") and not any(each is not None for each in inputs[1:]):
@@ -156,6 +162,24 @@ class Emitter:
             if y.shape is None or y.dtype is None:
                 result.value.shape = None
         return results
+
+    def _integer_product(self, x: Tensor, matrix: Value, shape: Sizes) -> Tensor | None:
+        """The file's own dynamically quantized product, if the matrix stands for one, on this rank's part."""
+        if not (matrix.constant and matrix.constant.integers) or self.graph.quantize:
+            return None
+        (codes, *by_output), part, dims = matrix.constant.integers, matrix.part, self.shape(shape)
+
+        def own(value: Value) -> Tensor:
+            if part and part.axis == 1 and value.sizes not in ((), (1,)):
+                value = replace(value, shape=matrix.sizes[1:], part=replace(part, axis=0))
+            return self.constant(value)
+
+        scales, zeros = (own(value) if value else None for value in by_output)
+        assert scales is not None
+        types: list[Type] = [(UINT8, x.shape), (FLOAT32, ()), (UINT8, ())]
+        rounded, step, zero = self.graph.emit_many("DynamicQuantizeLinear", [x], types)
+        inputs = [rounded, self.constant(replace(codes, shape=matrix.shape, part=part)), zero, zeros]
+        return ops.cast(self.graph.emit("MatMulInteger", inputs, INT32, dims), FLOAT32) * (step * scales)
 
     def _quantized(self, matrix: Value) -> Weight | None:
         assert matrix.constant is not None

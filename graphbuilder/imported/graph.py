@@ -46,6 +46,8 @@ class Constant:
     name: str
     load: Callable[[], NDArray[Any]]
     transposed: bool = False
+    # For a matrix that stands for a MatMulInteger: its codes, its scales and any zero points.
+    integers: "tuple[Value, Value, Value | None] | None" = None
 
 
 @dataclass(eq=False)
@@ -141,7 +143,7 @@ class Node:
         return weight if weight and weight.constant and weight.rank == 2 and weight.dtype in FLOATS else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ImportedGraph:
     """Nodes in an order in which they can run. `opsets` are the versions of their domains."""
 
@@ -186,7 +188,7 @@ class ImportedGraph:
 
     def sampled(self, size: Size) -> int:
         """The size at `sample_sizes`. One that depends on the data counts as 1."""
-        return int(size.xreplace({name: self.sample_sizes.get(name, 1) for name in size.free_symbols}))
+        return int(size.xreplace(self.sample_sizes)) if is_computable(size, self.symbols) else 1
 
     def knows(self, value: Value) -> bool:
         """Whether the value's whole shape follows from the inputs' sizes."""

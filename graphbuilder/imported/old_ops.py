@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx
 
 from graphbuilder.folder.protos import attributes
@@ -41,7 +42,19 @@ def _group_norm(node: onnx.NodeProto, add: Add) -> None:
         node.input[index] = add("Reshape", add("Expand", column, each), add("Constant", value_ints=[-1]))
 
 
+def _resize(node: onnx.NodeProto, add: Add) -> None:
+    """It had one way to place its samples. `nearest` rounded down on an axis that grew, and up on others."""
+    (x, scales), placing = node.input, {"coordinate_transformation_mode": "asymmetric"}
+    if attributes(node).get("mode", b"nearest") == b"nearest":
+        one = add("Constant", value=onnx.numpy_helper.from_array(np.ones(1, np.float32)))
+        x = add("Resize", x, "", add("Min", scales, one), nearest_mode="ceil", **placing)
+        scales, placing = add("Max", scales, one), {**placing, "nearest_mode": "floor"}
+    node.input[:] = x, "", scales
+    node.attribute.extend(onnx.helper.make_attribute(*each) for each in placing.items())
+
+
 # By op: the opset in which it last changed its meaning, and how to bring an older node there.
 UPGRADED_BY_HAND: dict[str, tuple[int, Callable[[onnx.NodeProto, Add], None]]] = {
     "GroupNormalization": (21, _group_norm),
+    "Resize": (11, _resize),
 }

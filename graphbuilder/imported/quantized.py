@@ -1,6 +1,6 @@
 """Reads a file's integer-quantized products as projections, so that they can be split like any other.
 
-Each becomes a MatMul by a weight that keeps the file's own codes.
+Each becomes a MatMul by a matrix that keeps the file's own codes.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,9 @@ class _Product:
     name: str
     matrix: Integers
     bias: Value | None = None
-    rounds_inputs: bool = True
+    rounds_inputs: bool = False
+    # The operands of a MatMulInteger, which each rank emits again on its own part of them.
+    integers: tuple[Value, Value, Value | None] | None = None
 
 
 def with_projections(graph: ImportedGraph) -> tuple[ImportedGraph, dict[str, Weight]]:
@@ -42,7 +44,7 @@ def with_projections(graph: ImportedGraph) -> tuple[ImportedGraph, dict[str, Wei
             continue
         name = f"{found.name}.dequantized"
         weight = weights[name + TRANSPOSED] = _weight(name + TRANSPOSED, found)
-        constant = Constant(name, partial(_transposed, weight, found.x.dtype))
+        constant = Constant(name, partial(_transposed, weight, found.x.dtype), integers=found.integers)
         matrix = Value("", found.x.type, tuple(map(canonical, weight.shape[::-1])), constant)
         node.y.type, node.y.shape = found.x.type, (*found.x.sizes[:-1], matrix.sizes[1])
         product = node.y.like(node.y.sizes) if found.bias else node.y
@@ -85,7 +87,7 @@ def _by_output(x: Value, codes: Value | None, scales: Value | None, zeros: Value
         partial(column, scales),
         lambda: (column(zeros) + shift).astype(np.uint8),
     )
-    return _Product(x, stored.name, matrix)
+    return _Product(x, stored.name, matrix, rounds_inputs=True, integers=(codes, scales, zeros))
 
 
 def _dequantized_weight(graph: ImportedGraph, node: Node) -> _Product | None:
@@ -98,7 +100,7 @@ def _dequantized_weight(graph: ImportedGraph, node: Node) -> _Product | None:
     ):
         return None
     found = _by_output(node.x, *map(weight.input, range(3)))
-    return found and replace(found, rounds_inputs=False)
+    return found and replace(found, rounds_inputs=False, integers=None)
 
 
 def _dynamically_quantized(graph: ImportedGraph, node: Node) -> _Product | None:

@@ -107,10 +107,17 @@ class _Inference:
         shape = _shape(x) if x else None
         if node.op_type == "Shape" and shape is not None:
             self._remember(y, _formulas(shape[options.get("start", 0) : options.get("end")]))
+        elif node.op_type == "ConstantOfShape" and is_known[0] and not all(n.is_Integer for n in known[0]):
+            _set_shape(y, tuple(known[0]))
+        elif node.op_type == "Range" and all(is_known):
+            start, limit, step = (each.item() for each in known)
+            _set_shape(y, (divide_up(maximum((limit - start) * sympy.sign(int(step)), 0), abs(int(step))),))
         elif node.op_type in _ON_CONTENTS and all(is_known) and y.dtype in _FOLLOWED_TYPES:
             self._remember(y, _formulas(_ON_CONTENTS[node.op_type](*known, **options)))
         elif node.op_type in _ON_SHAPES and shape is not None and all(is_known[1:]):
             _set_shape(y, _ON_SHAPES[node.op_type](shape, *known[1:], **options))
+        elif node.op_type == "Pad" and shape is not None and all(is_known[1::2]):
+            _set_shape(y, _padded(shape, *known[1::2]))
         elif node.op_type == "Split" and shape is not None:
             axis, count = options.get("axis", 0) % len(shape), len(node.outputs)
             each = divide_up(shape[axis], count)
@@ -134,6 +141,11 @@ class _Inference:
             # The library can be off by one here, and a wrong formula is worse than none.
             for part in node.outputs:
                 part.shape = None
+        elif node.op_type in ("AveragePool", "LpPool", "MaxPool") and "SAME" not in options.get(
+            "auto_pad", ""
+        ):
+            for part in node.outputs:
+                _set_shape(part, _pooled_shape(shape or (), **options))
         elif node.op_type == "Unique":
             y.shape = None
         elif (kept := _BROADCASTING.get(node.op_type)) is not None and (result := _shape(y)):
@@ -262,13 +274,30 @@ def _scaled_shape(shape: Sizes, scales: ir.Value | None, axes: Sequence[int] = (
     return tuple(sizes)
 
 
-def _sliced(x: Contents, starts: Contents, ends: Contents, _: object = None, steps: Any = None) -> Contents:
-    (start,), (end,), (step,) = (
-        _integers(starts),
-        _integers(ends),
-        (1,) if steps is None else _integers(steps),
-    )
-    return x.reshape(len(x))[start:end:step]
+def _sliced(x: Contents, starts: Contents, ends: Contents, axes: Any = None, steps: Any = None) -> Contents:
+    cuts = [slice(None)] * x.ndim
+    for index, axis in enumerate(range(len(starts)) if axes is None else _integers(axes)):
+        # Backwards from before the first entry, ONNX gives that entry, and Python nothing.
+        start = max(int(starts[index]), -x.shape[axis])
+        cuts[axis] = slice(start, int(ends[index]), 1 if steps is None else int(steps[index]))
+    return x[tuple(cuts)]
+
+
+def _padded(shape: Sizes, pads: Contents, axes: Contents | None = None) -> Sizes:
+    sizes, listed = list(shape), range(len(shape)) if axes is None else _integers(axes)
+    for axis, before, after in zip(listed, *np.split(pads, 2), strict=True):
+        sizes[axis] = canonical(sizes[axis] + before + after)
+    return tuple(sizes)
+
+
+def _pooled_shape(shape: Sizes, kernel_shape: Sequence[int], **options: Any) -> Sizes:
+    """The shape after a pooling. onnxruntime rounds towards zero, so an axis may be shorter than the kernel."""
+    sizes, count = list(shape), len(kernel_shape)
+    strides, dilations = (options.get(name, [1] * count) for name in ("strides", "dilations"))
+    for axis, kernel in enumerate(kernel_shape):
+        padded = shape[2 + axis] + sum(options.get("pads", ())[axis::count])
+        sizes[2 + axis] = truncated(padded - (kernel - 1) * dilations[axis] - 1, canonical(strides[axis])) + 1
+    return tuple(sizes)
 
 
 def _reshaped(shape: Sizes, target: Contents, allowzero: int = 0) -> Sizes:
@@ -333,6 +362,7 @@ _ON_CONTENTS: dict[str, Callable[..., Any]] = {
     "Slice": _sliced,
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else _integers(axes)),
     "Sub": operator.sub,
+    "Transpose": lambda x, perm=None: np.transpose(x, perm),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, _integers(axes)),
     "Where": _each(lambda condition, a, b: a if condition == ONE else b, 3),
 }

@@ -17,7 +17,7 @@ from graphbuilder.core.specs import Precision
 from graphbuilder.core.target import AFTER_OPSET_21, COLLECTIVES, Feature
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder.protos import all_nodes, read_model
-from graphbuilder.imported.arithmetic import share_of
+from graphbuilder.imported.arithmetic import share_of, uncounted
 from graphbuilder.imported.emitter import Emitter
 from graphbuilder.imported.graph import ALL_REDUCE, ATTEND, ImportedGraph, Node, Value
 from graphbuilder.imported.normalizing import normalize
@@ -114,6 +114,7 @@ class _Forward:
             split_by_token=share_of(source, by_token) if shares.ranks > 1 else None,
             split_by_tensor=share_of(whole, by_tensor) if mesh.tp > 1 else None,
             gathers=shares.gathers,
+            uncounted=uncounted(whole),
         )
         if mesh.tp > 1 and not by_tensor:
             graph.model.notes.append(

@@ -221,6 +221,10 @@ def take(x: Tensor, indices: Tensor, axis: int = 1) -> Tensor:
 def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """The entries `indices` of an axis, which the axes of `indices` replace, as in `numpy.take`."""
     graph, axis = require_type("gather", indices, dtypes=INTEGERS), mixed_axis("gather", x, axis)
+    count, known = x.shape[axis], indices.value.const_value
+    if isinstance(count, int) and known is not None and indices.value.name not in graph.inputs:
+        is_inside = bool(((-count <= known.numpy()) & (known.numpy() < count)).all())
+        require("gather", is_inside, f"an index is outside axis {axis}", x)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return graph.emit("Gather", [x, indices], x.dtype, shape, axis=axis)
 

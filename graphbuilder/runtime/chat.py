@@ -42,8 +42,8 @@ class Chat:
         params = SamplingParams.of(self._options | options)
         turn = {"role": "user", "content": checked_prompt(text)}
         prompt = self._task.encode([*self.messages, turn], params)
-        (sequence,) = self._task.sequences([prompt], params)
         self._turns += 1
+        (sequence,) = self._task.sequences([prompt], params)
         return self._pieces(turn, sequence, self._turns)
 
     def _pieces(self, turn: dict[str, Any], sequence: GenerationSequence, number: int) -> Iterator[str]:

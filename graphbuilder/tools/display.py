@@ -51,6 +51,8 @@ def show_build(folder: Path) -> None:
     lines = [f"Built {folder}: {where}, {precision}{limit}, {size(total)}"]
     for what, share in tables.split_shares(manifest.partition.model_dump()) if manifest.partition else ():
         lines.append(f"{share} of its arithmetic is split by {what}")
+    if penalties := manifest.penalties.model_dump(exclude_defaults=True):
+        lines.append(f"It generates with its checkpoint's {', '.join(penalties)}")
     print(printable("\n".join([*lines, *next_steps(folder, manifest)])))
 
 

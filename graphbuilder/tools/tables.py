@@ -73,9 +73,13 @@ def ranks_table(facts: dict[str, Any]) -> Table:
 def split_shares(partition: dict[str, Any]) -> list[tuple[str, str]]:
     """What an imported graph is split by, each with the share of its arithmetic."""
     shares = {"tokens": partition["split_by_token"], "heads and channels": partition["split_by_tensor"]}
-    return [
-        (what, f"{math.floor(share * 1000) / 10}%") for what, share in shares.items() if share is not None
-    ]
+
+    def in_words(share: float) -> str:
+        if share and (count := partition.get("uncounted")):
+            return f"An unknown share ({count} products have sizes that depend on the data)"
+        return f"{math.floor(share * 1000) / 10}%" if share else "None"
+
+    return [(what, in_words(share)) for what, share in shares.items() if share is not None]
 
 
 def partition_tables(facts: dict[str, Any]) -> list[Table]:

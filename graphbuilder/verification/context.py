@@ -100,8 +100,9 @@ class VerifyContext:
         # What the checks leave for the report.
         self.coverage: list[str] = []
         self.unreached: list[str] = []
-        # The outputs and graphs that nothing has been compared with yet.
-        self.uncompared = self.on_first_process(self._beyond_the_usual_checks)
+        # The outputs and graphs beyond the usual ones that a check has compared, and what it could not.
+        self.also_compared: set[str] = set()
+        self.left_uncompared: list[str] = []
         self.steps: list[StepError] = []
         self.quantization: dict[str, float] | None = None
         self.quality: dict[str, dict[str, Any]] = {}
@@ -123,7 +124,7 @@ class VerifyContext:
     @cached_property
     def twin(self) -> BuildUnderTest:
         """The model in floats on one rank, with the graph's own weights. Only the first process has it."""
-        return self._in_floats(self._stored_weights()) if self.traits.bits else self.unrounded
+        return self._in_floats(self.stored_weights()) if self.traits.bits else self.unrounded
 
     @cached_property
     def unrounded(self) -> BuildUnderTest:
@@ -168,7 +169,7 @@ class VerifyContext:
 
         def work() -> list[Expectation]:
             assert self.source.reference is not None
-            return expect(self.source.reference, self._stored_weights(), inputs, self.traits)
+            return expect(self.source.reference, self.stored_weights(), inputs, self.traits)
 
         return self.on_first_process(work)
 
@@ -225,9 +226,13 @@ class VerifyContext:
     def on_first_process(self, work: Callable[[], T]) -> T:
         return on_first_process(self.world, work)
 
-    def _beyond_the_usual_checks(self) -> list[str]:
+    @property
+    def uncompared(self) -> list[str]:
+        """The outputs and graphs that nothing has been compared with."""
         exported = self.model.exported_graphs if isinstance(self.model, BuildUnderTest) else []
-        return [*(f"the output {name}" for name in self.model.unchecked_outputs()), *exported]
+        outputs = [name for name in self.model.unchecked_outputs() if name not in self.also_compared]
+        graphs = [name for name in exported if name not in self.also_compared]
+        return [*(f"the output {name}" for name in outputs), *graphs, *self.left_uncompared]
 
     def _require_reference(self) -> None:
         if not self.source_info.has_reference:
@@ -235,7 +240,7 @@ class VerifyContext:
                 "it needs --source" if self.traits.is_foreign else "a model of your own needs a `reference`"
             )
 
-    def _stored_weights(self) -> Weights:
+    def stored_weights(self) -> Weights:
         if not self.traits.bits:
             return self.source.weights
         if not self.traits.is_foreign and len(self.model.graph_files()) < self.world.size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from graphbuilder.verification.rewrites import keep_activations_exact
 TOLERANCE = 0.05
 # Few rows and many take different paths through a kernel.
 _ROWS = (1, 41)
+Shape = list[Any]
 
 
 def worst_product(path: Path) -> tuple[float, str]:
@@ -32,7 +34,8 @@ def worst_product(path: Path) -> tuple[float, str]:
         exact = LoneGraph(alone, path, Settings())
         for rows in _ROWS:
             inputs = {
-                name: random.standard_normal((rows, width), np.float32) for name, width in shapes.items()
+                name: random.standard_normal((*outer, rows, width), np.float32)
+                for name, (*outer, _, width) in shapes.items()
             }
             got, wanted = ours.run(inputs)[result], exact.run(inputs)[result]
             error = np.linalg.norm(got - wanted, axis=-1) / np.maximum(np.linalg.norm(wanted, axis=-1), 1e-30)
@@ -40,8 +43,8 @@ def worst_product(path: Path) -> tuple[float, str]:
     return max(errors)
 
 
-def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, int], str]]:
-    """For one product of each format and shape: its inputs' widths by name, and its result's name."""
+def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, Shape], str]]:
+    """For one product of each format and shape: its inputs' shapes by name, and its result's name."""
     swap, seen = preview_swap(model, folder), set()
     for node in swap.model.graph.all_nodes():
         names = [str(value.name) for value in node.inputs if value]
@@ -51,29 +54,28 @@ def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, 
             seen.add(kind)
             # A mixture of experts takes its router's logits too.
             operands = (name for name in names if name not in swap.matrices)
-            widths = (matrices[0].inputs, matrices[0].stack)
-            yield dict(zip(operands, widths, strict=False)), str(node.outputs[0].name)
+            outer = [1] * (len(x.shape) - 2 if (x := node.inputs[0]) and x.shape else 0)
+            shapes = ([*outer, "rows", width] for width in (matrices[0].inputs, matrices[0].stack))
+            yield dict(zip(operands, shapes, strict=False)), str(node.outputs[0].name)
 
 
-def _extracted(model: onnx.ModelProto, widths: Mapping[str, int], result: str) -> onnx.ModelProto:
-    """The nodes that lead from these inputs, each [rows, width], to the result."""
+def _extracted(model: onnx.ModelProto, shapes: Mapping[str, Shape], result: str) -> onnx.ModelProto:
+    """The nodes that lead from these inputs to the result."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     needed, nodes = {result}, list[onnx.NodeProto]()
     for original in reversed(list(all_nodes(model.graph.node))):
-        if needed.intersection(original.output) - widths.keys():
+        if needed.intersection(original.output) - shapes.keys():
             (node := onnx.NodeProto()).CopyFrom(original)
             if node.op_type == "Reshape" and node.input[1] not in constants:
                 node.input[1] = "shape of x"
             needed.update(node.input)
             nodes.insert(0, node)
-    inputs = [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", n]) for name, n in widths.items()
-    ]
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     graph = helper.make_graph(
         [helper.make_node("Shape", [inputs[0].name], ["shape of x"]), *nodes],
         "product",
         inputs,
-        [helper.make_tensor_value_info(result, TensorProto.FLOAT, ["rows", "outputs"])],
+        [helper.make_tensor_value_info(result, TensorProto.FLOAT, [None] * len(next(iter(shapes.values()))))],
         [constants[name] for name in sorted(needed & constants.keys())],
     )
     return helper.make_model(

@@ -33,6 +33,7 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
         nodes, unrounded = [], set()
         # Activations that QuantizeLinear rounds for an integer matmul, by the name of their codes.
         originals = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+        constants = {tensor.name for tensor in graph.initializer}
         convolved = {node.input[0] for node in graph.node if node.op_type == "ConvInteger"}
         for node in graph.node:
             if node.op_type in ("MatMulNBits", "QMoE"):
@@ -50,6 +51,11 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
             ):
                 unrounded.update(node.output)
                 nodes += _in_floats(node)
+            elif node.op_type == "DequantizeLinear" and node.input[0] in constants:
+                # onnxruntime would fuse it and a MatMul into a product that rounds. It leaves a Sum alone.
+                unrounded.add("")
+                nodes += [node, helper.make_node("Sum", [f"{node.output[0]}/exact"], node.output)]
+                node.output[0] += "/exact"
             elif node.op_type == "QMoE" and attributes(node).get("expert_weight_bits") == 8:
                 unrounded.add("")
                 nodes += _experts_in_floats(node)

@@ -252,7 +252,7 @@ def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -
         context.quality,
         () if obstacle else (*context.unreached, *unreached_padding(context)),
         tuple(dict.fromkeys((*context.source_info.notes, *_own_notes(context.model)))),
-        () if obstacle else tuple(context.uncompared),
+        () if obstacle or any(check.status == "failed" for check in checks) else tuple(context.uncompared),
     )
 
 

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -13,6 +15,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from graphbuilder.folder.reading import read_manifest
+from tests.support import tiny
 from tests.support.commands import refuses, succeeds
 
 COMMIT = "c0ffee" + "0" * 34
@@ -136,3 +139,25 @@ def test_weights_under_another_name(hub, checkpoint, tmp_path):
     (hub.folder / "model.safetensors").rename(hub.folder / "gptq_model-4bit-128g.safetensors")
     succeeds("build", "us/model", "--revision", "tuned", "-o", "out", **hub.options)
     assert read_manifest(tmp_path / "out").model == "llama" and "other/model.safetensors" not in hub.fetched
+
+
+def test_a_cache_with_only_some_files_never_gives_another_pooling(hub, checkpoint, tmp_path):
+    shutil.copytree(checkpoint("bert")[0], hub.folder, dirs_exist_ok=True)
+    tiny.write_word_tokenizer(hub.folder)
+    (hub.folder / "1_Pooling").mkdir()
+    (hub.folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    (hub.folder / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    fetch = "import sys, huggingface_hub as h; [h.hf_hub_download('us/model', n, revision='tuned') for n in sys.argv[1:]]"
+    subprocess.run(
+        [sys.executable, "-c", fetch, "config.json", "model.safetensors", "tokenizer.json"],
+        check=True,
+        **hub.options,
+    )
+    command, offline = (
+        ("build", "us/model", "--revision", COMMIT, "-o", "out"),
+        hub.options["env"] | {"HF_HUB_OFFLINE": "1"},
+    )
+    refuses(*command, saying="the cache does not know whether", env=offline, cwd=tmp_path)
+    succeeds(*command, **hub.options)
+    succeeds(*command, "--force", env=offline, cwd=tmp_path)
+    assert read_manifest(tmp_path / "out").signature.encoding.pooling == ("cls",)

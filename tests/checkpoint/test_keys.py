@@ -6,14 +6,20 @@ import json
 import shutil
 
 import compressed_tensors.quantization as compressed
+import numpy as np
 import peft
 import pytest
+import torch
+from safetensors.numpy import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers.utils import quantization_config as configs
 
 import graphbuilder as gb
 from graphbuilder.checkpoint import adapters, quantization_config, sentence_transformers
+from graphbuilder.checkpoint.tensors import read_weights
+from graphbuilder.models import open_source
+from tests.support import tiny
 from tests.support.checkpoints import edit, with_text_files
 
 TABLES = [
@@ -94,3 +100,58 @@ def test_a_key_in_no_list_gets_a_note_that_verify_repeats(
     folder = gb.build(tmp_path / "source", tmp_path / "out")
     assert "new_idea" in caplog.text
     assert "that were ignored: new_idea" in str(gb.verify(folder, threads=1))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"use_qk_norm": True},
+        {"logit_scale": 0.5},
+        {"is_causal": False},
+        {"rope_parameters": {"rope_theta": 1e4, "alpha": 3}},
+    ],
+    ids=str,
+)
+def test_a_key_that_would_change_the_result_is_refused_by_name(checkpoint, tmp_path, keys):
+    source = shutil.copytree(checkpoint("mistral")[0], tmp_path / "source")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | keys))
+    with pytest.raises(gb.SourceError, match=next(iter(keys)).replace("rope_parameters", "alpha")):
+        gb.build(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS, *tiny.ENCODER_DECODERS])
+def test_every_key_that_transformers_writes_is_known(checkpoint, family):
+    assert not [note for note in open_source(checkpoint(family)[0]).notes if "do not know" in note]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"suppress_tokens": list(range(0, 101, 2))},
+        {"begin_suppress_tokens": list(range(90))},
+        {"encoder_no_repeat_ngram_size": 1},
+        {"min_new_tokens": 9, "eos_token_id": list(range(70))},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_generation_settings_give_transformers_tokens(checkpoint, tmp_path, settings):
+    (folder, oracle), prompt, settings = (
+        checkpoint("llama"),
+        list(range(3, 60)),
+        {"eos_token_id": 200} | settings,
+    )
+    (shutil.copytree(folder, tmp_path / "source") / "generation_config.json").write_text(json.dumps(settings))
+    expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=9, pad_token_id=0, **settings)[
+        0, len(prompt) :
+    ]
+    with gb.load(gb.build(tmp_path / "source", tmp_path / "out")) as model:
+        assert model.generate_tokens([prompt], max_new_tokens=9) == [expected.tolist()]
+
+
+def test_the_index_says_which_file_holds_a_tensor(tmp_path):
+    for name, value in {"a": 1, "b": 2, "c": 3}.items():
+        save_file({"w": np.full(2, value, "f"), name: np.zeros(1, "f")}, tmp_path / f"{name}.safetensors")
+    places = {name: f"{name}.safetensors" for name in "abc"} | {"w": "b.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert read_weights(tmp_path)["w"].numpy().tolist() == [2, 2]

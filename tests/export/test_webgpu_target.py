@@ -50,10 +50,11 @@ def test_what_the_provider_lacks_is_refused(checkpoint, tmp_path, options, messa
         gb.build(checkpoint("llama")[0], tmp_path, target="webgpu", **options)
 
 
-@pytest.mark.parametrize(("max_length", "target"), [(1000, "webgpu"), (100_000, "cpu")])
-def test_transformers_js_gets_the_cpu_if_a_mod_needs_wide_integers(built, max_length, target):
-    folder = built("llama", runtime="transformers.js", score_mod=squared_distance, max_length=max_length)
-    assert read_manifest(folder).options.target == target
+def test_transformers_js_gets_no_graph_that_webgpu_would_overflow(built):
+    options = {"runtime": "transformers.js", "score_mod": squared_distance}
+    assert read_manifest(built("llama", max_length=1000, **options)).options.target == "webgpu"
+    with pytest.raises(gb.GraphError, match="lower --max-length, or use --target cpu"):
+        built("llama", max_length=100_000, **options)
 
 
 @pytest.mark.parametrize(("target", "providers"), [("cpu", "CPU"), ("webgpu", "WebGPU, WebAssembly and CPU")])

@@ -189,21 +189,22 @@ def test_floor_divide_gives_numpys_mask(checkpoint, tmp_path, kernels, caplog):
     assert "//" not in caplog.text
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(
-    ("mod", "causal", "warns"),
+    "mod",
     [
-        (lambda h, q, k: (k - q) // 5 > -2, True, True),
-        (lambda h, q, k: (q - k) // 5 < 2, False, True),
-        (lambda h, q, k: (k - 3) // 5 * 2 < q, True, True),
-        (lambda h, q, k: k // -5 < q, True, True),
-        (lambda h, q, k: (q - k) // 5 < 2, True, False),
-        (lambda h, q, k: q // 8 == (k + h) // 8, False, False),
-        (lambda h, q, k: abs(k - q) // 5 + (k - q) % 7 // 2 + ops.maximum(k - q, 0) // 3 < 9, False, False),
+        lambda h, q, k: (k - q) // 5 > -2,
+        lambda h, q, k: k // -5 + 2 > (q - 9) // 4 - 4,
+        lambda h, q, k: -40 // (k + 1) < q - 9,
     ],
 )
-def test_build_warns_where_a_division_can_meet_a_negative(tmp_path, caplog, mod, causal, warns):
-    gb.build(gb.AttentionSpec(hidden_size=8, heads=2, causal=causal), tmp_path, mask_mod=mod)
-    assert caplog.text.count("ops.floor_divide") == warns
+def test_a_division_in_a_mod_rounds_down(tmp_path, mod, kernels):
+    x = np.random.default_rng(0).normal(size=(1, 20, 8))
+    spec = gb.AttentionSpec(hidden_size=8, heads=2, causal=False)
+    with gb.load(gb.build(spec.replace(mask="boolean"), tmp_path / "dense")) as dense:
+        expected = dense.start().feed(x, mask=np.broadcast_to(mod(0, *np.ogrid[:20, :20]), (20, 20)))
+    with gb.load(gb.build(spec, tmp_path / "mod", mask_mod=mod), kernels=kernels) as model:
+        np.testing.assert_allclose(model.start().feed(x), expected, atol=1e-5)
 
 
 @pytest.mark.slow

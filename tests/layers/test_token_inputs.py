@@ -79,9 +79,17 @@ def test_verify_feeds_them(built, family, options):
 
 def test_generation_is_one_document(built):
     with gb.load(built("llama", **PACKING)) as packed, gb.load(built("llama")) as plain:
-        assert packed.generate_tokens([[1, 2, 3]], max_new_tokens=9) == plain.generate_tokens(
-            [[1, 2, 3]], max_new_tokens=9
-        )
+        with pytest.raises(gb.InputError, match="token inputs are document"):
+            packed.generate_tokens([[1, 2, 3]])
+        options = {"max_new_tokens": 9, "stop_tokens": []}
+        one = packed.generate_tokens([[1, 2, 3]], token_inputs={"document": 4}, **options)
+        assert one == plain.generate_tokens([[1, 2, 3]], **options)
+        # The answer continues the last document, and sees nothing of the first.
+        answers = [
+            packed.generate_tokens([[first, 1, 2, 3]], token_inputs={"document": [0, 1, 1, 1]}, **options)
+            for first in (7, 50)
+        ]
+        assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("options", [{}, {"ring": 2}], ids=label)

@@ -1,5 +1,6 @@
 """Audio files as people have them, and Whisper's spectrogram."""
 
+import io
 import wave
 
 import av
@@ -8,6 +9,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.runtime import audio
+from tests.support.encoder_decoders import spoken
 
 
 def tone(rate, seconds=1):
@@ -76,3 +78,33 @@ def test_the_spectrogram_is_that_of_transformers(mel_bins):
     samples = (tone(16000, 3) + np.random.default_rng(0).normal(0, 0.01, 48000)).astype(np.float32)
     expected = WhisperFeatureExtractor(feature_size=mel_bins)(samples, sampling_rate=16000).input_features[0]
     assert np.abs(audio.log_mel(samples, mel_bins, 3000) - expected).max() < 1e-4
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp3", "libmp3lame"), ("adts", "aac"), ("mpeg", "mp2")])
+def test_files_that_were_joined_end_to_end(container, codec):
+    def encoded(rate):
+        with av.open(file := io.BytesIO(), "w", format=container) as out:
+            stream = out.add_stream(codec, rate=rate, layout="mono")
+            frame = av.AudioFrame.from_ndarray(
+                np.int16(tone(rate) * 30000)[None], format="s16", layout="mono"
+            )
+            frame.rate, frame.pts = rate, 0
+            out.mux([*stream.encode(frame), *stream.encode(None)])
+        return file.getvalue()
+
+    assert len(audio.samples_of(encoded(32000) + encoded(44100))) == pytest.approx(32000, rel=0.1)
+
+
+def test_samples_at_the_scale_of_integers_are_refused():
+    with pytest.raises(gb.InputError, match="-1 to 1"):
+        audio.samples_of(tone(16000) * 32768)
+
+
+@pytest.mark.download
+def test_silence_gives_no_words(tmp_path):
+    hiss = np.random.default_rng(0).normal(0, 1e-4, 160_000)
+    speech = audio.samples_of(spoken(tmp_path / "said.wav"))
+    with gb.load(gb.build("openai/whisper-tiny", tmp_path / "out")) as model:
+        assert [model.transcribe(each) for each in (np.zeros(160_000), hiss, hiss[:800])] == [""] * 3
+        assert "weather" in model.transcribe(speech / 100)
+        assert model.transcribe(np.concatenate([np.zeros(600_000), speech])).startswith("The weather")

@@ -4,7 +4,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.text.chat import render_chat
+from graphbuilder.runtime.text import chat
 
 MESSAGES = [{"role": "user", "content": "Is <é> & {{ 1 + 1 }} safe?"}]
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -23,6 +23,10 @@ TEMPLATES = {
     "date": "{% if strftime_now is defined %}{{ strftime_now('%Y') }}{% endif %}",
     "absent": "{{ tools is none }}{{ documents is none }}{{ enable_thinking is defined }}{{ pad_token }}",
 }
+
+
+def render_chat(template, messages, named_tokens):
+    return chat.render_chat(template, messages, {}, named_tokens, lambda value: value, None)
 
 
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)

@@ -95,7 +95,13 @@ def test_a_required_call_and_json_in_each_format(loaded, name):
         for seed in range(6):
             choice = "required" if seed else {"type": "function", "function": {"name": "count"}}
             answer = model.complete(
-                "Hi", tools=tools, tool_choice=choice, temperature=1.5, seed=seed, max_new_tokens=1500
+                "Hi",
+                tools=tools,
+                tool_choice=choice,
+                temperature=1.5,
+                seed=seed,
+                max_new_tokens=1500,
+                **unthinking(model),
             )
             assert answer.tool_calls and not answer.content
             assert seed or [call.name for call in answer.tool_calls] == ["count"]
@@ -151,5 +157,13 @@ def test_refusals(loaded, options, message):
 def test_a_function_without_parameters_gets_no_arguments(loaded):
     with loaded("qwen") as model:
         tools = [{"type": "function", "function": {"name": "ping"}}]
-        answer = model.complete("Hi", tools=tools, tool_choice="required", parallel_tool_calls=False)
+        answer = model.complete(
+            "Hi", tools=tools, tool_choice="required", parallel_tool_calls=False, **unthinking(model)
+        )
     assert [(call.name, call.arguments) for call in answer.tool_calls] == [("ping", {})]
+
+
+def unthinking(model):
+    """The options that keep a random model from opening a reasoning, which it would never close."""
+    openings = map(model.tokenizer.added_tokens.get, ("<think>", "[THINK]", "<|channel>"))
+    return {"suppress_tokens": list(filter(None, openings))}

@@ -5,6 +5,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.runtime.backends.cpu import HostBuffer
+from graphbuilder.runtime.cache.prefix import BLOCK_TOKENS
 from graphbuilder.runtime.engine.runner import ModelRunner
 from tests.support import tiny
 from tests.support.checkpoints import with_text_files
@@ -36,7 +37,7 @@ def test_a_long_prompt_stalls_nobody_and_a_prefix_is_read_once(model, fed):
     driven.scheduler.abort("running")
     assert not driven.scheduler.has_unfinished and sum(count for count in fed if count > 1) < 1100
     fed.clear()
-    assert driven.step(again=([*prefix, 3, 4], 1)) == {"again"} and fed == [2]
+    assert driven.step(again=([*prefix, 3, 4], 1)) == {"again"} and fed == [1000 % BLOCK_TOKENS + 2]
     assert driven.tokens("again") == alone(model, [*prefix, 3, 4], 1)
 
 
@@ -50,7 +51,7 @@ def test_a_prefix_is_shared_under_a_window(built, checkpoint, fed, family, mesh)
             fed.clear()
             driven.add(index, system + question, 1, logprobs=0)
             driven.finish()
-    assert sum(fed) <= len(question)
+    assert sum(fed) < len(question) + BLOCK_TOKENS
     logits = tiny.logits(checkpoint(family)[1], system + question)[-1]
     (found,) = driven.results[index][0].logprobs
     assert found.logprob == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=1e-4)

@@ -1,11 +1,18 @@
 """Through arrivals, cancellations, preemption, shared prefixes and failures, a sequence keeps its tokens."""
 
 import random
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import graphbuilder as gb
+from graphbuilder.runtime.cache.pool import CachePool
+from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence
+from graphbuilder.runtime.text.prompts import Prompt
 from tests.support import tiny
 from tests.support.engines import Driven
 from tests.support.internals import CacheMemory, failing, without_query_lengths
@@ -64,13 +71,13 @@ def test_state_machine(built, monkeypatch, family, options, seed, kernels):
         # These all fit at first, and then outgrow the memory.
         for name in range(-5, 0):
             requests[name] = [-name], 120, {}, driven.add(name, [-name], 120)
-        scheduler, restore = driven.scheduler, driven.pool.restore_prefix
+        scheduler, restore = driven.scheduler, CachePool.restore_prefix
 
-        def counting(cache, tokens):
-            seen["shared"] += (count := restore(cache, tokens))
+        def counting(*arguments):
+            seen["shared"] += (count := restore(*arguments))
             return count
 
-        driven.pool.restore_prefix = counting
+        monkeypatch.setattr(CachePool, "restore_prefix", counting)
         for name, action in enumerate(
             chance.choices(["step", "arrive", "cancel", "fail"], [100, 20, 2, 2], k=450)
         ):
@@ -102,3 +109,113 @@ def test_state_machine(built, monkeypatch, family, options, seed, kernels):
             assert (
                 tokens == alone if name in finished else name in may_fail and tokens == alone[: len(tokens)]
             )
+
+
+def new_request(model, task, chance):
+    """A function that makes a request's sequence, for whatever task the model has."""
+    signature, ids = (
+        task.executor.signature,
+        tiny.rows(chance.choice([1, 7, 30]), seed=chance.randrange(999))[0],
+    )
+    params = SamplingParams.of({"max_new_tokens": chance.choice([1, 4, 12]), "stop_tokens": []})
+    if not signature.speech:
+        return lambda: task.sequence(Prompt(ids), params, with_text=False)
+    features = np.random.default_rng(ids).standard_normal((10, 60), np.float32)
+    return lambda: ConditionedSequence(
+        features, 30, task.executor.manifest, Prompt([signature.start_token]), params, 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("t5", {}), ("whisper", {}), ("t5", {"tp": 2}), ("whisper", {"pp": 2})]
+)
+def test_state_machine_of_an_encoder_decoder(built, monkeypatch, family, options):
+    monkeypatch.setattr("graphbuilder.runtime.backends.cpu.SPARE_SLOTS", 4)
+    chance, requests, may_fail = random.Random(family), {}, set()
+    with gb.load(built(family, **options), threads=1) as model:
+        driven = Driven(model, batch=5)
+        for name, action in enumerate(
+            chance.choices(["step", "arrive", "cancel", "fail"], [50, 20, 2, 2], k=300)
+        ):
+            if action == "arrive":
+                requests[name] = new_request(model, driven.task, chance)
+                driven.scheduler.add(name, [requests[name]()])
+            elif action == "cancel" and driven.scheduler.running:
+                may_fail.add(cancelled := chance.choice(driven.scheduler.running).request_id)
+                driven.scheduler.abort(cancelled)
+            elif action == "fail":
+                with failing(monkeypatch, chance, [RuntimeError]):
+                    may_fail |= driven.step()
+            else:
+                driven.step()
+        driven.finish()
+        assert driven.pool.running_bytes == 0 and len(requests.keys() - may_fail) > 40
+        for name in requests.keys() - may_fail:
+            assert driven.tokens(name) == Driven(model).engine.results([requests[name]()])[0].tokens
+
+
+def interrupted(call, line):
+    """Raises KeyboardInterrupt in `call` at that many lines into the runtime's caches, engine and chat."""
+    lines = iter(range(line))
+
+    def on_line(frame, event, _):
+        if event == "line" and next(lines, None) is None:
+            raise KeyboardInterrupt
+        return on_line
+
+    def on_call(frame, *_):
+        is_ours = any(
+            f"graphbuilder/runtime/{part}" in frame.f_code.co_filename
+            for part in ("cache", "engine", "chat", "tasks")
+        )
+        return on_line if is_ours else None
+
+    sys.settrace(on_call)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "lfm2",
+        "mistral",
+        pytest.param("qwen3_5_text", marks=pytest.mark.slow),
+        pytest.param("llama", marks=pytest.mark.slow),
+    ],
+)
+def test_ctrl_c_anywhere_leaves_a_chat_as_it_was(talker, monkeypatch, family):
+    monkeypatch.setattr("graphbuilder.runtime.engine.runner.CHUNK", 16)
+    with gb.load(talker(family), threads=1) as model:
+
+        def next_turn(line=None):
+            chat = model.chat(max_new_tokens=2, logprobs=0, stop_tokens=[])
+            chat.send("w7 w8")
+            if line and not (
+                interrupted(lambda: chat.send(tiny.words(range(3, 70))), line) and len(chat.messages) == 2
+            ):
+                return None
+            chat.send("w9")
+            return chat.last.logprobs[0].logprob
+
+        expected, line = next_turn(), 1
+        while (found := next_turn(line)) is not None:
+            assert found == pytest.approx(expected, abs=1e-4), line
+            line += 37
+        assert line > 500
+
+
+def test_threads_that_share_a_model_take_turns(built):
+    with gb.load(built("llama", tp=2), threads=1, timeout=20) as model, ThreadPoolExecutor(4) as threads:
+
+        def answer(token):
+            return model.generate_tokens([[token]], max_new_tokens=9), model.start().feed(
+                [[token, 3]]
+            ).tolist()
+
+        assert list(threads.map(answer, range(24))) == list(map(answer, range(24)))

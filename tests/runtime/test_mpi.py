@@ -162,7 +162,7 @@ def test_the_tasks_of_an_srun_from_such_a_shell_are_one_job(endless_talker):
 
 def test_a_later_task_of_an_srun_without_mpi_is_refused(endless_talker):
     env = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
-    assert "--mpi=pmi2" in refuses("run", endless_talker, "--prompt", "w1", env=env)
+    refuses("run", endless_talker, "--prompt", "w1", env=env, saying="--mpi=pmi2")
 
 
 @pytest.mark.slow

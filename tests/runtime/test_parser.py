@@ -174,3 +174,38 @@ def test_one_call_at_a_time(index):
 
 def test_xml_in_the_same_tags_is_not_taken_for_a_known_format():
     assert OutputFormat.of("<tool_call>{{ name }}<arg_key> arguments", {}).tools is None
+
+
+NESTED = {
+    "name": "plan-trip",
+    "parameters": {
+        "properties": {
+            "zip": {"$ref": "#/$defs/code"},
+            "days": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+            "from": {"type": "string"},
+        },
+        "$defs": {"code": {"anyOf": [{"type": "string"}, {"type": "null"}]}},
+    },
+}
+TRIP = ToolCall("plan-trip", {"zip": "0150", "days": 3, "from": "12"})
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "qwen3.5",
+            "<tool_call>\n<function=plan-trip>\n<parameter=zip>\n0150\n</parameter>\n<parameter=days>\n3\n</parameter>\n<parameter=from>\n12\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (
+            "qwen3.5",
+            "<tool_call>\n<function=plan-trip>\n<parameter=zip>\n0150\n<parameter=days>\n3\n<parameter=from>\n12\n</function>\n</tool_call>",
+        ),
+        ("lfm2", '<|tool_call_start|>[plan-trip(zip="0150", days=3, from="12")]<|tool_call_end|>'),
+    ],
+)
+def test_each_argument_has_its_own_value(name, text):
+    tokenizer = tokenizer_of(name)
+    marks = Marks(tokenizer.special_tokens)
+    parser = OutputParser(tokenizer.output_format, marks, {"plan-trip": NESTED}, in_reasoning=False)
+    assert parser.push(marks.marked(text), final=True) == Message("", "", [TRIP])

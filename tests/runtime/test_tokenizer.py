@@ -43,7 +43,11 @@ def assert_matches(ours, theirs):
             turn = [{"role": "user", "content": text}]
             chat = theirs.apply_chat_template(turn, add_generation_prompt=True).input_ids
         assert ours.encode_prompt(text, chat=False) == plain
-        assert ours.encode_prompt(text, chat=True) == chat
+        if theirs.chat_template and any(token in text for token in theirs.all_special_tokens):
+            # transformers would make a control token of it.
+            assert text in theirs.decode(ours.encode_prompt(text, chat=True), skip_special_tokens=True)
+        else:
+            assert ours.encode_prompt(text, chat=True) == chat
         for ids in (plain, chat):
             assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
 
@@ -262,3 +266,24 @@ def test_a_long_text_is_tokenized_in_parts_to_the_same_tokens(tmp_path):
 def test_the_bytes_of_tokens_join_to_their_text(folder):
     tokenizer, text = load_tokenizer(folder), "the café 重力 🌍\nof people"
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).decode().strip() == text
+
+
+def test_whitespace_line_ends_and_added_tokens_match_transformers(folder):
+    ours, theirs, chance = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder), random.Random(0)
+    pieces = [
+        " ",
+        "  ",
+        "\t",
+        "\n",
+        "\r\n",
+        "\r",
+        "\u00a0",
+        "\u3000",
+        "a",
+        "The",
+        "1",
+        ".",
+        *theirs.get_added_vocab(),
+    ]
+    for text in ("".join(chance.choices(pieces, k=chance.randint(1, 6))) for _ in range(300)):
+        assert ours.encode_prompt(text, chat=False) == theirs(text).input_ids, repr(text)

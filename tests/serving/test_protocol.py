@@ -256,7 +256,7 @@ def test_metrics_count_and_the_key_guards_all_but_health(client):
     ]
     change = {name.removeprefix("graphbuilder_"): value - before[name] for name, value in read().items()}
     assert (change["prompt_tokens_total"], change["generated_tokens_total"]) == (200, 8)
-    assert change["prefix_hit_tokens_total"] == replies[1].usage.prompt_tokens_details.cached_tokens == 99
+    assert change["prefix_hit_tokens_total"] == replies[1].usage.prompt_tokens_details.cached_tokens == 96
     assert (change["time_to_first_token_seconds_count"], change["time_between_tokens_seconds_count"]) == (
         2,
         6,

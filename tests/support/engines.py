@@ -14,8 +14,11 @@ class Driven:
     def __init__(self, model, cache_bytes=1 << 30, batch=8):
         self.task = model._generation if model.is_decoder else model._embedding
         self.engine = Engine(self.task, Limits(batch, 0, cache_bytes).scheduler_config())
-        self.scheduler, self.pool = self.engine.scheduler, self.engine.scheduler.pool
-        self.results = defaultdict(dict)
+        self.scheduler, self.results = self.engine.scheduler, defaultdict(dict)
+
+    @property
+    def pool(self):
+        return self.scheduler.pool
 
     def add(self, name, prompt, new_tokens, **options):
         params = SamplingParams.of({"max_new_tokens": new_tokens, "stop_tokens": [], **options})

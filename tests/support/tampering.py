@@ -96,5 +96,6 @@ def editing(path):
     editor = Editor(path)
     yield editor
     path.write_bytes(editor.model.SerializeToString())
-    if path.with_name("manifest.json").exists():
-        refresh_checksums(path.parent)
+    folder = path.parent.parent if path.parent.name == "onnx" else path.parent
+    if (folder / "manifest.json").exists():
+        refresh_checksums(folder)

@@ -96,8 +96,10 @@ def test_what_is_not_reached_is_named(built, tmp_path):
     with editing(copy_of(built("bloom", max_length=100), tmp_path) / "model.onnx") as graph:
         graph.graph.output.append(graph.graph.value_info[-1])
     report = gb.verify(tmp_path / "copy", threads=1)
-    assert report.ok and "Not reached: a second turn of layers.0.self_attn/Scan" in str(report)
-    assert report.unreached[-1] == f"the output {graph.graph.value_info[-1].name}"
+    assert "Not reached: a second turn of layers.0.self_attn/Scan" in str(report)
+    assert (
+        report.verdict == "unverified" and f"the output {graph.graph.value_info[-1].name}" in report.headline
+    )
     assert str(report).splitlines()[-1] == report.headline
 
 

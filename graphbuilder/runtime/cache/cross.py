@@ -20,4 +20,5 @@ class CrossCache(DenseCache):
         return self._context_length
 
     def slots(self, tensor: CacheTensor, row: int, start: int, stop: int) -> range:
-        return range(tensor.buffer.shape[2] if stop else 0)
+        # Only a causal model counts a row's tokens, so only there can a row be known to be empty.
+        return range(tensor.buffer.shape[2] if stop or not self._executor.signature.causal else 0)

@@ -146,15 +146,17 @@ class GrammarCompiler:
             free.ends = {**free.ends, **dict.fromkeys(form.starts, form.start)}
         if prompt.opens_reasoning(tokenizer):
             return free
-        free.opening = next(
-            (token for text, token in tokenizer.added_tokens.items() if tags[0].startswith(text)), None
-        )
+        free.opening = tokenizer.added_tokens.get(tags[0])
         return None if free.opening is None else free
 
     def _thought(self, lark: Lark, prompt: Prompt, free: _FreeText | None) -> str:
         """What the grammar itself allows before a required call."""
-        if self._tool_format() is HARMONY and not prompt.continues:
-            opening, closing = map(lark.literal, _HARMONY_THOUGHT)
+        tokenizer = self._tokenizer
+        tags = _HARMONY_THOUGHT if self._tool_format() is HARMONY else tokenizer.output_format.reasoning
+        # An opening of several tokens must be written whole, and only a special token can end any text.
+        ends_specially = tags and tags[1].startswith(tuple(tokenizer.special_tokens))
+        if tags and ends_specially and not (free or prompt.continues or prompt.closes_reasoning(tokenizer)):
+            opening, closing = map(lark.literal, tags)
             return f"({opening} /(?s:.*)/ {closing})?"
         return r"/\n{1,2}/?" if free else ""
 

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, Error, summary
+from graphbuilder.folder.protos import with_links_followed
 from graphbuilder.runtime.backends.base import Backend, Load, LoadPass
 from graphbuilder.runtime.backends.cpu import HOST
 
@@ -56,10 +57,6 @@ def open_session(
     if settings.is_segment:
         # Sessions that take turns should not spin against each other.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    # As bytes, since a folder's name need not be UTF-8.
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.fsencode(path.parent.absolute())
-    )
     for name, tensor in (given or {}).items():
         options.add_initializer(name, tensor)
     if settings.profile:
@@ -69,6 +66,11 @@ def open_session(
     for load_pass in settings.passes:
         load_pass(load)
 
+    load.model, folder = with_links_followed(load.model, path.parent)
+    # As bytes, since a folder's name need not be UTF-8.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.fsencode(folder)
+    )
     try:
         session = device.open(load)
     except (Error, MemoryError, *PROGRAMMING_ERRORS):

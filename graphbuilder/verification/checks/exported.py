@@ -1,12 +1,14 @@
 """The graphs and outputs that only other programs use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from graphbuilder.core.signature import Role
 from graphbuilder.folder.protos import dtype_of, read_model, shape_of
-from graphbuilder.reference.interface import Array
+from graphbuilder.reference.encoders import EncoderReference
+from graphbuilder.reference.interface import EXACT, Array
 from graphbuilder.reference.pooling import embedding
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
@@ -28,7 +30,7 @@ def _comparable_outputs(context: VerifyContext) -> list[str]:
     source = context.source_info
     if not isinstance(context.model, ForeignGraph) or not source.has_reference or source.is_opaque:
         return []
-    known = _STATES if source.encoding is None else () if source.encoding.labels else (_POOLED, *_STATES)
+    known = _STATES if source.encoding is None else (*_STATES, *[_POOLED] * (not source.encoding.labels))
     return [name for name in context.model.unchecked_outputs() if name in known]
 
 
@@ -42,18 +44,24 @@ def other_outputs(context: VerifyContext) -> Finding:
         : 1 + (bool(encoding) and Role.ATTENTION_MASK in graph.inputs)
     ]
     (run := graph.start(Mode.EXACT, len(rows))).feed(rows)
-    expectations = context.expect([context.layer_inputs.for_reference(row) for row in rows])
-    for index, (row, each) in enumerate(zip(rows, expectations, strict=True)):
-        states = each.expected.outputs if encoding else each.expected.inside[None, "hidden states"]
+    for index, (row, states) in enumerate(zip(rows, _hidden_states(context, rows), strict=True)):
         for name in names:
             actual, expected = run.outputs[name][index][: len(row)], states
             if encoding and name == _POOLED:
                 expected = embedding(encoding, context.source.dense_weights, states)
                 actual = run.outputs[name][index][: encoding.truncate_dim]
             errors.append((relative_error(actual, expected), name))
-    context.uncompared = [each for each in context.uncompared if each.split()[-1] not in names]
+    context.also_compared.update(names)
     error, worst = max(errors)
     return Finding(error, context.self_tolerance, f"{worst}, against the reference")
+
+
+def _hidden_states(context: VerifyContext, rows: Sequence[Array]) -> list[Array]:
+    reference, inputs = context.source.reference, [context.layer_inputs.for_reference(row) for row in rows]
+    if not isinstance(reference, EncoderReference):
+        return [each.expected.inside[None, "hidden states"] for each in context.expect(inputs)]
+    results = replace(reference, gives_states=True).run(context.stored_weights(), inputs, EXACT)
+    return [each.outputs[:, : context.signature.width] for each in results]
 
 
 @check(
@@ -79,7 +87,7 @@ def exported_graphs(context: VerifyContext) -> Finding:
         known |= {output: values for output, values in encoded.items() if values.size}
         encoded = decoder.run({**known, Role.TOKEN_IDS: step})
         logits.append(encoded[Role.LOGITS])
-    context.uncompared = [each for each in context.uncompared if each not in build.exported_graphs]
+    context.also_compared.update(build.exported_graphs)
     error = relative_error(np.concatenate(logits, axis=1), expected[Role.LOGITS])
     return Finding(
         error, context.self_tolerance, f"{' and '.join(build.exported_graphs)} against the build's own"

@@ -53,7 +53,7 @@ def _long_length(context: VerifyContext) -> int:
         heads = max(rank.query_heads[1] if rank.query_heads else 1 for rank in model.manifest.ranks)
         reach = model.longest_reach
     if reach > _LONGEST_WINDOW:
-        context.uncompared.append(f"what lies past its window of {reach + 1:,} tokens")
+        context.left_uncompared.append(f"what lies past its window of {reach + 1:,} tokens")
         reach = 0
     affordable = min(math.isqrt(_SCORES // heads), _OUTPUTS // context.whole.outputs.shape[1])
     return min(max(affordable, reach) + _PAST_A_WINDOW, signature.max_length)

@@ -17,6 +17,7 @@ from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.model import Model
 from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence, generation_task
 from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
+from graphbuilder.runtime.text.prompts import Prompt
 from graphbuilder.runtime.text.tokenizer import tokenizer_from
 from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
@@ -104,7 +105,7 @@ def generation_after_encoder(context: VerifyContext) -> Finding:
     params = SamplingParams.of({"max_new_tokens": count, "stop_tokens": (), **Penalties().model_dump()})
     start, shortfalls = [signature.start_token], list[float]()
     sequences = [
-        ConditionedSequence(*each, build.manifest, start, params, i) for i, each in enumerate(sources)
+        ConditionedSequence(*each, build.manifest, Prompt(start), params, i) for i, each in enumerate(sources)
     ]
     for (source, _), answer in zip(
         sources, Engine(generation_task(executor)).results(sequences), strict=True

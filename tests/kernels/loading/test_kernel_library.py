@@ -73,7 +73,7 @@ def test_processes_that_start_at_once_compile_once(tmp_path, cache):
     assert [process.wait(120) for process in processes] == [0] * 4
     # One call compiles, and one links.
     assert len((tmp_path / "calls").read_text()) == 2
-    assert sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock") == [".so"]
+    assert sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock") == [".sha256", ".so"]
 
 
 def test_each_source_and_processor_has_a_library_of_its_own():
