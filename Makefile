@@ -2,16 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest
+PYTEST := $(BIN)/python -m pytest $(if $(COVERING),--covering)
 ON_WEBGPU := bash tests/webgpu/on_device.sh $(BIN)/python $(VENV)/webgpu
 C := graphbuilder/kernels/csrc
 KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx_vnni header)
 SLOW := slow or download
 # These have targets of their own.
 ELSEWHERE := standin or runtimes or header or gpu or webgpu
+C_DIGEST = cat $(sort $(wildcard $(C)/*.[ch] $(C)/*/*.[ch])) | sha256sum
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint test-install test-kernels test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
+.PHONY: demo test test-all lint test-install test-kernels kernels-are-swept test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -35,6 +36,10 @@ test-install: $(VENV)/.installed-dev
 
 # These need micromamba, qemu-user and gcc-aarch64-linux-gnu.
 test-kernels: $(KERNEL_SWEEPS)
+	$(C_DIGEST) > tests/kernels/swept.sha256
+
+kernels-are-swept:
+	$(C_DIGEST) | cmp -s - tests/kernels/swept.sha256
 
 test-kernels-%: $(VENV)/kernels/.installed
 	bash tests/kernels/sweep.sh $(BIN)/python $(VENV)/kernels $*
@@ -51,7 +56,7 @@ test-openmpi: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > "$$(echo $(VENV)/openmpi/lib/*/site-packages)/packages.pth"
 	mpiexec --version | grep -E 'Open MPI|OpenRTE'
-	$(VENV)/openmpi/bin/python -m pytest -q tests/runtime/test_mpi.py tests/runtime/test_mpi_failures.py $(ARGS)
+	$(VENV)/openmpi/bin/python -m pytest -q $(if $(COVERING),--covering) tests/runtime/test_mpi.py tests/runtime/test_mpi_failures.py $(ARGS)
 
 # The two packages install over the same files, so one must go before the other comes.
 gpu: $(VENV)/.installed
@@ -68,7 +73,7 @@ test-gpu: $(VENV)/.installed-dev
 # It needs node and Chromium, and without a card also micromamba and a Vulkan loader.
 test-webgpu: $(VENV)/webgpu/.installed
 	$(ON_WEBGPU) -m pytest -q -n 2 --dist worksteal -m webgpu tests/webgpu $(ARGS)
-	$(BIN)/python -m benchmarks.gpu webgpu
+	$(if $(COVERING),,$(BIN)/python -m benchmarks.gpu webgpu)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ cd "$work"
 
 git clone --quiet "$root" clone
 # The wheel is built from the source distribution, so that is checked too.
-"$python" -m build --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
+[ -n "${COVERING-}" ] || "$python" -m build --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
 awk '/^```sh$/ { inside = 1; next } inside && /^```$/ { exit } inside' clone/README.md >first-screen.sh
 grep -q '^pip install \.$' first-screen.sh
 sed -n '/^install_requires/,/^$/s/^ *\([A-Za-z0-9_-]*\)>=\([0-9.]*\).*/\1==\2/p' clone/setup.cfg >lowest.txt
@@ -51,10 +51,13 @@ other_commands() (
 
 hub=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
 wheel=$(echo "$work"/dist/*.whl)
-first_screen newest . native
-other_commands newest
-first_screen newest "git+file://$root" stock
-first_screen newest "$wheel" stock
-first_screen lowest "git+file://$root" native
-first_screen lowest "$wheel" native
+# The first starts from an empty cache of models.
+hub=$work/empty-hub first_screen lowest "git+file://$root" native
 other_commands lowest
+if [ -z "${COVERING-}" ]; then
+  first_screen lowest "$wheel" native
+  first_screen newest . native
+  other_commands newest
+  first_screen newest "git+file://$root" stock
+  first_screen newest "$wheel" stock
+fi
