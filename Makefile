@@ -6,13 +6,14 @@ PYTEST := $(BIN)/python -m pytest $(if $(COVERING),--covering)
 ON_WEBGPU := bash tests/webgpu/on_device.sh $(BIN)/python $(VENV)/webgpu
 C := graphbuilder/kernels/csrc
 KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx_vnni header)
+RUNTIMES := $(VENV)/runtimes/.installed$(if $(COVERING),-covering)
 SLOW := slow or download
 # These have targets of their own.
 ELSEWHERE := standin or runtimes or header or gpu or webgpu
 C_DIGEST = cat $(sort $(wildcard $(C)/*.[ch] $(C)/*/*.[ch])) | sha256sum
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint test-install test-kernels kernels-are-swept test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
+.PHONY: demo test test-all lint test-install test-kernels kernels-are-swept runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -44,7 +45,9 @@ kernels-are-swept:
 test-kernels-%: $(VENV)/kernels/.installed
 	bash tests/kernels/sweep.sh $(BIN)/python $(VENV)/kernels $*
 
-test-runtimes: $(VENV)/runtimes/.installed
+runtimes: $(RUNTIMES)
+
+test-runtimes: runtimes
 	$(PYTEST) -q -n 2 --dist worksteal -m runtimes tests/runtimes $(ARGS)
 
 test-standin: $(VENV)/.installed-dev
@@ -86,7 +89,7 @@ $(VENV)/.installed-dev: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[audio,dev,mpi,serve]"
 	touch $(VENV)/.installed $@
 
-$(VENV)/runtimes/.installed: tests/runtimes/install.sh tests/runtimes/package.json $(VENV)/.installed-dev
+$(RUNTIMES): tests/runtimes/install.sh tests/runtimes/package.json $(VENV)/.installed-dev
 	bash tests/runtimes/install.sh $(BIN)/pip $(VENV)/runtimes
 	touch $@
 

@@ -35,7 +35,8 @@ def pytest_collection_modifyitems(config, items):
         return any(map(item.get_closest_marker, ("slow", "download", "standin", "runtimes", "webgpu")))
 
     if config.getoption("--covering"):
-        dropped = set(uncovering(items, is_dear))
+        dropped = {item for item in items if item.get_closest_marker("full")}
+        dropped.update(uncovering([item for item in items if item not in dropped], is_dear))
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 

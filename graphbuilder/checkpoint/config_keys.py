@@ -39,8 +39,19 @@ _HARMLESS = re.compile(
     | use_weighted_layer_sum | max_length | min_length | num_beams | do_sample | temperature | top_k | top_p
     | typical_p | early_stopping | num_beam_groups | num_return_sequences | .*_penalty
     | .*no_repeat_ngram_size | remove_invalid_values | cross_attention_hidden_size | tie_word_embeddings
+    | mamba_chunk_size | deterministic_flash_attn | sparse_pred.* | reorder_and_upcast_attn | slow_but_exact
+    | .*softmax_in_fp32
     """,
     re.VERBOSE,
+)
+
+
+# What transformers writes beside the keys that it derives it from, or that only the weights' shapes bear out.
+_DERIVED = frozenset(
+    """
+    decoder_bias layer_norm_eps layer_types mamba_d_head max_window_layers num_key_value_heads qk_head_dim
+    scale_embedding sinusoidal_pos_embds vocab_size_per_layer_input
+    """.split()  # noqa: SIM905
 )
 
 
@@ -51,7 +62,7 @@ def check_unread_keys(config: Config, notes: list[str]) -> None:
     )
     for key in _IDLE_VALUES.keys() & unread:
         config.require_one_of(key, _IDLE_VALUES[key])
-    if unknown := [key for key in unread if key not in _IDLE_VALUES and not _HARMLESS.fullmatch(key)]:
+    if unknown := [key for key in unread if key not in {*_IDLE_VALUES, *_DERIVED} and not _HARMLESS.fullmatch(key)]:
         notes.append(
             f"config.json has keys that we do not know, and that were ignored: {', '.join(unknown):.300}"
         )

@@ -123,16 +123,17 @@ class Repository:
 
         path = str(PurePosixPath(self.subfolder, name))
         is_pinned = bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+        cached = try_to_load_from_cache(self.model_id, path, revision=self.revision)
+        # The client would ask again, and retry for seconds where the hub is out of reach.
+        if is_pinned and cached is _CACHED_NO_EXIST:
+            return None
         try:
             return Path(hf_hub_download(self.model_id, path, revision=self.revision))
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:
-            is_known_absent = (
-                try_to_load_from_cache(self.model_id, path, revision=self.revision) is _CACHED_NO_EXIST
-            )
             # A mirror may answer a plain 404, which for a known commit can only mean the file.
-            if is_known_absent or (is_pinned and _status(error) == 404):
+            if cached is _CACHED_NO_EXIST or (is_pinned and _status(error) == 404):
                 return None
             raise self._failure(error, name) from None
 

@@ -87,11 +87,9 @@ class Options(Record):
         if self.runtime is None:
             return
         runtime = runtime_named(self.runtime)
-        if self.ranks > 1:
-            raise ValueError(
-                f"{runtime.name} has no collectives, so it cannot run {self.ranks} ranks; "
-                "leave out --runtime, and run the build with graphbuilder"
-            )
+        if self.ranks > (self.tp if self.runtime == "genai" else 1):
+            instead = "use --tp alone" if self.runtime == "genai" else "leave out --runtime, and pack the build"
+            raise ValueError(f"{runtime.name} cannot run these {self.ranks} ranks; {instead}")
         for flag, value, allowed in (
             ("target", self.target, runtime.targets),
             ("dtype", self.dtype, runtime.dtypes),
@@ -106,7 +104,10 @@ class Options(Record):
         target = TARGETS[self.target]
         if self.runtime is None:
             return target
-        return replace(target, features=target.features & runtime_named(self.runtime).features)
+        runtime = runtime_named(self.runtime)
+        return replace(
+            target, features=target.features & runtime.features, capabilities=target.capabilities - runtime.lacks
+        )
 
     @property
     def runtime_generates(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphbuilder.core.errors import OptionError
 from graphbuilder.core.signature import WANTED_TOKENS, CacheEntry
-from graphbuilder.core.target import OLDEST_ONNXRUNTIME, Feature, Version, features_of
+from graphbuilder.core.target import OLDEST_ONNXRUNTIME, Capability, Feature, Version, features_of
 
 # What other tools call the axes of a graph's inputs. transformers.js finds the batch by its name.
 ECOSYSTEM_AXES = {
@@ -26,6 +26,8 @@ class Runtime:
     # It runs the generation loop itself, so it needs a language model with a growing cache. It numbers tokens
     # by the attention mask, so the graph takes no position_ids, and the attention kernel can do the rotary.
     generates: bool = False
+    # What a graph must do without on any target, since the runtime's user chooses the device.
+    lacks: frozenset[Capability] = frozenset()
 
 
 # Each bundles an onnxruntime of its own. Keeping to the features of 1.24 loses them no speed.
@@ -34,7 +36,13 @@ _NAMED = {
     runtime.name: runtime
     for runtime in (
         Runtime("genai", _BUNDLED | {Feature.LINEAR_ATTENTION}, ("cpu", "cuda"), generates=True),
-        Runtime("transformers.js", _BUNDLED | {Feature.LINEAR_ATTENTION}, ("webgpu", "cpu"), generates=True),
+        Runtime(
+            "transformers.js",
+            _BUNDLED | {Feature.LINEAR_ATTENTION},
+            ("webgpu", "cpu"),
+            generates=True,
+            lacks=frozenset({Capability.GQA_SOFTCAP}),
+        ),
         Runtime("openvino", _BUNDLED - {Feature.SCAN}, ("portable",)),
     )
 }

@@ -291,7 +291,7 @@ def _padded(shape: Sizes, pads: Contents, axes: Contents | None = None) -> Sizes
 
 
 def _pooled_shape(shape: Sizes, kernel_shape: Sequence[int], **options: Any) -> Sizes:
-    """The shape after a pooling. onnxruntime rounds towards zero, so an axis may be shorter than the kernel."""
+    """The shape after a pooling. onnxruntime rounds towards zero, so the kernel may be the longer."""
     sizes, count = list(shape), len(kernel_shape)
     strides, dilations = (options.get(name, [1] * count) for name in ("strides", "dilations"))
     for axis, kernel in enumerate(kernel_shape):

@@ -68,7 +68,7 @@ def _extracted(model: onnx.ModelProto, shapes: Mapping[str, Shape], result: str)
             (node := onnx.NodeProto()).CopyFrom(original)
             if node.op_type == "Reshape" and node.input[1] not in constants:
                 node.input[1] = "shape of x"
-            needed.update(node.input)
+            needed.update(filter(None, node.input))
             nodes.insert(0, node)
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     graph = helper.make_graph(

@@ -147,7 +147,10 @@ def test_a_cache_with_only_some_files_never_gives_another_pooling(hub, checkpoin
     (hub.folder / "1_Pooling").mkdir()
     (hub.folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
     (hub.folder / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
-    fetch = "import sys, huggingface_hub as h; [h.hf_hub_download('us/model', n, revision='tuned') for n in sys.argv[1:]]"
+    fetch = (
+        "import sys, huggingface_hub as hub\n"
+        "for name in sys.argv[1:]: hub.hf_hub_download('us/model', name, revision='tuned')"
+    )
     subprocess.run(
         [sys.executable, "-c", fetch, "config.json", "model.safetensors", "tokenizer.json"],
         check=True,

@@ -2,7 +2,9 @@
 # Installs the other runtimes under FOLDER: one folder for each Python one, to put on PYTHONPATH, and node's.
 set -euo pipefail
 pip=$1 folder=$2 here=$(dirname "$0")
-for version in 1.22 1.23 1.24 1.25 1.26 1.27 1.28 1.29 1.30 1.31; do
+versions=(1.22 1.23 1.26)
+[ -n "${COVERING-}" ] || versions+=(1.24 1.25 1.27 1.28 1.29 1.30 1.31)
+for version in "${versions[@]}"; do
   "$pip" install --quiet --no-deps --upgrade --target "$folder/onnxruntime-$version" "onnxruntime==$version.*"
 done
 "$pip" install --quiet --no-deps --upgrade --target "$folder/openvino" "openvino>=2026.5"

@@ -17,7 +17,11 @@ from tests.runtimes.consumers import CURRENT, HERE, drive, environment, error_of
 from tests.support import tiny
 
 pytestmark = pytest.mark.runtimes
-VERSIONS = [*(f"onnxruntime-1.{minor}" for minor in range(22, 32)), CURRENT]
+_IN_COVERING_RUN = (22, 23, 26)
+VERSIONS = [
+    pytest.param(f"onnxruntime-1.{minor}", marks=[] if minor in _IN_COVERING_RUN else [pytest.mark.full])
+    for minor in range(22, 32)
+] + [CURRENT]
 OLDEST = "onnxruntime-1.22"
 # Between them: windows, a Q/K norm, partial and interleaved rotary, learned positions and folded decode.
 VARIED = ["qwen2", "qwen3", "glm", "gpt2", "gpt_bigcode"]

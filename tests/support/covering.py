@@ -6,7 +6,7 @@ from collections import defaultdict
 
 
 def uncovering(items, is_dear):
-    """The dear tests that have no value of any parameter to themselves. The choice is the same in every run."""
+    """The dear tests that have no value of any parameter to themselves. Every run chooses the same."""
     seen, dropped = defaultdict(set), []
     for item in sorted(items, key=lambda item: (is_dear(item), zlib.crc32(item.nodeid.encode()))):
         values, earlier = _values(item), seen[item.nodeid.partition("[")[0]]

@@ -13,7 +13,9 @@ from graphbuilder.verification.report import TOLERANCES
 from graphbuilder.verification.under_test import CannotRunError, Mode, Trace, feed_in_steps
 
 # The long prompt has about so many scores in a layer, and at most so many numbers in its outputs.
-_SCORES, _OUTPUTS = 1 << 26, 1 << 27
+_SCORES, _OUTPUTS = 1 << 26, 1 << 26
+# Positions are spread out from the last, so that about so many numbers are compared.
+_COMPARED = 1 << 23
 # It runs so far past every window, up to windows of the second number.
 _PAST_A_WINDOW, _LONGEST_WINDOW = 64, 1 << 14
 
@@ -44,7 +46,9 @@ def long_prompt(context: VerifyContext) -> Finding:
         context.unreached.append(f"positions from {length:,} on, which would take the reference too long")
     # The reference may compute its rotary angles in float32.
     tolerance = TOLERANCES["fp32"] + length * float(np.finfo(np.float32).eps)
-    return Finding(trace.error_from(expected), tolerance, f"{length:,} tokens, against the reference")
+    spread = slice(None, None, -math.ceil(trace.outputs.size / _COMPARED))
+    error = Trace(trace.positions[spread], trace.outputs[spread]).error_from(expected)
+    return Finding(error, tolerance, f"{length:,} tokens, against the reference")
 
 
 def _long_length(context: VerifyContext) -> int:
