@@ -9,11 +9,12 @@ KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx
 RUNTIMES := $(VENV)/runtimes/.installed$(if $(COVERING),-covering)
 SLOW := slow or download
 # These have targets of their own.
-ELSEWHERE := standin or runtimes or header or gpu or webgpu
-C_DIGEST = cat $(sort $(wildcard $(C)/*.[ch] $(C)/*/*.[ch])) | sha256sum
+ELSEWHERE := standin or runtimes or header or platforms or gpu or webgpu
+C_FILES := $(sort $(wildcard $(C)/*.[ch] $(C)/*/*.[ch]))
+C_DIGEST = cat $(C_FILES) | sha256sum
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint test-install test-kernels kernels-are-swept runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
+.PHONY: demo test test-all lint test-install test-kernels kernels-are-swept test-platforms runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -29,8 +30,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(C)/*
-	$(BIN)/clang-tidy --quiet $(C)/*.c -- -std=gnu11 -DISA_AVX2 -mavx2 -mfma -mf16c -Wall -Wextra -Wno-unused-parameter
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) examples/*.c
+	$(BIN)/clang-tidy --quiet $(filter %.c,$(C_FILES)) -- -std=gnu11 -I$(C) -DISA=avx2 -DISA_AVX2 -mavx2 -mfma -mf16c -Wall -Wextra -Wno-unused-parameter
 
 test-install: $(VENV)/.installed-dev
 	bash tests/install.sh $(BIN)/python
@@ -44,6 +45,10 @@ kernels-are-swept:
 
 test-kernels-%: $(VENV)/kernels/.installed
 	bash tests/kernels/sweep.sh $(BIN)/python $(VENV)/kernels $*
+
+# This needs Wine too.
+test-platforms: $(VENV)/kernels/.installed
+	KERNEL_TOOLS=$(abspath $(VENV))/kernels $(PYTEST) -q -n 2 -m platforms tests/packing $(ARGS)
 
 runtimes: $(RUNTIMES)
 
@@ -59,7 +64,8 @@ test-openmpi: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > "$$(echo $(VENV)/openmpi/lib/*/site-packages)/packages.pth"
 	mpiexec --version | grep -E 'Open MPI|OpenRTE'
-	$(VENV)/openmpi/bin/python -m pytest -q $(if $(COVERING),--covering) tests/runtime/test_mpi.py tests/runtime/test_mpi_failures.py $(ARGS)
+	$(VENV)/openmpi/bin/python -m pytest -q $(if $(COVERING),--covering) tests/runtime/test_mpi.py tests/runtime/test_mpi_failures.py \
+	  tests/packing/test_ranks.py $(ARGS)
 
 # The two packages install over the same files, so one must go before the other comes.
 gpu: $(VENV)/.installed

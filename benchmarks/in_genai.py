@@ -1,34 +1,77 @@
-"""Our `--runtime genai` export beside its own builder's, both run by onnxruntime-genai."""
+"""Our `--runtime genai` export, packed and bare, beside genai's own, all run by stock onnxruntime-genai."""
 
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from subprocess import check_output
 
 import numpy as np
 
 import graphbuilder as gb
 from benchmarks import peers
-from benchmarks.common import SMOLLM, print_machine, print_table, run_process
+from benchmarks.common import (
+    LARGER_SMOLLM,
+    SMOLLM,
+    THREADS,
+    in_turns,
+    print_machine,
+    print_table,
+    run_process,
+)
 from graphbuilder.checkpoint.hub import download
 from tests.support.peers import genai_command
 
-PROMPT, STEPS, ROUNDS = 256, 12, 9
+PROMPT, STEPS = 256, 12
+ROUNDS = {SMOLLM: 9, LARGER_SMOLLM: 3}
+# Seconds from opening a folder to its first token, and megabytes of private memory then.
+_FIRST_TOKEN = f"""
+import json, re, sys, time, onnxruntime_genai as og
+sys.modules["graphbuilder"], start = None, time.perf_counter()
+config = og.Config(sys.argv[1])
+config.overlay(json.dumps({{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {THREADS}}}}}}}}}))
+params = og.GeneratorParams(model := og.Model(config))
+params.set_search_options(max_length=16)
+generator = og.Generator(model, params)
+generator.append_tokens([1, 2, 3, 4])
+generator.generate_next_token()
+print(time.perf_counter() - start, int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3)
+"""
 
 
-def main(work: Path) -> None:
-    print_machine()
-    checkpoint, rows = download(SMOLLM), []
+def first_token(folder: Path) -> list[float]:
+    return list(map(float, check_output([sys.executable, "-c", _FIRST_TOKEN, folder]).split()))
+
+
+def measure(name: str, work: Path) -> None:
+    """Builds whatever `work` lacks, and times it."""
+    checkpoint, (theirs, bare, packed, own) = (
+        download(name),
+        (work / x for x in ("theirs", "bare", "packed", "own")),
+    )
+    if not own.exists():
+        run_process(genai_command(checkpoint, theirs, "int4"))
+        gb.pack(gb.build(checkpoint, bare, runtime="genai", quantize="int4"), packed)
+        gb.build(checkpoint, own, quantize="int4")
+    starts = {"genai's export": peers.genai(theirs), "ours, bare": peers.genai(bare)}
+    starts |= {"ours, packed": peers.genai(packed), "gb.load": peers.ours(own)}
     prompt = np.random.default_rng(0).integers(100, 40000, PROMPT)
-    for precision, mode in (("fp32", None), ("int4", "int4")):
-        ours, theirs = work / f"ours-{precision}", work / f"genai-{precision}"
-        gb.build(checkpoint, ours, runtime="genai", quantize=mode)
-        run_process(genai_command(checkpoint, theirs, precision))
-        starts = {folder.name: peers.genai(folder) for folder in (ours, theirs)}
-        figures = [rates.values() for rates in peers.race(starts, prompt, ROUNDS, STEPS, 3 * ROUNDS)]
-        rows.append((precision, *(cell for a, b in figures for cell in (a, b, a.over(b)))))
-    columns = ("weights", "prefill", "its builder", "ratio", "decode", "its builder", "ratio")
-    print_table(f"Tokens a second in onnxruntime-genai, after a prompt of {PROMPT}", columns, rows)
+    phases = peers.race(starts, prompt, ROUNDS[name], STEPS, 3 * ROUNDS[name])
+    rows = [
+        (who, *(x for each in phases for x in (each[who], each[who].over(each["genai's export"]))))
+        for who in starts
+    ]
+    print_table(f"{name}: tokens a second", ("int4", "prefill", "ratio", "decode", "ratio"), rows)
+    opened = in_turns({folder.name: partial(first_token, folder) for folder in (theirs, packed)}, 3)
+    rows = [
+        (what, a, b, a.over(b))
+        for what, a, b in zip(("seconds", "private MB"), *opened.values(), strict=True)
+    ]
+    print_table("From opening to the first token", ("", "genai's export", "packed", "ratio"), rows)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    print_machine()
+    for model in ROUNDS:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(model, Path(scratch))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from graphbuilder.core.specs import AttentionSpec, LatentSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, Function, LanguageModel
+    from graphbuilder.packing import pack
     from graphbuilder.runtime.chat import Chat
     from graphbuilder.runtime.engine.sequence import Completion
     from graphbuilder.runtime.model import Model, load
@@ -76,6 +77,7 @@ __all__ = [
     "load",
     "open_session",
     "ops",
+    "pack",
     "read_checkpoint",
     "verify",
 ]
@@ -88,6 +90,7 @@ _HOMES = {
     "core.specs": ("AttentionSpec", "LatentSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "Function", "LanguageModel"),
+    "packing": ("pack",),
     "runtime.engine.sequence": ("Completion",),
     "runtime.chat": ("Chat",),
     "runtime.model": ("Model", "load"),

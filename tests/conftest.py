@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("tests.support")
 import graphbuilder as gb  # noqa: E402
 from tests.support import tiny  # noqa: E402
 from tests.support.covering import uncovering  # noqa: E402
+from tests.support.two_hosts import two_hosts  # noqa: E402, F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

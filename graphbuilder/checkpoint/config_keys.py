@@ -62,7 +62,9 @@ def check_unread_keys(config: Config, notes: list[str]) -> None:
     )
     for key in _IDLE_VALUES.keys() & unread:
         config.require_one_of(key, _IDLE_VALUES[key])
-    if unknown := [key for key in unread if key not in {*_IDLE_VALUES, *_DERIVED} and not _HARMLESS.fullmatch(key)]:
+    if unknown := [
+        key for key in unread if key not in {*_IDLE_VALUES, *_DERIVED} and not _HARMLESS.fullmatch(key)
+    ]:
         notes.append(
             f"config.json has keys that we do not know, and that were ignored: {', '.join(unknown):.300}"
         )

@@ -88,7 +88,9 @@ class Options(Record):
             return
         runtime = runtime_named(self.runtime)
         if self.ranks > (self.tp if self.runtime == "genai" else 1):
-            instead = "use --tp alone" if self.runtime == "genai" else "leave out --runtime, and pack the build"
+            instead = (
+                "use --tp alone" if self.runtime == "genai" else "leave out --runtime, and pack the build"
+            )
             raise ValueError(f"{runtime.name} cannot run these {self.ranks} ranks; {instead}")
         for flag, value, allowed in (
             ("target", self.target, runtime.targets),
@@ -106,7 +108,9 @@ class Options(Record):
             return target
         runtime = runtime_named(self.runtime)
         return replace(
-            target, features=target.features & runtime.features, capabilities=target.capabilities - runtime.lacks
+            target,
+            features=target.features & runtime.features,
+            capabilities=target.capabilities - runtime.lacks,
         )
 
     @property

@@ -13,8 +13,10 @@ MICROSOFT = "com.microsoft"
 SWITCH = "graphbuilder.switch"
 # The producer of the files whose idioms our kernels' pass may trust.
 PRODUCER = "graphbuilder"
-# The domain of our collectives, which our runtime carries out between onnxruntime's sessions.
+# The domain of a build's collectives.
 COLLECTIVES = "graphbuilder"
+# The domain of our library's ops, which a packed graph has.
+KERNELS = "graphbuilder.kernels"
 
 
 class Version(NamedTuple):

@@ -46,6 +46,29 @@ def genai_config(model: Definition, signature: Signature, options: Options, rank
     return _json(_config(model, signature, options, rank))
 
 
+def rank_folders(
+    model: Definition, signature: Signature, options: Options, ranks: Sequence[RankEntry]
+) -> dict[str, bytes]:
+    """A folder for each rank to open, with its config and the tokenizer. Its graph lies one level up."""
+    files: dict[str, bytes] = {}
+    for index, rank in enumerate(ranks):
+        config = _config(model, signature, options, rank)
+        config["model"]["decoder"]["filename"] = f"../{rank.graph}"
+        # Every rank must sample the same tokens.
+        config["search"]["random_seed"] = 0
+        own = {**model.text_files, GENAI_CONFIG: _json(config)}
+        files |= {f"rank{index}/{name}": content for name, content in own.items()}
+    return files
+
+
+def with_library(config: bytes, library: str) -> bytes:
+    """A config whose sessions register this library, which is a path from the config's folder."""
+    document = json.loads(config)
+    for part in (document["model"][name] for name in ("encoder", "decoder") if name in document["model"]):
+        part.setdefault("session_options", {})["custom_ops_library"] = library
+    return _json(document)
+
+
 def whisper_files(model: Definition, options: Options, rank: RankEntry) -> dict[str, bytes]:
     """The configs with which genai runs `encoder.onnx` and `decoder.onnx`."""
     speech, encoder = model.signature.speech, model.encoder and model.encoder.specs.get("encoder")

@@ -30,6 +30,8 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         raise OptionError(f"--inputs-embeds and --hidden-states are not for {options.runtime}")
     if signature.has_encoder and (options.calibrate or options.cache_dtype or signature.token_inputs):
         raise OptionError("--calibrate, --cache-dtype and token inputs are not for an encoder-decoder")
+    if signature.has_encoder and options.runtime == "genai" and options.ranks > 1:
+        raise OptionError("genai runs an encoder-decoder on one rank only")
     if signature.has_encoder and options.runtime == "genai" and not signature.speech:
         raise OptionError("genai runs no encoder-decoder of text; use --runtime transformers.js")
     is_taken = (

@@ -1,6 +1,5 @@
 """Writes traced graphs, their weights, their side files and the manifest."""
 
-import hashlib
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -46,17 +45,19 @@ def write_build(
     traced = [graph.traced() for graph in graphs]
     ranks = _rank_entries(model, options, graphs, traced)
     signature = _signature(model.signature, graphs)
-    side_files = {**model.text_files, **_runtime_files(model, signature, options, ranks[0])}
+    side_files = {**model.text_files, **_runtime_files(model, signature, options, ranks)}
     if model.dense_weights:
         dense = {name: weight.numpy() for name, weight in model.dense_weights.items()}
         side_files[DENSE_WEIGHTS] = safetensors.numpy.save(dense)
     with writing(folder):
         for name in (ranks[0].graph, *side_files):
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name, content in side_files.items():
             (folder / name).write_bytes(content)
     files = _write_graphs(folder, options, ranks, traced)
-    files |= {name: _entry(folder / name) for name in sorted([*side_files, *(rank.graph for rank in ranks)])}
+    files |= {
+        name: FileEntry.of(folder / name) for name in sorted([*side_files, *(rank.graph for rank in ranks)])
+    }
     if model.encoder:
         files |= _files_of_encoder(folder)
     for (name, data_name), graph in (runtime_graphs or {}).items():
@@ -64,7 +65,7 @@ def write_build(
             (folder / name).parent.mkdir(exist_ok=True)
         with DataFile(folder / data_name) as data:
             graph.traced().write(folder / name, data, axis_names(options.runtime, options.cache))
-        files |= {name: _entry(folder / name), data_name: FileEntry(size=data.size, sha256=data.sha256)}
+        files |= {name: FileEntry.of(folder / name), data_name: FileEntry(size=data.size, sha256=data.sha256)}
 
     features = {feature for graph in traced for feature in graph.features}
     has_group_query = any(
@@ -97,15 +98,10 @@ def write_build(
         (folder / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
 
 
-def _entry(path: Path) -> FileEntry:
-    content = path.read_bytes()
-    return FileEntry(size=len(content), sha256=hashlib.sha256(content).hexdigest())
-
-
 def _files_of_encoder(folder: Path) -> dict[str, FileEntry]:
     """The entries of the encoder's build, which has been written."""
     own = folder / ENCODER_FOLDER
-    files = {**read_manifest(own).files, MANIFEST: _entry(own / MANIFEST)}
+    files = {**read_manifest(own).files, MANIFEST: FileEntry.of(own / MANIFEST)}
     return {f"{ENCODER_FOLDER}/{name}": entry for name, entry in files.items()}
 
 
@@ -162,10 +158,13 @@ def _file_names(model: Definition, options: Options, rank: int) -> tuple[str, st
 
 
 def _runtime_files(
-    model: Definition, signature: Signature, options: Options, rank: RankEntry
+    model: Definition, signature: Signature, options: Options, ranks: Sequence[RankEntry]
 ) -> Mapping[str, bytes]:
+    rank = ranks[0]
     if model.origin.part:
         return {}
+    if options.runtime == "genai" and len(ranks) > 1:
+        return genai.rank_folders(model, signature, options, ranks)
     if model.encoder and options.runtime == "genai":
         return genai.whisper_files(model, options, rank)
     if options.runtime == "transformers.js":

@@ -12,16 +12,21 @@ from pathlib import Path
 
 from graphbuilder.core.errors import Error, FolderError, writing
 from graphbuilder.folder.manifest import MANIFEST, Manifest
-from graphbuilder.folder.reading import read_manifest
+from graphbuilder.folder.reading import read_listing, read_manifest
 
 _STAGING, _READY, _LOCK = ".graphbuilder-staging", ".graphbuilder-ready", ".graphbuilder-lock"
 
 
-def open_build(folder: Path) -> Manifest:
+def settled(folder: Path) -> Path:
+    """The folder, once any move of a committed build into it has been finished."""
     if (folder / _READY).is_dir():
         with _locked(folder, timeout=60), writing(folder):
             _finish(folder)
-    return read_manifest(folder)
+    return folder
+
+
+def open_build(folder: Path) -> Manifest:
+    return read_manifest(settled(folder))
 
 
 @contextmanager
@@ -84,7 +89,7 @@ def _finish(folder: Path) -> None:
     """Safe to repeat from any point, since the old manifest is the last thing to go."""
     ready = folder / _READY
     if (ready / MANIFEST).is_file():
-        new = read_manifest(ready).files
+        new = read_listing(ready).files
         for name in _written_by_us(folder) - {MANIFEST, *new}:
             # A link could lead to files that are not the build's.
             if (folder / name).parent.resolve().is_relative_to(folder.resolve()):
@@ -113,7 +118,7 @@ def _refuse_collisions(folder: Path, staging: Path) -> None:
 
 def _written_by_us(folder: Path) -> set[str]:
     try:
-        return {MANIFEST, *read_manifest(folder).files}
+        return {MANIFEST, *read_listing(folder).files}
     except Error:
         return set()
 

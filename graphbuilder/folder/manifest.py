@@ -1,6 +1,8 @@
 """`manifest.json`: what a build folder holds, and where it came from."""
 
+import hashlib
 import json
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -40,6 +42,11 @@ class FileEntry(Record):
     size: int
     sha256: str
 
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=path.stat().st_size)
+
 
 class GraphEntry(Record):
     """A graph's inputs and outputs besides its caches, which are the same on every rank.
@@ -66,15 +73,33 @@ class RankEntry(Record):
     lowerings: tuple[Lowering, ...]
 
 
-class Manifest(Record):
-    """A build. `decoder`, `encoder` or `attention` has a built-in model's spec, which no runtime reads."""
+class Packing(Record):
+    """What a packed folder runs on, and the name of its library's file."""
+
+    platform: str
+    library: FileName
+
+
+class Listing(Record):
+    """What every manifest has. That of a packed ONNX file, which is no build, has nothing else."""
 
     error_type = DamageError
 
     format_version: int = FORMAT_VERSION
     generator: Literal["graphbuilder"] = "graphbuilder"
-    model: str
     source: Origin
+    packed: Packing | None = None
+    files: dict[FileName, FileEntry]
+
+    def to_json(self) -> str:
+        # Not pydantic's own writer, which refuses a path that is not UTF-8.
+        return json.dumps(self.model_dump(), indent=1) + "\n"
+
+
+class Manifest(Listing):
+    """A build. `decoder`, `encoder` or `attention` has a built-in model's spec, which no runtime reads."""
+
+    model: str
     options: Options
     lowest_onnxruntime: Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]
     signature: Signature
@@ -90,7 +115,6 @@ class Manifest(Record):
     penalties: Penalties = Field(default_factory=Penalties)
     notes: tuple[str, ...] = ()
     ranks: tuple[RankEntry, ...]
-    files: dict[FileName, FileEntry]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -113,7 +137,3 @@ class Manifest(Record):
     def caches(self) -> list[CacheEntry]:
         """The caches of all ranks."""
         return [cache for rank in self.ranks for cache in rank.caches]
-
-    def to_json(self) -> str:
-        # Not pydantic's own writer, which refuses a path that is not UTF-8.
-        return json.dumps(self.model_dump(), indent=1) + "\n"

@@ -40,7 +40,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 def data_files(model: onnx.ModelProto) -> dict[str, int]:
     """The least size of each file that the model's tensors lie in."""
     sizes: dict[str, int] = {}
-    for tensor in _all_tensors(model):
+    for tensor in all_tensors(model):
         if place := external_place(tensor):
             name, offset, size = place
             sizes[name] = max(offset + size, sizes.get(name, 0))
@@ -56,13 +56,13 @@ def with_links_followed(model: onnx.ModelProto, folder: Path) -> tuple[onnx.Mode
     if all(target.is_relative_to(folder.resolve()) for target in targets.values()):
         return model, folder.absolute()
     home, moved = Path(os.path.commonpath([target.parent for target in targets.values()])), deepcopy(model)
-    for entry in (entry for tensor in _all_tensors(moved) for entry in tensor.external_data):
+    for entry in (entry for tensor in all_tensors(moved) for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = str(targets[entry.value].relative_to(home))
     return moved, home
 
 
-def _all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)
     yield from (attribute.t for node in all_nodes(model.graph.node) for attribute in node.attribute)
 

@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,9 +21,9 @@ from filelock import FileLock
 from graphbuilder.core.cores import on_all_cores
 from graphbuilder.core.errors import DeviceError, summary
 from graphbuilder.core.progress import progress
-from graphbuilder.kernels.isa import InstructionSet
+from graphbuilder.kernels.isa import InstructionSet, Platform, host_platform
+from graphbuilder.kernels.sources import SOURCES, Unit, identifier, source_files, sources_id
 
-SOURCES = Path(__file__).with_name("csrc")
 FLAGS = (
     "-std=gnu11",
     "-O3",
@@ -33,108 +35,138 @@ FLAGS = (
     # A mod's integers wrap around, as onnxruntime's do.
     "-fwrapv",
 )
-_INSTALL = 'install gcc or clang, or `pip install ".[ziglang]"` in a clone of graphbuilder'
+INSTALL_ZIGLANG = '`pip install "ziglang>=0.17"`'
 _WRITABLE_BY_OTHERS = 0o022
 
 
-def kernel_sources() -> dict[str, str]:
-    """The text of each of the kernels' C files, by its name."""
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.c"))}
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    platform: Platform
+
+    @staticmethod
+    def ziglang(target: Platform) -> "Compiler | None":
+        command = (sys.executable, "-m", "ziglang", "cc", "-target", target.triple, "-g0")
+        return Compiler(command, target) if find_spec("ziglang") else None
+
+    def make_library(self, units: Sequence[Unit], library: Path, description: str) -> None:
+        """Compiles the units that the cache lacks, and links them all. Raises DeviceError if it cannot."""
+        with scratch_folder() as scratch, progress(description, len(units)) as advance:
+            objects = []
+            for path in on_all_cores(partial(self._object, unit, scratch) for unit in units):
+                objects.append(str(path))
+                advance(1)
+            name = self.platform.library
+            self._run("-shared", *objects, "-o", name, *self.platform.link_flags, folder=scratch)
+            shutil.move(scratch / name, library)
+
+    def _object(self, unit: Unit, scratch: Path) -> Path:
+        headers = [text for name, text in source_files().items() if name.endswith(".h")]
+        cached = _cache_folder() / "objects" / f"{identifier(unit, headers, self, _toolchain()):x}.o"
+        if not _is_whole(cached):
+            source = scratch / f"{cached.stem}.c"
+            source.write_text(unit.text, encoding="utf-8")
+            includes = (f"-I{SOURCES / folder}" for folder in ("", "micro", "ranks"))
+            flags = (*FLAGS, *self._flags_for(unit.isa), *includes)
+            self._run(*flags, "-c", source.name, "-o", cached.name, folder=scratch)
+            cached.parent.mkdir(exist_ok=True)
+            _publish(scratch / cached.name, cached)
+        return cached
+
+    def _flags_for(self, isa: InstructionSet | None) -> tuple[str, ...]:
+        if isa is None:
+            return ()
+        is_zig_on_arm = "ziglang" in self.command and isa.name == "neon"
+        return (*isa.defines, *(("-mcpu=baseline+dotprod",) if is_zig_on_arm else isa.compiler_flags))
+
+    def _run(self, *arguments: str, folder: Path) -> None:
+        words = [*self.command, *arguments]
+        done = subprocess.run(words, cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            lines = done.stderr.splitlines()
+            said = next((line for line in lines if "error" in line), " ".join(lines)) or "no reason given"
+            raise DeviceError(f"{shlex.join(self.command)} cannot compile them ({said[:200]})")
 
 
-def shared_library(sources: Mapping[str, str], isa: InstructionSet, description: str) -> Path:
-    """The cached library of these C files, compiled first if need be. Raises DeviceError if it cannot be."""
-    # Hosts that share a home folder get one library for each instruction set and C library.
-    identity = (sources, _headers(), isa, FLAGS, os.environ.get("CC"), sys.platform, platform.libc_ver())
-    name = f"{isa.name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
-    try:
-        library = _cache_folder() / f"{name}.so"
+def host_compilers() -> list[Compiler]:
+    """The compilers to try, in order: $CC or else the system's, and then ziglang."""
+    host, stated = host_platform(), tuple(shlex.split(os.environ.get("CC", "")))
+    commands = [stated] if stated else [("cc",), ("gcc",), ("clang",)]
+    system = [Compiler(command, host) for command in commands if shutil.which(command[0])]
+    return [*system[:1], *filter(None, [Compiler.ziglang(host)])]
+
+
+def cached_library(units: Sequence[Unit], description: str) -> Path:
+    """This machine's library of the units, compiled first if need be. Raises DeviceError if it cannot be."""
+    name = f"{identifier(units, sources_id(), _toolchain()):x}{Path(host_platform().library).suffix}"
+    with _using_the_cache():
+        library = _cache_folder() / name
         if not _is_whole(library):
-            with FileLock(library.with_suffix(".lock")):
+            with FileLock(library.with_suffix(".lock")), scratch_folder() as scratch:
                 if not _is_whole(library):
-                    _compile_with_any(sources, isa, description, library)
-    except OSError as error:
-        raise DeviceError(f"their cache cannot be used ({summary(error)}); set XDG_CACHE_HOME") from None
+                    _compile_with_any(units, scratch / name, description)
+                    _publish(scratch / name, library)
     return library
 
 
-def compilers() -> list[list[str]]:
-    """The commands to try, in order: $CC or else the system's compiler, and then ziglang's."""
-    named = (
-        [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["cc"], ["gcc"], ["clang"]]
-    )
-    system = [command for command in named if shutil.which(command[0])][:1]
-    return system + ([[sys.executable, "-m", "ziglang", "cc"]] if find_spec("ziglang") else [])
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private folder from which libraries can be loaded, which a system may forbid in its temporary one."""
+    with (
+        _using_the_cache(),
+        tempfile.TemporaryDirectory(dir=_cache_folder(), ignore_cleanup_errors=True) as folder,
+    ):
+        yield Path(folder)
 
 
-@cache
-def _headers() -> list[bytes]:
-    return [path.read_bytes() for path in sorted(SOURCES.glob("*.h"))]
+@contextmanager
+def _using_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DeviceError(
+            f"the kernels' cache cannot be used ({summary(error)}); set XDG_CACHE_HOME"
+        ) from None
+
+
+def _toolchain() -> object:
+    """What else a result depends on. Hosts that share a home folder may differ in it."""
+    return FLAGS, os.environ.get("CC"), sys.platform, platform.machine(), platform.libc_ver()
 
 
 def _cache_folder() -> Path:
-    """What lies here gets run, so nobody else may be able to write to it."""
+    """The cache. What lies there gets run, so nobody else may be able to write to it."""
     folder = platformdirs.user_cache_path("graphbuilder") / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & _WRITABLE_BY_OTHERS:
+    # On Windows, a user's cache is private by its access list.
+    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & _WRITABLE_BY_OTHERS):
         raise PermissionError(f"other users can write to {folder}")
     return folder
 
 
-def _is_whole(library: Path) -> bool:
-    """Whether a library is as it was compiled. Loading a truncated one would kill the process."""
-    checksum = library.with_suffix(".sha256")
-    return library.exists() and checksum.exists() and checksum.read_bytes() == _checksum(library)
+def _is_whole(file: Path) -> bool:
+    """Whether a file is as it was compiled. Loading a truncated library would kill the process."""
+    checksum = file.with_suffix(".sha256")
+    return file.exists() and checksum.exists() and checksum.read_bytes() == _checksum(file)
 
 
-def _checksum(library: Path) -> bytes:
-    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+def _checksum(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).hexdigest().encode()
 
 
-def _compile_with_any(
-    sources: Mapping[str, str], isa: InstructionSet, description: str, library: Path
-) -> None:
+def _publish(file: Path, cached: Path) -> None:
+    """Moves a file into the cache. It appears whole or not at all, so other processes need no lock."""
+    cached.with_suffix(".sha256").write_bytes(_checksum(file))
+    file.replace(cached)
+
+
+def _compile_with_any(units: Sequence[Unit], library: Path, description: str) -> None:
     problems = []
-    for compiler in compilers():
+    for compiler in host_compilers():
         try:
-            with progress(description, len(sources)) as advance:
-                _compile(compiler, sources, isa, library, advance)
-        except subprocess.CalledProcessError as error:
-            lines = error.stderr.splitlines()
-            said = next((line for line in lines if "error" in line), " ".join(lines))
-            problems.append(f"{shlex.join(compiler)} cannot compile them ({said[:200] or 'no reason given'})")
-        else:
-            return
-    raise DeviceError("; ".join([*(problems or ["there is no C compiler"]), _INSTALL]))
-
-
-def _compile(
-    compiler: list[str],
-    sources: Mapping[str, str],
-    isa: InstructionSet,
-    library: Path,
-    advance: Callable[[int], None],
-) -> None:
-    """The library appears whole or not at all, so other processes need no lock to open it."""
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-
-        def run(*arguments: str) -> None:
-            words = [*compiler, *FLAGS, *_target_flags(compiler, isa), *arguments]
-            subprocess.run(words, cwd=scratch, check=True, capture_output=True, text=True, errors="replace")
-
-        for name, text in sources.items():
-            Path(scratch, name).write_text(text, encoding="utf-8")
-        jobs = [partial(run, isa.define, f"-I{SOURCES}", "-c", name, "-o", f"{name}.o") for name in sources]
-        for _ in on_all_cores(jobs):
-            advance(1)
-        run("-shared", *(f"{name}.o" for name in sources), "-o", library.name, "-lm", "-pthread")
-        library.with_suffix(".sha256").write_bytes(_checksum(Path(scratch, library.name)))
-        Path(scratch, library.name).replace(library)
-
-
-def _target_flags(compiler: list[str], isa: InstructionSet) -> tuple[str, ...]:
-    if "ziglang" not in compiler:
-        return isa.compiler_flags
-    # Left alone, zig would use all that this processor has, and not only what the library's name says.
-    return ("-mcpu=baseline+dotprod",) if isa.name == "neon" else ("-mcpu=baseline", *isa.compiler_flags)
+            return compiler.make_library(units, library, description)
+        except DeviceError as error:
+            problems.append(str(error))
+    advice = f"install gcc or clang, or {INSTALL_ZIGLANG}"
+    raise DeviceError("; ".join([*(problems or ["there is no C compiler"]), advice]))

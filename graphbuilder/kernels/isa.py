@@ -1,62 +1,81 @@
-"""The instruction sets that the kernels are written for, and which of them this processor has."""
+"""The platforms and the instruction sets that the kernels are written for."""
 
 import platform
-import sys
 from dataclasses import dataclass
-from pathlib import Path
+from enum import IntFlag
 
-from graphbuilder.core.errors import DeviceError
+from graphbuilder.core.errors import DeviceError, OptionError
+
+
+class Feature(IntFlag):
+    """What a processor can do, as in csrc/processor.c."""
+
+    AVX2 = 1
+    AVX_VNNI = 2
+    AVX512 = 4
+    AVX512_VNNI = 8
+    ARM_DOT = 16
 
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """`features` has the names that Linux gives them, and `lanes` is the 32-bit lanes of a vector."""
-
     name: str
-    lanes: int
-    features: tuple[str, ...]
+    needs: Feature
     compiler_flags: tuple[str, ...]
 
     @property
-    def define(self) -> str:
-        """The macro by which vector.h chooses its primitives."""
-        return f"-DISA_{self.name.upper()}"
+    def defines(self) -> tuple[str, ...]:
+        """The macros by which vector.h chooses its primitives, and names its symbols."""
+        return f"-DISA_{self.name.upper()}", f"-DISA={self.name}"
 
 
-_AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-
-
-def _x86(name: str, lanes: int, features: tuple[str, ...], *more: str) -> InstructionSet:
-    flags = [f"-m{feature.replace('_', '')}" for feature in features]
-    return InstructionSet(name, lanes, features, (*flags, *more))
-
-
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512")
 # Fastest first.
-INSTRUCTION_SETS = {
-    isa.name: isa
-    for isa in (
-        _x86("avx512_vnni", 16, (*_AVX512, "avx512_vnni"), "-mprefer-vector-width=512"),
-        _x86("avx512", 16, _AVX512, "-mprefer-vector-width=512"),
-        _x86("avx_vnni", 8, (*_AVX2, "avx_vnni")),
-        _x86("avx2", 8, _AVX2),
-        InstructionSet("neon", 4, ("asimddp",), ("-march=armv8.2-a+dotprod",)),
+_X86 = (
+    InstructionSet("avx512_vnni", Feature.AVX512_VNNI, (*_AVX512, "-mavx512vnni")),
+    InstructionSet("avx512", Feature.AVX512, _AVX512),
+    InstructionSet("avx_vnni", Feature.AVX_VNNI, (*_AVX2, "-mavxvnni")),
+    InstructionSet("avx2", Feature.AVX2, _AVX2),
+)
+_ARM = (InstructionSet("neon", Feature.ARM_DOT, ("-march=armv8.2-a+dotprod",)),)
+INSTRUCTION_SETS = {isa.name: isa for isa in (*_X86, *_ARM)}
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    library: str
+    instruction_sets: tuple[InstructionSet, ...]
+    # As ziglang names it. A Linux one has a glibc that is older than any that onnxruntime runs on.
+    triple: str
+    link_flags: tuple[str, ...] = ()
+
+
+_ON_LINUX = ("-lm", "-ldl", "-pthread")
+PLATFORMS = {
+    each.name: each
+    for each in (
+        Platform("linux-x86_64", "libgraphbuilder.so", _X86, "x86_64-linux-gnu.2.17", _ON_LINUX),
+        Platform("linux-aarch64", "libgraphbuilder.so", _ARM, "aarch64-linux-gnu.2.17", _ON_LINUX),
+        Platform("macos-arm64", "libgraphbuilder.dylib", _ARM, "aarch64-macos"),
+        Platform("windows-x86_64", "graphbuilder.dll", _X86, "x86_64-windows-gnu"),
     )
 }
 
 
-def host_instruction_sets() -> list[InstructionSet]:
-    """Those that this processor has, the fastest first. Raises DeviceError if it has none."""
-    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
-        return [INSTRUCTION_SETS["neon"]]
-    if not Path("/proc/cpuinfo").exists():
-        raise DeviceError("they are written for Linux and for Apple silicon")
-    features = set(Path("/proc/cpuinfo").read_text().split())
-    if not (own := [isa for isa in INSTRUCTION_SETS.values() if features.issuperset(isa.features)]):
-        raise DeviceError("they need a processor with AVX2, or with Arm's dot-product instructions")
-    return own
+def host_platform_name() -> str:
+    system, machine = platform.system().lower(), platform.machine().lower()
+    return f"{system.replace('darwin', 'macos')}-{machine.replace('amd64', 'x86_64')}"
 
 
-def host_instruction_set() -> InstructionSet:
-    """The fastest instruction set that this processor has."""
-    return host_instruction_sets()[0]
+def host_platform() -> Platform:
+    if (name := host_platform_name()) not in PLATFORMS:
+        raise DeviceError(f"they are written for {', '.join(PLATFORMS)}, and this is {name}")
+    return PLATFORMS[name]
+
+
+def platform_named(name: str) -> Platform:
+    if name not in PLATFORMS:
+        raise OptionError(f"the platform {name!r} is not one of {', '.join(PLATFORMS)}")
+    return PLATFORMS[name]

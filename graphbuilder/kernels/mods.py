@@ -10,6 +10,8 @@ from functools import cache
 
 import onnx_ir as ir
 
+from graphbuilder.kernels.sources import ModSource, identifier
+
 # As in csrc/mod.h.
 MAX_OPERANDS = 28
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
@@ -81,14 +83,12 @@ static bool apply(const Operand *operands, size_t first, size_t end, float *rest
     }}
     return !fault;
 }}
-
-__attribute__((visibility("default"))) const Mod mod = {{{count}, {{{specs}}}, {{{tests}}}, apply}};
 """
 
 
 @dataclass(frozen=True)
 class Mod:
-    source: str
+    source: ModSource
     operands: list[ir.Value]
 
 
@@ -123,16 +123,17 @@ def write_mod(scores: ir.Value, result: ir.Value, mask: ir.Value) -> Mod | None:
         for index, test in enumerate(tests)
     )
     specs = [f"{{{_types(value)[0]}, {kind}}}" for value, kind in operands]
-    source = _SOURCE.format(
+    functions = _SOURCE.format(
         test_functions="".join(test_functions),
-        tests=", ".join(f"{{test{index}, {test.operand_bits}}}" for index, test in enumerate(tests)),
         score_setup="\n".join(scoring.setup),
         score_steps="\n".join(scoring.steps),
         result=final,
-        count=len(operands),
-        specs=", ".join(specs),
     )
-    return Mod(source, [value for value, _ in operands])
+    listed = ", ".join(f"{{test{index}, {test.operand_bits}}}" for index, test in enumerate(tests))
+    fields = f"{len(operands)}, {{{', '.join(specs)}}}, {{{listed}}}, apply"
+    number = identifier(functions, fields)
+    text = f"{functions}\nEXPORT const Mod mod_{number} = {{{number}, {fields}}};\n"
+    return Mod(ModSource(number, text), [value for value, _ in operands])
 
 
 class _Function:

@@ -15,7 +15,7 @@ from graphbuilder.core.cores import on_all_cores
 Array = NDArray[Any]
 # The inputs in a block of 4-bit codes, and the most in one of 8-bit codes.
 INT4_BLOCK, MAX_INT8_BLOCK = 32, 256
-_HALF_BLOCK, _HEADER_WORDS, _CACHE_LINE = 16, 16, 64
+_PANEL, _HALF_BLOCK, _HEADER_WORDS, _CACHE_LINE = 16, 16, 16, 64
 # An output's largest block scale is brought to this power of two, which leaves fp16 the most room below it.
 _SCALE_EXPONENT = 15
 _CHECKED_AT_ONCE = 1 << 16
@@ -54,6 +54,10 @@ class Matrix:
     stack: int = 1
     has_zero_points: bool = False
     is_rotated: bool = False
+    # The names of the tensors that it stands for, and whether the first is [inputs, outputs].
+    weights: str = ""
+    bias: str = ""
+    is_transposed: bool = False
 
     @property
     def blocks(self) -> int:
@@ -73,9 +77,9 @@ def half_format(flat: Array) -> Format | None:
         return Format.FLOAT16 if all((part.astype(np.float16) == part).all() for part in parts) else None
 
 
-def pack_all(matrices: Sequence[Matrix], lanes: int) -> list[NDArray[np.uint8]]:
+def pack_all(matrices: Sequence[Matrix]) -> list[NDArray[np.uint8]]:
     """Each matrix as bytes. They share one allocation, so that small ones lie on huge pages too."""
-    layouts = [_layout(matrix, 2 * lanes) for matrix in matrices]
+    layouts = list(map(_layout, matrices))
     starts = np.cumsum([0, *(layout.itemsize + -layout.itemsize % _CACHE_LINE for layout in layouts)])
     memory = np.zeros(starts[-1] + _CACHE_LINE, np.uint8)
     starts += -memory.ctypes.data % _CACHE_LINE
@@ -85,7 +89,13 @@ def pack_all(matrices: Sequence[Matrix], lanes: int) -> list[NDArray[np.uint8]]:
     return packed
 
 
-def _layout(matrix: Matrix, width: int) -> np.dtype[Any]:
+def pack(matrix: Matrix) -> NDArray[np.uint8]:
+    record = np.zeros(1, _layout(matrix))
+    _pack(matrix, record)
+    return record.view(np.uint8)
+
+
+def _layout(matrix: Matrix, width: int = _PANEL) -> np.dtype[Any]:
     block: list[tuple[Any, ...]]
     if matrix.bits == 16:
         block = [("weights", np.uint16, (matrix.block, width))]

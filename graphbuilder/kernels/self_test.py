@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from graphbuilder.core.errors import PROGRAMMING_ERRORS, summary
 from graphbuilder.core.target import MICROSOFT
 
-Prepare = Callable[[onnx.ModelProto, Path, Any, int], tuple[onnx.ModelProto, list[object]]]
+Prepare = Callable[[onnx.ModelProto, Path, Any], tuple[onnx.ModelProto, list[object]]]
 _WIDTH, _HEADS, _FATAL_ONLY = 64, 4, 4
 # Few rows and many take different paths through each kernel.
 _ROWS = (1, 41)
@@ -23,7 +23,7 @@ _TOLERANCES = {"int4": 5e-2, "int8": 5e-2, "bf16": 1e-4, "attention": 1e-4}
 def self_test(prepare: Prepare) -> str | None:
     """What went wrong, if anything did. `prepare` is the library's."""
     model, options = _model(), [_options(), _options()]
-    swapped, _packed = prepare(model, Path(), options[0], 1)
+    swapped, _packed = prepare(model, Path(), options[0])
     try:
         ours, stock = (
             ort.InferenceSession(each.SerializeToString(), given, ["CPUExecutionProvider"], enable_fallback=0)

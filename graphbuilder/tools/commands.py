@@ -41,6 +41,25 @@ app.command()(build_commands.plan)
 
 
 @app.command()
+def pack(
+    source: flags.FolderOrFile,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    platform: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="linux-x86_64, linux-aarch64, macos-arm64 or windows-x86_64. Default: this one.",
+        ),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Pack into a folder that is not empty.")] = False,
+) -> None:
+    """Write a folder that runs on our kernels in any onnxruntime host, without Python."""
+    from graphbuilder.tools.display import show_packed
+
+    show_packed(gb.pack(source, output, platform=platform, force=force))
+
+
+@app.command()
 def run(
     folder: flags.Folder,
     prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for a batch.")] = None,
@@ -205,6 +224,9 @@ def verify(
     inputs: Annotated[
         Path | None, Option("--input", metavar="IN.npz", help="Inputs for a build of an ONNX file.")
     ] = None,
+    trust_library: Annotated[
+        bool, Option("--trust-library", help="Run a packed folder's library, which is code.")
+    ] = False,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     kernels: flags.Kernels = flags.KernelChoice.AUTO,
@@ -227,6 +249,7 @@ def verify(
         text=text,
         max_kl=max_kl,
         against=against,
+        trust_library=trust_library,
         inputs=running.read_arrays(inputs) if inputs else None,
         device=device,
         threads=threads,

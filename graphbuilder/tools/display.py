@@ -11,9 +11,9 @@ from rich.text import Text
 
 from graphbuilder.core.printable import printable
 from graphbuilder.core.signature import Task
-from graphbuilder.folder.reading import read_manifest
+from graphbuilder.folder.reading import read_listing, read_manifest
 from graphbuilder.tools import tables
-from graphbuilder.tools.next_steps import next_steps
+from graphbuilder.tools.next_steps import next_steps, steps_after_packing
 from graphbuilder.tools.tables import Table, size
 
 # Not at run time, since `build` prints too and needs no onnxruntime.
@@ -54,6 +54,14 @@ def show_build(folder: Path) -> None:
     if penalties := manifest.penalties.model_dump(exclude_defaults=True):
         lines.append(f"It generates with its checkpoint's {', '.join(penalties)}")
     print(printable("\n".join([*lines, *next_steps(folder, manifest)])))
+
+
+def show_packed(folder: Path) -> None:
+    listing = read_listing(folder)
+    assert listing.packed is not None
+    total = sum(entry.size for entry in listing.files.values())
+    headline = f"Packed {folder} for {listing.packed.platform}, {size(total)}"
+    print(printable("\n".join([headline, *steps_after_packing(folder, listing)])))
 
 
 def show_report(report: "Report") -> None:

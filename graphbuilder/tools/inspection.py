@@ -12,13 +12,14 @@ import onnx
 from graphbuilder.core.dims import factors
 from graphbuilder.core.sharding import AXES, Mesh, tokens_per_rank
 from graphbuilder.core.signature import LOCAL_TOKENS, Role, Task
-from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.folder.access import open_build
+from graphbuilder.folder.access import open_build, settled
 from graphbuilder.folder.manifest import Manifest
-from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of, tensor_bytes, value_types
+from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of, tensor_bytes
+from graphbuilder.folder.reading import read_listing
 from graphbuilder.kernels.swap import preview_swap
-from graphbuilder.runtime.execution.collectives import Collective
+from graphbuilder.runtime.execution.collectives import Collective, collectives_in
 from graphbuilder.tools.next_steps import opens_in
+from graphbuilder.verification.packed import PACKED_GRAPH
 from graphbuilder.verification.verifier import locate_graph
 
 Facts = dict[str, Any]
@@ -29,7 +30,10 @@ _NOT_WEIGHTS = re.compile(rf"^(rotary\.|cache_scales\.|(cos|sin)_cache|{Role.EVI
 
 
 def inspect(path: Path) -> Facts:
-    if (found := locate_graph(path)).is_file():
+    found = locate_graph(path)
+    if found.is_dir() and not isinstance(read_listing(settled(found)), Manifest):
+        found /= PACKED_GRAPH
+    if found.is_file():
         return {"path": str(path), "ranks": [{"rank": 0, **_graph_facts(read_model(found), found)}]}
     folder, manifest = found, open_build(found)
     return {
@@ -91,8 +95,7 @@ def traffic(
     graph: onnx.GraphProto, mesh: Mesh, causal: bool, times: Callable[[str], int] = lambda _: 1
 ) -> Facts:
     """The bytes that a rank sends in a step. `times` says how many nodes one of that name stands for."""
-    types, nodes = value_types(graph), [node for node in graph.node if node.domain == COLLECTIVES]
-    calls = [(Collective.parse(node, mesh.rank, types), times(node.name)) for node in nodes]
+    calls = [(call, times(node.name)) for node, call in collectives_in(graph, mesh.rank)]
     return {
         "prefill_bytes_sent_per_token": _bytes_sent(calls, mesh, PREFILL_TOKENS) // PREFILL_TOKENS,
         "decode_bytes_sent_per_token": _bytes_sent(calls, mesh, 1) if causal else None,

@@ -8,14 +8,16 @@ from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import VOCABULARY_FILES
 from graphbuilder.core.target import TARGETS
 from graphbuilder.export.genai import GENAI_CONFIG
-from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.manifest import Listing, Manifest
 
 
 def opens_in(manifest: Manifest) -> list[str]:
     """The runtimes, with the one that it was built for first."""
     options, version = manifest.options, f"onnxruntime {manifest.lowest_onnxruntime} or later"
+    if manifest.packed:
+        return [f"{version}, with its library"]
     if options.ranks > 1:
-        return [f"graphbuilder, on {version}"]
+        return [f"graphbuilder, on {version}", "any host, once it is packed"]
     named = {"transformers.js": ["transformers.js", "onnxruntime-web"], "openvino": ["OpenVINO"]}
     others = ["onnxruntime-genai"] if GENAI_CONFIG in manifest.files else named.get(options.runtime or "", [])
     return [*others, version, "graphbuilder"]
@@ -40,11 +42,26 @@ def next_steps(folder: Path, manifest: Manifest) -> list[str]:
         f"  graphbuilder verify {path}{device}",
         f"  graphbuilder run {path}{device} {inputs}",
     ]
-    if options.runtime:
+    if options.target == "cpu" or (options.ranks > 1 and not device):
+        lines.append(f"  graphbuilder pack {path} -o {shlex.quote(f'{folder}-packed')}")
+    if options.runtime and options.ranks == 1:
         return [*lines, f"  {_opening_code(folder, manifest)}"]
     if options.ranks == 1:
         lines.append("To export for another runtime or an older onnxruntime, build with --runtime.")
     return lines
+
+
+def steps_after_packing(folder: Path, listing: Listing) -> list[str]:
+    assert listing.packed is not None
+    whole, ranks = folder.absolute(), len(listing.ranks) if isinstance(listing, Manifest) else 1
+    lines = [
+        f"In a host: options.register_custom_ops_library({json.dumps(str(whole / listing.packed.library))})"
+    ]
+    for subfolder in (each for each in ("", "rank0/") if each + GENAI_CONFIG in listing.files):
+        lines.append(f"In genai: onnxruntime_genai.Model({json.dumps(str(whole / subfolder))})")
+    if ranks > 1:
+        lines.append(f"Start it with mpiexec -n {ranks}, and let each process open its own rank")
+    return [*lines, "Next:", f"  graphbuilder verify {shlex.quote(str(folder))} --trust-library"]
 
 
 def _opening_code(folder: Path, manifest: Manifest) -> str:

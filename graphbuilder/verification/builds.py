@@ -1,7 +1,7 @@
 """One of our own builds under test, driven through the same calls as a user's."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from graphbuilder.folder import format_1
 from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.folder.protos import read_model
 from graphbuilder.folder.reading import read_manifest
-from graphbuilder.kernels.library import Kernels
+from graphbuilder.kernels.library import Kernels, Library
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array
 from graphbuilder.runtime.backends import choose_device
@@ -38,6 +38,7 @@ from graphbuilder.verification.build_run import BuildRun
 from graphbuilder.verification.control_flow import PathCoverage
 from graphbuilder.verification.foreign import ForeignGraph
 from graphbuilder.verification.foreign_files import stated_stop_tokens
+from graphbuilder.verification.panels import Panels, packed_tensors
 from graphbuilder.verification.stored import Initializers, StoredMatrix, WeightShard
 from graphbuilder.verification.under_test import CannotRunError, Mode, Traits
 
@@ -48,8 +49,15 @@ class BuildUnderTest:
     """A build folder under test. It holds one loaded copy of the build at a time."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, world: World, device: str, threads: int | None
+        self,
+        folder: Path,
+        manifest: Manifest,
+        world: World,
+        device: str,
+        threads: int | None,
+        library: Library | None = None,
     ) -> None:
+        self.library = library
         self.folder, self.manifest, self.signature = folder, manifest, manifest.signature
         options = manifest.options
         dtypes = {options.dtype, *(cache.dtype for cache in manifest.caches)}
@@ -89,7 +97,7 @@ class BuildUnderTest:
             rewrites.expose(model, names[rank])
 
         self.unload()
-        return self._load(kernels="stock", rewrite=rewrite)
+        return self._load(kernels=self.library or "stock", rewrite=rewrite)
 
     def node_probes(self) -> dict[int, Sequence[NodeProbe]]:
         """For each rank of this process, where it holds the tensors of the file that it was imported from."""
@@ -139,7 +147,9 @@ class BuildUnderTest:
         """The one graph in a plain session, as another runtime would drive it."""
         self.unload()
         settings = Settings(choose_device(self.device), self.threads or 0)
-        graph = ForeignGraph(self.folder / self.manifest.ranks[0].graph, source, settings, self.signature)
+        graph = ForeignGraph(
+            self.folder / self.manifest.ranks[0].graph, source, settings, self.signature, self.library
+        )
         graph.traits = replace(graph.traits, bits=self.traits.bits)
         return graph
 
@@ -164,7 +174,11 @@ class BuildUnderTest:
         """Both halves of an encoder-decoder, with exact activations."""
         executor = self.executor(Mode.EXACT)
         if executor.encoder is None:
-            options: dict[str, Any] = {"device": self.device, "threads": self.threads, "kernels": "stock"}
+            options: dict[str, Any] = {
+                "device": self.device,
+                "threads": self.threads,
+                "kernels": self.library or "stock",
+            }
             executor.load_encoder(
                 self.folder, check_finite=False, rewrite=lambda _, model: self.make_exact(model), **options
             )
@@ -186,23 +200,25 @@ class BuildUnderTest:
         for rank, path in self.graph_files().items():
             model = read_model(path)
             tensors = Initializers(model.graph, path.parent)
+            packed = packed_tensors(model.graph)
             for placement in self._annotations(model, shapes).placements:
-                # Ranks that differ only in their tokens read the same bytes.
-                stored = [
-                    tensors.protos.get(name or "")
-                    for name in (placement.tensor, placement.scales, placement.zeros)
-                ]
-                if stored[0] is None or (key := tuple(t and t.SerializeToString() for t in stored)) in seen:
-                    continue
-                seen.add(key)
-                matrix, first_row = _matrix(tensors, placement), 0
-                for part in placement.slices:
-                    rows = range(*part.rows)
-                    if matrix and part.weight in shapes:
-                        shards.append(
-                            WeightShard(part.weight, rows, range(*part.columns), matrix, first_row, rank)
-                        )
-                    first_row += len(rows)
+                copies = list(_copies(tensors, packed, placement))
+                for matrix in copies:
+                    # Ranks that differ only in their tokens read the same bytes.
+                    if (key := (tensors.protos[matrix.name].SerializeToString(), placement)) in seen:
+                        continue
+                    seen.add(key)
+                    # A tied weight is both a table and a packed factor.
+                    is_packed, is_alone = matrix.name in packed, len(copies) == 1
+                    uses = {"is_table": is_alone or not is_packed, "is_factor": is_alone or is_packed}
+                    first_row = 0
+                    for part in placement.slices:
+                        rows, columns = range(*part.rows), range(*part.columns)
+                        if part.weight in shapes:
+                            shards.append(
+                                WeightShard(part.weight, rows, columns, matrix, first_row, rank, **uses)
+                            )
+                        first_row += len(rows)
         return shards
 
     def text_files(self) -> Mapping[str, bytes]:
@@ -223,7 +239,9 @@ class BuildUnderTest:
         if mode not in self._loaded:
             self.unload()
             kernels: Kernels = "native" if mode.is_native else "stock"
-            self._loaded[mode] = self._load(kernels=kernels, rewrite=partial(self._rewrite, mode))
+            self._loaded[mode] = self._load(
+                kernels=self.library or kernels, rewrite=partial(self._rewrite, mode)
+            )
         return self._loaded[mode]
 
     def _annotations(self, model: onnx.ModelProto, shapes: dict[str, tuple[int, ...]]) -> Annotations:
@@ -252,6 +270,28 @@ class BuildUnderTest:
             rewrites.widen(model)
 
 
+def _copies(
+    tensors: Initializers, packed: Mapping[str, Mapping[str, str]], placement: Placement
+) -> Iterator[StoredMatrix]:
+    """Each matrix of the graph that holds a placement: its own tensor, and any that it was packed into."""
+    matrices = [_matrix(tensors, placement)] if placement.tensor in tensors else []
+    for name, role in ((name, role) for name, notes in packed.items() for role in notes):
+        if packed[name][role] == placement.tensor:
+            panels, transposed = Panels(name, tensors.array(name)), role == "transposed"
+            matrices.append(
+                panels.bias()
+                if role == "bias"
+                else panels.matrix(placement.block_size, transposed=transposed)
+            )
+    for matrix in filter(None, matrices):
+        is_centred = placement.column_scales and placement.mean_row and matrix.bits
+        yield (
+            tensors.centred(matrix, str(placement.column_scales), str(placement.mean_row))
+            if is_centred
+            else matrix
+        )
+
+
 def _matrix(tensors: Initializers, placement: Placement) -> StoredMatrix | None:
     dims, rows = (
         tensors.protos[placement.tensor].dims,
@@ -264,11 +304,6 @@ def _matrix(tensors: Initializers, placement: Placement) -> StoredMatrix | None:
     if placement.rotation:
         return tensors.rotated(placement.tensor, placement.scales, placement.rotation)
     rows, size = rows if stacked else dims[0], placement.block_size or 1
-    matrix = tensors.blockwise(
+    return tensors.blockwise(
         placement.tensor, placement.scales, placement.zeros, rows=rows, bits=placement.bits, block_size=size
-    )
-    return (
-        tensors.centred(matrix, placement.column_scales, placement.mean_row)
-        if placement.column_scales and placement.mean_row
-        else matrix
     )

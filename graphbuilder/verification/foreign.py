@@ -17,7 +17,7 @@ from graphbuilder.core.source import read_text_files
 from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of
-from graphbuilder.kernels.library import choose_library
+from graphbuilder.kernels.library import Library, choose_library
 from graphbuilder.models import Definition
 from graphbuilder.reference.interface import Array, Past, by_token
 from graphbuilder.runtime.backends.cpu import HOST
@@ -54,8 +54,14 @@ class ForeignGraph:
     """One graph, run as any other is. A `source` or a `signature` fills in sizes that it leaves open."""
 
     def __init__(
-        self, path: Path, source: Definition | None, settings: Settings, signature: Signature | None = None
+        self,
+        path: Path,
+        source: Definition | None,
+        settings: Settings,
+        signature: Signature | None = None,
+        library: Library | None = None,
     ) -> None:
+        self.library = library
         self.path, self.model, self._settings, self._source = path, read_model(path), settings, source
         graph = self.model.graph
         constants = {tensor.name for tensor in graph.initializer}
@@ -121,7 +127,7 @@ class ForeignGraph:
                 rewrites.widen(model)
             if counts_paths:
                 self.paths.instrument(model, None)
-            library = choose_library("native") if mode.is_native else None
+            library = self.library or (choose_library("native") if mode.is_native else None)
             self._loaded[mode] = LoneGraph(
                 model, self.path, replace(self._settings, passes=HOST.load_passes(library))
             )

@@ -76,7 +76,7 @@ class FunctionVerifier:
             ("wiring", self._needs_wiring, self._wiring),
             ("ranks", is_sharded, self._ranks),
             ("one rank", is_sharded and self._has_source and not self._is_imported, self._one_rank),
-            ("kernels", self._has_kernels, self._kernels),
+            ("kernels", self._build.traits.bits if self._build.library else self._has_kernels, self._kernels),
         ):
             try:
                 yield from [Check.measured(name, *run(samples))] if applies else []
@@ -129,7 +129,7 @@ class FunctionVerifier:
     def _wiring(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
         def error() -> float:
             floats = self._in_floats(quantized=False)
-            outputs = (_outputs_by_rank(floats, x, Mode.EXACT)[0] for x in samples)
+            outputs = (outputs_by_rank(floats, x, Mode.EXACT)[0] for x in samples)
             return max(map(_distance, outputs, (self._expected(x, quantized=False) for x in samples)))
 
         return (
@@ -159,7 +159,7 @@ class FunctionVerifier:
     def _one_rank(self, samples: Sequence[Arrays]) -> tuple[float, float, str]:
         def alone() -> Arrays:
             twin = self._in_floats(quantized=bool(self._build.traits.bits))
-            return _outputs_by_rank(twin, samples[0], Mode.EXACT)[0]
+            return outputs_by_rank(twin, samples[0], Mode.EXACT)[0]
 
         error = _distance(self._run(samples[0], Mode.EXACT), self._first(alone))
         return error, self._tolerance, "against the same function, built for one rank"
@@ -169,7 +169,8 @@ class FunctionVerifier:
             self._run(samples[0], mode) for mode in (Mode.EXACT, Mode.AS_SHIPPED, Mode.NATIVE)
         )
         detail, rounding = "our kernels against onnxruntime's", _ROUNDING_MARGIN * _distance(stock, exact)
-        if rounding <= _MOST_ROUNDING:
+        # A packed graph has only our kernels.
+        if rounding <= _MOST_ROUNDING and not self._build.library:
             return _distance(native, exact), self._tolerance + rounding, detail
         error, name = max(self._world.exchange("comparing products", worst_products(self._build)))
         findings = [
@@ -180,7 +181,7 @@ class FunctionVerifier:
 
     def _samples(self) -> list[Arrays]:
         ports = self._build.manifest.graph.inputs
-        made = (_random_inputs(ports, *sizes) for sizes in _SIZES)
+        made = random_inputs(ports)
         has_free_axes = any(isinstance(dim, str) for port in ports.values() for dim in port.shape)
         # A spectrogram's reference is slow, and only its batch is free.
         if samples := list(
@@ -204,7 +205,7 @@ class FunctionVerifier:
         if self._is_imported:
             return (self._original if quantized else OriginalFile(self._original_path))(**inputs)
         if quantized and self._build.traits.bits and not self._is_built_in:
-            return _outputs_by_rank(self._in_floats(quantized=True), inputs, Mode.EXACT)[0]
+            return outputs_by_rank(self._in_floats(quantized=True), inputs, Mode.EXACT)[0]
         reference = self._reference
         assert reference is not None
         if isinstance(reference, SpeechReference) and self._build.traits.bits and quantized:
@@ -237,7 +238,7 @@ class FunctionVerifier:
         )
 
     def _by_rank(self, inputs: Arrays, mode: Mode) -> list[Arrays]:
-        return _outputs_by_rank(self._build, inputs, mode)
+        return outputs_by_rank(self._build, inputs, mode)
 
     def _run(self, inputs: Arrays, mode: Mode) -> Arrays:
         return self._world.exchange("comparing outputs", self._by_rank(inputs, mode)[0])[0]
@@ -246,7 +247,7 @@ class FunctionVerifier:
         return on_first_process(self._world, work)
 
 
-def _outputs_by_rank(build: BuildUnderTest, inputs: Arrays, mode: Mode) -> list[Arrays]:
+def outputs_by_rank(build: BuildUnderTest, inputs: Arrays, mode: Mode) -> list[Arrays]:
     """The outputs of each rank of this process."""
     step, names = run_step(build.executor(mode), inputs), build.manifest.graph.outputs
     return [{name: np.array(binding.values[name].read()) for name in names} for binding in step.bindings]
@@ -254,6 +255,11 @@ def _outputs_by_rank(build: BuildUnderTest, inputs: Arrays, mode: Mode) -> list[
 
 def _distance(actual: Arrays, expected: Mapping[str, ArrayLike]) -> float:
     return max(relative_error(values, expected[name]) for name, values in actual.items())
+
+
+def random_inputs(ports: Mapping[str, Port]) -> Iterator[Arrays]:
+    """Inputs of several sizes, the smallest first."""
+    return (_random_inputs(ports, *sizes) for sizes in _SIZES)
 
 
 def _random_inputs(ports: Mapping[str, Port], batch: int, first: int, step: int) -> Arrays:

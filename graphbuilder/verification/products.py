@@ -1,4 +1,4 @@
-"""Runs each kind of quantized product in a graph alone, on our kernel and unrounded on onnxruntime's."""
+"""Runs each kind of quantized product in a graph alone, as our kernel rounds it, and unrounded."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,12 +9,15 @@ import onnx
 from onnx import TensorProto, helper
 
 from graphbuilder.folder.protos import all_nodes, read_model
-from graphbuilder.kernels.library import choose_library
+from graphbuilder.kernels.library import Library, choose_library
+from graphbuilder.kernels.packing import Matrix
 from graphbuilder.kernels.swap import preview_swap
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.verification.panels import Panels, packed_tensors
 from graphbuilder.verification.rewrites import keep_activations_exact
+from graphbuilder.verification.stored import Initializers
 
 # Normal numbers in 8 bits lose a tenth of this, and three roundings in a row, as in an expert, about half.
 TOLERANCE = 0.05
@@ -23,15 +26,18 @@ _ROWS = (1, 41)
 Shape = list[Any]
 
 
-def worst_product(path: Path) -> tuple[float, str]:
+def worst_product(path: Path, packed_with: Library | None = None) -> tuple[float, str]:
     """The largest error of any row, over its length, and the name of the result that has it."""
-    model, native = read_model(path), Settings(passes=HOST.load_passes(choose_library("native")))
+    model, native = (
+        read_model(path),
+        Settings(passes=HOST.load_passes(choose_library(packed_with or "native"))),
+    )
     random, errors = np.random.default_rng(0), [(0.0, "")]
     for shapes, result in _products(model, path.parent):
         alone = _extracted(model, shapes, result)
         ours = LoneGraph(alone, path, native)
         keep_activations_exact(alone := _extracted(model, shapes, result))
-        exact = LoneGraph(alone, path, Settings())
+        exact = LoneGraph(alone, path, native if packed_with else Settings())
         for rows in _ROWS:
             inputs = {
                 name: random.standard_normal((*outer, rows, width), np.float32)
@@ -46,14 +52,19 @@ def worst_product(path: Path) -> tuple[float, str]:
 def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, Shape], str]]:
     """For one product of each format and shape: its inputs' shapes by name, and its result's name."""
     swap, seen = preview_swap(model, folder), set()
+    tensors = Initializers(model.graph, folder)
+    known: dict[str, Matrix | Panels] = {
+        **swap.matrices,
+        **{name: Panels(name, tensors.array(name)) for name in packed_tensors(model.graph)},
+    }
     for node in swap.model.graph.all_nodes():
         names = [str(value.name) for value in node.inputs if value]
-        matrices = [swap.matrices[name] for name in names if name in swap.matrices]
-        kind = tuple((each.format, each.outputs, each.inputs, each.is_rotated) for each in matrices)
+        matrices = [known[name] for name in names if name in known]
+        kind = tuple((each.bits, each.outputs, each.inputs, each.is_rotated) for each in matrices)
         if any(each.bits < 16 for each in matrices) and kind not in seen:
             seen.add(kind)
             # A mixture of experts takes its router's logits too.
-            operands = (name for name in names if name not in swap.matrices)
+            operands = (name for name in names if name not in known)
             outer = [1] * (len(x.shape) - 2 if (x := node.inputs[0]) and x.shape else 0)
             shapes = ([*outer, "rows", width] for width in (matrices[0].inputs, matrices[0].stack))
             yield dict(zip(operands, shapes, strict=False)), str(node.outputs[0].name)

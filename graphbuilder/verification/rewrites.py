@@ -5,6 +5,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
+from graphbuilder.core.target import KERNELS
 from graphbuilder.folder.protos import all_graphs, all_nodes, attributes, value_types
 
 _FLOAT_ARITHMETIC = 1
@@ -39,6 +40,8 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
             if node.op_type in ("MatMulNBits", "QMoE"):
                 for attribute in (a for a in node.attribute if a.name == "accuracy_level"):
                     attribute.i = _FLOAT_ARITHMETIC
+            if node.domain == KERNELS and node.op_type in ("MatMul", "MoE"):
+                node.attribute.append(helper.make_attribute("is_unrounded", 1))
             if node.op_type == "DynamicQuantizeLinear" and node.output[0] not in convolved:
                 unrounded.update(node.output)
                 nodes += [helper.make_node("Identity", node.input, node.output[:1])]

@@ -171,7 +171,7 @@ class Initializers:
         turn = np.array(self.array(rotation), np.float32)
         if not np.allclose(turn @ turn.T, np.eye(len(turn)), atol=1e-5):
             raise DamageError(f"'{rotation}' is not a rotation")
-        (width, height), size = self.protos[codes].dims, len(turn)
+        width, height = self.protos[codes].dims
 
         def read(start: int, stop: int) -> Floats:
             values: Floats = (self.array(codes)[:, start:stop].T.astype(np.float32, "C") - 128) * self.array(
@@ -179,21 +179,7 @@ class Initializers:
             )[start:stop, None]
             return values
 
-        def times(rows: Floats, matrix: Floats) -> Floats:
-            return (np.pad(rows, ((0, 0), (0, -rows.shape[1] % size))).reshape(-1, size) @ matrix).reshape(
-                len(rows), -1
-            )
-
-        return StoredMatrix(
-            codes,
-            (height, width),
-            read,
-            None,
-            8,
-            _WHOLE_ROW,
-            partial(times, matrix=turn),
-            partial(times, matrix=turn.T),
-        )
+        return rotated_by(turn, StoredMatrix(codes, (height, width), read, None, 8))
 
     def centred(self, matrix: StoredMatrix, column_scales: str, mean_row: str) -> StoredMatrix:
         """The matrix of a weight that is matrix * column_scales + mean_row."""
@@ -221,6 +207,21 @@ class Initializers:
             )
         except (OSError, ValueError):
             raise DamageError(f"the tensor '{tensor.name}' does not lie inside its data file") from None
+
+
+def rotated_by(turn: Array, matrix: StoredMatrix) -> StoredMatrix:
+    """The matrix, of a weight whose blocks were multiplied by `turn`, and whose rows have one scale each."""
+
+    def times(rows: Floats, factor: Floats) -> Floats:
+        padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % len(turn))))
+        return (padded.reshape(-1, len(turn)) @ factor).reshape(len(rows), -1)
+
+    return replace(
+        matrix,
+        block_size=_WHOLE_ROW,
+        prepare=partial(times, factor=turn),
+        restore=partial(times, factor=turn.T),
+    )
 
 
 def _halves(packed: Array) -> Array:

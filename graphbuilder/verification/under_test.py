@@ -13,6 +13,7 @@ from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weights
+from graphbuilder.kernels.library import Library
 from graphbuilder.reference.interface import Array, Past
 from graphbuilder.verification.control_flow import PathCoverage
 from graphbuilder.verification.report import TOLERANCES, relative_error
@@ -111,6 +112,8 @@ class ModelUnderTest(Protocol):
     traits: Traits
     # Which paths through its branches and loops have run in Mode.INSIDE.
     paths: PathCoverage
+    # A packed graph's own library, on which it runs in every mode.
+    library: Library | None
 
     def start(self, mode: Mode, rows: int = 1) -> Run: ...
 

@@ -16,8 +16,8 @@ from graphbuilder.core.errors import DamageError, DeviceError, Error, InputError
 from graphbuilder.core.signature import Signature, Task
 from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.folder.access import unchanged
-from graphbuilder.folder.manifest import MANIFEST
-from graphbuilder.folder.reading import build_holding
+from graphbuilder.folder.manifest import MANIFEST, Manifest
+from graphbuilder.folder.reading import build_holding, read_listing
 from graphbuilder.kernels.library import Kernels, choose_library
 from graphbuilder.models import (
     Definition,
@@ -42,6 +42,7 @@ from graphbuilder.verification.context import VerifyContext, VerifyOptions
 from graphbuilder.verification.foreign import ForeignGraph
 from graphbuilder.verification.foreign_files import find_graph
 from graphbuilder.verification.functions import FunctionVerifier
+from graphbuilder.verification.packed import trusted_library, verify_packed_file
 from graphbuilder.verification.report import Check, Report, StepError
 from graphbuilder.verification.under_test import CannotRunError, ModelUnderTest
 
@@ -66,6 +67,7 @@ def verify(
     comm: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
     kernels: Kernels = "auto",
+    trust_library: bool = False,
 ) -> Report:
     """Checks a build, or anyone's decoder or encoder. A fault fails a check and raises nothing.
 
@@ -80,14 +82,19 @@ def verify(
         raise OptionError(f"max_kl must be a number from 0 up, not {max_kl!r}")
     options = VerifyOptions(text=None if text is None else read_text(Path(text)), max_kl=max_kl)
     with ExitStack() as stack:
-        opener = _Opener(stack, device, threads, timeout)
+        opener = _Opener(stack, device, threads, timeout, trust_library)
         try:
+            if report := opener.packed_file(Path(path), source, inputs):
+                return report
             model, world, definition, structure = opener.open(Path(path), source, comm, attention)
         except DamageError as error:
             if not locate_graph(Path(path)).is_dir():
                 raise
             return Report(str(path), (Check("files", "failed", str(error)),))
-        has_library = together(world, "compiling the kernels", lambda: bool(choose_library(kernels, device)))
+        if model.library and (kernels, device) not in (("auto", "cpu"), ("native", "cpu")):
+            raise OptionError("a packed folder runs only on the CPU, and on its own library")
+        chosen = model.library or kernels
+        has_library = together(world, "compiling the kernels", lambda: bool(choose_library(chosen, device)))
         options = replace(options, native_kernels=all(world.exchange("comparing kernels", has_library)))
         if isinstance(model, BuildUnderTest) and model.signature.task == Task.FUNCTION:
             if transformers or any(given is not None for given in (text, max_kl, against)):
@@ -122,6 +129,7 @@ def verify(
         "timeout": timeout,
         "kernels": kernels,
         "attention": attention,
+        "trust_library": trust_library,
     }
     return report.after_encoder(verify(model.folder / ENCODER_FOLDER, source=source, **where))
 
@@ -141,8 +149,30 @@ def locate_graph(path: Path) -> Path:
 
 
 class _Opener:
-    def __init__(self, stack: ExitStack, device: str, threads: int | None, timeout: float) -> None:
+    def __init__(
+        self, stack: ExitStack, device: str, threads: int | None, timeout: float, trusts_library: bool
+    ) -> None:
         self._stack, self._device, self._threads, self._timeout = stack, device, threads, timeout
+        self._trusts_library = trusts_library
+
+    def packed_file(
+        self, path: Path, source: Source | None, inputs: Mapping[str, ArrayLike] | None
+    ) -> Report | None:
+        """The whole report, if the path is a packed ONNX file."""
+        folder = locate_graph(path)
+        if not (folder / MANIFEST).is_file():
+            return None
+        try:
+            listing = read_listing(folder)
+        except Error:
+            # Opening it as a build tells every rank what is wrong.
+            return None
+        if isinstance(listing, Manifest):
+            return None
+        library = trusted_library(folder, listing, is_trusted=self._trusts_library)
+        assert library is not None
+        original = Path(source) if isinstance(source, str | PathLike) else None
+        return verify_packed_file(folder, listing, library, original, inputs)
 
     def open(
         self, path: Path, given: Source | None, comm: Any, attention: Callable[..., Any] | None
@@ -179,7 +209,13 @@ class _Opener:
         manifest, world = join_world(folder, comm, self._timeout)
         self._stack.callback(world.close)
         self._stack.enter_context(unchanged(folder, manifest))
-        build = BuildUnderTest(folder, manifest, world, self._device, self._threads)
+        home = folder.parent if manifest.source.part and manifest.packed else folder
+        library = together(
+            world,
+            "loading the library",
+            lambda: trusted_library(home, read_listing(home), is_trusted=self._trusts_library),
+        )
+        build = BuildUnderTest(folder, manifest, world, self._device, self._threads, library)
         return self._stack.enter_context(closing(build)), world
 
 

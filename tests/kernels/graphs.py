@@ -56,13 +56,13 @@ def native_ops(model):
 
 
 def swapped_ops(library, model):
-    return native_ops(library.prepare(model, Path(), session_options(), 1)[0])
+    return native_ops(library.prepare(model, Path(), session_options())[0])
 
 
 def run_native(library, model, feeds, *, ops, threads=1, folder=Path()):
     """The model's outputs, after checking that exactly these `ops` of ours compute them."""
     options = session_options(threads)
-    swapped, _packed = library.prepare(model, folder, options, threads)
+    swapped, _packed = library.prepare(model, folder, options)
     assert native_ops(swapped) == ops
     return ort.InferenceSession(swapped.SerializeToString(), options).run(None, feeds)
 

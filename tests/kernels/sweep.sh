@@ -9,7 +9,7 @@ case $way in
     # On AVX2, and on this processor's best. Python leaks by design, and onnxruntime throws C++ exceptions.
     export CC="gcc -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0
     preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
-    for isa in $(printf '%s\n' avx2 "$("$python" -c 'from graphbuilder.kernels.isa import *; print(host_instruction_set().name)')" | uniq); do
+    for isa in $(printf '%s\n' avx2 "$("$python" -c 'from graphbuilder.kernels.library import *; print(host_instruction_sets()[0].name)')" | uniq); do
       TEST_ISA=$isa LD_PRELOAD=$preload "$python" "${pytest[@]}" --capture=sys
     done
     ;;

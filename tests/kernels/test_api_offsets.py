@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from graphbuilder.kernels.compiler import SOURCES
+from graphbuilder.kernels.sources import SOURCES
 
 OURS = SOURCES / "onnxruntime.h"
 

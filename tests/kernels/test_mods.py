@@ -105,4 +105,4 @@ def test_neither_names_nor_numbers_reach_the_source(tmp_path):
             for each in (inner for attribute in parent.attribute for inner in attribute.g.node):
                 each.name, each.doc_string = name, name
         swap_nodes(Swap(model, tmp_path, 1, sources.append))
-    assert sources[0] == sources[1] and "12345" not in sources[0]
+    assert sources[0] == sources[1] and "12345" not in sources[0].text

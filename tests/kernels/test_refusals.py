@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from graphbuilder.kernels.packing import Format, Matrix, Numbers, pack_all
+from graphbuilder.kernels.packing import Format, Matrix, Numbers, pack
+from graphbuilder.kernels.sources import sources_id
 from graphbuilder.kernels.swap.editing import DOMAIN
 from tests.kernels.graphs import examples, model_of, node, session_options
 
@@ -17,16 +18,14 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
-def sound_node(library, op):
+def sound_node(op):
     """The inputs and the attributes of a node that runs."""
 
     def packed(outputs, inputs, stack=1):
         numbers = Numbers(
             ones(stack * outputs, inputs // 8, dtype=np.uint32), ones(stack * outputs, inputs // 32)
         )
-        return pack_all(
-            [Matrix(Format.INT4, outputs, inputs, lambda: numbers, 32, stack)], library.isa.lanes
-        )[0]
+        return pack(Matrix(Format.INT4, outputs, inputs, lambda: numbers, 32, stack))
 
     cached = {"q": ones(2, 3, 16), "k": ones(2, 3, 8), "v": ones(2, 3, 8)}
     cached |= dict.fromkeys(("past_k", "past_v"), ones(2, 1, 9, 8, dtype=np.int8))
@@ -66,7 +65,15 @@ def run(library, op, feeds, attributes):
     given = {name: x for name, x in feeds.items() if x is not None}
     outputs = ["y", *{"GroupQueryAttention": ["keys", "values"], "LinearAttention": ["present"]}.get(op, [])]
     model = model_of(
-        [node(f"{DOMAIN}.{op}", [name * (name in given) for name in feeds], outputs, **attributes)], given
+        [
+            node(
+                f"{DOMAIN}.{op}",
+                [name * (name in given) for name in feeds],
+                outputs,
+                **{"library": sources_id(), **attributes},
+            )
+        ],
+        given,
     )
     model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     options = session_options()
@@ -107,7 +114,7 @@ def run(library, op, feeds, attributes):
     ],
 )
 def test_says_what_is_wrong(library, op, changes, message):
-    feeds, attributes = sound_node(library, op)
+    feeds, attributes = sound_node(op)
     run(library, op, feeds, attributes)
     for name, value in changes.items():
         (feeds if name in feeds else attributes)[name] = value
@@ -118,7 +125,7 @@ def test_says_what_is_wrong(library, op, changes, message):
 @pytest.mark.parametrize("word", range(6))
 @pytest.mark.parametrize("value", [7, 1 << 20, (1 << 32) - 1])
 def test_a_header_that_disagrees_with_its_weights(library, word, value):
-    feeds, attributes = sound_node(library, "MoE")
+    feeds, attributes = sound_node("MoE")
     feeds["first"][:64].view(np.uint32)[word] = value
     with pytest.raises(InvalidArgument, match=r"packed weights|do not fit"):
         run(library, "MoE", feeds, attributes)
@@ -140,7 +147,7 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
 @examples(80)
 @given(st.data())
 def test_any_shape_is_refused_or_read_within_its_bounds(library, op, data):
-    feeds, attributes = sound_node(library, op)
+    feeds, attributes = sound_node(op)
     for name in data.draw(st.sets(st.sampled_from([*feeds]), min_size=1, max_size=2)):
         sizes = st.tuples(
             *(st.sampled_from([size, size, size - 1, size + 1, 0]) for size in feeds[name].shape)

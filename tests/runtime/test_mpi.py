@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +100,7 @@ def test_large_buffers_go_in_pieces():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("second", ["native", "stock"])
-def test_ranks_sum_through_shared_memory_only_if_all_have_our_kernels(built, checkpoint, tmp_path, second):
+def test_a_rank_is_one_session_only_if_all_have_our_kernels(built, checkpoint, tmp_path, second):
     done = under_mpiexec(2, OWN_KERNELS, built("llama", tp=2), tmp_path, "native", second)
     assert (done.returncode, done.stderr) == (0, "")
     for result in (np.load(tmp_path / f"{rank}.npz") for rank in range(2)):
@@ -185,66 +184,10 @@ def test_each_process_needs_only_its_own_files_and_all_get_one_result(built, che
     assert tiny.relative_error(first["logits"][1], tiny.logits(checkpoint("llama")[1], [4])[0]) < 1e-4
 
 
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces, at 10.77.0.1 and 10.77.0.2, joined only to each other."""
-    names = [f"graphbuilder-{os.getpid()}-{side}" for side in "ab"]
-
-    def ip(*words):
-        subprocess.run(["ip", *words], check=True, capture_output=True, text=True)
-
-    try:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-            ip(
-                "link",
-                "add",
-                "wire",
-                "netns",
-                names[0],
-                "type",
-                "veth",
-                "peer",
-                "name",
-                "wire",
-                "netns",
-                names[1],
-            )
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"network namespaces cannot be made here: {getattr(error, 'stderr', error)}")
-        for number, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                ip("-n", name, "link", "set", link, "up")
-        yield names, lambda: ip("-n", names[1], "link", "set", "wire", "down")
-    finally:
-        for name in names:
-            with suppress(OSError, subprocess.CalledProcessError):
-                ip("netns", "delete", name)
-
-
 @pytest.mark.slow
 def test_two_hosts_over_tcp_and_a_cut_link(endless_talker, built, two_hosts, tmp_path):
-    (first, second), cut_link = two_hosts
-    # Stands in for ssh: it enters the host's namespace, takes its name, and runs the command there.
-    shell = tmp_path / "enter"
-    shell.write_text(
-        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
-        f'[ "$1" = 10.77.0.1 ] && host={first} || host={second}\nshift\n'
-        'exec ip netns exec $host unshare --uts sh -c "hostname $host; $*"\n'
-    )
-    shell.chmod(0o755)
-    settings = {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": str(shell), "HYDRA_IFACE": "wire"}
-    settings |= {
-        "MPIR_CVAR_NOLOCAL": "1",
-        "FI_PROVIDER": "tcp",
-        "FI_TCP_IFACE": "wire",
-        "UCX_TLS": "tcp,self",
-        "UCX_NET_DEVICES": "wire",
-    }
-    settings |= {"OMPI_MCA_plm_rsh_agent": str(shell), "PRTE_MCA_plm_ssh_agent": str(shell)}
-    there = {"launcher": ["ip", "netns", "exec", first], "env": os.environ | settings}
+    launcher, env, cut_link = two_hosts
+    there = {"launcher": launcher, "env": env}
     hosts = ["--hosts", "10.77.0.1,10.77.0.2"]
 
     short = ["run", endless_talker, "--prompt", "w1", "--max-new-tokens", 8]

@@ -12,7 +12,6 @@
 
 #include "mod.h"
 #include "op.h"
-#include "vector.h"
 
 enum { KEY_TILE = 64, BLOCK_ROWS = 144 };
 
@@ -72,10 +71,10 @@ typedef struct {
 
 // A block's softmax over some of its keys: each row's largest score, and its sums of exp(score - largest).
 typedef struct {
-    float peaks[BLOCK_ROWS];
-    vfloat totals[BLOCK_ROWS];
-    // [rows, the value size rounded up to LANES]
-    float values[];
+    float peaks[BLOCK_ROWS], totals[BLOCK_ROWS];
+    size_t width;
+    // [rows, width], where the width is at least the values' size.
+    alignas(CACHE_LINE) float values[];
 } Partial;
 
 typedef struct {
@@ -130,8 +129,8 @@ INLINE size_t tokens_of(const Tensor *tensor) { return tensor->dims[tensor->rank
 // Copies a vector of `size` floats, and turns it to a position that the tables hold.
 void rotate_vector(const Rotary *rotary, size_t position, const float *from, size_t size, float *restrict to);
 
-// A block's softmax over these keys, to be freed with `free`. It is NULL if the call has failed.
-Partial *attend_block(const Attention *attention, const RowBlock *block, Span keys);
+// A block's softmax over these keys, to be freed with `release`. It is NULL if the call has failed.
+typedef Partial *AttendBlock(const Attention *attention, const RowBlock *block, Span keys);
 
 // Fills attention->output. The op has checked every length.
 void attend(const Attention *attention);

@@ -1,30 +1,43 @@
 // y = x @ weights.T + bias, for weights that packing.py has laid out in panels.
 //
 // A panel holds the weights of PANEL outputs side by side, so each lane of a vector works on one output and
-// no sum ever crosses lanes. Its inputs come in blocks, whose content depends on the format:
+// no sum ever crosses lanes. The layout is the same for every instruction set.
 //
 //   packed   | Header | panel | panel | ...            for each matrix of a stack, one after another
 //   panel    | scale[PANEL] | bias[PANEL] | block | block | ...
 //
 // An output is the sum over its blocks, times its scale, plus its bias. The last panel and the last block are
-// padded with zeros.
+// padded with zeros. A block of 16-bit floats, and one of integer codes:
+//
+//   block    | weight[PANEL] of input 0 | weight[PANEL] of input 1 | ...
+//   block    | scale[PANEL] | offset[PANEL] | word[PANEL] | word[PANEL] | ...
+//
+// A block's scales and offsets are fp16, and only a matrix with zero points has offsets. A word is four bytes
+// of one output's codes, in the order of MatMulNBits: four inputs at 8 bits, or eight at 4 bits, with the
+// even ones in the low nibbles. A weight is (code - middle + offset) * scale, where the middle code is 8 or
+// 128.
 #pragma once
 
 #include "op.h"
-#include "vector.h"
 
 enum {
-    PANEL_VECTORS = 2,
-    PANEL = PANEL_VECTORS * LANES,
+    PANEL = 16,
     PANEL_HEAD_BYTES = 2 * sizeof(float[PANEL]),
+    HALVES_BYTES = sizeof(uint16_t[PANEL]),
+    WORDS_BYTES = sizeof(uint32_t[PANEL]),
+    // The inputs in a block of floats. A block of codes has whole chunks, and rotated ones whole rotations.
+    HALF_BLOCK = 16,
+    CHUNK = 32,
+    HADAMARD = 64,
+    MAX_BLOCK = 256,
     MAX_TILE_ROWS = 12,
     // Reading several panels in turn keeps more cache misses in flight than one stream does.
-    STREAMS = LANES == 16 ? 2 : 4,
+    STREAMS = 4,
     PREFETCH_BYTES = 4096 / STREAMS,
     MAX_MATRICES = 4,
 };
 
-typedef enum { INT4_WEIGHTS, INT8_WEIGHTS, BFLOAT16_WEIGHTS, FLOAT16_WEIGHTS } Format;
+typedef enum { INT4_WEIGHTS, INT8_WEIGHTS, BFLOAT16_WEIGHTS, FLOAT16_WEIGHTS, FORMAT_COUNT } Format;
 
 typedef struct {
     uint32_t format, stack, outputs, inputs, block_inputs;
@@ -39,7 +52,9 @@ typedef struct MatmulKernel MatmulKernel;
 typedef struct {
     Header header;
     const MatmulKernel *kernel;
-    size_t panels, blocks, block_bytes, panel_bytes;
+    size_t bits, panels, blocks, block_bytes, panel_bytes;
+    // The scales and offsets at the start of a block.
+    size_t scale_bytes;
     // The size of one row of activations, once prepared.
     size_t row_bytes;
     const uint8_t *data;
@@ -49,33 +64,34 @@ typedef struct {
 typedef struct {
     const uint8_t *blocks;
     size_t count, stride;
-    // They are what `unpack` made of a panel.
-    bool is_unpacked;
 } Panels;
 
 // One panel's sums for one tile of rows.
 typedef struct {
-    vfloat rows[MAX_TILE_ROWS][PANEL_VECTORS];
+    alignas(CACHE_LINE) float rows[MAX_TILE_ROWS][PANEL];
 } Sums;
 
-// The arithmetic for a family of formats. A tile is up to `tile_rows` rows of x.
+// Sets sums[i] to the product of a prepared tile and panel i. There is room for STREAMS sums.
+typedef void Multiply(const Matrix *matrix, Panels panels, const void *tile, size_t rows, Sums *sums);
+
+// One instruction set's arithmetic for one format. A tile is up to `tile_rows` rows of x.
 struct MatmulKernel {
-    size_t tile_rows;
-    // Sets block_bytes and row_bytes. Returns false if the header's block size does not suit its format.
-    bool (*measure)(Matrix *matrix);
+    size_t tile_rows, panels_at_once;
+    // What `prepare` makes of so many inputs of a row.
+    size_t prepared_inputs, prepared_bytes;
     // Converts a tile to the order and the type in which `multiply` reads it.
     void (*prepare)(const Matrix *matrix, const float *x, size_t rows, void *tile);
-    // Sets sums[i] to the product of a prepared tile and panel i.
-    void (*multiply)(const Matrix *matrix, Panels panels, const void *tile, size_t rows, Sums *sums);
+    Multiply *multiply;
+    // Optional: a form of a panel that is up to twice its size, and quicker for many tiles to read.
+    void (*unpack)(const Matrix *matrix, const uint8_t *blocks, uint8_t *unpacked);
+    Multiply *multiply_unpacked;
 };
 
-extern const MatmulKernel integer_kernel, half_kernel;
-
-// Spreads a panel's 4-bit codes to a byte each, which pays if many tiles read it. It at most doubles in size.
-void unpack_int4(const Matrix *matrix, const uint8_t *blocks, uint8_t *unpacked);
+// Integer codes times activations that stay floats.
+extern const MatmulKernel unrounded_matmul;
 
 // Reads a packed tensor's header, and fails the call unless the tensor has the size that it implies.
-bool open_matrix(Call *call, const Tensor *packed, Matrix *matrix);
+bool open_matrix(Call *call, const Tensor *packed, bool is_unrounded, Matrix *matrix);
 
 // Matrix number `index` of a stack.
 Matrix matrix_in_stack(const Matrix *stack, size_t index);

@@ -2,8 +2,7 @@
 // score_mod and mask_mod. It reads its numbers from operands, which are inputs of the Attention node.
 #pragma once
 
-#include <stdbool.h>
-
+#include "common.h"
 #include "element_type.h"
 
 // In the graph, a score this low stands for a hidden key.
@@ -34,6 +33,8 @@ typedef struct {
 } MaskTest;
 
 typedef struct {
+    // What an Attention node calls it: a digest of its source.
+    int64_t id;
     size_t operand_count;
     OperandSpec operands[MAX_OPERANDS];
     // The last one is the whole mask. One before it is a part that many rows may share, as in a document.
@@ -42,5 +43,5 @@ typedef struct {
     bool (*apply)(const Operand *operands, size_t first, size_t end, float *restrict scores);
 } Mod;
 
-// NULL for a number that no mod has.
-const Mod *mod_numbered(size_t number);
+// NULL if the library has no such mod.
+const Mod *find_mod(int64_t id);

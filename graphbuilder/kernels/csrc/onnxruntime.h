@@ -45,7 +45,9 @@ struct OrtCustomOp {
 
 struct OrtApi {
     OrtStatus *(*CreateStatus)(int, const char *);
-    SKIP(1, 25);
+    SKIP(1, 1);
+    const char *(*GetErrorMessage)(const OrtStatus *);
+    SKIP(3, 25);
     OrtStatus *(*CreateCustomOpDomain)(const char *, OrtCustomOpDomain **);
     OrtStatus *(*CustomOpDomain_Add)(OrtCustomOpDomain *, const OrtCustomOp *);
     OrtStatus *(*AddCustomOpDomain)(OrtSessionOptions *, OrtCustomOpDomain *);
@@ -60,7 +62,7 @@ struct OrtApi {
     SKIP(66, 84);
     OrtStatus *(*KernelInfoGetAttribute_float)(const OrtKernelInfo *, const char *, float *);
     OrtStatus *(*KernelInfoGetAttribute_int64)(const OrtKernelInfo *, const char *, int64_t *);
-    SKIP(87, 87);
+    OrtStatus *(*KernelInfoGetAttribute_string)(const OrtKernelInfo *, const char *, char *, size_t *);
     OrtStatus *(*KernelContext_GetInputCount)(const OrtKernelContext *, size_t *);
     SKIP(89, 89);
     OrtStatus *(*KernelContext_GetInput)(const OrtKernelContext *, size_t, const OrtValue **);
@@ -69,7 +71,9 @@ struct OrtApi {
     void (*ReleaseStatus)(OrtStatus *);
     SKIP(94, 98);
     void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorInfo *);
-    SKIP(100, 273);
+    SKIP(100, 162);
+    OrtStatus *(*KernelInfoGetAttributeArray_int64)(const OrtKernelInfo *, const char *, int64_t *, size_t *);
+    SKIP(164, 273);
     OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*)(void *, size_t), size_t,
                                             size_t, void *);
 };

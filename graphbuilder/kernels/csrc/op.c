@@ -1,34 +1,23 @@
-// Registers the ops with onnxruntime, and carries out op.h on its C API.
+// Carries out op.h on onnxruntime's C API.
 #include "op.h"
 
-#include <pthread.h>
+#include <stdarg.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-#include "vector.h"
+const OrtApi *api;
 
-static const Op *const ops[] = {&all_reduce_op,
-                                &attention_op,
-                                &causal_conv_op,
-                                &linear_attention_op,
-                                &group_query_attention_ops[0],
-                                &group_query_attention_ops[1],
-                                &group_query_attention_ops[2],
-                                &matmul_op,
-                                &moe_op,
-                                &rms_norm_op,
-                                &swiglu_op};
-enum { OP_COUNT = sizeof ops / sizeof ops[0] };
-
-static const OrtApi *api;
-static OrtCustomOp registered[OP_COUNT];
-
-// An op with one node's attributes.
-typedef struct {
-    const Op *op;
-    size_t threads;
-    max_align_t attributes[];
-} Kernel;
+// Calls number 1, 2, 4, 8 and so on plan for more threads than they have seen, and count those that come.
+Call start_call(OrtKernelContext *context, const void *attributes, ThreadCensus *census) {
+    enum { GROWTH = 8 };
+    size_t number = ++census->calls, seen = max_size(census->most_seen, 1);
+    bool counts = (number & (number - 1)) == 0;
+    return (Call){.context = context,
+                  .attributes = attributes,
+                  .threads = counts ? GROWTH * seen : seen,
+                  .census = counts ? census : NULL};
+}
 
 // Keeps the call's first failure.
 static bool succeeded(Call *call, OrtStatus *status) {
@@ -39,11 +28,47 @@ static bool succeeded(Call *call, OrtStatus *status) {
     return !call->failure;
 }
 
-void fail(Call *call, const char *message) { succeeded(call, api->CreateStatus(INVALID_ARGUMENT, message)); }
+void fail(Call *call, const char *format, ...) {
+    char message[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    succeeded(call, api->CreateStatus(INVALID_ARGUMENT, message));
+}
 
-size_t size_attribute(const OrtKernelInfo *node, const char *name) {
+// Windows has no aligned_alloc. The byte before the result says how far back the allocation starts.
+static void *allocate_aligned(size_t count, size_t item_bytes) {
+    size_t bytes;
+    bool fits = !__builtin_mul_overflow(count, item_bytes, &bytes) && bytes < PTRDIFF_MAX;
+    uint8_t *start = fits ? malloc(bytes + CACHE_LINE) : NULL;
+    if (!start) {
+        return NULL;
+    }
+    uint8_t gap = CACHE_LINE - (uintptr_t)start % CACHE_LINE;
+    start[gap - 1] = gap;
+    return start + gap;
+}
+
+void *allocate(Call *call, size_t count, size_t item_bytes) {
+    void *memory = allocate_aligned(count, item_bytes);
+    require(call, memory, "there is not enough memory");
+    return memory;
+}
+
+void release(void *memory) {
+    uint8_t *bytes = memory;
+    free(bytes ? bytes - bytes[-1] : NULL);
+}
+
+int64_t integer_attribute(const OrtKernelInfo *node, const char *name) {
     int64_t value = 0;
     api->ReleaseStatus(api->KernelInfoGetAttribute_int64(node, name, &value));
+    return value;
+}
+
+size_t size_attribute(const OrtKernelInfo *node, const char *name) {
+    int64_t value = integer_attribute(node, name);
     return value < 0 || value > INT32_MAX ? 0 : (size_t)value;
 }
 
@@ -51,6 +76,19 @@ float float_attribute(const OrtKernelInfo *node, const char *name) {
     float value = 0;
     api->ReleaseStatus(api->KernelInfoGetAttribute_float(node, name, &value));
     return value;
+}
+
+void text_attribute(const OrtKernelInfo *node, const char *name, char *text, size_t room) {
+    text[0] = 0;
+    api->ReleaseStatus(api->KernelInfoGetAttribute_string(node, name, text, &room));
+}
+
+Integers integers_attribute(const OrtKernelInfo *node, const char *name) {
+    size_t count = 0;
+    api->ReleaseStatus(api->KernelInfoGetAttributeArray_int64(node, name, NULL, &count));
+    int64_t *values = allocate_aligned(count, sizeof(int64_t));
+    api->ReleaseStatus(api->KernelInfoGetAttributeArray_int64(node, name, values, &count));
+    return (Integers){values, values ? count : 0};
 }
 
 static bool read_shape(Call *call, const OrtTensorInfo *info, Tensor *tensor) {
@@ -100,18 +138,35 @@ void *output(Call *call, size_t index, const Tensor *shape) {
     return data;
 }
 
-void *allocate(Call *call, size_t count, size_t item_bytes) {
-    size_t bytes;
-    bool fits = !__builtin_mul_overflow(count, item_bytes, &bytes) && bytes < PTRDIFF_MAX;
-    void *memory = fits ? aligned_alloc(CACHE_LINE, round_up(max_size(bytes, 1), CACHE_LINE)) : NULL;
-    require(call, memory, "there is not enough memory");
-    return memory;
+typedef struct {
+    void (*task)(void *job, size_t index);
+    void *job;
+    size_t number;
+    atomic_size_t threads;
+} CountedTasks;
+
+static void run_counted(void *given, size_t index) {
+    static _Thread_local size_t last_joined;
+    CountedTasks *tasks = given;
+    if (last_joined != tasks->number) {
+        last_joined = tasks->number;
+        tasks->threads++;
+    }
+    tasks->task(tasks->job, index);
 }
 
 void parallel_for(Call *call, size_t count, void (*task)(void *job, size_t index), void *job) {
-    if (count == 1 && !call->failure) {
+    static atomic_size_t loops_counted;
+    if (call->failure || count == 0) {
+        return;
+    }
+    if (count == 1) {
         task(job, 0);
-    } else if (count > 1 && !call->failure) {
+    } else if (call->census) {
+        CountedTasks tasks = {task, job, ++loops_counted, 0};
+        succeeded(call, api->KernelContext_ParallelFor(call->context, run_counted, count, 0, &tasks));
+        call->census->most_seen = max_size(call->census->most_seen, tasks.threads);
+    } else {
         succeeded(call, api->KernelContext_ParallelFor(call->context, task, count, 0, job));
     }
 }
@@ -135,78 +190,4 @@ void for_each_row(Call *call, size_t rows, size_t width, void (*work)(const void
     enum { TASK_NUMBERS = 1 << 14 };
     RowTasks tasks = {work, job, rows, divide_up(TASK_NUMBERS, max_size(width, 1))};
     parallel_for(call, divide_up(rows, tasks.task_rows), run_rows, &tasks);
-}
-
-static const Op *op_of(const OrtCustomOp *entry) { return ops[entry - registered]; }
-static const char *name_of(const OrtCustomOp *entry) { return op_of(entry)->name; }
-static const char *provider_of(const OrtCustomOp *entry) { return "CPUExecutionProvider"; }
-static size_t input_count(const OrtCustomOp *entry) { return op_of(entry)->input_count; }
-static size_t output_count(const OrtCustomOp *entry) { return op_of(entry)->output_count; }
-static ElementType input_type(const OrtCustomOp *entry, size_t i) { return op_of(entry)->inputs[i]; }
-static ElementType output_type(const OrtCustomOp *entry, size_t i) { return op_of(entry)->outputs[i]; }
-static Presence presence(const OrtCustomOp *entry, size_t i) { return i == 0 ? REQUIRED : OPTIONAL; }
-static int default_memory(const OrtCustomOp *entry, size_t i) { return 0; }
-
-static OrtStatus *create(const OrtCustomOp *entry, const OrtApi *same_api, const OrtKernelInfo *node,
-                         void **created) {
-    const Op *op = op_of(entry);
-    Kernel *kernel = *created = calloc(1, sizeof(Kernel) + op->attribute_bytes);
-    if (!kernel) {
-        return api->CreateStatus(INVALID_ARGUMENT, "there is not enough memory");
-    }
-    kernel->op = op;
-    kernel->threads = max_size(size_attribute(node, "threads"), 1);
-    if (op->read_attributes) {
-        op->read_attributes(node, kernel->attributes);
-    }
-    return NULL;
-}
-
-static OrtStatus *compute(void *created, OrtKernelContext *context) {
-    const Kernel *kernel = created;
-    Call call = {.context = context, .attributes = kernel->attributes, .threads = kernel->threads};
-    kernel->op->run(&call);
-    return call.failure;
-}
-
-// Every session shares one domain, which lives as long as the process.
-static OrtCustomOpDomain *domain;
-
-static OrtStatus *create_domain(void) {
-    OrtCustomOpDomain *created = NULL;
-    OrtStatus *status = api->CreateCustomOpDomain("graphbuilder.kernels", &created);
-    for (size_t i = 0; i < OP_COUNT && !status; i++) {
-        registered[i] = (OrtCustomOp){
-            // Version 16 has every member that is set here.
-            .version = 16,
-            .GetName = name_of,
-            .GetExecutionProviderType = provider_of,
-            .GetInputType = input_type,
-            .GetInputTypeCount = input_count,
-            .GetOutputType = output_type,
-            .GetOutputTypeCount = output_count,
-            .GetInputCharacteristic = presence,
-            .GetOutputCharacteristic = presence,
-            .GetInputMemoryType = default_memory,
-            .CreateKernelV2 = create,
-            .KernelComputeV2 = compute,
-            .KernelDestroy = free,
-        };
-        status = api->CustomOpDomain_Add(created, &registered[i]);
-    }
-    domain = status ? NULL : created;
-    return status;
-}
-
-// onnxruntime calls this once for each session that loads the library.
-EXPORT OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    OrtStatus *status = NULL;
-    pthread_mutex_lock(&lock);
-    if (!domain) {
-        api = base->GetApi(API_VERSION);
-        status = create_domain();
-    }
-    pthread_mutex_unlock(&lock);
-    return status ? status : api->AddCustomOpDomain(options, domain);
 }

@@ -11,31 +11,12 @@
 //   dot_bytes             the same for codes 0 to 255, which it reads as code - BYTE_ZERO, into int32 sums
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
+#include "common.h"
 
-// A function with `const` sizes among its parameters is a template: inlined, its loops unroll into registers.
-#define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
-#define UNROLL _Pragma("unroll")
-#else
-#define UNROLL _Pragma("GCC unroll 16")
-#endif
-
-// Calls function(n, ...) with n as a constant, which makes a copy of the template for each n up to `most`.
-#define WITH_CONSTANT(n, most, function, ...) \
-    do { \
-        CALL_IF(1, n, most, function, __VA_ARGS__); \
-        CALL_IF(2, n, most, function, __VA_ARGS__); \
-        CALL_IF(3, n, most, function, __VA_ARGS__); \
-        CALL_IF(4, n, most, function, __VA_ARGS__); \
-        CALL_IF(5, n, most, function, __VA_ARGS__); \
-        CALL_IF(6, n, most, function, __VA_ARGS__); \
-    } while (0)
-#define CALL_IF(constant, n, most, function, ...) \
-    ((constant) <= (most) && (n) == (constant) ? function(constant, __VA_ARGS__) : (void)0)
+// A library has a copy of micro/ for each instruction set. This gives each copy's symbols names of their own.
+#define FOR_ISA(name) JOIN(name, ISA)
+#define JOIN(name, suffix) JOIN_EXPANDED(name, suffix)
+#define JOIN_EXPANDED(name, suffix) name##_##suffix
 
 #if defined(ISA_AVX512) || defined(ISA_AVX512_VNNI)
 #include "vector_avx512.h"
@@ -46,13 +27,6 @@
 #else
 #error "define ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512, ISA_AVX512_VNNI or ISA_NEON"
 #endif
-
-enum { CACHE_LINE = 64 };
-
-INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
-INLINE size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
-INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
-INLINE size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
 
 INLINE vfloat load(const void *from) {
     vfloat x;
@@ -70,13 +44,6 @@ INLINE vint splat_word(const void *from) {
     int32_t word;
     memcpy(&word, from, sizeof word);
     return (vint){0} + word;
-}
-
-// Asks the L2 cache for `bytes` bytes, `distance` past `from`. They need not exist.
-INLINE void prefetch(const void *from, size_t distance, const size_t bytes) {
-    UNROLL for (size_t at = 0; at < bytes; at += CACHE_LINE) {
-        __builtin_prefetch((const void *)((uintptr_t)from + distance + at), 0, 2); // NOLINT(*-int-to-ptr)
-    }
 }
 
 // Lane i of the result is the sum of the lanes of vectors[i]. It overwrites `vectors`.

@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.target import COLLECTIVES, MICROSOFT
+from graphbuilder.core.target import MICROSOFT
 from graphbuilder.kernels.swap import attention, branches, collectives, fusions, matmuls, recurrent, tiles
-from graphbuilder.kernels.swap.editing import DOMAIN, Swap
+from graphbuilder.kernels.swap.editing import DOMAIN, Swap, is_packed
 
 Rules = Mapping[tuple[str, str], Callable[[Swap, ir.Node], None]]
 # Each round sees the nodes that the earlier ones made.
@@ -41,23 +41,24 @@ _ROUNDS: tuple[Rules, ...] = (
         ("", "If"): branches.keep_one_branch,
         ("", "Mul"): fusions.fuse_swiglu,
     },
-    {
-        (COLLECTIVES, "AllReduce"): collectives.swap_all_reduce,
-        (DOMAIN, "GroupQueryAttention"): branches.skip_zeroing_of_padding,
-    },
+    {(DOMAIN, "GroupQueryAttention"): branches.skip_zeroing_of_padding},
 )
 
 
-def swap_nodes(swap: Swap) -> Swap:
-    """Applies every rule, and returns `swap`."""
+def swap_nodes(swap: Swap, packed_rank: collectives.PackedRank | None = None) -> Swap:
+    """Applies every rule, swaps any collectives, and returns `swap`."""
     for rules in _ROUNDS:
         for node in list(swap.model.graph.all_nodes()):
             if node.graph is not None and (rule := rules.get((node.domain, node.op_type))):
                 rule(swap, node)
         swap.remove_unused()
+    # A preview sees the whole file, and cannot know where its ranks will run.
+    if not swap.is_preview:
+        collectives.swap_collectives(swap, packed_rank)
     return swap
 
 
 def preview_swap(model: onnx.ModelProto, folder: Path) -> Swap:
     """What loading would swap, found without a compiler, and without reading all of the weights."""
-    return swap_nodes(Swap(model, folder, 1, lambda _: 1, is_preview=True))
+    swap = Swap(model, folder, 0, lambda _: True, is_preview=True)
+    return swap if is_packed(model) else swap_nodes(swap)

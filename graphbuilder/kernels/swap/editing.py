@@ -1,7 +1,8 @@
 """A graph while its nodes are being swapped, and the questions that the rules ask of it."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.errors import DamageError
-from graphbuilder.core.target import MICROSOFT, PRODUCER
+from graphbuilder.core.errors import DamageError, FolderError
+from graphbuilder.core.target import KERNELS, MICROSOFT, PRODUCER
 from graphbuilder.kernels.packing import Array, Matrix
+from graphbuilder.kernels.sources import ModSource, identifier
 
-DOMAIN = "graphbuilder.kernels"
+DOMAIN = KERNELS
 FLOAT = ir.DataType.FLOAT
 _WITHOUT_SIDE_EFFECTS = ("", MICROSOFT, DOMAIN)
 
@@ -21,23 +23,22 @@ _WITHOUT_SIDE_EFFECTS = ("", MICROSOFT, DOMAIN)
 class Swap:
     """A copy of `model`, whose weights lie in `folder`, and the matrices that its new nodes need.
 
-    `register_mod` numbers a mod by its C source. A preview judges each float matrix by its first numbers.
+    `library` is the id of the library that will run it, and `adopt_mod` says whether that can run a mod. A
+    preview judges each float matrix by its first numbers.
     """
 
     def __init__(
         self,
         model: onnx.ModelProto,
         folder: Path,
-        threads: int,
-        register_mod: Callable[[str], int | None],
+        library: int,
+        adopt_mod: Callable[[ModSource], bool],
         *,
         is_preview: bool = False,
     ) -> None:
-        self.model, self.register_mod, self.is_preview = ir.from_proto(model), register_mod, is_preview
-        if any(node.domain == DOMAIN for node in self.model.graph.all_nodes()):
-            raise DamageError(f"a graph in {folder} has nodes of {DOMAIN}, which exist only in memory")
-        self._folder, self._threads = folder, threads
-        self._packed: dict[Hashable, tuple[ir.Value, Matrix]] = {}
+        self.model, self.adopt_mod, self.is_preview = ir.from_proto(model), adopt_mod, is_preview
+        self._folder, self._library = folder, library
+        self._packed: dict[str, tuple[ir.Value, Matrix]] = {}
         self._original_ops = _count_ops(self.model.graph)
 
     @property
@@ -75,19 +76,25 @@ class Swap:
             and np.array_equal(self.read(value).ravel(), np.ravel(expected))
         )
 
-    def packed(self, key: Hashable, matrix: Matrix) -> ir.Value:
-        """The initializer that will hold a matrix. Nodes that give the same `key` share one."""
-        if key not in self._packed:
-            self._packed[key] = ir.Value(name=f"{DOMAIN}/packed{len(self._packed)}"), matrix
-        return self._packed[key][0]
+    def packed(self, key: Sequence[object], matrix: Matrix) -> ir.Value:
+        """The initializer that will hold a matrix.
+
+        Its name is the same wherever the `key` has equal content.
+        """
+        name = f"{DOMAIN}/packed/{identifier(*map(_content, key)):x}"
+        return self._packed.setdefault(name, (ir.Value(name=name), matrix))[0]
+
+    def node(self, op: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any) -> ir.Node:
+        """One of our nodes, in no graph yet."""
+        attributes = {key: int(x) if isinstance(x, bool) else x for key, x in attributes.items()}
+        return ir.node(
+            op, inputs, attributes | {"library": self._library}, domain=DOMAIN, num_outputs=outputs
+        )
 
     def replace(self, old: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Node:
         """Puts one of our nodes in the place of `old`, with the same outputs."""
-        attributes = {key: int(x) if isinstance(x, bool) else x for key, x in attributes.items()}
         outputs = [value for value in old.outputs if value.name]
-        new = ir.node(
-            op, inputs, attributes | {"threads": self._threads}, domain=DOMAIN, num_outputs=len(outputs)
-        )
+        new = self.node(op, inputs, len(outputs), **attributes)
         # A profile shows a node's name, but not its domain.
         new.name = f"{DOMAIN}/{outputs[0].name}"
         assert old.graph is not None
@@ -118,9 +125,34 @@ class Swap:
         """
         self.model.opset_imports[DOMAIN] = 1
         model = ir.to_proto(self.model)
-        for name in self.matrices:
-            model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[0])
+        for name, matrix in self.matrices.items():
+            tensor = model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[0])
+            notes = {"transposed" if matrix.is_transposed else "weights": matrix.weights, "bias": matrix.bias}
+            onnx.helper.set_metadata_props(tensor, notes)
         return model
+
+
+def is_packed(model: onnx.ModelProto) -> bool:
+    return any(opset.domain == DOMAIN for opset in model.opset_import)
+
+
+def refuse_packed(model: onnx.ModelProto, folder: Path) -> None:
+    if is_packed(model):
+        raise FolderError(
+            f"a graph in {folder} is packed already, and runs in a host that registers its folder's library"
+        )
+
+
+def _content(part: object) -> object:
+    """What a constant holds, or where that lies. Anything else stands for itself."""
+    if not isinstance(part, ir.Value) or (tensor := part.const_value) is None:
+        return part
+    stored = (tensor.location, tensor.offset) if isinstance(tensor, ir.ExternalTensor) else tensor.tobytes()
+    return (
+        tensor.dtype,
+        tensor.shape,
+        hashlib.sha256(stored).digest() if isinstance(stored, bytes) else stored,
+    )
 
 
 def remove(node: ir.Node) -> None:

@@ -104,7 +104,7 @@ def swap_rotated_matmul(swap: Swap, node: ir.Node) -> None:
         return Numbers(words.view(np.uint32)[..., 0].T, output_scales=swap.read(scales).ravel())
 
     block = max(size for size in range(GRID, MAX_INT8_BLOCK + 1, GRID) if shape[0] % size == 0)
-    matrix = Matrix(Format.INT8, shape[1], shape[0], read, block, is_rotated=True)
+    matrix = Matrix(Format.INT8, shape[1], shape[0], read, block, is_rotated=True, weights=str(codes.name))
     # A Reshape is there only if the rotation's shape differs from x's.
     x = (
         before(rotation.inputs[0], "Reshape")
@@ -167,7 +167,9 @@ def _replace(
 
 
 def _with_bias(swap: Swap, matrix: Matrix, bias: ir.Value | None) -> Matrix:
-    return replace(matrix, read=lambda: replace(matrix.read(), bias=swap.read(bias))) if bias else matrix
+    if bias is None:
+        return matrix
+    return replace(matrix, read=lambda: replace(matrix.read(), bias=swap.read(bias)), bias=str(bias.name))
 
 
 def _halves(
@@ -185,7 +187,15 @@ def _halves(
         numbers = swap.read(weights)
         return Numbers(numbers.reshape(-1, inputs) if outputs_first else numbers.T, output_scales=alpha)
 
-    return Matrix(half, outputs, inputs, read, stack=math.prod(stack))
+    return Matrix(
+        half,
+        outputs,
+        inputs,
+        read,
+        stack=math.prod(stack),
+        weights=str(weights.name),
+        is_transposed=not outputs_first,
+    )
 
 
 def _blockwise(
@@ -222,4 +232,13 @@ def _blockwise(
         return Numbers(swap.read(codes).reshape(rows, -1).view(np.uint32), by_block(scales), zeros)
 
     kind = Format.INT4 if bits == 4 else Format.INT8
-    return Matrix(kind, outputs, inputs, read, own_block, stack, has_zero_points=zero_points is not None)
+    return Matrix(
+        kind,
+        outputs,
+        inputs,
+        read,
+        own_block,
+        stack,
+        has_zero_points=zero_points is not None,
+        weights=str(codes.name),
+    )

@@ -38,11 +38,11 @@ def swap_tile(swap: Swap, softmax: ir.Node) -> None:
     scores = (only_user(product.outputs[0], "Reshape") or product).outputs[0]
     if not (v and q.dtype == k.dtype == v.dtype == FLOAT and scale and (mask := _mask_in(swap, masked))):
         return
-    if (mod := write_mod(scores, masked, mask)) and (number := swap.register_mod(mod.source)):
+    if (mod := write_mod(scores, masked, mask)) and swap.adopt_mod(mod.source):
         # The mod's operands are cut to the same keys, which spares the copies of K and V.
         k, v = (_uncut(swap, x, body) for x in (k, v))
         inputs = [q, k, v, None, *mod.operands]
-        swap.replace(result, "Attention", inputs, scale=scale, mod=number, gives_log_sum_exp=True)
+        swap.replace(result, "Attention", inputs, scale=scale, mod=mod.source.id, gives_log_sum_exp=True)
 
 
 def _is_log_sum_exp(value: ir.Value | None, softmax: ir.Node) -> bool:

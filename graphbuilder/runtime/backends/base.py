@@ -74,7 +74,6 @@ class Load:
     # The graph's file, beside which its weights lie.
     path: Path
     options: Any
-    threads: int
     # Let a step be captured and replayed.
     capture: bool = False
     # The session is one of a rank's several, which take turns.

@@ -10,7 +10,8 @@ import onnx
 
 from graphbuilder.core.dtypes import INT64, DType
 from graphbuilder.core.errors import DamageError
-from graphbuilder.folder.protos import attributes, dtype_of, shape_of
+from graphbuilder.core.target import COLLECTIVES, KERNELS
+from graphbuilder.folder.protos import all_graphs, all_nodes, attributes, dtype_of, shape_of, value_types
 from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.cpu import HOST
@@ -82,6 +83,29 @@ class Collective:
             case "AllGather" | "RingStart":
                 return others * operand_bytes
         return operand_bytes if self.op in ("Send", "ShiftStart") else 0
+
+
+def collectives_in(graph: onnx.GraphProto, rank: int) -> list[tuple[onnx.NodeProto, Collective]]:
+    """A graph's collectives in order. Those of a packed graph are read as the ones that they stand for."""
+    types = {name: value for each in all_graphs(graph) for name, value in value_types(each).items()}
+    found = []
+    for node in all_nodes(graph.node):
+        if node.domain == COLLECTIVES:
+            found.append((node, Collective.parse(node, rank, types)))
+        elif node.domain == KERNELS and node.op_type in _OPS:
+            inputs, outputs = _OPS[op := "RingStart" if len(node.output) == 3 else node.op_type]
+            plain = onnx.helper.make_node(op, node.input[:1] * inputs, node.output[:outputs], node.name)
+            plain.attribute.extend(node.attribute)
+            # A value that has been widened for its trip has no stated shape.
+            for name in {*plain.input, *plain.output} - types.keys():
+                types[name] = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+            found.append(
+                (
+                    node,
+                    replace(Collective.parse(plain, rank, types), label=attributes(node)["label"].decode()),
+                )
+            )
+    return found
 
 
 def prepare(node: Collective, values: dict[str, Any], communicator: Communicator) -> Call:

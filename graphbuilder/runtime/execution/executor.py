@@ -11,19 +11,19 @@ import onnxruntime as ort
 
 from graphbuilder.core.cores import check_threads
 from graphbuilder.core.dtypes import BFLOAT16
-from graphbuilder.core.errors import DamageError, DeviceError, InputError, NumericError
+from graphbuilder.core.errors import DamageError, DeviceError, FolderError, InputError, NumericError
 from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.core.target import Version
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.protos import dtype_of, read_model
 from graphbuilder.folder.reading import check_size, read_manifest, read_side_files
-from graphbuilder.kernels.library import Kernels, choose_library
+from graphbuilder.kernels.library import Kernels, Library, choose_library
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.backends.base import CannotCaptureError
 from graphbuilder.runtime.backends.cuda import drop_query_lengths
 from graphbuilder.runtime.backends.huge_pages import on_huge_pages
-from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
+from graphbuilder.runtime.execution.links import open_links
 from graphbuilder.runtime.execution.program import Program
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.execution.sharing import Sessions
@@ -45,12 +45,17 @@ class Executor:
         *,
         device: str = "cpu",
         threads: int | None = None,
-        kernels: Kernels = "auto",
+        kernels: Kernels | Library = "auto",
         check_finite: bool = True,
         rewrite: Callable[[int, onnx.ModelProto], None] | None = None,
         profile: Path | None = None,
     ) -> None:
         check_threads(threads)
+        if manifest.packed and not isinstance(kernels, Library):
+            raise FolderError(
+                f"{folder} is packed for another host, and its library is code that graphbuilder does not "
+                "load unasked; use the build that it was packed from, or `verify --trust-library`"
+            )
         if Version.parse(ort.__version__) < Version.parse(manifest.lowest_onnxruntime):
             raise DeviceError(
                 f"this build needs onnxruntime {manifest.lowest_onnxruntime}, not {ort.__version__}; "
@@ -78,7 +83,11 @@ class Executor:
         # Capturing runs a step more than once, which would advance a recurrent state each time.
         may_capture &= not any(cache.slots for cache in manifest.caches)
         data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
-        all_reduces = SharedAllReduce.for_ranks(library, world)
+        # Threads that hold the same weights keep one copy of them only by sharing their segments' sessions.
+        has_twins = (
+            len(set(filter(None, data_files))) < len([*filter(None, data_files)]) and not manifest.packed
+        )
+        links = open_links(None if has_twins else library, world)
 
         def load(local: int, sessions: Sessions, capture: bool) -> Program:
             communicator = world.communicators[local]
@@ -86,9 +95,7 @@ class Executor:
             model, entry = self._read_graph(folder, rank, rewrite), manifest.ranks[rank]
             shares_weights = backend.is_host and data_files.count(entry.data) > 1
             settings = Settings(backend, self.threads, passes, capture, profile, shares_weights)
-            return Program(
-                model, folder / entry.graph, settings, communicator, sessions, all_reduces.get(rank)
-            )
+            return Program(model, folder / entry.graph, settings, communicator, sessions, links.get(rank))
 
         def load_all(capture: bool) -> list[Program]:
             sessions = Sessions()

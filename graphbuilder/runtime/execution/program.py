@@ -19,9 +19,9 @@ from graphbuilder.core.errors import DamageError, summary
 from graphbuilder.folder.protos import dtype_of, value_types
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.cpu import HOST
-from graphbuilder.runtime.execution.all_reduce import SharedAllReduce
 from graphbuilder.runtime.execution.collectives import Call, Collective, prepare, prepare_ring
-from graphbuilder.runtime.execution.segments import cut, make_inputs, movable_weights
+from graphbuilder.runtime.execution.links import Link
+from graphbuilder.runtime.execution.segments import cut, drop_unused_inputs, make_inputs, movable_weights
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.execution.sharing import Sessions, SharedSession
 from graphbuilder.runtime.execution.switch import SELECTOR
@@ -58,7 +58,8 @@ class _Ring:
 class Program:
     """One rank's graph, cut into sessions and collectives. Its weights lie beside `path`.
 
-    With `sessions`, it is ready once the caller has opened those.
+    With a `link`, our library carries out the collectives, and the graph stays whole. With `sessions`, the
+    program is ready once the caller has opened those.
     """
 
     def __init__(
@@ -68,18 +69,15 @@ class Program:
         settings: Settings,
         communicator: Communicator,
         sessions: Sessions | None = None,
-        all_reduce: SharedAllReduce | None = None,
+        link: Link | None = None,
     ) -> None:
         types = value_types(model.graph)
         self.rank, self.device, self.communicator = communicator.rank, settings.device, communicator
-        self.all_reduce, self.bytes_sent_between_segments = all_reduce, 0
+        self.link, self.bytes_sent_between_segments = link, 0
         self.input_dtypes = {value.name: dtype_of(value) for value in model.graph.input}
         outputs = [value.name for value in model.graph.output]
 
-        def stays(node: onnx.NodeProto) -> bool:
-            return bool(all_reduce and all_reduce.adopts(Collective.parse(node, self.rank, types)))
-
-        pieces = cut(model, outputs, indices_first=settings.shares_weights, stays=stays)
+        pieces = [model] if link else cut(model, outputs, indices_first=settings.shares_weights)
         self.captures = settings.capture and len(pieces) == 1 and self.device.can_capture(model.graph)
         self.total_length_device = (
             self.device if self.captures and self.device.captures_total_length else HOST
@@ -98,6 +96,7 @@ class Program:
             if isinstance(piece, onnx.NodeProto):
                 return Collective.parse(piece, self.rank, types)
             make_inputs(piece, self.weights)
+            drop_unused_inputs(piece.graph)
             given, made = ([value.name for value in each] for each in (piece.graph.input, piece.graph.output))
             return _Segment(given, made, opener.ask_for(piece, path, settings, self.rank))
 
@@ -110,7 +109,7 @@ class Program:
 
     @property
     def bytes_sent(self) -> int:
-        return self.bytes_sent_between_segments + (self.all_reduce.bytes_sent if self.all_reduce else 0)
+        return self.link.bytes_sent if self.link else self.bytes_sent_between_segments
 
     @property
     def sessions(self) -> list[Any]:
@@ -135,7 +134,7 @@ class Binding:
 
     def run(self) -> None:
         program = self._program
-        with program.all_reduce.attached() if program.all_reduce else nullcontext():
+        with program.link.attached() if program.link else nullcontext():
             if self._calls:
                 for call in self._calls:
                     call()

@@ -1,6 +1,6 @@
 """Cuts a rank's graph at its collectives, since stock onnxruntime has none."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from itertools import groupby
 
 import onnx
@@ -17,20 +17,16 @@ _REPACKING = ("MatMulNBits", "MoE", "QMoE")
 
 
 def cut(
-    model: onnx.ModelProto,
-    outputs: Sequence[str],
-    *,
-    indices_first: bool = False,
-    stays: Callable[[onnx.NodeProto], bool] = lambda _: False,
+    model: onnx.ModelProto, outputs: Sequence[str], *, indices_first: bool = False
 ) -> list[onnx.ModelProto | onnx.NodeProto]:
     """Plain models and the collectives between them, in order, which together give `outputs`.
 
     With `indices_first`, a first model works out the sizes and positions. Ranks that differ only in their
-    tokens then have the later ones in common. A collective that `stays` is left inside its model.
+    tokens then have the later ones in common.
     """
     graph, types = model.graph, value_types(model.graph)
     nodes = list(graph.node)
-    cuts = {i for i, node in enumerate(nodes) if node.domain == COLLECTIVES and not stays(node)}
+    cuts = {i for i, node in enumerate(nodes) if node.domain == COLLECTIVES}
     pinned = {*outputs, *(name for node in nodes if node.domain == COLLECTIVES for name in node.input)}
     first = _index_arithmetic(graph, types, set(), any_shape=False) if indices_first else set()
     # Each segment repeats these. Passed along instead, a size would be moved to the GPU and back.
@@ -49,8 +45,6 @@ def cut(
             parts += [nodes[i] for i in sorted(members, reverse=True)]
             needed.update(name for i in members for name in nodes[i].input)
             continue
-        # The other ranks wait for a collective, even if this one has no use for its result.
-        needed.update([nodes[i].output[0] for i in sorted(members) if nodes[i].domain == COLLECTIVES][-1:])
         results = [name for i in sorted(members) for name in nodes[i].output if name in needed]
         waiting = list(members)
         while waiting:
@@ -80,6 +74,16 @@ def cut(
     return parts[::-1]
 
 
+def drop_unused_inputs(graph: onnx.GraphProto) -> None:
+    used = {
+        *(value.name for value in graph.output),
+        *(name for node in graph.node for name in _operands(node)),
+    }
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name not in used:
+            del graph.input[index]
+
+
 def movable_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
     """Those that gain nothing from being constants on a GPU. As inputs, they let layers share a session."""
     constants = {"", *(tensor.name for tensor in graph.initializer)}
@@ -96,7 +100,7 @@ def movable_weights(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
 
 
 def make_inputs(segment: onnx.ModelProto, names: Container[str]) -> None:
-    """Of these initializers."""
+    """Turns the named initializers into graph inputs."""
     graph = segment.graph
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name in names:

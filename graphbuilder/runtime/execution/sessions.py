@@ -62,7 +62,7 @@ def open_session(
     if settings.profile:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.profile / f"{path.stem}-{model.graph.name}")
-    load = Load(model, path, options, threads, settings.capture, settings.is_segment)
+    load = Load(model, path, options, settings.capture, settings.is_segment)
     for load_pass in settings.passes:
         load_pass(load)
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 DEFAULT_TIMEOUT = 60.0
-CACHE_LINE = 64
 
 T = TypeVar("T")
 # World ranks, in the order in which a collective lays out their parts.
@@ -83,12 +82,9 @@ class World(Protocol):
     def outlives_failure(self) -> bool:
         """True if the world can run again after the RankError that it has just raised."""
 
-    def shared_memory(self, nbytes: int) -> NDArray[np.uint8] | None:
-        """Zeroed memory that all ranks see, or None if they are on several hosts. A world has only one.
-
-        It starts on a cache line. A world that outlives a failed `run` sets the first byte to tell the other
-        ranks, and zeroes all of it before the next.
-        """
+    @property
+    def failures_before_run(self) -> int:
+        """How many runs had failed when the current one began."""
 
     def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
         """Ends the `run` in which `rank` has waited too long for `peer`."""
@@ -106,11 +102,6 @@ class World(Protocol):
         """Rank 0's values, on every process."""
 
     def close(self) -> None: ...
-
-
-def aligned(memory: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """The memory from its first whole cache line on."""
-    return memory[-memory.ctypes.data % CACHE_LINE :]
 
 
 def stall_message(rank: int, label: str, peers: Sequence[int], timeout: float) -> str:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.cores import allowed_cores, fair_share
 from graphbuilder.core.errors import OptionError, summary
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.runtime.ranks.communicator import CACHE_LINE, Buffer, Group, aligned, stall_message
+from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
 
 T = TypeVar("T")
 _EXIT_STATUS, _ABORT_SECONDS = 2, 3
@@ -42,6 +42,9 @@ class _Transfer:
 
 class MPIWorld:
     """The world, and its one communicator in this process."""
+
+    # A failure ends the job.
+    outlives_failure, failures_before_run = False, 0
 
     def __init__(self, comm: Any, timeout: float) -> None:
         from mpi4py import MPI
@@ -65,26 +68,16 @@ class MPIWorld:
         # The launcher may have bound each rank to cores of its own.
         own = allowed_cores()
         self.cores_per_rank = fair_share(own, self._call("start-up", self._everyone, host.allgather, own))
-        self._is_one_host, self._window = host.Get_size() == self.size, MPI.WIN_NULL
         host.Free()
 
     def exchange(self, label: str, value: T) -> list[T]:
         return list(self._call(label, self._everyone, self._comm.allgather, value))
 
-    @property
-    def outlives_failure(self) -> bool:
-        return False
+    def handles(self) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+        """For C code: a loaded library through which it finds this MPI, and the communicator."""
+        from mpi4py import MPI
 
-    def shared_memory(self, nbytes: int) -> NDArray[np.uint8] | None:
-        if not self._is_one_host:
-            return None
-        if not self._window:
-            own_bytes = (nbytes + CACHE_LINE) * (self.rank == 0)
-            allocate = partial(self._window.Allocate_shared, own_bytes, comm=self._comm)
-            self._window = self._call("start-up", self._everyone, allocate)
-            np.asarray(self._window.tomemory())[:] = 0
-            self._call("start-up", self._everyone, self._comm.Barrier)
-        return aligned(np.asarray(self._window.Shared_query(0)[0]))
+        return ctypes.c_void_p(ctypes.CDLL(MPI.__file__)._handle), ctypes.c_size_t(self._comm.handle)
 
     def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
         end_job(self._comm, stall_message(rank, label, [peer], self.timeout))
@@ -104,7 +97,7 @@ class MPIWorld:
         from mpi4py import MPI
 
         if not self._closed.is_set() and not MPI.Is_finalized():
-            for handle in filter(None, (self._window, *self._groups.values(), self._comm)):
+            for handle in filter(None, (*self._groups.values(), self._comm)):
                 self._call("shutdown", self._everyone, handle.Free)
         self._closed.set()
 

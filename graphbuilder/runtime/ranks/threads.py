@@ -1,6 +1,7 @@
 """All ranks inside one process, a thread each."""
 
 import atexit
+import ctypes
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.cores import usable_cores
 from graphbuilder.core.errors import RankError, summary
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.runtime.ranks.communicator import CACHE_LINE, Buffer, Group, aligned, stall_message
+from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
 
 T = TypeVar("T")
 # The sender, the receiver, and the group of a collective, or None for a message between the two alone.
@@ -66,7 +67,8 @@ class ThreadWorld:
         self._round = _Round([])
         self._progress = time.monotonic()
         self._closed = False
-        self._shared = np.zeros(0, np.uint8)
+        # Ranks that wait inside our library watch this count.
+        self.failures, self.failures_before_run = ctypes.c_size_t(0), 0
         self._jobs: list[SimpleQueue[Callable[[], None] | None]] = [SimpleQueue() for _ in range(size)]
         if size > 1:
             # Daemons, so that a stalled rank cannot keep the process alive.
@@ -80,11 +82,6 @@ class ThreadWorld:
     @property
     def outlives_failure(self) -> bool:
         return not (self._closed or self._round.stalled)
-
-    def shared_memory(self, nbytes: int) -> NDArray[np.uint8]:
-        if not self._shared.size:
-            self._shared = aligned(np.zeros(nbytes + CACHE_LINE, np.uint8))
-        return self._shared
 
     def fail_stalled(self, rank: int, label: str, peer: int) -> NoReturn:
         self._round.stalled = True
@@ -104,8 +101,7 @@ class ThreadWorld:
             raise RankError(
                 "the model is closed" if self._closed else "a rank is still stalled; load the model again"
             )
-        if self._round.failure:
-            self._shared[:] = 0
+        self.failures_before_run = self.failures.value
         results: dict[int, T] = {}
         this_round = self._round = _Round([SimpleQueue() for _ in ranks])
 
@@ -206,8 +202,8 @@ class ThreadWorld:
 
     def _fail(self, failed: _Round, message: str) -> None:
         with self._changed:
+            self.failures.value += not failed.failure
             failed.failure = failed.failure or message
-            self._shared[:1] = 1
             for inbox in failed.inboxes:
                 inbox.put(None)
             self._changed.notify_all()

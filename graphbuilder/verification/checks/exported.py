@@ -11,6 +11,7 @@ from graphbuilder.reference.encoders import EncoderReference
 from graphbuilder.reference.interface import EXACT, Array
 from graphbuilder.reference.pooling import embedding
 from graphbuilder.runtime.backends import choose_device
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.model import Model
@@ -101,7 +102,9 @@ class _PlainSession:
         build.make_exact(model := read_model(build.folder / file))
         self._inputs = list(model.graph.input)
         self._graph = LoneGraph(
-            model, build.folder / file, Settings(choose_device(build.device), falls_back=True)
+            model,
+            build.folder / file,
+            Settings(choose_device(build.device), passes=HOST.load_passes(build.library), falls_back=True),
         )
 
     def run(self, known: Mapping[str, Array]) -> dict[str, Array]:

@@ -15,8 +15,15 @@ _ROUNDING_MARGIN = 3
 _MOST_TOLERANCE = 0.15
 
 
-@check("kernels", applies=lambda context: context.options.native_kernels)
+def _applies(context: VerifyContext) -> bool:
+    """Every other check of a packed folder runs on our kernels, so only their rounding is left."""
+    return bool(context.traits.bits) if context.model.library else context.options.native_kernels
+
+
+@check("kernels", applies=_applies)
 def kernels(context: VerifyContext) -> Finding:
+    if context.model.library:
+        return _products_alone(context)
     row = context.sample.short
     steps = min(_DECODE_STEPS, len(row) // 2) if context.traits.has_cache else 0
     cuts = range(len(row) - steps, len(row) + 1)
@@ -36,9 +43,8 @@ def kernels(context: VerifyContext) -> Finding:
     phases = [phase for phase in (exact.positions < cuts[0], exact.positions >= cuts[0]) if phase.any()]
     error, rounding = (max(float(np.median(errors[phase])) for phase in phases) for errors in (native, stock))
     if _ROUNDING_MARGIN * rounding > _MOST_TOLERANCE:
-        error, name = max(context.world.exchange("comparing products", worst_products(context.model)))
-        alone = Finding(error, products.TOLERANCE, f"each kind of quantized product alone, such as {name}")
-        return max(alone, unrounded(Mode.NATIVE_EXACT), key=lambda each: each.error / each.tolerance)
+        findings = (_products_alone(context), unrounded(Mode.NATIVE_EXACT))
+        return max(findings, key=lambda each: each.error / each.tolerance)
     detail = (
         f"graphbuilder's kernels against unrounded activations, from which onnxruntime's are {rounding:.2g}"
     )
@@ -46,7 +52,12 @@ def kernels(context: VerifyContext) -> Finding:
 
 
 def worst_products(model: ModelUnderTest) -> tuple[float, str]:
-    return max(map(products.worst_product, model.graph_files().values()))
+    return max(products.worst_product(path, model.library) for path in model.graph_files().values())
+
+
+def _products_alone(context: VerifyContext) -> Finding:
+    error, name = max(context.world.exchange("comparing products", worst_products(context.model)))
+    return Finding(error, products.TOLERANCE, f"each kind of quantized product alone, such as {name}")
 
 
 def _token_errors(trace: Trace, exact: Trace) -> Array:

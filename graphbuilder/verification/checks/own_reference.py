@@ -47,8 +47,8 @@ def long_prompt(context: VerifyContext) -> Finding:
     # The reference may compute its rotary angles in float32.
     tolerance = TOLERANCES["fp32"] + length * float(np.finfo(np.float32).eps)
     spread = slice(None, None, -math.ceil(trace.outputs.size / _COMPARED))
-    error = Trace(trace.positions[spread], trace.outputs[spread]).error_from(expected)
-    return Finding(error, tolerance, f"{length:,} tokens, against the reference")
+    compared = Trace(trace.positions[spread], trace.outputs[spread])
+    return Finding(compared.error_from(expected), tolerance, f"{length:,} tokens, against the reference")
 
 
 def _long_length(context: VerifyContext) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from graphbuilder.core.specs import ROTARY_STRIDE, AttentionSpec, RotarySpec
+from graphbuilder.core.target import KERNELS
 from graphbuilder.folder.protos import all_nodes, attributes, read_model
 from graphbuilder.reference.interface import Array
 from graphbuilder.reference.rotary import turns
@@ -75,9 +76,10 @@ def _wrong_windows(
         if (
             node.op_type == "GroupQueryAttention"
             and inputs[_PAST_KEY_INPUT] in by_input
-            and not inputs[_BIAS_INPUT]
+            and (node.domain == KERNELS or not inputs[_BIAS_INPUT])
         ):
-            index, stated = by_input[inputs[_PAST_KEY_INPUT]], attributes(node).get("local_window_size", -1)
+            name = "window" if node.domain == KERNELS else "local_window_size"
+            index, stated = by_input[inputs[_PAST_KEY_INPUT]], attributes(node).get(name, -1)
             actual, expected = (
                 min(window or length, length) for window in (max(stated, 0), layers[index].window)
             )

@@ -1,6 +1,5 @@
 """The checks that read a build without running it."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ import onnx
 
 from graphbuilder.core.errors import DamageError, summary
 from graphbuilder.core.source import ENCODER_FOLDER
-from graphbuilder.core.target import COLLECTIVES, MICROSOFT, TARGETS, Capability
+from graphbuilder.core.target import COLLECTIVES, KERNELS, MICROSOFT, TARGETS, Capability
 from graphbuilder.folder.manifest import MANIFEST, Manifest
-from graphbuilder.folder.protos import all_nodes, data_files, read_model, value_types
-from graphbuilder.folder.reading import check_size
-from graphbuilder.runtime.execution.collectives import Collective
+from graphbuilder.folder.protos import all_nodes, data_files, read_model
+from graphbuilder.folder.reading import check_file
+from graphbuilder.runtime.execution.collectives import Collective, collectives_in
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.verification.report import Check
 
@@ -41,6 +40,8 @@ def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Chec
         "target": "only standard ONNX ops"
         + (" and onnxruntime's own" if target.has(Capability.CONTRIB_OPS) else ""),
     }
+    if manifest.packed:
+        passed["target"] += ", and its library's"
     if manifest.source.kind == "onnx":
         del passed["target"]
     unread = any(findings.collectives is None for findings in ranks)
@@ -71,10 +72,7 @@ def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -
     try:
         for name, expected in manifest.files.items():
             if name not in hashed and (name in (entry.graph, entry.data) or name not in of_ranks):
-                check_size(folder, name, expected)
-                with (folder / name).open("rb") as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
-                        raise DamageError(f"{folder / name} does not match its checksum")
+                check_file(folder, name, expected)
                 hashed.add(name)
     except (DamageError, OSError) as error:
         problems["files"] = str(error)
@@ -82,13 +80,12 @@ def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -
         model = read_model(folder / entry.graph)
         if unlisted := data_files(model).keys() - {entry.data and Path(entry.data).name}:
             raise DamageError(f"{entry.graph} reads {min(unlisted)}, which is not its data file")
-        types = value_types(model.graph)
-        collectives = [Collective.parse(n, rank, types) for n in model.graph.node if n.domain == COLLECTIVES]
+        collectives = [collective for _, collective in collectives_in(model.graph, rank)]
     except DamageError as error:
         return _Findings({**problems, "onnx": str(error)}, None)
 
     allowed = {""} | ({MICROSOFT} if TARGETS[manifest.options.target].has(Capability.CONTRIB_OPS) else set())
-    allowed |= {COLLECTIVES} if len(manifest.ranks) > 1 else set()
+    allowed |= {KERNELS} if manifest.packed else {COLLECTIVES} if len(manifest.ranks) > 1 else set()
     # An imported file brings its own ops, and its own claims about their shapes.
     is_ours = manifest.source.kind != "onnx"
     for node in all_nodes(model.graph.node) if is_ours else ():

@@ -10,10 +10,10 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.kernels import compiler, isa, library, packing
+from graphbuilder.kernels.sources import Unit
 from tests.support.commands import refuses, succeeds
 
-ANSWER = {"answer.c": "int answer = 42;"}
-HOST = isa.host_instruction_set()
+ANSWER = [Unit("int answer = 42;")]
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,9 @@ def test_without_a_compiler_auto_says_why_once_and_native_refuses(built, undecid
 
 
 def test_a_processor_that_is_not_served(built, undecided, monkeypatch):
-    monkeypatch.setattr(isa, "INSTRUCTION_SETS", {"new": replace(HOST, features=("yet_to_be_made",))})
+    host = isa.host_platform()
+    unmade = replace(host.instruction_sets[0], needs=isa.Feature.AVX2 | isa.Feature.ARM_DOT)
+    monkeypatch.setitem(isa.PLATFORMS, host.name, replace(host, instruction_sets=(unmade,)))
     with pytest.raises(gb.Error, match="need a processor with AVX2"):
         gb.load(built("llama"), kernels="native")
 
@@ -65,30 +67,29 @@ def test_processes_that_start_at_once_compile_once(tmp_path, cache):
     counting.write_text(f'#!/bin/sh\necho >> "{tmp_path}/calls"\nsleep 1\nexec cc "$@"\n')
     counting.chmod(0o755)
     script = (
-        "import ctypes; from graphbuilder.kernels import compiler, isa;"
-        f"ctypes.CDLL(str(compiler.shared_library({ANSWER}, isa.host_instruction_set(), '')))"
+        "import ctypes; from graphbuilder.kernels.compiler import Unit, cached_library;"
+        f"ctypes.CDLL(str(cached_library({ANSWER}, '')))"
     )
     environment = os.environ | {"CC": str(counting)}
     processes = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(4)]
     assert [process.wait(120) for process in processes] == [0] * 4
     # One call compiles, and one links.
     assert len((tmp_path / "calls").read_text()) == 2
-    assert sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock") == [".sha256", ".so"]
+    assert sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock") == ["", ".sha256", ".so"]
 
 
 def test_each_source_and_processor_has_a_library_of_its_own():
-    other = replace(HOST, compiler_flags=HOST.compiler_flags[:-1])
-    keys = [(ANSWER, HOST), (ANSWER, HOST), (ANSWER, other), ({"answer.c": "int answer;"}, HOST)]
-    paths = [compiler.shared_library(*key, "") for key in keys]
+    other = [replace(ANSWER[0], isa=isa.host_platform().instruction_sets[-1])]
+    paths = [compiler.cached_library(units, "") for units in (ANSWER, ANSWER, other, [Unit("int answer;")])]
     assert paths[0] == paths[1] and len(set(paths)) == 3
 
 
 def test_the_cache_is_private_and_one_that_others_can_write_to_is_refused(cache):
-    compiler.shared_library(ANSWER, HOST, "")
+    compiler.cached_library(ANSWER, "")
     assert stat.S_IMODE(cache.stat().st_mode) == 0o700
     cache.chmod(0o777)
     with pytest.raises(gb.Error, match="other users can write"):
-        compiler.shared_library(ANSWER, HOST, "")
+        compiler.cached_library(ANSWER, "")
 
 
 def test_the_flag(talker, monkeypatch):

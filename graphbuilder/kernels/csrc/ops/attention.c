@@ -2,7 +2,6 @@
 #include "attention.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 enum { QUERIES, KEYS, VALUES, KEY_LENGTHS, FIRST_OPERAND };
 
@@ -14,7 +13,8 @@ typedef struct {
     // Query i then sees the keys up to i.
     bool is_causal;
     bool gives_log_sum_exp;
-    size_t mod;
+    bool names_mod;
+    const Mod *mod;
 } Attributes;
 
 static void read_attributes(const OrtKernelInfo *node, void *attributes) {
@@ -24,7 +24,8 @@ static void read_attributes(const OrtKernelInfo *node, void *attributes) {
                                              .softcap = float_attribute(node, "softcap"),
                                              .is_causal = size_attribute(node, "is_causal"),
                                              .gives_log_sum_exp = size_attribute(node, "gives_log_sum_exp"),
-                                             .mod = size_attribute(node, "mod")};
+                                             .names_mod = integer_attribute(node, "mod"),
+                                             .mod = find_mod(integer_attribute(node, "mod"))};
 }
 
 // Checks one operand of the mod, and lowers `keys` to the number that it covers.
@@ -77,14 +78,14 @@ static void run(Call *call) {
                            .softcap = attributes->softcap,
                            .is_causal = attributes->is_causal,
                            .gives_log_sum_exp = attributes->gives_log_sum_exp,
-                           .mod = mod_numbered(attributes->mod)};
+                           .mod = attributes->mod};
     attention.scale = attributes->scale != 0 ? attributes->scale : 1 / sqrtf((float)attention.q.size);
     size_t keys = tokens_of(&k);
     require(call, attention.q.size == attention.k.size && tokens_of(&v) == keys,
             "q, k and v do not fit together in size");
     require(call, !is_given(&key_lengths) || key_lengths.count == batch,
             "there must be one key length for each row");
-    require(call, attention.mod || !attributes->mod, "the mod is not registered");
+    require(call, attention.mod || !attributes->names_mod, "the mod is not registered");
     for (size_t i = 0; attention.mod && i < attention.mod->operand_count; i++) {
         view_operand(&attention, i, &keys);
     }
@@ -103,7 +104,7 @@ static void run(Call *call) {
         attention.output = heads_of(&y, heads);
         attend(&attention);
     }
-    free(sequences);
+    release(sequences);
 }
 
 // Attention(q, k, v, key lengths, the mod's operands...). Each of q, k and v is [batch, heads, tokens, size]

@@ -1,7 +1,6 @@
 // The MatMul op, and how a product is shared among threads. matmul.h has the layout of the weights.
-#include "matmul.h"
-
-#include <stdlib.h>
+#include "micro_kernels.h"
+#include "vector.h"
 
 enum {
     // With more tiles than this, arithmetic is the limit and not memory.
@@ -29,22 +28,40 @@ typedef struct {
     Part parts[MAX_MATRICES];
 } Product;
 
-bool open_matrix(Call *call, const Tensor *packed, Matrix *matrix) {
+// The bits of a weight, and the inputs of a block: a multiple of the least, up to the most.
+static const struct {
+    size_t bits, least_block, most_block;
+} layouts[FORMAT_COUNT] = {
+    [INT4_WEIGHTS] = {4, CHUNK, CHUNK},
+    [INT8_WEIGHTS] = {8, CHUNK, MAX_BLOCK},
+    [BFLOAT16_WEIGHTS] = {16, HALF_BLOCK, HALF_BLOCK},
+    [FLOAT16_WEIGHTS] = {16, HALF_BLOCK, HALF_BLOCK},
+};
+
+bool open_matrix(Call *call, const Tensor *packed, bool is_unrounded, Matrix *matrix) {
     if (!require(call, packed->type == UINT8 && packed->count >= sizeof(Header), "weights are missing")) {
         return false;
     }
     const Header *header = memcpy(&matrix->header, packed->data, sizeof(Header));
-    if (!require(call, header->format <= FLOAT16_WEIGHTS && header->block_inputs && header->inputs,
-                 "the packed weights have no known format")) {
+    size_t block = header->block_inputs;
+    if (!require(call, header->format < FORMAT_COUNT && block && header->inputs,
+                 "the packed weights have no known format") ||
+        !require(call,
+                 block % (header->is_rotated ? HADAMARD : layouts[header->format].least_block) == 0 &&
+                     block <= layouts[header->format].most_block,
+                 "the packed weights have a wrong block size")) {
         return false;
     }
-    matrix->kernel = header->format <= INT8_WEIGHTS ? &integer_kernel : &half_kernel;
+    matrix->bits = layouts[header->format].bits;
+    bool has_codes = matrix->bits < 16;
+    matrix->kernel = has_codes && is_unrounded ? &unrounded_matmul : micro_kernels->matmul[header->format];
     matrix->panels = divide_up(header->outputs, PANEL);
-    matrix->blocks = divide_up(header->inputs, header->block_inputs);
+    matrix->blocks = divide_up(header->inputs, block);
     matrix->data = (const uint8_t *)packed->data + sizeof(Header);
-    if (!require(call, matrix->kernel->measure(matrix), "the packed weights have a wrong block size")) {
-        return false;
-    }
+    matrix->scale_bytes = !has_codes ? 0 : header->has_zero_points ? 2 * HALVES_BYTES : HALVES_BYTES;
+    matrix->block_bytes = matrix->scale_bytes + block * PANEL * matrix->bits / 8;
+    matrix->row_bytes =
+        matrix->blocks * block / matrix->kernel->prepared_inputs * matrix->kernel->prepared_bytes;
     matrix->panel_bytes = PANEL_HEAD_BYTES + matrix->blocks * matrix->block_bytes;
     size_t bytes;
     bool overflows = __builtin_mul_overflow(matrix->panels * header->stack, matrix->panel_bytes, &bytes);
@@ -87,9 +104,9 @@ static void write_outputs(const Product *product, const Part *part, size_t panel
     float *y = product->y + first_row_of(part, tile) * product->width + part->first_output + panel * PANEL;
     for (size_t row = 0, rows = rows_of(product, part, tile); row < rows; row++, y += product->width) {
         float spare[PANEL], *to = count == PANEL ? y : spare;
-        UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
-            size_t at = v * sizeof(vfloat);
-            store(to + v * LANES, multiply_add(sums->rows[row][v], load(scales + at), load(biases + at)));
+        UNROLL for (size_t i = 0; i < PANEL; i += LANES) {
+            size_t at = i * sizeof(float);
+            store(to + i, multiply_add(load(sums->rows[row] + i), load(scales + at), load(biases + at)));
         }
         if (count < PANEL) {
             memcpy(y, spare, count * sizeof(float));
@@ -123,23 +140,39 @@ static void stream_panels(const Product *product, const Part *part, size_t first
 // For many rows: each panel stays in the cache while the tiles pass by.
 static void sweep_panels(const Product *product, const Part *part, size_t first, size_t end, size_t row_run) {
     const Matrix *matrix = part->matrix;
-    bool unpacks = matrix->header.format == INT4_WEIGHTS;
-    uint8_t *unpacked = unpacks ? allocate(product->call, 2, matrix->panel_bytes) : NULL;
-    for (size_t panel = first; panel < end && (unpacked || !unpacks); panel++) {
-        Panels panels = {
-            .blocks = unpacks ? unpacked : blocks_of(matrix, panel), .count = 1, .is_unpacked = unpacks};
-        if (unpacks) {
-            unpack_int4(matrix, blocks_of(matrix, panel), unpacked);
+    const MatmulKernel *kernel = matrix->kernel;
+    size_t unpacked_bytes = 2 * matrix->panel_bytes, end_tile = part->tiles * (row_run + 1) / part->row_runs;
+    uint8_t *unpacked =
+        kernel->unpack ? allocate(product->call, kernel->panels_at_once, unpacked_bytes) : NULL;
+    Multiply *multiply = unpacked ? kernel->multiply_unpacked : kernel->multiply;
+    for (size_t panel = first; panel < end; panel += kernel->panels_at_once) {
+        Panels panels = {blocks_of(matrix, panel), min_size(kernel->panels_at_once, end - panel),
+                         matrix->panel_bytes};
+        if (unpacked) {
+            for (size_t i = 0; i < panels.count; i++) {
+                kernel->unpack(matrix, blocks_of(matrix, panel + i), unpacked + i * unpacked_bytes);
+            }
+            panels = (Panels){unpacked, panels.count, unpacked_bytes};
         }
-        size_t end_tile = part->tiles * (row_run + 1) / part->row_runs;
         for (size_t tile = part->tiles * row_run / part->row_runs; tile < end_tile; tile++) {
-            Sums sums;
-            matrix->kernel->multiply(matrix, panels, activations_of(part, tile), rows_of(product, part, tile),
-                                     &sums);
-            write_outputs(product, part, panel, tile, &sums);
+            Sums sums[STREAMS];
+            multiply(matrix, panels, activations_of(part, tile), rows_of(product, part, tile), sums);
+            for (size_t i = 0; i < panels.count; i++) {
+                write_outputs(product, part, panel + i, tile, &sums[i]);
+            }
         }
     }
-    free(unpacked);
+    release(unpacked);
+}
+
+static size_t panel_groups(const Matrix *matrix) {
+    return divide_up(matrix->panels, matrix->kernel->panels_at_once);
+}
+
+static size_t first_panel_of(const Part *part, size_t run) {
+    const Matrix *matrix = part->matrix;
+    return min_size(panel_groups(matrix) * run / part->panel_runs * matrix->kernel->panels_at_once,
+                    matrix->panels);
 }
 
 // Tasks are dealt to the parts in turn. onnxruntime gives each thread a run of tasks, and so a share of each.
@@ -148,8 +181,7 @@ static void multiply_task(void *job, size_t task) {
     const Part *part = &product->parts[task % product->part_count];
     size_t place = task / product->part_count;
     size_t panel_run = place % part->panel_runs, row_run = place / part->panel_runs;
-    size_t first = part->matrix->panels * panel_run / part->panel_runs;
-    size_t end = part->matrix->panels * (panel_run + 1) / part->panel_runs;
+    size_t first = first_panel_of(part, panel_run), end = first_panel_of(part, panel_run + 1);
     if (row_run >= part->row_runs) {
         return;
     }
@@ -163,11 +195,11 @@ static void multiply_task(void *job, size_t task) {
 static Part plan_part(Call *call, const Matrix *matrix, size_t rows, size_t first_output) {
     Part part = {.matrix = matrix, .first_output = first_output, .row_runs = divide_up(rows, TASK_ROWS)};
     part.tiles = divide_up(rows, matrix->kernel->tile_rows);
-    part.activations = allocate(call, rows, matrix->row_bytes);
+    part.activations = allocate(call, first_row_of(&part, part.tiles), matrix->row_bytes);
     size_t tasks_by_memory =
         round_up(divide_up(matrix->panels * matrix->panel_bytes, TASK_BYTES), call->threads);
     part.panel_runs =
-        min_size(matrix->panels, part.tiles <= FEW_TILES ? tasks_by_memory : 32 * call->threads);
+        min_size(panel_groups(matrix), part.tiles <= FEW_TILES ? tasks_by_memory : 32 * call->threads);
     return part;
 }
 
@@ -183,8 +215,12 @@ void matmul(Call *call, const Matrix *matrices, size_t count, const float *x, si
     parallel_for(call, tiles, prepare_tile, &product);
     parallel_for(call, tasks * count, multiply_task, &product);
     for (size_t i = 0; i < count; i++) {
-        free(product.parts[i].activations);
+        release(product.parts[i].activations);
     }
+}
+
+static void read_attributes(const OrtKernelInfo *node, void *is_unrounded) {
+    *(bool *)is_unrounded = size_attribute(node, "is_unrounded");
 }
 
 static void run(Call *call) {
@@ -200,7 +236,7 @@ static void run(Call *call) {
         if (count > 0 && !is_given(&packed)) {
             break;
         }
-        if (!open_matrix(call, &packed, &matrices[count]) ||
+        if (!open_matrix(call, &packed, *(const bool *)call->attributes, &matrices[count]) ||
             !require(call, matrices[count].header.inputs == inputs, "x does not have the weights' width")) {
             return;
         }
@@ -219,5 +255,7 @@ const Op matmul_op = {
     .inputs = {FLOAT32, UINT8, UINT8, UINT8, UINT8},
     .output_count = 1,
     .outputs = {FLOAT32},
+    .attribute_bytes = sizeof(bool),
+    .read_attributes = read_attributes,
     .run = run,
 };

@@ -2,6 +2,11 @@
 #pragma once
 
 #include "attention.h"
+#include "vector.h"
+
+#define load_tile FOR_ISA(load_tile)
+#define score_tile FOR_ISA(score_tile)
+#define weigh_tile FOR_ISA(weigh_tile)
 
 typedef struct {
     float *data;

@@ -3,7 +3,6 @@
 //
 // An expert's tokens are gathered into one matrix, so its weights are read once. The outputs of its first
 // matrix alternate between the gate and the up projection.
-#include <stdlib.h>
 
 #include "elementary.h"
 #include "matmul.h"
@@ -12,6 +11,7 @@
 typedef struct {
     size_t top_k;
     float alpha, beta, limit;
+    bool is_unrounded;
 } Attributes;
 
 // One expert's turn: the tokens that chose it, and their numbers at each stage.
@@ -26,7 +26,8 @@ static void read_attributes(const OrtKernelInfo *node, void *attributes) {
     *(Attributes *)attributes = (Attributes){.top_k = size_attribute(node, "top_k"),
                                              .alpha = float_attribute(node, "alpha"),
                                              .beta = float_attribute(node, "beta"),
-                                             .limit = float_attribute(node, "limit")};
+                                             .limit = float_attribute(node, "limit"),
+                                             .is_unrounded = size_attribute(node, "is_unrounded")};
 }
 
 // Sets one token's share of each expert, and -1 for those that it did not choose. A tie goes to the first.
@@ -110,21 +111,22 @@ static void mix(Call *call, const Matrix *gate_up, const Matrix *down, const flo
             }
         }
     }
-    free(shares);
-    free(expert.tokens);
+    release(shares);
+    release(expert.tokens);
 }
 
 static void run(Call *call) {
     const Attributes *attributes = call->attributes;
     Tensor x = input(call, 0), logits = input(call, 1), first = input(call, 2), second = input(call, 3);
     Matrix gate_up, down;
-    if (!open_matrix(call, &first, &gate_up) || !open_matrix(call, &second, &down)) {
+    if (!open_matrix(call, &first, attributes->is_unrounded, &gate_up) ||
+        !open_matrix(call, &second, attributes->is_unrounded, &down)) {
         return;
     }
     size_t experts = down.header.stack, hidden = down.header.outputs, tokens = x.count / hidden;
     if (require(call,
                 gate_up.header.stack == experts && gate_up.header.inputs == hidden &&
-                    gate_up.header.outputs == 2UL * down.header.inputs,
+                    gate_up.header.outputs == (size_t)2 * down.header.inputs,
                 "the experts' two matrices do not fit together") &&
         require(call, x.rank > 0 && x.dims[x.rank - 1] == hidden, "x does not have the experts' width") &&
         require(call, logits.count == tokens * experts, "each token needs one logit for each expert") &&

@@ -4,10 +4,9 @@
 // its result.
 #include <float.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 
-#include "attention.h"
 #include "elementary.h"
+#include "micro_kernels.h"
 
 enum {
     // A sequence with fewer blocks than this splits their keys, to make about so many tasks.
@@ -151,7 +150,7 @@ static void split_job(const Attention *attention, Job *job) {
 
 static void write_row(const Attention *attention, const Job *job, size_t row) {
     const RowBlock *block = &job->block;
-    size_t group = group_size(attention), size = attention->v.size, width = round_up(size, LANES);
+    size_t group = group_size(attention), size = attention->v.size;
     size_t query = (block->first_row + row) / group,
            head = block->kv_head * group + (block->first_row + row) % group;
     float peak = attention->sinks ? attention->sinks[head] : -FLT_MAX, weights[WANTED_TASKS];
@@ -163,11 +162,11 @@ static void write_row(const Attention *attention, const Job *job, size_t row) {
         weights[split] = job->splits == 1 && !attention->sinks
                              ? 1
                              : exp_of_negative(job->partials[split]->peaks[row] - peak);
-        total += weights[split] * sum_of_lanes(job->partials[split]->totals[row]);
+        total += weights[split] * job->partials[split]->totals[row];
     }
     float *restrict output = vector_at(&attention->output, block->sequence, head, query);
     for (size_t split = 0; split < job->splits; split++) {
-        const float *values = job->partials[split]->values + row * width;
+        const float *values = job->partials[split]->values + row * job->partials[split]->width;
         float share = total == 0 ? 0 : weights[split] / total;
         for (size_t i = 0; i < size; i++) {
             output[i] = (split > 0 ? output[i] : 0) + share * values[i];
@@ -188,7 +187,7 @@ static void run_task(void *given, size_t index) {
     size_t split = plan->tasks[index].split, tiles = divide_up(job->keys.end - job->keys.first, KEY_TILE);
     Span keys = {job->keys.first + tiles * split / job->splits * KEY_TILE,
                  min_size(job->keys.first + tiles * (split + 1) / job->splits * KEY_TILE, job->keys.end)};
-    job->partials[split] = attend_block(plan->attention, &job->block, keys);
+    job->partials[split] = micro_kernels->attend_block(plan->attention, &job->block, keys);
     if (atomic_fetch_sub(&job->unfinished, 1) > 1) {
         return;
     }
@@ -196,7 +195,7 @@ static void run_task(void *given, size_t index) {
         write_row(plan->attention, job, row);
     }
     for (split = 0; split < job->splits; split++) {
-        free(job->partials[split]);
+        release(job->partials[split]);
     }
 }
 
@@ -244,7 +243,7 @@ void attend(const Attention *attention) {
         zero_padding(attention);
         run_plan(&plan);
     }
-    free(plan.jobs);
-    free(plan.tasks);
-    free(plan.shows_tile);
+    release(plan.jobs);
+    release(plan.tasks);
+    release(plan.shows_tile);
 }

@@ -1,6 +1,5 @@
 // Flash attention for one block of rows: scores, mask, online softmax and values, a tile of keys at a time.
 #include <float.h>
-#include <stdlib.h>
 
 #include "attention_tiles.h"
 #include "elementary.h"
@@ -17,28 +16,9 @@ typedef struct {
     // Each row's query, head, and keys in reach.
     size_t query[BLOCK_ROWS], head[BLOCK_ROWS];
     Span reach[BLOCK_ROWS];
+    // Each row's sum of weights, spread over the lanes.
+    vfloat *totals;
 } Workspace;
-
-void rotate_vector(const Rotary *rotary, size_t position, const float *from, size_t size,
-                   float *restrict to) {
-    size_t pairs = rotary->pairs;
-    memcpy(to + 2 * pairs, from + 2 * pairs, (size - 2 * pairs) * sizeof(float));
-    if (pairs == 0) {
-        return;
-    }
-    const float *cos = rotary->cos + position * pairs, *sin = rotary->sin + position * pairs;
-    if (rotary->is_interleaved) {
-        for (size_t i = 0; i < pairs; i++) {
-            to[2 * i] = from[2 * i] * cos[i] - from[2 * i + 1] * sin[i];
-            to[2 * i + 1] = from[2 * i + 1] * cos[i] + from[2 * i] * sin[i];
-        }
-    } else {
-        for (size_t i = 0; i < pairs; i++) {
-            to[i] = from[i] * cos[i] - from[pairs + i] * sin[i];
-            to[pairs + i] = from[pairs + i] * cos[i] + from[i] * sin[i];
-        }
-    }
-}
 
 // The queries take the softmax's scale and an int8 cache's, which spares every key those multiplications.
 static void load_queries(Workspace *work) {
@@ -95,17 +75,17 @@ INLINE void raise_peak(const Workspace *work, size_t row, const float *scores) {
         for (size_t i = 0; i < work->value_width; i += LANES) {
             store(values + i, load(values + i) * factor);
         }
-        partial->totals[row] *= factor;
+        work->totals[row] *= factor;
         partial->peaks[row] = peak;
     }
 }
 
-INLINE void exponentiate(Partial *partial, size_t row, float *restrict scores) {
-    float peak = partial->peaks[row];
+INLINE void exponentiate(const Workspace *work, size_t row, float *restrict scores) {
+    float peak = work->partial->peaks[row];
     for (size_t i = 0; i < KEY_TILE; i++) {
         scores[i] = exp_of_negative(scores[i] - peak);
     }
-    UNROLL for (size_t i = 0; i < KEY_TILE; i += LANES) { partial->totals[row] += load(scores + i); }
+    UNROLL for (size_t i = 0; i < KEY_TILE; i += LANES) { work->totals[row] += load(scores + i); }
 }
 
 // The tile that starts at `first`, if it is one stretch of memory.
@@ -136,7 +116,7 @@ static void attend_tile(const Workspace *work, Span tile, size_t end_of_keys) {
         raise_peak(work, row, work->scores + row * KEY_TILE);
     }
     for (size_t row = first; row < end; row++) {
-        exponentiate(work->partial, row, work->scores + row * KEY_TILE);
+        exponentiate(work, row, work->scores + row * KEY_TILE);
     }
     Rows values = load_tile(&attention->v, block->sequence, block->kv_head, tile, work->converted);
     weigh_tile(scores, end - first, tile.end - tile.first, values, work->value_width,
@@ -144,8 +124,10 @@ static void attend_tile(const Workspace *work, Span tile, size_t end_of_keys) {
                tile_at(&attention->k, block, tile.end, end_of_keys));
 }
 
-Partial *attend_block(const Attention *attention, const RowBlock *block, Span keys) {
+Partial *FOR_ISA(attend_block)(const Attention *attention, const RowBlock *block, Span keys) {
     Workspace work;
+    vfloat totals[BLOCK_ROWS];
+    work.totals = totals;
     size_t rows = block->rows;
     work.attention = attention;
     work.block = block;
@@ -156,8 +138,8 @@ Partial *attend_block(const Attention *attention, const RowBlock *block, Span ke
         allocate(attention->call, rows * (work.key_width + KEY_TILE) + 2 * tile_floats, sizeof(float));
     work.partial = allocate(attention->call, 1, sizeof(Partial) + rows * work.value_width * sizeof(float));
     if (!work.queries || !work.partial) {
-        free(work.queries);
-        free(work.partial);
+        release(work.queries);
+        release(work.partial);
         return NULL;
     }
     work.scores = work.queries + rows * work.key_width;
@@ -169,13 +151,17 @@ Partial *attend_block(const Attention *attention, const RowBlock *block, Span ke
     for (size_t row = 0; row < rows; row++) {
         // Not -infinity, which a hidden key's score could not be measured from.
         work.partial->peaks[row] = -FLT_MAX;
-        work.partial->totals[row] = splat(0);
+        totals[row] = splat(0);
     }
     for (size_t first = keys.first; first < keys.end; first += KEY_TILE) {
         if (!block->shows_tile || block->shows_tile[first / KEY_TILE]) {
             attend_tile(&work, (Span){first, min_size(first + KEY_TILE, keys.end)}, keys.end);
         }
     }
-    free(work.queries);
+    work.partial->width = work.value_width;
+    for (size_t row = 0; row < rows; row++) {
+        work.partial->totals[row] = sum_of_lanes(totals[row]);
+    }
+    release(work.queries);
     return work.partial;
 }

@@ -1,7 +1,6 @@
 // The CausalConv op: each channel, convolved with its own last few tokens.
 #include "elementary.h"
 #include "op.h"
-#include "vector.h"
 
 enum { MAX_TAPS = 6 };
 

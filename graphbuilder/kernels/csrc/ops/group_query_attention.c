@@ -1,8 +1,8 @@
 // The GroupQueryAttention op: rotary, the KV cache's write and causal attention, as in onnxruntime's own.
 #include <math.h>
-#include <stdlib.h>
 
 #include "attention.h"
+#include "vector.h"
 
 enum {
     QUERIES,
@@ -97,7 +97,7 @@ static void write_head(const void *job, size_t task) {
         store_vector(&attention->v, sequence, head, slot,
                      vector_at(&step->new_values, sequence, head, token));
     }
-    free(turned);
+    release(turned);
 }
 
 static void write_cache(const Step *step) {
@@ -222,7 +222,7 @@ static void run(Call *call) {
         write_cache(&step);
         attend(attention);
     }
-    free(sequences);
+    release(sequences);
 }
 
 // The inputs are those of the enum above, and the outputs are y and the cache's keys and values.

@@ -1,0 +1,15 @@
+// The arithmetic that is written for each instruction set. The ops check sizes, make tasks, and call these.
+#pragma once
+
+#include "attention.h"
+#include "linear_attention.h"
+#include "matmul.h"
+
+typedef struct {
+    const MatmulKernel *matmul[FORMAT_COUNT];
+    AttendBlock *attend_block;
+    RecurHead *recur_head;
+} MicroKernels;
+
+// The table for this processor, which is chosen as the library is registered.
+extern const MicroKernels *micro_kernels;
