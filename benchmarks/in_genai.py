@@ -29,13 +29,15 @@ _FIRST_TOKEN = f"""
 import json, re, sys, time, onnxruntime_genai as og
 sys.modules["graphbuilder"], start = None, time.perf_counter()
 config = og.Config(sys.argv[1])
-config.overlay(json.dumps({{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {THREADS}}}}}}}}}))
+options = {{"session_options": {{"intra_op_num_threads": {THREADS}}}}}
+config.overlay(json.dumps({{"model": {{"decoder": options}}}}))
 params = og.GeneratorParams(model := og.Model(config))
 params.set_search_options(max_length=16)
 generator = og.Generator(model, params)
 generator.append_tokens([1, 2, 3, 4])
 generator.generate_next_token()
-print(time.perf_counter() - start, int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3)
+print(time.perf_counter() - start)
+print(int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3)
 """
 
 

@@ -49,11 +49,10 @@ def genai_config(model: Definition, signature: Signature, options: Options, rank
 def rank_folders(
     model: Definition, signature: Signature, options: Options, ranks: Sequence[RankEntry]
 ) -> dict[str, bytes]:
-    """A folder for each rank to open, with its config and the tokenizer. Its graph lies one level up."""
+    """A folder for each rank to open, with its config and the tokenizer. `pack` adds the graph."""
     files: dict[str, bytes] = {}
     for index, rank in enumerate(ranks):
         config = _config(model, signature, options, rank)
-        config["model"]["decoder"]["filename"] = f"../{rank.graph}"
         # Every rank must sample the same tokens.
         config["search"]["random_seed"] = 0
         own = {**model.text_files, GENAI_CONFIG: _json(config)}
@@ -62,7 +61,7 @@ def rank_folders(
 
 
 def with_library(config: bytes, library: str) -> bytes:
-    """A config whose sessions register this library, which is a path from the config's folder."""
+    """A config whose sessions register the library of this name, from the config's folder."""
     document = json.loads(config)
     for part in (document["model"][name] for name in ("encoder", "decoder") if name in document["model"]):
         part.setdefault("session_options", {})["custom_ops_library"] = library

@@ -74,12 +74,13 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     for axis in (axis for axis, dim in enumerate(x.shape) if isinstance(dim, str) and dim in result):
         if product(x.shape[axis:]) != product(result[result.index(x.shape[axis]) :]):
             mixed_axis("reshape", x, axis)
-    if 0 in result:
-        return graph.emit("Reshape", [x, sizes(result)], x.dtype, result, allowzero=1)
     # ONNX copies an axis for a 0 and infers one for a -1, which mostly leaves the shape a constant.
     entries = [0 if isinstance(d, str) and x.shape[i : i + 1] == (d,) else d for i, d in enumerate(result)]
     unknown = [dim for dim in entries if isinstance(dim, str)]
-    if len(unknown) == 1:
+    # A size that turns out to be 0 must not be taken for that.
+    if 0 in result or len(unknown) > 1:
+        return graph.emit("Reshape", [x, sizes(result)], x.dtype, result, allowzero=1)
+    if unknown:
         entries[entries.index(unknown[0])] = -1
     return graph.emit("Reshape", [x, sizes(entries)], x.dtype, result)
 

@@ -3,7 +3,7 @@
 import logging
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 
@@ -77,6 +77,9 @@ def _pack_build(build: Path, manifest: Manifest, folder: Path, compiler: Compile
     files = _write_contents(folder, compiler, identifier(sources_id(), manifest.files), sharers, side_files)
 
     packing = Packing(platform=compiler.platform.name, library=compiler.platform.library)
+    for rank, entry in enumerate(manifest.ranks):
+        if f"rank{rank}/{GENAI_CONFIG}" in files:
+            files |= _link_into(folder / f"rank{rank}", [entry.graph, entry.data, packing.library], files)
     data_of = {name: data for data, graphs in sharers.items() for name in graphs if data in files}
     for prefix, part in reversed(parts.items()):
         own = {name.removeprefix(prefix): entry for name, entry in files.items() if name.startswith(prefix)}
@@ -122,11 +125,22 @@ def _write_contents(
     compiler.make_library(units, folder / library, "Compiling the library")
     for name, content in side_files.items():
         if posixpath.basename(name) == GENAI_CONFIG:
-            content = with_library(content, "../" * name.count("/") + library)
+            content = with_library(content, library)
         with writing(folder / name):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
     return packer.files | {name: FileEntry.of(folder / name) for name in (library, *sorted(side_files))}
+
+
+def _link_into(
+    subfolder: Path, names: Iterable[str | None], files: Mapping[str, FileEntry]
+) -> dict[str, FileEntry]:
+    """Gives a subfolder hard links to its parent's files, since genai opens nothing outside its folder."""
+    linked = files.keys() & set(names)
+    with writing(subfolder):
+        for name in linked:
+            (subfolder / name).hardlink_to(subfolder.parent / name)
+    return {f"{subfolder.name}/{name}": files[name] for name in sorted(linked)}
 
 
 def _write_manifest(folder: Path, manifest: Listing) -> FileEntry:

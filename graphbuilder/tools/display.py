@@ -59,7 +59,7 @@ def show_build(folder: Path) -> None:
 def show_packed(folder: Path) -> None:
     listing = read_listing(folder)
     assert listing.packed is not None
-    total = sum(entry.size for entry in listing.files.values())
+    total = sum(entry.size for entry in set(listing.files.values()))
     headline = f"Packed {folder} for {listing.packed.platform}, {size(total)}"
     print(printable("\n".join([headline, *steps_after_packing(folder, listing)])))
 

@@ -166,8 +166,9 @@ class BuildUnderTest:
     @property
     def exported_graphs(self) -> list[str]:
         """The encoder's and the decoder's files that only another runtime opens, if there are any."""
-        own = {rank.graph for rank in self.manifest.ranks}
-        others = (name for name in self.manifest.files if name.endswith(".onnx") and name not in own)
+        files = self.manifest.files
+        own = {files[rank.graph] for rank in self.manifest.ranks}
+        others = (name for name, entry in files.items() if name.endswith(".onnx") and entry not in own)
         return sorted((name for name in others if not name.startswith(f"{ENCODER_FOLDER}/")), reverse=True)
 
     def with_encoder(self) -> Executor:

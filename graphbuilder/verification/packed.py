@@ -138,7 +138,7 @@ def _against_file(
             )
             ours.traits = replace(ours.traits, bits=theirs.traits.bits)
             return _compared(
-                [_sample_outputs(ours)], [_sample_outputs(theirs)], theirs.traits.usual_tolerance
+                [_sample_outputs(ours)], [_sample_outputs(theirs)], theirs.traits.usual_tolerance, original
             )
 
     def session(path: Path, own_library: Library | None) -> tuple[Any, dict[str, Port]]:

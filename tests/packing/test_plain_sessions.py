@@ -11,7 +11,6 @@ import onnx
 import pytest
 
 import graphbuilder as gb
-from graphbuilder import ops
 from graphbuilder.core.target import KERNELS
 from graphbuilder.folder.protos import all_nodes
 from graphbuilder.kernels.library import host_instruction_sets
@@ -54,8 +53,8 @@ def test_a_moved_folder_on_each_instruction_set_and_any_threads(built, packed, t
     assert "GRAPHBUILDER_ISA names no instruction set" in done.stderr
 
 
-def same_document(head, query, key):
-    return ops.token_input("document", query) == ops.token_input("document", key)
+def same_document(head, query, key, document):
+    return document[query] == document[key]
 
 
 def test_mods_with_token_inputs_are_compiled_in(built, packed, tmp_path):
@@ -114,9 +113,7 @@ def test_a_graph_refuses_another_folders_library(built, packed, tmp_path):
 
 def test_no_command_loads_a_folders_library_unasked(talker, packed, tmp_path):
     folder = shutil.copytree(packed(talker("llama")), tmp_path / "packed")
-    source = (
-        f'#include <stdio.h>\n__attribute__((constructor)) void f(void) {{ fopen("{tmp_path}/ran", "w"); }}'
-    )
+    source = f'#include <stdio.h>\n__attribute__((constructor)) void f() {{ fopen("{tmp_path}/ran", "w"); }}'
     compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libgraphbuilder.so"]
     subprocess.run(compile_it, input=source, text=True, check=True)
     refuses("verify", folder, saying="--trust-library")
@@ -151,7 +148,7 @@ def test_refusals(built, tmp_path):
 
 def test_genai_finds_the_library_from_any_working_folder(built, packed, checkpoint, tmp_path):
     script = (
-        "import sys, onnxruntime_genai as og; sys.modules['graphbuilder'] = None; model = og.Model(sys.argv[1]);"
+        "import sys, onnxruntime_genai as og; model = og.Model(sys.argv[1]);"
         "generator = og.Generator(model, og.GeneratorParams(model)); generator.append_tokens([5, 9, 7]);"
         "print(generator.get_output('logits')[0].tolist())"
     )

@@ -1,6 +1,7 @@
 """Packed ranks under a real mpiexec, in hosts that have only onnxruntime."""
 
 import os
+import pickle
 import sys
 from pathlib import Path
 
