@@ -15,7 +15,7 @@ from benchmarks.common import THREADS, Figure, in_turns, seconds
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
-from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.text.prompts import Prompt
 
 # Feeds a prompt and picks a token, and returns the function that makes each later token.
 Start = Callable[[NDArray[np.int64], int], Callable[[], object]]

@@ -13,7 +13,7 @@ from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
 
 import graphbuilder as gb
 from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
-from graphbuilder.runtime.audio import samples_of
+from graphbuilder.runtime.inputs.audio import samples_of
 from tests.support.encoder_decoders import spoken
 
 TEXT = (

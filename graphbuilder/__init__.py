@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from graphbuilder.core.errors import (
+from graphbuilder.util.errors import (
     DamageError,
     DeviceError,
     Error,
@@ -21,9 +21,6 @@ from graphbuilder.core.errors import (
 if TYPE_CHECKING:
     from graphbuilder import layers, ops
     from graphbuilder.checkpoint.opening import read_checkpoint
-    from graphbuilder.core.model_specs import MLPSpec, NormSpec
-    from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
-    from graphbuilder.core.specs import AttentionSpec, LatentSpec, RotarySpec
     from graphbuilder.export.build import build
     from graphbuilder.models.custom import Block, Function, LanguageModel
     from graphbuilder.packing import pack
@@ -32,6 +29,9 @@ if TYPE_CHECKING:
     from graphbuilder.runtime.model import Model, load
     from graphbuilder.runtime.plain_session import open_session
     from graphbuilder.runtime.state import State
+    from graphbuilder.specs.layers import AttentionSpec, LatentSpec, RotarySpec
+    from graphbuilder.specs.models import MLPSpec, NormSpec
+    from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
     from graphbuilder.tracing.graph import Graph, current_mesh
     from graphbuilder.tracing.tensor import Tensor
     from graphbuilder.verification import Report, check_graph, verify
@@ -85,9 +85,9 @@ __all__ = [
 # Resolved on first use, so that `--help` is quick and importing `core` pulls in nothing above it.
 _HOMES = {
     "checkpoint.opening": ("read_checkpoint",),
-    "core.model_specs": ("MLPSpec", "NormSpec"),
-    "core.recurrent_specs": ("LinearAttentionSpec", "ShortConvSpec"),
-    "core.specs": ("AttentionSpec", "LatentSpec", "RotarySpec"),
+    "specs.models": ("MLPSpec", "NormSpec"),
+    "specs.recurrent": ("LinearAttentionSpec", "ShortConvSpec"),
+    "specs.layers": ("AttentionSpec", "LatentSpec", "RotarySpec"),
     "export.build": ("build",),
     "models.custom": ("Block", "Function", "LanguageModel"),
     "packing": ("pack",),

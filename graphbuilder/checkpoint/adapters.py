@@ -13,8 +13,8 @@ from graphbuilder.checkpoint.documents import read_document, within
 from graphbuilder.checkpoint.keys import Keys
 from graphbuilder.checkpoint.tensors import ADAPTER_FILES, read_weights
 from graphbuilder.checkpoint.wrappers import plain_name, unwrapped
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.util.errors import SourceError
 
 ADAPTER_CONFIG = "adapter_config.json"
 _HEAD = "lm_head.weight"

@@ -1,7 +1,7 @@
 """Whether a checkpoint classifies texts or tokens, and by which labels."""
 
 from graphbuilder.checkpoint.config import Config
-from graphbuilder.core.model_specs import ClassifierSpec, Encoding
+from graphbuilder.specs.models import ClassifierSpec, Encoding
 
 
 def with_classifier(

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import MAX_LAYERS, NOT_BOOLEAN, Activation
+from graphbuilder.specs.layers import MAX_LAYERS, NOT_BOOLEAN, Activation
+from graphbuilder.util.errors import SourceError
 
 T = TypeVar("T")
 _ACTIVATIONS: dict[str, Activation] = {

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from graphbuilder.checkpoint.documents import read_document
-from graphbuilder.core.errors import SourceError
+from graphbuilder.util.errors import SourceError
 
 _PIPELINE_INDEX = "model_index.json"
 # One step of the pipeline shows what its denoiser takes, whatever its family.

@@ -1,6 +1,6 @@
 """JSON and TOML files, as editors on any system save them."""
 
-import codecs
+import io
 import json
 import tomllib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from graphbuilder.core.errors import SourceError
+from graphbuilder.util.errors import SourceError
 
 MAX_DOCUMENT_BYTES = 1 << 26
 
@@ -40,7 +40,10 @@ def _parsed(path: Path) -> object:
 
 
 def read_text(path: Path, *, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes a newline."""
+    """Reads a file of UTF-8, or of what its byte-order mark says.
+
+    Every kind of line end becomes a newline.
+    """
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise SourceError(f"{path} is past the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for a text file")
@@ -49,12 +52,10 @@ def read_text(path: Path, *, errors: str = "strict") -> str:
         raise SourceError(f"{path} is missing") from None
     except OSError as error:
         raise SourceError(f"cannot read {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig", errors)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager

@@ -11,9 +11,9 @@ import numpy as np
 
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.tensors import Codes
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
 from graphbuilder.core.weights import Floats, Weight, Weights
+from graphbuilder.specs.models import DecoderSpec, ExpertsSpec
+from graphbuilder.util.errors import SourceError
 
 # Gives one expert's matrix or bias, by its number.
 Expert = Callable[[int], Floats]

@@ -7,9 +7,9 @@ from typing import Any
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document, within
 from graphbuilder.checkpoint.wrappers import text_config
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import Speech
 from graphbuilder.core.source import Penalties
+from graphbuilder.specs.models import Speech
+from graphbuilder.util.errors import SourceError
 
 GENERATION_CONFIG = "generation_config.json"
 # The keys that would change transformers' text, each with the value at which it does not.

@@ -16,8 +16,8 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_list
 from graphbuilder.checkpoint.quantization_config import OWN_FILES
 from graphbuilder.checkpoint.tensors import ADAPTER_FILES, WEIGHT_FILES, files_of, has_weights
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.source import TEXT_FILES
+from graphbuilder.util.errors import SourceError
 
 # The first of these that a repository has tells its commit.
 _ENTRY_FILES = (

@@ -6,10 +6,10 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.util.errors import SourceError
 
 
 class Renamer:

@@ -15,9 +15,9 @@ from graphbuilder.checkpoint.quantization_config import check_method, read_quant
 from graphbuilder.checkpoint.quantized import dequantized, quantized_names
 from graphbuilder.checkpoint.tensors import has_weights, read_weights
 from graphbuilder.checkpoint.wrappers import text_config, unwrapped
-from graphbuilder.core.errors import OptionError, SourceError
 from graphbuilder.core.source import VOCABULARY_FILES
 from graphbuilder.core.weights import Weight
+from graphbuilder.util.errors import OptionError, SourceError
 
 
 @dataclass(frozen=True)

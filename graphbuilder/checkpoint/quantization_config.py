@@ -5,7 +5,7 @@ from pathlib import Path
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document
 from graphbuilder.checkpoint.keys import Keys
-from graphbuilder.core.errors import SourceError
+from graphbuilder.util.errors import SourceError
 
 # AutoGPTQ, AutoAWQ and ModelOpt once wrote files of their own.
 OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}

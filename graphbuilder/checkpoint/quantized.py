@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.quantization_config import check_method
 from graphbuilder.checkpoint.tensors import Codes
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.weights import BLOCK_SIZES, Floats, Rounded, Rounding, Segment, Storage, Weight
+from graphbuilder.core.weights import Floats, Rounded, Rounding, Segment, Storage, Weight
+from graphbuilder.quantization.formats import FORMATS, format_holding
+from graphbuilder.util.errors import SourceError
 
 Bytes = NDArray[np.uint8]
 # Where each of eight neighbouring outputs lies in one of AWQ's words.
@@ -50,15 +51,16 @@ class Integers:
         return Weight(name, self.shape, self._read, segments=(whole,))
 
     def _storage(self) -> Storage | None:
-        """Our kernels take 4 or 8 bits, where no block of columns has two groups in it."""
-        if self.bits not in BLOCK_SIZES:
+        """The format that holds these codes, if there is one, and none of its blocks has two groups in it."""
+        is_symmetric = (self.zeros() == 1 << (self.bits - 1)).all()
+        if (storage := format_holding(self.bits, None if is_symmetric else "codes")) is None:
             return None
-        size = BLOCK_SIZES[self.bits]
-        if not np.array_equal(self.groups, self.groups[::size].repeat(size)[: len(self.groups)]):
-            return None
-        if (self.zeros() == 1 << (self.bits - 1)).all():
-            return "int4" if self.bits == 4 else "int8"
-        return "int4-asymmetric" if self.bits == 4 else "int8-asymmetric"
+        size = FORMATS[storage].block_size or 1
+        return (
+            storage
+            if np.array_equal(self.groups, self.groups[::size].repeat(size)[: len(self.groups)])
+            else None
+        )
 
     def _read(self, start: int, stop: int) -> Floats:
         codes, scales, zeros = (part[start:stop] for part in _in_hand(self))
@@ -68,11 +70,11 @@ class Integers:
     def _rounded(self, storage: Storage, rows: range) -> Rounded:
         (codes, scales, zeros), size = (
             (part[rows.start : rows.stop] for part in _in_hand(self)),
-            BLOCK_SIZES[self.bits],
+            FORMATS[storage].block_size or 1,
         )
         whole_blocks, of_blocks = np.pad(codes, ((0, 0), (0, -codes.shape[1] % size))), self.groups[::size]
         return Rounded(
-            whole_blocks, scales[:, of_blocks], zeros[:, of_blocks] if "asymmetric" in storage else None
+            whole_blocks, scales[:, of_blocks], zeros[:, of_blocks] if FORMATS[storage].zero_points else None
         )
 
 

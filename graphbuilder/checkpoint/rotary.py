@@ -6,8 +6,7 @@ from typing import Any
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.keys import Keys
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import (
+from graphbuilder.specs.layers import (
     LinearScaling,
     Llama3Scaling,
     LongRopeScaling,
@@ -16,6 +15,7 @@ from graphbuilder.core.specs import (
     Scaling,
     YarnScaling,
 )
+from graphbuilder.util.errors import SourceError
 
 _ORIGINAL = "original_max_position_embeddings"
 QUERY_GROWTH = "llama_4_scaling_beta"

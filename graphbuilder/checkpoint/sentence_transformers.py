@@ -9,11 +9,11 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document, read_list, within
 from graphbuilder.checkpoint.keys import Keys
 from graphbuilder.checkpoint.tensors import read_weights
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DenseActivation, DenseSpec, Encoding
 from graphbuilder.core.source import overlaid_text_files
-from graphbuilder.core.specs import MAX_LENGTH, Pooling
 from graphbuilder.core.weights import Weight, Weights
+from graphbuilder.specs.layers import MAX_LENGTH, Pooling
+from graphbuilder.specs.models import DenseActivation, DenseSpec, Encoding
+from graphbuilder.util.errors import SourceError
 
 # In the order in which their results are joined.
 _POOLING_FLAGS: dict[str, Pooling] = {

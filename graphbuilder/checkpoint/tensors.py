@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.documents import read_document
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.util.errors import SourceError
 
 _FLOATS = {"F64": np.dtype(np.float64), "F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 # Stored by some checkpoints, but derived from the config: rotary frequencies and causal masks.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphbuilder.checkpoint.config import Config
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.weights import Weight
+from graphbuilder.util.errors import SourceError
 
 # What torch.compile, DDP, FSDP, PEFT and TRL put into names.
 _WRAPPERS = re.compile(

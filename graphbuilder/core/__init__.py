@@ -1,1 +1,1 @@
-"""The plain data that every other package shares: specs, signatures, meshes, weights and options."""
+"""What the compiler, the runtime and the verifier all speak of: types, meshes, targets and signatures."""

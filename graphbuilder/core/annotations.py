@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from graphbuilder.core.dims import Dim, factors
-from graphbuilder.core.errors import DamageError
-from graphbuilder.core.records import Record
 from graphbuilder.core.signature import CONTEXT_TOKENS, LOCAL_TOKENS
+from graphbuilder.util.errors import DamageError
+from graphbuilder.util.records import Record
 
 # The key of an ONNX model's metadata that holds its Annotations, as JSON.
 METADATA_KEY = "graphbuilder.annotations"
@@ -106,6 +106,7 @@ class Placement(Record):
 
     tensor: str
     slices: tuple[Slice, ...]
+    storage: str | None = None
     bits: int | None = None
     block_size: int | None = None
     scales: str | None = None

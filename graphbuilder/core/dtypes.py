@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from graphbuilder.core.errors import GraphError
+from graphbuilder.util.errors import GraphError
 
 DType = np.dtype[Any]
 

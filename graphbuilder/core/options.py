@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.records import Record
 from graphbuilder.core.runtimes import runtime_named
 from graphbuilder.core.sharding import AXES, Mesh
-from graphbuilder.core.specs import Length, Precision
 from graphbuilder.core.target import TARGETS, Target
+from graphbuilder.specs.layers import Length, Precision
+from graphbuilder.util.errors import OptionError
+from graphbuilder.util.records import Record
 
 MAX_RANKS = 1 << 12
 Quantization = Literal["int8", "int4"]

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from graphbuilder.core.errors import OptionError
 from graphbuilder.core.signature import WANTED_TOKENS, CacheEntry
 from graphbuilder.core.target import OLDEST_ONNXRUNTIME, Capability, Feature, Version, features_of
+from graphbuilder.util.errors import OptionError
 
 # What other tools call the axes of a graph's inputs. transformers.js finds the batch by its name.
 ECOSYSTEM_AXES = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeVar
 
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.util.errors import OptionError
 
 Axis = Literal["pp", "ring", "ulysses", "patch", "tp"]
 # Outermost first. Tensor parallelism talks the most, so its ranks are neighbours and share a host.

@@ -10,9 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from graphbuilder.core.dtypes import PRECISIONS
-from graphbuilder.core.model_specs import Encoding, Speech
-from graphbuilder.core.records import Record
-from graphbuilder.core.specs import (
+from graphbuilder.specs.layers import (
     DEFAULT_MAX_LENGTH,
     MAX_VOCABULARY,
     AttentionSpec,
@@ -21,6 +19,8 @@ from graphbuilder.core.specs import (
     Precision,
     Width,
 )
+from graphbuilder.specs.models import Encoding, Speech
+from graphbuilder.util.records import Record
 
 
 class Role(StrEnum):
@@ -64,6 +64,8 @@ class Task(StrEnum):
     FUNCTION = "function"
 
 
+# The graph that gives a model's results.
+MAIN_GRAPH = "main"
 # The input of an encoder of speech.
 SPECTROGRAM = "input_features"
 # Dimensions that mean the same in every graph.
@@ -81,6 +83,15 @@ class Port(Record):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+
+
+class Wire(Record):
+    """The `output` of one of a model's graphs is the input `to_input` of another."""
+
+    graph: str
+    output: str
+    to_graph: str
+    to_input: str
 
 
 class Signature(Record):
@@ -102,7 +113,8 @@ class Signature(Record):
     context_size: Width | None = None
     # Only cross attention's cache reads the context, so only the first step needs it.
     context_is_cached: bool = False
-    # An encoder-decoder's: the most tokens that its encoder gives, and the one that its decoder starts from.
+    # Where another graph makes the context: the most tokens that it has, and the one that an answer starts
+    # from.
     context_length: Length | None = None
     start_token: Annotated[int, Field(ge=0)] | None = None
     speech: Speech | None = None
@@ -134,8 +146,8 @@ class Signature(Record):
         return self.task in (Task.GENERATE, Task.EMBED)
 
     @property
-    def has_encoder(self) -> bool:
-        """True for the decoder of an encoder-decoder."""
+    def is_conditioned(self) -> bool:
+        """True if another graph makes the prompt into this one's context."""
         return self.context_length is not None
 
     @property
@@ -159,10 +171,6 @@ class Signature(Record):
         )
 
 
-# The caches of one pool have one capacity.
-Pool = Literal["self", "window", "cross", "state"]
-
-
 class CacheEntry(Record):
     """One layer's keys and values on one rank, each [batch, heads, capacity, head_dim].
 
@@ -170,7 +178,8 @@ class CacheEntry(Record):
     """
 
     index: int
-    kind: Literal["self", "cross", "conv", "recurrent"]
+    # "self", "cross", "conv" or "recurrent".
+    kind: str
     first_head: int
     heads: int
     head_dim: int
@@ -195,16 +204,9 @@ class CacheEntry(Record):
         return {"key": self.head_dim, "value": self.value_dim or self.head_dim}
 
     @property
-    def pool(self) -> Pool:
-        return (
-            "state"
-            if self.slots
-            else "window"
-            if self.window
-            else "cross"
-            if self.kind == "cross"
-            else "self"
-        )
+    def pool(self) -> str:
+        """The name of the runtime's class of cache that holds it. The caches of a pool have one capacity."""
+        return "state" if self.slots else "window" if self.window else self.kind
 
     def names(self) -> list[tuple[str, str]]:
         """The input and the output, of the keys and then of the values."""

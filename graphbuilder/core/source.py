@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.records import Record
-from graphbuilder.core.specs import NOT_BOOLEAN, Positive
+from graphbuilder.specs.layers import NOT_BOOLEAN, Positive
+from graphbuilder.util.errors import SourceError
+from graphbuilder.util.records import Record
 
 # The SentencePiece models of T5 and of XLM-RoBERTa.
 T5_PIECES, XLM_ROBERTA_PIECES = "spiece.model", "sentencepiece.bpe.model"
@@ -23,8 +23,6 @@ VOCABULARY_FILES = (
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # An embedder's Dense modules, which follow the pooling and so are not in the graph.
 DENSE_WEIGHTS = "dense.safetensors"
-# An encoder-decoder's encoder is a whole build, in this subfolder.
-ENCODER_FOLDER = "encoder"
 # The files of a tokenizer and its chat template, which a build keeps.
 TEXT_FILES = (
     TOOL_TEMPLATE,
@@ -55,8 +53,6 @@ class Origin(Record):
     subfolder: str | None = None
     adapter: str | None = None
     adapter_revision: str | None = None
-    # The model is only this part of the source.
-    part: Literal["encoder"] | None = None
 
 
 class Penalties(Record):

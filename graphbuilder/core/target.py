@@ -6,13 +6,12 @@ from enum import Enum
 from typing import NamedTuple
 
 from graphbuilder.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
-from graphbuilder.core.errors import OptionError
+from graphbuilder.util.errors import OptionError
 
 MICROSOFT = "com.microsoft"
-# What the runtime's Ifs over whole segments are named with. Their branches compute different things.
-SWITCH = "graphbuilder.switch"
-# The producer of the files whose idioms our kernels' pass may trust.
 PRODUCER = "graphbuilder"
+# The format of a build, which its manifest states, and each of its graphs as its producer's version.
+FORMAT_VERSION = 4
 # The domain of a build's collectives.
 COLLECTIVES = "graphbuilder"
 # The domain of our library's ops, which a packed graph has.

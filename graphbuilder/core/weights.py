@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphbuilder.core.errors import GraphError, SourceError
+from graphbuilder.util.errors import GraphError, SourceError
 
 Floats = NDArray[np.float32]
-Storage = Literal["float", "int8", "int8-rotated", "int4", "int8-asymmetric", "int4-asymmetric"]
-# What a layer uses a matrix for, which decides how it is stored. `storage.py` has the rules.
+# "float", or the name of a row in quantization/formats.py.
+Storage = str
+# What a layer uses a matrix for, which decides how it is stored. quantization/policy.py has the rules.
 Purpose = Literal[
     "projection",
     "value projection",
@@ -27,8 +28,6 @@ Purpose = Literal[
     "convolution",
     "classifier",
 ]
-# By bits, how many neighbours in a row share a scale.
-BLOCK_SIZES = {4: 32, 8: 64}
 # A matrix is [out, in]. This ends the name of one that an ONNX file stores as [in, out].
 TRANSPOSED = ".T"
 _CHUNK_ELEMENTS = 1 << 20
@@ -40,7 +39,7 @@ class Rounded:
 
     codes: NDArray[np.uint8]  # [rows, columns], filled up to whole blocks
     scales: Floats  # [rows, blocks]
-    zeros: NDArray[np.uint8] | None = None
+    zeros: NDArray[Any] | None = None  # [rows, blocks], codes or floats
 
     @staticmethod
     def stack(parts: Sequence["Rounded"]) -> "Rounded":

@@ -10,14 +10,13 @@ from tempfile import TemporaryDirectory
 from numpy.typing import DTypeLike
 
 from graphbuilder.checkpoint.documents import read_text
-from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
-from graphbuilder.core.source import ENCODER_FOLDER
+from graphbuilder.core.signature import MAIN_GRAPH
 from graphbuilder.core.weights import Weights
-from graphbuilder.export.encoder_decoders import Half, runtime_graphs
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.own_attention import OwnAttention
-from graphbuilder.export.requirements import options_for, with_token_inputs
+from graphbuilder.export.requirements import options_for, options_of, with_token_inputs
+from graphbuilder.export.runtimes.encoder_decoders import runtime_graphs
 from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
@@ -25,7 +24,8 @@ from graphbuilder.models import Definition, Source, open_source
 from graphbuilder.models.definition import Ends
 from graphbuilder.quantization.policy import needs_purposes, with_storage
 from graphbuilder.tracing.graph import Graph
-from graphbuilder.tracing.model_scope import CacheScales, MaskMod, ScoreMod
+from graphbuilder.tracing.model_scope import CacheScales, MaskMod, ModelFacts, ScoreMod
+from graphbuilder.util.errors import OptionError
 
 
 def build(
@@ -108,35 +108,22 @@ def build(
 
 def compile_model(model: Definition, options: Options, folder: Path, text: str | None = None) -> Path:
     """Writes the model's build into an empty folder. `text` is the calibration text."""
-    if model.encoder:
-        (folder / ENCODER_FOLDER).mkdir(exist_ok=True)
-        compile_model(model.encoder, options.replace(stage_layers=None), folder / ENCODER_FOLDER)
-    stored = _stored_weights(model, options)
+    stored = {name: _stored_weights(each, options_of(name, options)) for name, each in model.graphs.items()}
 
-    def trace(weights: Weights, cache_scales: CacheScales | None = None) -> list[Graph]:
-        return [trace_rank(model, weights, options, rank, cache_scales) for rank in range(options.ranks)]
+    def trace(name: str, cache_scales: CacheScales | None = None) -> list[Graph]:
+        own = model.graphs[name], stored[name], options_of(name, options)
+        return [trace_rank(*own, rank, cache_scales) for rank in range(options.ranks)]
 
     # Traced first, so that a model which cannot be built is refused before it is calibrated.
-    graphs = trace(stored)
-    stored.check_all_taken()
-    if (model.score_mod or model.mask_mod) and not any(graph.model.mods_taken for graph in graphs):
-        raise OptionError(
-            "score_mod and mask_mod apply to self attention by layers.Attention, and this model has none"
-        )
-    found = list(dict.fromkeys(note for graph in graphs for note in graph.model.notes))
-    if options.runtime == "genai" and any(cache.slots for cache in graphs[0].model.caches):
-        found.append("leave genai's num_beams at 1: its beam search does not reorder a recurrent state")
-    _warn(found)
-    model = replace(model, notes=(*model.notes, *found))
+    graphs = {name: trace(name) for name in model.graphs}
+    for weights in stored.values():
+        weights.check_all_taken()
+    model = _with_findings(model, options, [graph.facts for graph in graphs[MAIN_GRAPH]])
     if not (options.calibrate or options.cache_dtype):
-        others = {}
-        if model.encoder and options.runtime_generates:
-            encoder = Half(model.encoder, _stored_weights(model.encoder, options))
-            others = runtime_graphs(encoder, Half(model, stored), options)
-        write_build(folder, model, options, graphs, others)
+        write_build(folder, model, options, graphs, runtime_graphs(model, stored, options))
         return folder
     # Imported here, since a plain build needs no onnxruntime.
-    from graphbuilder.export import calibration
+    from graphbuilder.export.calibration import fitting as calibration
 
     with TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
@@ -145,14 +132,23 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
             rows = calibration.calibration_rows(
                 model, text, lambda: compile_model(model, Options(quantize="int4"), scratch / "plain")
             )
-            stored = calibration.calibrated(model, stored, rows, scratch)
-        write_build(
-            folder,
-            model,
-            options,
-            trace(stored, calibration.cache_scales(model, scratch) if options.cache_dtype else None),
-        )
+            stored[MAIN_GRAPH] = calibration.calibrated(model, stored[MAIN_GRAPH], rows, scratch)
+        scales = calibration.cache_scales(model, scratch) if options.cache_dtype else None
+        write_build(folder, model, options, graphs | {MAIN_GRAPH: trace(MAIN_GRAPH, scales)}, {})
     return folder
+
+
+def _with_findings(model: Definition, options: Options, ranks: Sequence[ModelFacts]) -> Definition:
+    """The model with the notes that tracing has found. It is refused if no layer took its mods."""
+    if (model.score_mod or model.mask_mod) and not any(facts.mods_taken for facts in ranks):
+        raise OptionError(
+            "score_mod and mask_mod apply to self attention by layers.Attention, and this model has none"
+        )
+    found = list(dict.fromkeys(note for facts in ranks for note in facts.notes))
+    if options.runtime == "genai" and any(cache.slots for cache in ranks[0].caches):
+        found.append("leave genai's num_beams at 1: its beam search does not reorder a recurrent state")
+    _warn(found)
+    return replace(model, notes=(*model.notes, *found))
 
 
 def _stored_weights(model: Definition, options: Options) -> Weights:

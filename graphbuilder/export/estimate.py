@@ -10,17 +10,16 @@ from typing import NoReturn
 import numpy as np
 import onnx
 
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec, MixerSpec
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import CacheEntry, Task
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Purpose, Weight, Weights
-from graphbuilder.export.genai import require_usual_caches
 from graphbuilder.export.graphs import trace_rank
+from graphbuilder.export.runtimes.genai import require_usual_caches
 from graphbuilder.models import Definition
 from graphbuilder.quantization.policy import with_storage
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, EncoderSpec, MixerSpec
 
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 
@@ -37,16 +36,22 @@ class SampledGraph:
     sizes: dict[str, int]
     caches: Sequence[CacheEntry]
     counts: Counter[int]
+    layers: int
 
     def times(self, name: str) -> int:
         """The number of layers that a tensor or a node of this name stands for."""
         return self.counts[int(match[1])] if (match := _LAYER.search(name)) else 1
 
+    def times_cached(self, cache: CacheEntry) -> int:
+        """The number of layers that a cache stands for.
+
+        Those of cross attention are numbered after all layers.
+        """
+        return self.counts[cache.index % self.layers]
+
 
 class Estimator:
     def __init__(self, model: Definition) -> None:
-        if model.encoder:
-            raise OptionError("plan does not take an encoder-decoder; build it, and inspect each half")
         self._model, spec = model, next(iter(model.specs.values()))
         assert isinstance(spec, DecoderSpec | EncoderSpec | AttentionSpec)
         mixers: Sequence[MixerSpec] = [spec] if isinstance(spec, AttentionSpec) else spec.layers
@@ -94,15 +99,16 @@ class Estimator:
         weights = with_storage(self._weights, options, self._purposes)
         graph = trace_rank(self._model, weights, options, rank, scales, layers)
         if options.runtime_generates and self._model.signature.task == Task.GENERATE:
-            require_usual_caches(graph.model.caches, options.runtime)
+            require_usual_caches(graph.facts.caches, options.runtime)
         traced = graph.traced()
         sizes_by_name = {stored.name: stored.size for stored in traced.stored.values()}
         return SampledGraph(
             traced.to_proto(axis_names(options.runtime, options.cache)).graph,
             rank,
             sizes_by_name,
-            graph.model.caches,
+            graph.facts.caches,
             Counter(),
+            len(self.layers),
         )
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphbuilder import ops
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.model_specs import Encoding
+from graphbuilder.core.graphs import operands
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import cache_for
 from graphbuilder.core.signature import ALL_TOKENS, CONTEXT_TOKENS, WANTED_TOKENS, Role, Signature, Task
@@ -19,10 +18,11 @@ from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.ops.arithmetic import cumulative_sum, reduce_sum
 from graphbuilder.ops.padding import real_tokens_first
 from graphbuilder.ops.shapes import tail
+from graphbuilder.specs.models import Encoding
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.model_scope import CacheScales
-from graphbuilder.tracing.saving import operands
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
 
 
 def trace_rank(
@@ -33,17 +33,24 @@ def trace_rank(
     cache_scales: CacheScales | None = None,
     sampled_layers: Sequence[int] | None = None,
 ) -> Graph:
-    with Graph(
+    """Traces one rank's graph. With `sampled_layers`, only those of a stage's layers are traced."""
+    graph = Graph(
         options.graph_target, dtype=options.dtype, quantize=options.quantize, mesh=options.mesh(rank)
-    ) as graph:
-        graph.model.signature = signature = definition.signature
-        graph.model.cache_scales, graph.model.sampled_layers = cache_scales or {}, sampled_layers
-        graph.model.for_runtime = partial(cache_for, options.runtime)
-        graph.model.score_mod, graph.model.mask_mod = definition.score_mod, definition.mask_mod
-        (_trace_function if signature.task == Task.FUNCTION else _trace_sequence)(
-            graph, definition, weights, options
-        )
-    if options.pp > 1 and graph.model.layers is None:
+    )
+    trace = _trace_function if definition.signature.task == Task.FUNCTION else _trace_sequence
+    with (
+        graph,
+        graph.within(
+            signature=definition.signature,
+            cache_scales=cache_scales or {},
+            sampled_layers=sampled_layers,
+            for_runtime=partial(cache_for, options.runtime),
+            score_mod=definition.score_mod,
+            mask_mod=definition.mask_mod,
+        ),
+    ):
+        trace(graph, definition, weights, options)
+    if options.pp > 1 and graph.facts.layers is None:
         raise OptionError("--pp needs layers to deal out: a checkpoint's, or those given to layers.pipeline")
     return graph
 
@@ -64,16 +71,16 @@ def _trace_function(graph: Graph, definition: Definition, weights: Weights, opti
 
 def _trace_sequence(graph: Graph, definition: Definition, weights: Weights, options: Options) -> None:
     signature = definition.signature
-    with graph.model.mixing_tokens():
+    with graph.mixing_tokens():
         inputs, places = _declare_inputs(graph, signature, options)
-    graph.model.token_inputs = {
+    token_inputs = {
         name: graph.input(name, dtype, ["batch", ALL_TOKENS])
         for name, dtype in signature.token_inputs.items()
     }
-    with inputs.tokens.of_the_model():
+    with inputs.tokens.of_the_model(), graph.within(token_inputs=token_inputs):
         outputs = definition.forward(weights, inputs)
     for role, tensor in outputs.items():
-        with graph.model.mixing_tokens():
+        with graph.mixing_tokens():
             _declare_output(graph, role, tensor, inputs, places, options)
 
 
@@ -81,14 +88,14 @@ def reads_context_every_step(graph: Graph) -> bool:
     """Whether the context reaches a result by any other way than through cross attention's caches."""
     caches = {
         graph.outputs[name].value
-        for cache in graph.model.caches
+        for cache in graph.facts.caches
         if cache.kind == "cross"
         for _, name in cache.names()
     }
     traced = graph.traced()
     derived: set[ir.Value] = {graph.inputs[Role.CONTEXT].value}
     for node in traced.nodes:
-        if not derived.isdisjoint(operands([node])):
+        if not derived.isdisjoint(operands(node)):
             if node.op_type == "Send":
                 return True
             derived.update(set(node.outputs) - caches)

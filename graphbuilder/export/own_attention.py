@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from graphbuilder.core.errors import GraphError
 from graphbuilder.core.options import Options
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Floats, Weights
 from graphbuilder.layers import Tokens
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition
 from graphbuilder.models.custom import Block
 from graphbuilder.reference.token_inputs import sample_token_input
+from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import GraphError
 
 _TOKENS, _TOLERANCE = 19, 1e-3
 Compile = Callable[[Definition, Options, Path], Path]

@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.dims import Shape
-from graphbuilder.core.errors import GraphError
 from graphbuilder.core.target import TARGETS
 from graphbuilder.ops.mods import Mods
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import GraphError
 
 MAX_MOD_BYTES = 1 << 24
 _ARGUMENTS: dict[str, tuple[str, Shape]] = {
@@ -82,11 +82,11 @@ def _replay(recorded: str, arguments: Mapping[str, Tensor]) -> Tensor:
 
 def _recorded(name: str, function: Callable[..., Tensor], token_inputs: Mapping[str, str]) -> str:
     with Graph(replace(TARGETS["portable"], features=frozenset())) as graph:
-        graph.model.is_pointwise = True
-        graph.model.token_inputs = {
-            key: graph.input(key, dtype, (1, "all_tokens")) for key, dtype in token_inputs.items()
-        }
-        graph.output("mod/result", function(*(graph.input(key, *kind) for key, kind in _ARGUMENTS.items())))
+        tables = {key: graph.input(key, dtype, (1, "all_tokens")) for key, dtype in token_inputs.items()}
+        with graph.within(is_pointwise=True, token_inputs=tables):
+            graph.output(
+                "mod/result", function(*(graph.input(key, *kind) for key, kind in _ARGUMENTS.items()))
+            )
     with TemporaryDirectory() as scratch:
         graph.save(path := Path(scratch, "mod.onnx"))
         content = onnx.load_model(path).SerializeToString()

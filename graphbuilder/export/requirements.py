@@ -6,13 +6,13 @@ from dataclasses import replace
 from numpy.typing import DTypeLike
 
 from graphbuilder.core.dtypes import as_dtype
-from graphbuilder.core.errors import OptionError
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import runtime_named
-from graphbuilder.core.signature import Role, Task
-from graphbuilder.core.specs import Precision
-from graphbuilder.export import transformers_js
+from graphbuilder.core.signature import MAIN_GRAPH, Role, Task
+from graphbuilder.export.runtimes import genai, transformers_js
 from graphbuilder.models import Definition
+from graphbuilder.specs.layers import Precision
+from graphbuilder.util.errors import OptionError
 
 _TOKEN_DTYPES = ("int64", "int32", "float32", "bool")
 # A token input's name is an input of the graph, an argument of mods, and a keyword of `State.feed`.
@@ -28,12 +28,10 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         raise OptionError(f"{options.runtime} cannot give a model token inputs")
     if (signature.embedding_size or signature.state_size) and options.runtime_generates:
         raise OptionError(f"--inputs-embeds and --hidden-states are not for {options.runtime}")
-    if signature.has_encoder and (options.calibrate or options.cache_dtype or signature.token_inputs):
-        raise OptionError("--calibrate, --cache-dtype and token inputs are not for an encoder-decoder")
-    if signature.has_encoder and options.runtime == "genai" and options.ranks > 1:
-        raise OptionError("genai runs an encoder-decoder on one rank only")
-    if signature.has_encoder and options.runtime == "genai" and not signature.speech:
-        raise OptionError("genai runs no encoder-decoder of text; use --runtime transformers.js")
+    if signature.is_conditioned and (options.calibrate or options.cache_dtype or signature.token_inputs):
+        raise OptionError("--calibrate, --cache-dtype and token inputs are not for a model of several graphs")
+    if signature.is_conditioned and options.runtime == "genai":
+        genai.require_lone_whisper(signature, options)
     is_taken = (
         signature.takes_tokens if options.runtime == "transformers.js" else signature.task == Task.GENERATE
     )
@@ -51,6 +49,11 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         has_bf16 = options.runtime is None or "bf16" in runtime_named(options.runtime).dtypes
         return options.replace(dtype="bf16" if has_bf16 else "fp32")
     return options
+
+
+def options_of(graph: str, options: Options) -> Options:
+    """The options for one of a model's graphs. Only the main one's layers are dealt to stages by count."""
+    return options if graph == MAIN_GRAPH else options.replace(stage_layers=None)
 
 
 def with_token_inputs(model: Definition, token_inputs: Mapping[str, DTypeLike]) -> Definition:

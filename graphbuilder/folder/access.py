@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphbuilder.core.errors import Error, FolderError, writing
 from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.folder.reading import read_listing, read_manifest
+from graphbuilder.util.errors import Error, FolderError, writing
 
 _STAGING, _READY, _LOCK = ".graphbuilder-staging", ".graphbuilder-ready", ".graphbuilder-lock"
 

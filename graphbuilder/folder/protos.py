@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx.helper import get_attribute_value
 from onnx_ir import DataType
 
-from graphbuilder.core.errors import DamageError
+from graphbuilder.util.errors import DamageError
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -35,6 +35,12 @@ def read_model(path: Path) -> onnx.ModelProto:
         if data.stat().st_size < needed:
             raise DamageError(f"{data} is truncated: it has {data.stat().st_size} bytes of {needed}")
     return model
+
+
+def model_like(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
+    """A model of the graph, with another's versions and producer."""
+    header = {key: getattr(model, key) for key in ("ir_version", "producer_name", "producer_version")}
+    return onnx.helper.make_model(graph, opset_imports=model.opset_import, **header)
 
 
 def data_files(model: onnx.ModelProto) -> dict[str, int]:

@@ -4,14 +4,13 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from graphbuilder.core.errors import DamageError, Error, FolderError
 from graphbuilder.core.source import DENSE_WEIGHTS, TEXT_FILES, read_text_files
-from graphbuilder.folder import format_1, format_2
-from graphbuilder.folder.manifest import FORMAT_VERSION, MANIFEST, FileEntry, Listing, Manifest
+from graphbuilder.core.target import FORMAT_VERSION
+from graphbuilder.folder.manifest import MANIFEST, FileEntry, Listing, Manifest, nested
+from graphbuilder.folder.migrations import upgraded_manifest
+from graphbuilder.util.errors import DamageError, Error, FolderError
 
 MAX_MANIFEST_BYTES = 1 << 28
-# Each takes a manifest to the next format, from format 1 on.
-_UPGRADES = (format_1.upgraded_manifest, format_2.upgraded_manifest)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -44,10 +43,13 @@ def read_listing(folder: Path) -> Listing:
             "upgrade graphbuilder"
         )
     try:
-        for upgrade in _UPGRADES[version - 1 :]:
-            fields = upgrade(fields)
-        return Listing(**fields) if fields.get("packed") and "ranks" not in fields else Manifest(**fields)
-    except (Error, KeyError, TypeError, ValueError) as error:
+        if fields.get("packed") and "graphs" not in fields:
+            return Listing(**fields)
+        # A packed folder's manifest is always written in the current form. Its version is that of its build.
+        return Manifest(**nested(fields if fields.get("packed") else upgraded_manifest(fields, folder)))
+    except KeyError as error:
+        raise DamageError(f"{path} is damaged: it lacks the key {error}") from None
+    except (AttributeError, Error, OSError, TypeError, ValueError) as error:
         raise DamageError(f"{path} is damaged: {error}") from None
 
 

@@ -1,4 +1,9 @@
-"""The graph of an ONNX file, in a form that is easy to follow and to rewrite."""
+"""The graph of an ONNX file, in the form in which the rules of sharding rewrite it.
+
+onnx-ir reads and upgrades the file, but cannot serve here. Its nodes belong to one graph, and its values have
+one producer, while the ranks' graphs and the candidate splits all share the file's nodes. It also has no
+place for a small tensor's entries as formulas.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +14,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from graphbuilder.core.graphs import live_nodes
 from graphbuilder.core.target import NEWEST_OPSET
 from graphbuilder.imported.sizes import Size, Sizes, canonical, is_computable
 
@@ -196,9 +202,4 @@ class ImportedGraph:
 
     def with_nodes(self, nodes: Sequence[Node]) -> "ImportedGraph":
         """The graph of those of these nodes that its outputs need."""
-        needed, live = set(self.outputs.values()), []
-        for node in reversed(nodes):
-            if needed.intersection(node.outputs):
-                live.append(node)
-                needed.update(node.operands)
-        return replace(self, nodes=live[::-1])
+        return replace(self, nodes=live_nodes(nodes, self.outputs.values(), lambda node: node.operands))

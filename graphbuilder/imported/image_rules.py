@@ -9,10 +9,10 @@ from graphbuilder import ops
 from graphbuilder.core.dims import replaced
 from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.sharding import SEQUENCE_AXES
-from graphbuilder.imported.dealing import DealtTokens
 from graphbuilder.imported.graph import FLOATS, Node
 from graphbuilder.imported.layout import Layout, Segment
-from graphbuilder.imported.shares import Share, Shares
+from graphbuilder.imported.placements import LocalShard, Placements
+from graphbuilder.imported.redistribute import ShardedTokens
 from graphbuilder.imported.sizes import ONE, Size, canonical, product, quotient
 from graphbuilder.imported.token_rules import CannotSplitError
 from graphbuilder.ops.shapes import size_on_device, sizes
@@ -26,10 +26,10 @@ _REPEATING = {("asymmetric", "floor")} | {
 }
 
 
-def convolve(shares: Shares, node: Node, layout: Layout) -> list[Share]:
+def convolve(placements: Placements, node: Node, layout: Layout) -> list[LocalShard]:
     """Each rank convolves its own rows and a halo of its neighbours'."""
     options, axis, spatial = node.attributes, layout.axis, node.x.rank - 2
-    _require_rows(shares, node, layout)
+    _require_rows(placements, node, layout)
     if not layout.is_contiguous or options.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise CannotSplitError("its padding is automatic, or a rank's rows are not adjacent")
     stride, dilation = (options.get(name, [1] * spatial)[axis - 2] for name in ("strides", "dilations"))
@@ -37,66 +37,74 @@ def convolve(shares: Shares, node: Node, layout: Layout) -> list[Share]:
         list(options.get("pads", [0] * 2 * spatial)),
         (node.operands[1].sizes[axis] - 1) * dilation + 1,
     )
-    x, result = shares.share(node.x, layout), layout
+    x, result = placements.shard(node.x, layout), layout
     if (reach, stride, *pads[axis - 2 :: spatial]) != (1, 1, 0, 0):
         result = Layout.even(axis, node.y.sizes[axis])
-        step = result.share(shares.ranks) * stride
-        x = _window(shares, x, layout, -pads[axis - 2], step, step - stride + reach)
+        step = result.share(placements.ranks) * stride
+        x = _window(placements, x, layout, -pads[axis - 2], step, step - stride + reach)
     pads[axis - 2 :: spatial] = 0, 0
     local = replace(node, attributes={**options, "pads": pads, "auto_pad": "NOTSET"})
-    weights = map(shares.optional, node.inputs[1:])
-    return [Share(shares.emitter.emit(local, [x, *weights], [shares.share_shape(node.y, result)])[0], result)]
+    weights = map(placements.optional, node.inputs[1:])
+    return [
+        LocalShard(
+            placements.emitter.emit(local, [x, *weights], [placements.local_shape(node.y, result)])[0], result
+        )
+    ]
 
 
-def _window(shares: Shares, x: Tensor, layout: Layout, first: int, step: Size, length: Size) -> Tensor:
+def _window(
+    placements: Placements, x: Tensor, layout: Layout, first: int, step: Size, length: Size
+) -> Tensor:
     """For rank r, `length` rows of the whole from `first + r * step`, with zeros beyond its ends."""
-    emitter, axis, rank = shares.emitter, layout.axis, shares.mesh.index(*SEQUENCE_AXES)
-    share = layout.share(shares.ranks)
+    emitter, axis, rank = placements.emitter, layout.axis, placements.mesh.index(*SEQUENCE_AXES)
+    share = layout.share(placements.ranks)
     # The farthest that any rank reaches outside its own rows. Past a whole share, the edges hold every row.
-    offsets = [canonical(first + each * (step - share)) for each in (0, shares.ranks - 1)]
+    offsets = [canonical(first + each * (step - share)) for each in (0, placements.ranks - 1)]
     reaches = [canonical(reach) for offset in offsets for reach in (-offset, offset + length - share)]
     halo = emitter.dim(sympy.Min(sympy.Max(1, *reaches, evaluate=False), share, evaluate=False))
     held, depth = size_on_device(emitter.dim(share)), size_on_device(halo)
 
     edges = ops.gather(x, ops.concat([ops.arange(halo), ops.arange(halo) + held - depth]), axis)
-    everyones = ops.all_gather(edges, shares.mesh.group(*SEQUENCE_AXES), axis)
+    everyones = ops.all_gather(edges, placements.mesh.group(*SEQUENCE_AXES), axis)
     zeros = ops.expand(ops.constant(np.zeros([1] * x.rank), x.dtype), replaced(x.shape, axis, 1))
     row = ops.arange(emitter.dim(canonical(length))) + size_on_device(emitter.dim(step)) * rank + first
     owner = row.divide_towards_zero(held)
     offset = row - owner * held
     in_edges = held + owner * 2 * depth + ops.where(offset < depth, offset, offset - held + 2 * depth)
     is_inside = (row >= 0) & (row < size_on_device(emitter.dim(layout.size)))
-    index = ops.where(is_inside, ops.where(owner == rank, offset, in_edges), held + depth * 2 * shares.ranks)
+    index = ops.where(
+        is_inside, ops.where(owner == rank, offset, in_edges), held + depth * 2 * placements.ranks
+    )
     return ops.gather(ops.concat([x, everyones, zeros], axis), index, axis)
 
 
-def group_norm(shares: Shares, node: Node, layout: Layout) -> list[Share]:
+def group_norm(placements: Placements, node: Node, layout: Layout) -> list[LocalShard]:
     """Each rank finds the mean and variance of each of its rows, and all pool those of the real rows."""
-    _require_rows(shares, node, layout)
-    emitter, shape, axis = shares.emitter, node.x.sizes, layout.axis
+    _require_rows(placements, node, layout)
+    emitter, shape, axis = placements.emitter, node.x.sizes, layout.axis
     if len(layout.segments) > 1 or not shape[1].is_Integer:
         raise CannotSplitError("its channels are free, or it has several kinds of token")
     (batch, channels), rows = shape[:2], Layout.even(2, layout.segments[0].count)
     groups = canonical(node.attributes.get("num_groups", channels))
     planes = product((channels / groups, *shape[2:axis], layout.repeats))
     width = product((layout.segments[0].unit, *shape[axis + 1 :]))
-    x = ops.cast(shares.share(node.x, layout), FLOAT32)
+    x = ops.cast(placements.shard(node.x, layout), FLOAT32)
 
-    by_row = emitter.reshape(x, (batch, groups, planes, rows.share(shares.ranks), width))
+    by_row = emitter.reshape(x, (batch, groups, planes, rows.share(placements.ranks), width))
     mean = ops.reduce_mean(by_row)
     squares = emitter.graph.emit("ReduceSumSquare", [by_row - mean, ops.constant([-1])], FLOAT32, mean.shape)
     own = _pooled(mean, squares / ops.cast(size_on_device(emitter.dim(width)), FLOAT32), 2)
-    means, variances = ops.split(DealtTokens(emitter, rows).join(ops.concat(own), 3), [1, 1])
+    means, variances = ops.split(ShardedTokens(emitter, rows).join(ops.concat(own), 3), [1, 1])
     mean, variance = _pooled(means, variances, 3)
 
     gain, bias = (
-        emitter.reshape(ops.cast(shares.whole(value), FLOAT32), (groups, channels / groups, ONE, ONE))
+        emitter.reshape(ops.cast(placements.replicate(value), FLOAT32), (groups, channels / groups, ONE, ONE))
         for value in node.operands[1:]
     )
     scale = gain / ops.sqrt(variance + node.attributes.get("epsilon", 1e-5))
     by_channel = (batch, channels, *[ONE] * (len(shape) - 2))
     y = x * emitter.reshape(scale, by_channel) + emitter.reshape(bias - mean * scale, by_channel)
-    return [Share(ops.cast(y, shares.share(node.x, layout).dtype), layout)]
+    return [LocalShard(ops.cast(y, placements.shard(node.x, layout).dtype), layout)]
 
 
 def _pooled(means: Tensor, variances: Tensor, axis: int) -> list[Tensor]:
@@ -105,9 +113,9 @@ def _pooled(means: Tensor, variances: Tensor, axis: int) -> list[Tensor]:
     return [mean, ops.reduce_mean(variances + (means - mean) * (means - mean), axis)]
 
 
-def upsample(shares: Shares, node: Node, layout: Layout) -> list[Share]:
+def upsample(placements: Placements, node: Node, layout: Layout) -> list[LocalShard]:
     """A Resize that repeats each row, so that a rank's rows stay its own."""
-    _require_rows(shares, node, layout)
+    _require_rows(placements, node, layout)
     options, scales = {"coordinate_transformation_mode": "half_pixel", **node.attributes}, node.input(2)
     placing = options["coordinate_transformation_mode"], options.get("nearest_mode", "round_prefer_floor")
     factor = quotient(node.y.sizes[layout.axis], layout.size)
@@ -123,13 +131,15 @@ def upsample(shares: Shares, node: Node, layout: Layout) -> list[Share]:
         raise CannotSplitError("it does more than repeat each row")
     segments = tuple(Segment(each.count, canonical(each.unit * factor)) for each in layout.segments)
     result = replace(layout, segments=segments)
-    shape, emitter = shares.share_shape(node.y, result), shares.emitter
-    how = [None, sizes(emitter.shape(shape))] if node.input(3) else [shares.optional(scales)]
-    return [Share(emitter.emit(node, [shares.share(node.x, layout), None, *how], [shape])[0], result)]
+    shape, emitter = placements.local_shape(node.y, result), placements.emitter
+    how = [None, sizes(emitter.shape(shape))] if node.input(3) else [placements.optional(scales)]
+    return [
+        LocalShard(emitter.emit(node, [placements.shard(node.x, layout), None, *how], [shape])[0], result)
+    ]
 
 
-def _require_rows(shares: Shares, node: Node, layout: Layout) -> None:
-    if not all(map(shares.source.knows, (node.x, node.y))) or node.x.dtype not in FLOATS:
+def _require_rows(placements: Placements, node: Node, layout: Layout) -> None:
+    if not all(map(placements.source.knows, (node.x, node.y))) or node.x.dtype not in FLOATS:
         raise CannotSplitError("its shape does not follow from the inputs' sizes, or it is not of floats")
     if layout.axis < 2:
         raise CannotSplitError("it mixes the split axis")

@@ -4,25 +4,23 @@ import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
-from numpy.typing import NDArray
 from onnx_ir.passes.common import (
     InlinePass,
     LiftConstantsToInitializersPass,
     LiftSubgraphInitializersToMainGraphPass,
 )
 
-from graphbuilder.core.errors import SourceError, summary
+from graphbuilder.core.graphs import bodies_of, operands, stored_bytes, stored_numbers
 from graphbuilder.core.target import NEWEST_OPSET
 from graphbuilder.folder.protos import all_graphs, all_nodes, tensor_bytes
 from graphbuilder.imported.graph import Constant, ImportedGraph, Node, Value
 from graphbuilder.imported.old_ops import UPGRADED_BY_HAND, upgrade_by_hand
 from graphbuilder.imported.shape_inference import Inferred, infer_shapes
+from graphbuilder.util.errors import SourceError, summary
 
 # Shapes, axes and scales are smaller than this, and weights larger.
 _SMALL_BYTES = 1024
@@ -79,7 +77,7 @@ def _take_out_weights(model: onnx.ModelProto, folder: Path) -> dict[str, ir.Tens
             weights[proto.name] = ir.serde.deserialize_tensor(graph.initializer.pop(index), folder)
             inputs.append(onnx.helper.make_tensor_value_info(proto.name, proto.data_type, proto.dims))
         elif proto.external_data:
-            numbers = _numbers(ir.serde.deserialize_tensor(proto, folder))
+            numbers = stored_bytes(ir.serde.deserialize_tensor(proto, folder))
             proto.raw_data, proto.data_location = numbers.tobytes(), onnx.TensorProto.DEFAULT
             proto.ClearField("external_data")
     graph.ClearField("input")
@@ -126,28 +124,15 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _value(value: ir.Value, inferred: Inferred, tensor: ir.TensorProtocol | None) -> Value:
     name = str(value.name)
-    constant = None if tensor is None else Constant(name, partial(_numbers, tensor))
+    constant = None if tensor is None else Constant(name, partial(stored_numbers, tensor))
     return Value(name, value.type, inferred.shape, constant, inferred.contents)
-
-
-def _numbers(tensor: ir.TensorProtocol) -> NDArray[Any]:
-    """A tensor's numbers, or its bytes if several numbers share one. A file stays mapped while they live."""
-    is_packed = tensor.dtype.itemsize < 1
-    if not isinstance(tensor, ir.ExternalTensor):
-        return np.frombuffer(tensor.tobytes(), np.uint8) if is_packed else tensor.numpy()
-    try:
-        data = np.asarray(np.memmap(tensor.path, np.uint8, "r", tensor.offset or 0, tensor.nbytes))
-    except (OSError, ValueError) as error:
-        raise SourceError(f"cannot read '{tensor.name}' from {tensor.path}: {error}") from None
-    return data if is_packed else data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
 
 
 def _node(node: ir.Node, values: Mapping[ir.Value, Value], modules: Mapping[str, str]) -> Node:
     name = node.name or str(node.outputs[0].name)
     if missing := [value.name for value in node.inputs if value is not None and value not in values]:
         raise SourceError(f"its node '{name}' reads '{missing[0]}', which nothing gives")
-    bodies = [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
-    read = (value for body in bodies for inner in body.all_nodes() for value in inner.inputs)
+    read = (value for body in bodies_of(node) for value in operands(*body))
     return Node(
         f"{modules[name]}/{name}" if name in modules else name,
         f"{node.domain}.{node.op_type}".lstrip("."),
@@ -155,5 +140,5 @@ def _node(node: ir.Node, values: Mapping[ir.Value, Value], modules: Mapping[str,
         [values[value] if value.name else None for value in node.outputs],
         # An empty list does not say what it is a list of.
         {key: each if each.value in ((), []) else each.value for key, each in node.attributes.items()},
-        {value: values[value] for value in read if value and value in values},
+        {value: values[value] for value in read if value in values},
     )

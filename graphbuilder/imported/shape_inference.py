@@ -18,7 +18,6 @@ import sympy
 from numpy.typing import NDArray
 from onnx_shape_inference import ShapeInferenceContext, registry
 
-from graphbuilder.core.errors import SourceError
 from graphbuilder.imported.graph import ELEMENTWISE
 from graphbuilder.imported.sizes import (
     ONE,
@@ -35,6 +34,7 @@ from graphbuilder.imported.sizes import (
     truncated,
     with_size,
 )
+from graphbuilder.util.errors import SourceError
 
 # Arrays of formulas.
 Contents = NDArray[np.object_]

@@ -18,11 +18,11 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from graphbuilder.core.cores import on_all_cores
-from graphbuilder.core.errors import DeviceError, summary
-from graphbuilder.core.progress import progress
 from graphbuilder.kernels.isa import InstructionSet, Platform, host_platform
 from graphbuilder.kernels.sources import SOURCES, Unit, identifier, source_files, sources_id
+from graphbuilder.util.cores import on_all_cores
+from graphbuilder.util.errors import DeviceError, summary
+from graphbuilder.util.progress import progress
 
 FLAGS = (
     "-std=gnu11",

@@ -4,7 +4,7 @@ import platform
 from dataclasses import dataclass
 from enum import IntFlag
 
-from graphbuilder.core.errors import DeviceError, OptionError
+from graphbuilder.util.errors import DeviceError, OptionError
 
 
 class Feature(IntFlag):

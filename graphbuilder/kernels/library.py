@@ -13,7 +13,6 @@ from typing import Any, Literal, get_args
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.errors import DeviceError, OptionError, summary
 from graphbuilder.kernels.compiler import cached_library, scratch_folder
 from graphbuilder.kernels.isa import InstructionSet, host_platform
 from graphbuilder.kernels.packing import pack_all
@@ -21,6 +20,7 @@ from graphbuilder.kernels.self_test import self_test
 from graphbuilder.kernels.sources import ModSource, Unit, library_units, source_files, sources_id
 from graphbuilder.kernels.swap import swap_nodes
 from graphbuilder.kernels.swap.editing import Swap, refuse_packed
+from graphbuilder.util.errors import DeviceError, OptionError, summary
 
 Kernels = Literal["auto", "native", "stock"]
 # A model that a session can open, and what must outlive that session.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.cores import on_all_cores
+from graphbuilder.util.cores import on_all_cores
 
 Array = NDArray[Any]
 # The inputs in a block of 4-bit codes, and the most in one of 8-bit codes.
@@ -130,7 +130,7 @@ def _pack(matrix: Matrix, record: Array) -> None:
     elif matrix.bits < 16:
         panels["blocks"]["scales"] = 1
     if numbers.zero_points is not None:
-        fill(panels["blocks"]["offsets"], (1 << matrix.bits - 1) - numbers.zero_points.astype(np.int16))
+        fill(panels["blocks"]["offsets"], (1 << matrix.bits - 1) - numbers.zero_points.astype(np.float32))
     fill(panels["scales"], output_scales)
     if numbers.bias is not None:
         fill(panels["bias"], numbers.bias)

@@ -9,8 +9,8 @@ import onnx
 import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
-from graphbuilder.core.errors import PROGRAMMING_ERRORS, summary
 from graphbuilder.core.target import MICROSOFT
+from graphbuilder.util.errors import PROGRAMMING_ERRORS, summary
 
 Prepare = Callable[[onnx.ModelProto, Path, Any], tuple[onnx.ModelProto, list[object]]]
 _WIDTH, _HEADS, _FATAL_ONLY = 64, 4, 4

@@ -2,9 +2,7 @@
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.errors import OptionError
 from graphbuilder.core.sharding import deal_heads, scaled
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.attention_core import AttentionCore
 from graphbuilder.layers.attention_core import Context as Context
@@ -14,9 +12,11 @@ from graphbuilder.layers.relative_bias import relative_bias
 from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.mods import in_turn
+from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
 
 
 class Attention:
@@ -77,7 +77,7 @@ class Attention:
         head_mask: Tensor | None = None,
     ) -> Tensor:
         """x is [batch, seq, hidden], `mask` [batch, heads, seq, keys] and `head_mask` [heads]."""
-        with self._graph.scope(self._path), self._graph.model.mixing_tokens():
+        with self._graph.scope(self._path), self._graph.mixing_tokens():
             call, q, k, v = self._prepare(x, tokens, context, mask)
             return self._project_output(x, self._scale_heads(self._core.strategy(call, q, k, v), head_mask))
 
@@ -92,7 +92,7 @@ class Attention:
     ) -> tuple[Tensor, Tensor]:
         """The output, and the probabilities [batch, heads, seq, keys]."""
         spec, mesh = self._spec, self._graph.mesh
-        with self._graph.scope(self._path), self._graph.model.mixing_tokens():
+        with self._graph.scope(self._path), self._graph.mixing_tokens():
             call, q, k, v = self._prepare(x, tokens, context, mask, sees_whole_cache=True)
             if call.tokens.is_split:
                 raise OptionError("no rank holds the probabilities under --ulysses, --ring or --patch")

@@ -1,6 +1,6 @@
 """What attention does between its projections: rotary, the cache, the masks and the mesh's strategy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -9,9 +9,7 @@ import numpy as np
 
 from graphbuilder import ops
 from graphbuilder.core.dims import Dim
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.sharding import PADDING_SLACK, HeadPlan, Mesh
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.core.sharding import PADDING_SLACK, HeadPlan, Heads, Mesh
 from graphbuilder.layers import strategies
 from graphbuilder.layers.alibi import alibi
 from graphbuilder.layers.ring import ring, ring_step
@@ -19,9 +17,11 @@ from graphbuilder.layers.strategies import AttentionCall, Strategy
 from graphbuilder.layers.tokens import Tokens, model_tokens
 from graphbuilder.ops.checks import require_type
 from graphbuilder.ops.mods import Mods, both, in_turn
+from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def attend(
         graph.refuse("attend", f"it takes sinks [{spec.heads}] if the spec has them, and only then")
     if context is None and not q.shape[2] == k.shape[2] == v.shape[2]:
         graph.refuse("attend", "in self attention, q, k and v have the same tokens", q, k, v)
-    with graph.model.mixing_tokens():
+    with graph.mixing_tokens():
         tokens = core.checked_tokens(q, q.shape[2], tokens, context, mask)
         sinks = None if sinks is None else ops.cast(ops.narrow(sinks, 0, own.start, len(own)), "float32")
         call, k, v = core.prepare(tokens, k, v, context, mask, sinks)
@@ -101,7 +101,7 @@ class AttentionCore:
         self.plan = HeadPlan.for_rank(self._spec, graph.mesh)
         self.strategy = _strategy(self._spec, graph.mesh, self.plan)
         self._mods = self._all_mods(score_mod, mask_mod)
-        graph.model.heads = graph.model.heads or self.plan.attended
+        graph.facts.heads = graph.facts.heads or self.plan.attended
 
     def checked_tokens(
         self, x: Tensor, count: Dim, given: Tokens | None, context: Context | None, dense: Tensor | None
@@ -178,7 +178,7 @@ class AttentionCore:
             if Mods(score_mod, mask_mod):
                 self._graph.refuse("Attention", "score_mod and mask_mod are for self attention")
             return Mods()
-        model.mods_taken = True
+        self._graph.facts.mods_taken = True
         return Mods(
             in_turn(alibi(spec.heads) if spec.alibi else None, score_mod, model.score_mod),
             both(mask_mod, model.mask_mod),
@@ -189,7 +189,7 @@ class AttentionCore:
         self, k: Tensor, v: Tensor, step: ops.Step, kind: Literal["self", "cross"], window: int | None = None
     ) -> ops.KVCache:
         """The cache of these keys and values, which an earlier call may have made."""
-        spec, heads, caches = self._spec, self.plan.attended.kv, self._graph.model.caches_by_content
+        spec, heads, caches = self._spec, self.plan.attended.kv, self._graph.facts.caches_by_content
         content = (k.value, v.value, heads, window, spec.rotary, spec.cache_dtype, self._index)
         if content not in caches:
             caches[content] = ops.KVCache(
@@ -217,5 +217,10 @@ class AttentionCore:
 def _strategy(spec: AttentionSpec, mesh: Mesh, plan: HeadPlan) -> Strategy:
     if spec.context_size:
         return strategies.local
+    return strategy_for(mesh, plan.ulysses_group)
+
+
+def strategy_for(mesh: Mesh, heads: Sequence[Heads]) -> Strategy:
+    """The strategy of self attention on a mesh. `heads` are those of each rank of a Ulysses group."""
     inner = strategies.patch if mesh.patch > 1 else ring if mesh.ring > 1 else strategies.local
-    return inner if mesh.ulysses == 1 else partial(strategies.ulysses, inner, plan.ulysses_group)
+    return inner if mesh.ulysses == 1 else partial(strategies.ulysses, inner, heads)

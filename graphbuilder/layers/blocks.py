@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import DType
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.dense import Norm
+from graphbuilder.specs.models import DecoderSpec
 from graphbuilder.tracing.tensor import Tensor
 
 Layer = Callable[[Tensor], Tensor]

@@ -1,11 +1,11 @@
 """The head of a classifier of texts or of tokens."""
 
 from graphbuilder import ops
-from graphbuilder.core.model_specs import ClassifierSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.dense import Linear, Norm
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.arithmetic import ACTIVATIONS
+from graphbuilder.specs.models import ClassifierSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -28,7 +28,7 @@ def _pooled(spec: ClassifierSpec, states: Tensor, ids: Tensor, tokens: Tokens) -
     """[batch, 1, hidden], on every rank."""
     if spec.over == "first":
         return tokens.select(states, ops.expand(ops.constant([[0]]), (tokens.batch, 1)))
-    with current_graph().model.mixing_tokens():
+    with current_graph().mixing_tokens():
         places = ops.arange(tokens.seq)
         real = places < tokens.end
         if spec.over == "mean":

@@ -5,10 +5,6 @@ from functools import partial
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT16, FLOAT32
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.model_specs import DecoderSpec
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.attention import Attention, Context
 from graphbuilder.layers.blocks import Block, block_type
@@ -20,8 +16,12 @@ from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
 from graphbuilder.ops.lowerings.primitive import cap
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec
+from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
 
 # Such as the class `layers.Attention`.
 MakeAttention = Callable[[AttentionSpec, Weights], Callable[[Tensor, Tokens], Tensor]]
@@ -159,11 +159,11 @@ class Decoder:
         assert self._spec.cross_attention is not None
         graph, weights = current_graph(), self._weights.scope(f"layers.{index}.cross_attn")
         # Its cache and its probes are numbered after those of all the layers.
-        graph.model.layer = number = len(self._spec.layers) + index
+        graph.facts.layer = number = len(self._spec.layers) + index
         y = Attention(self._spec.cross_attention, weights, index=number)(
             x, self._tokens, context=self._context
         )
-        graph.model.layer = index
+        graph.facts.layer = index
         graph.probe(y, "cross attention")
         return y
 

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from graphbuilder import ops
-from graphbuilder.core.model_specs import MLPSpec, NormSpec
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.projections import is_quantized
-from graphbuilder.quantization.rounding import GRID
+from graphbuilder.quantization.formats import GRID
+from graphbuilder.specs.models import MLPSpec, NormSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -83,11 +83,6 @@ class Norm:
                 shift = bias[0] if bias else ops.constant([0] * int(weight.shape[0]), x.dtype)
                 return ops.layer_norm(x, weight, shift, eps=self._eps)
             return ops.rms_norm(x, weight, eps=self._eps)
-
-    def of_sum(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum."""
-        total = x if residual is None else x + residual
-        return self(total), total
 
 
 class MLP:

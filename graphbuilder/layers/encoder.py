@@ -3,13 +3,13 @@
 import numpy as np
 
 from graphbuilder import ops
-from graphbuilder.core.model_specs import EncoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.layers.dense import MLP, Linear, Norm
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding
+from graphbuilder.specs.models import EncoderSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 

@@ -4,12 +4,12 @@ import math
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.sharding import scaled
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.dense import MLP, Linear
 from graphbuilder.ops.moe import StackedLinear, mixture
-from graphbuilder.quantization.rounding import GRID
+from graphbuilder.quantization.formats import GRID
+from graphbuilder.specs.models import ExpertsSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 

@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 
 from graphbuilder import ops
-from graphbuilder.core.model_specs import NormSpec
 from graphbuilder.core.sharding import HeadPlan, Heads, scaled
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Purpose, Weights
 from graphbuilder.layers.dense import Linear, Norm, packed
 from graphbuilder.ops.parameters import stacked_parameter
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import NormSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 

@@ -3,12 +3,12 @@
 import math
 
 from graphbuilder import ops
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.blocks import Block
 from graphbuilder.layers.dense import Linear, Norm
 from graphbuilder.layers.vocabulary import Embedding
 from graphbuilder.ops.arithmetic import ACTIVATIONS
+from graphbuilder.specs.models import DecoderSpec
 from graphbuilder.tracing.tensor import Tensor
 
 

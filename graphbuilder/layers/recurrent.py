@@ -10,13 +10,13 @@ import numpy as np
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.sharding import consecutive, deal_heads, scaled
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.layers.dense import Linear, packed, packed_whole
 from graphbuilder.layers.tokens import Tokens, model_tokens
 from graphbuilder.ops.parameters import stacked_parameter
-from graphbuilder.quantization.rounding import GRID
+from graphbuilder.quantization.formats import GRID
+from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -36,7 +36,7 @@ class ShortConv:
 
     def __call__(self, x: Tensor, tokens: Tokens | None = None) -> Tensor:
         graph, tokens = current_graph(), _tokens_of(x, tokens)
-        with graph.scope(self._path), graph.model.mixing_tokens():
+        with graph.scope(self._path), graph.mixing_tokens():
             before, after, values = packed(x, self._projections)
             mixed = tokens.split(self._conv(tokens.join(before * values), tokens, activate=False))
             y = self._out(after * ops.cast(mixed, x.dtype))
@@ -75,7 +75,7 @@ class LinearAttention:
 
     def __call__(self, x: Tensor, tokens: Tokens | None = None) -> Tensor:
         graph, tokens, spec = current_graph(), _tokens_of(x, tokens), self._spec
-        with graph.scope(self._weights.path), graph.model.mixing_tokens():
+        with graph.scope(self._weights.path), graph.mixing_tokens():
             x = _without_padding(x, tokens)
             q, k, v = ops.split(
                 self._conv(tokens.join(packed_whole(x, self._qkv)), tokens, activate=True), self._sizes

@@ -4,8 +4,8 @@ import numpy as np
 
 from graphbuilder import ops
 from graphbuilder.core.dtypes import FLOAT32
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
+from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.model_scope import ScoreMod
 from graphbuilder.tracing.tensor import Tensor
 

@@ -32,12 +32,12 @@ def pipeline(
     the model's own.
     """
     graph = current_graph()
-    model, ranks, stage = graph.model, graph.mesh.group("pp"), graph.mesh.index("pp")
-    if model.signature is None or model.layers is not None:
+    model, facts, ranks, stage = graph.model, graph.facts, graph.mesh.group("pp"), graph.mesh.index("pp")
+    if model.signature is None or facts.layers is not None:
         graph.refuse("pipeline", "call it once, in the forward function of a model")
     dtype = graph.dtype if dtype is None else as_dtype(dtype)
     result_dtype = FLOAT32 if model.signature.task == Task.GENERATE else graph.dtype
-    own_layers = model.layers = graph.mesh.stages(layers)[stage]
+    own_layers = facts.layers = graph.mesh.stages(layers)[stage]
     # A receive learns how many tokens to expect from a tensor [batch, tokens].
     every_token = inputs if inputs.rank == 2 else tokens.positions()
     final_tokens = every_token if tokens.logit_positions is None else tokens.logit_positions
@@ -47,7 +47,7 @@ def pipeline(
     else:
         x = ops.receive(ranks[stage - 1], every_token if own_layers else final_tokens, hidden_size, dtype)
     for index in model.sampled_layers or own_layers:
-        model.layer = index
+        facts.layer = index
         x = layer(index, x)
         if index == layers - 1:
             x = tokens.for_logits(x)

@@ -76,13 +76,13 @@ class Tokens:
 
     def member_positions(self, member: int | Tensor) -> Tensor:
         """[batch, per_member]: the positions of the tokens that a member of the ring holds in this step."""
-        with self._graph.model.mixing_tokens():
+        with self._graph.mixing_tokens():
             return self._positions(member, ops.arange(self.per_member))
 
     def first_positions_of_all_members(self, count: Dim) -> Tensor:
         """[batch, ring * count]: the first `count` of each member's positions, put end to end."""
         ring = self._mesh.ring
-        with self._graph.model.mixing_tokens():
+        with self._graph.mixing_tokens():
             places = ops.arange(product([ring, count]))
             members = places.divide_towards_zero(size_on_device(count))
             return self._positions(members, places - members * size_on_device(count))
@@ -95,7 +95,7 @@ class Tokens:
         """This rank's share of x [batch, ...], whose `axis` runs over the step's tokens."""
         if not self.is_split:
             return x
-        with self._graph.model.mixing_tokens():
+        with self._graph.mixing_tokens():
             slots = self.first_in_member + ops.arange(self.local)
             indices = self._positions(self._mesh.index("ring"), slots) - self.past
             self._graph.probe(indices, "tokens")
@@ -105,7 +105,7 @@ class Tokens:
         """The inverse of `split`, on every rank."""
         if not self.is_split:
             return x
-        with self._graph.model.mixing_tokens():
+        with self._graph.mixing_tokens():
             gathered = ops.all_gather(x, self._mesh.group(*SEQUENCE_AXES), 1)
             if self._mesh.ring == 1:
                 return self.without_padding(gathered)
@@ -133,7 +133,7 @@ class Tokens:
 
     def select(self, x: Tensor, indices: Tensor) -> Tensor:
         """The step's tokens `indices` [batch, n] of x [batch, local, width], on every rank."""
-        with self._graph.model.mixing_tokens():
+        with self._graph.mixing_tokens():
             return self._select(x, indices)
 
     def _share(self) -> Dim:

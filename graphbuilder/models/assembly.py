@@ -7,8 +7,7 @@ from pathlib import Path
 from graphbuilder import ops
 from graphbuilder.checkpoint.generation import read_runtime_config, read_speech, read_start_token
 from graphbuilder.checkpoint.sentence_transformers import read_dense_weights, read_encoding
-from graphbuilder.core.model_specs import DecoderSpec, EncoderDecoderSpec, EncoderSpec, Encoding
-from graphbuilder.core.signature import SPECTROGRAM, Port, Role, Signature, Task
+from graphbuilder.core.signature import MAIN_GRAPH, SPECTROGRAM, Port, Role, Signature, Task, Wire
 from graphbuilder.core.source import Origin, overlaid_text_files
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.classifier import classify
@@ -19,6 +18,7 @@ from graphbuilder.models.definition import Definition, Ends, ModelInputs
 from graphbuilder.models.text import with_text
 from graphbuilder.reference.encoders import EncoderReference, SpeechReference
 from graphbuilder.reference.models import DecoderReference
+from graphbuilder.specs.models import DecoderSpec, EncoderDecoderSpec, EncoderSpec, Encoding
 from graphbuilder.tracing.tensor import Tensor
 
 _ENCODER = "encoder."
@@ -77,14 +77,14 @@ def define_encoder_decoder(
     origin: Origin,
     attention: MakeAttention,
 ) -> Definition:
-    """The decoder, which holds its `encoder`."""
-    first, part = spec.encoder, origin.replace(part="encoder")
+    """Defines the decoder, with the encoder as a graph that gives it its context."""
+    first = spec.encoder
     of_encoder = {name.removeprefix(_ENCODER): w for name, w in weights.items() if name.startswith(_ENCODER)}
     of_decoder = {name: weight for name, weight in weights.items() if not name.startswith(_ENCODER)}
     if first.encoding:
-        encoder = _define_token_encoder(first, first.encoding, of_encoder, part, attention)
+        encoder = _define_token_encoder(first, first.encoding, of_encoder, origin, attention)
     else:
-        encoder = _define_speech_encoder(first, Weights(of_encoder), part, attention)
+        encoder = _define_speech_encoder(first, Weights(of_encoder), origin, attention)
     decoder, vocab_size = (
         define_decoder(spec.decoder, of_decoder, origin, attention, Ends()),
         spec.decoder.vocab_size,
@@ -95,7 +95,10 @@ def define_encoder_decoder(
         start_token=read_start_token(folders, vocab_size),
         speech=first.mel_bins and read_speech(folders, first.mel_bins, 2 * first.max_length, vocab_size),
     )
-    return with_text(replace(decoder, signature=signature, encoder=encoder), folders)
+    wire = Wire(graph="encoder", output=Role.HIDDEN_STATES, to_graph=MAIN_GRAPH, to_input=Role.CONTEXT)
+    return with_text(
+        replace(decoder, signature=signature, upstream={wire.graph: encoder}, wires=(wire,)), folders
+    )
 
 
 def _define_token_encoder(

@@ -11,18 +11,8 @@ from graphbuilder.checkpoint.diffusers import refuse_diffusers
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.opening import Checkpoint, Location, open_checkpoint, outline_checkpoint
-from graphbuilder.core.errors import OptionError, SourceError
-from graphbuilder.core.model_specs import (
-    ClassifierSpec,
-    DecoderSpec,
-    EncoderDecoderSpec,
-    EncoderSpec,
-    Encoding,
-)
-from graphbuilder.core.records import Record
 from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
 from graphbuilder.layers.decoder import MakeAttention
@@ -31,7 +21,17 @@ from graphbuilder.models.definition import Definition, Ends, ModelInputs
 from graphbuilder.models.families import FAMILIES
 from graphbuilder.models.text import with_text
 from graphbuilder.reference.models import AttentionReference
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import (
+    ClassifierSpec,
+    DecoderSpec,
+    EncoderDecoderSpec,
+    EncoderSpec,
+    Encoding,
+)
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError, SourceError
+from graphbuilder.util.records import Record
 
 
 def define_checkpoint(
@@ -129,8 +129,8 @@ def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: Ends) 
 
 def _without_spec(definition: Definition) -> Definition:
     """With another attention, the spec no longer says what the model computes."""
-    encoder = definition.encoder and _without_spec(definition.encoder)
-    return replace(definition, reference=None, oracle=None, specs={}, encoder=encoder)
+    upstream = {name: _without_spec(each) for name, each in definition.upstream.items()}
+    return replace(definition, reference=None, oracle=None, specs={}, upstream=upstream)
 
 
 def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin: Origin) -> Definition:

@@ -9,16 +9,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from graphbuilder.checkpoint.opening import locate
 from graphbuilder.core.dims import Dim
 from graphbuilder.core.dtypes import as_dtype
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.signature import Port, Role, Signature, Task
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.models.text import with_text
 from graphbuilder.reference.models import FunctionReference
+from graphbuilder.specs.layers import DEFAULT_MAX_LENGTH
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import SourceError
 
 
 class Function:
@@ -140,6 +140,8 @@ def with_reference(
     blank = Definition(
         "reference", lambda *_: {}, Weights({}), signature, _origin(function), can_be_traced=False
     )
+    if signature.task == Task.FUNCTION:
+        return replace(source or blank, oracle=function)
     return replace(source or blank, reference=FunctionReference(function))
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.records import Record
-from graphbuilder.core.signature import Port, Signature
+from graphbuilder.core.signature import MAIN_GRAPH, Port, Signature, Wire
 from graphbuilder.core.source import Origin, Penalties
-from graphbuilder.core.specs import Precision
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.reference.interface import Reference
+from graphbuilder.specs.layers import Precision
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
+from graphbuilder.util.records import Record
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Ends(Record):
 
     @staticmethod
     def of(signature: Signature) -> "Ends":
-        """Those of a build."""
+        """Reads the input and output settings from a build's signature."""
         return Ends(
             task=signature.task.value if signature.takes_tokens else None,
             inputs_embeds=bool(signature.embedding_size),
@@ -92,7 +92,13 @@ class Definition:
     oracle: Callable[..., Any] | None = None
     # The precision of a model that cannot be built in another.
     dtype: Precision | None = None
-    # An encoder-decoder's first half, which gives this model its context.
-    encoder: "Definition | None" = None
+    # The graphs that run before this one, by name, and how they feed it.
+    upstream: Mapping[str, "Definition"] = field(default_factory=dict)
+    wires: tuple[Wire, ...] = ()
     # False for a reference that stands alone.
     can_be_traced: bool = True
+
+    @property
+    def graphs(self) -> dict[str, "Definition"]:
+        """Each of the model's graphs by name, in the order in which they run."""
+        return {**self.upstream, MAIN_GRAPH: self}

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.util.errors import SourceError
 
 # Ours, then those of transformers, diffusers, Open-Sora, ChatGLM and GPTBigCode where they differ.
 _NAMES = {

@@ -9,11 +9,9 @@ import onnx_ir as ir
 
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.core.annotations import Partition
-from graphbuilder.core.errors import DamageError, OptionError, SourceError
 from graphbuilder.core.sharding import AXES, Mesh
 from graphbuilder.core.signature import Port, Signature
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import Precision
 from graphbuilder.core.target import AFTER_OPSET_21, COLLECTIVES, Feature
 from graphbuilder.core.weights import Weights
 from graphbuilder.folder.protos import all_nodes, read_model
@@ -21,15 +19,17 @@ from graphbuilder.imported.arithmetic import share_of, uncounted
 from graphbuilder.imported.emitter import Emitter
 from graphbuilder.imported.graph import ALL_REDUCE, ATTEND, ImportedGraph, Node, Value
 from graphbuilder.imported.normalizing import normalize
+from graphbuilder.imported.placements import Placements
 from graphbuilder.imported.quantized import with_projections
 from graphbuilder.imported.reading import read_graph
 from graphbuilder.imported.sequence_parallel import emit_graph
-from graphbuilder.imported.shares import Shares
 from graphbuilder.imported.tensor_parallel import split_by_tensor
 from graphbuilder.imported.weights import projection_weights
 from graphbuilder.models.definition import Definition
+from graphbuilder.specs.layers import Precision
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import DamageError, OptionError, SourceError
 
 _CACHE_INPUT = re.compile(r"past[._](key|value|conv|recurrent|\d)")
 _RANDOM_OP = re.compile(r"Random\w+|Bernoulli|Multinomial")
@@ -104,24 +104,24 @@ class _Forward:
         self._mark_as_imported(graph)
         whole = self.whole if mesh.size(*AXES) == 1 else self.splittable
         source, by_tensor = split_by_tensor(whole, mesh) if mesh.tp > 1 else (whole, set[Node]())
-        shares = Shares(source, Emitter(source, weights), {x: inputs[x.name] for x in source.inputs})
-        with graph.model.mixing_tokens():
-            outputs = emit_graph(shares)
-        self._check_sums(shares)
-        by_token = {node for node in source.nodes if node.y in shares.computed}
-        graph.model.partition = Partition(
+        placements = Placements(source, Emitter(source, weights), {x: inputs[x.name] for x in source.inputs})
+        with graph.mixing_tokens():
+            outputs = emit_graph(placements)
+        self._check_sums(placements)
+        by_token = {node for node in source.nodes if node.y in placements.computed}
+        graph.facts.partition = Partition(
             sample_sizes={str(name): size for name, size in source.sample_sizes.items()},
-            split_by_token=share_of(source, by_token) if shares.ranks > 1 else None,
+            split_by_token=share_of(source, by_token) if placements.ranks > 1 else None,
             split_by_tensor=share_of(whole, by_tensor) if mesh.tp > 1 else None,
-            gathers=shares.gathers,
+            gathers=placements.gathers,
             uncounted=uncounted(whole),
         )
         if mesh.tp > 1 and not by_tensor:
-            graph.model.notes.append(
+            graph.facts.notes.append(
                 "nothing in it can be split by --tp, so those ranks each hold and compute all of it"
             )
-        if shares.ranks > 1 and not by_token:
-            graph.model.notes.append(
+        if placements.ranks > 1 and not by_token:
+            graph.facts.notes.append(
                 "nothing in it can be split by token, so those ranks each compute all of it"
             )
         return outputs
@@ -131,14 +131,11 @@ class _Forward:
         graph.opsets = dict(self.whole.opsets)
         if not self.whole.has_newer_ops:
             graph.target = replace(graph.target, features=graph.target.features - AFTER_OPSET_21)
-        # Our kernels' pass takes these, in a graph of ours, for idioms of our lowerings.
-        if any(node.captured or node.op.endswith("GroupQueryAttention") for node in self.whole.nodes):
-            graph.producer = "graphbuilder, with another tool's control flow"
 
-    def _check_sums(self, shares: Shares) -> None:
-        held = (shares.computed.get(node.y) for node in shares.source.nodes if node.op == ALL_REDUCE)
+    def _check_sums(self, placements: Placements) -> None:
+        held = (placements.computed.get(node.y) for node in placements.source.nodes if node.op == ALL_REDUCE)
         layouts: list[object] = [share and share.layout for share in held]
-        if self._sums.setdefault(replace(shares.mesh, rank=0), layouts) != layouts:
+        if self._sums.setdefault(replace(placements.mesh, rank=0), layouts) != layouts:
             raise OptionError(
                 "this graph's tokens cannot be split alike on every rank of --tp; use one scheme"
             )

@@ -9,10 +9,7 @@ from typing import Any, TypeGuard
 from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG
 from graphbuilder.checkpoint.documents import read_document, within
 from graphbuilder.checkpoint.opening import Location, float_weights, locate, locate_adapter
-from graphbuilder.core.errors import OptionError, SourceError
-from graphbuilder.core.model_specs import DecoderSpec, EncoderSpec
 from graphbuilder.core.source import Origin
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models.built_in import define_attention, define_checkpoint, define_outline
@@ -20,6 +17,9 @@ from graphbuilder.models.custom import Function
 from graphbuilder.models.definition import Definition, Ends
 from graphbuilder.models.layer_weights import lift, seeded
 from graphbuilder.models.presets import PRESETS
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, EncoderSpec
+from graphbuilder.util.errors import OptionError, SourceError
 
 Source = str | PathLike[str] | AttentionSpec | Function
 _SEED = 0
@@ -116,7 +116,7 @@ def source_of_build(
         if given is not None and not is_onnx_file(given):
             raise SourceError("this build's source is an .onnx file")
         opened = open_source(given or origin.location)
-        if opened.inputs != manifest.graph.inputs:
+        if opened.inputs != manifest.main.inputs:
             raise SourceError(f"{opened.origin.location} is not this build's source: their inputs differ")
         return opened
     if given is None:
@@ -129,19 +129,19 @@ def source_of_build(
     length = manifest.signature.max_length
     if origin.adapter and isinstance(given, str | PathLike) and _is_moved_base(origin, locate(given)):
         opened = _checkpoint_of(manifest, locate(given), locate(origin.adapter, origin.adapter_revision))
-    elif manifest.attention is None and isinstance(given, str | PathLike) and _is_checkpoint(given):
+    elif manifest.main.attention is None and isinstance(given, str | PathLike) and _is_checkpoint(given):
         opened = _checkpoint_of(manifest, locate(given), None)
-    elif manifest.attention is None or not isinstance(given, str | PathLike):
+    elif manifest.main.attention is None or not isinstance(given, str | PathLike):
         opened = open_source(given, max_length=length)
     elif origin.weights and Path(given).suffix not in (".toml", ".json"):
-        opened = open_source(manifest.attention, weights=given, prefix=origin.prefix)
+        opened = open_source(manifest.main.attention, weights=given, prefix=origin.prefix)
     else:
         opened = open_source(
             given, weights=origin.weights, prefix=origin.prefix, subfolder=origin.subfolder, max_length=length
         )
     ours, theirs = manifest.signature, opened.signature
     built_in = [
-        (spec, getattr(manifest, key)) for key, spec in opened.specs.items() if getattr(manifest, key)
+        (spec, manifest.main.specs[key]) for key, spec in opened.specs.items() if key in manifest.main.specs
     ]
     if (ours.vocab_size, ours.width) != (theirs.vocab_size, theirs.width) or any(
         _sizes(a) != _sizes(b) for a, b in built_in
@@ -169,16 +169,16 @@ def _is_moved_base(origin: Origin, given: Location) -> bool:
 
 def _reopen(manifest: Manifest) -> Definition | None:
     origin = manifest.source
-    if manifest.attention:
+    if manifest.main.attention:
         # The spec is in the manifest, so its own file is not needed.
         return _open_layer(
-            manifest.attention,
+            manifest.main.attention,
             origin,
             locate(origin.weights, origin.revision, origin.subfolder).with_weights()
             if origin.weights
             else None,
         )
-    if manifest.decoder or manifest.encoder:
+    if manifest.main.decoder or manifest.main.encoder:
         adapter = locate(origin.adapter, origin.adapter_revision) if origin.adapter else None
         source = locate(origin.location, origin.revision, origin.subfolder)
         return _checkpoint_of(manifest, source, adapter)
@@ -190,15 +190,13 @@ def _checkpoint_of(
 ) -> Definition:
     """A checkpoint's model, as a build was made of it."""
     signature = manifest.signature
-    if manifest.source.part is None:
-        ends = Ends.of(signature) if manifest.decoder or attention else None
-        return define_checkpoint(source, adapter, signature.max_length, attention, ends)
-    whole = define_checkpoint(
-        source, adapter, signature.max_length if signature.takes_tokens else None, attention
+    ends = Ends.of(signature) if manifest.main.decoder or attention else None
+    model = define_checkpoint(
+        source, adapter, signature.max_length if signature.takes_tokens else None, attention, ends
     )
-    if whole.encoder is None:
-        raise SourceError(f"{source.name} is not this build's source: it is no encoder-decoder")
-    return whole.encoder
+    if missing := manifest.graphs.keys() - model.graphs.keys():
+        raise SourceError(f"{source.name} is not this build's source: it has no {min(missing)}")
+    return model
 
 
 def _sizes(spec: object) -> object:

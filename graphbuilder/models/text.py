@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphbuilder.checkpoint.generation import read_penalties, read_runtime_config, read_stop_tokens
-from graphbuilder.core.errors import InputError
 from graphbuilder.core.source import overlaid_text_files
 from graphbuilder.models.definition import Definition
-from graphbuilder.runtime.text.tokenizer import tokenizer_from
+from graphbuilder.text.tokenizer import tokenizer_from
+from graphbuilder.util.errors import InputError
 
 
 def with_text(model: Definition, folders: Sequence[Path]) -> Definition:

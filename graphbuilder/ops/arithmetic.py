@@ -11,10 +11,10 @@ from onnx_ir import DataType
 
 from graphbuilder.core.dims import broadcast, replaced
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, NUMBERS, as_dtype
-from graphbuilder.core.specs import Activation
 from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.checks import axis_of, fixed, graph_of, mixed_axis, require, require_type
 from graphbuilder.ops.shapes import swap_last
+from graphbuilder.specs.layers import Activation
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Operand, Tensor, alike, elementwise
 

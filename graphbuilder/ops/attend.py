@@ -49,7 +49,7 @@ def attention(
             break
         declined[lowering.NAME] = reason
     problem.record(lowering.NAME, lowering.WHY, declined)
-    with problem.graph.model.mixing_tokens():
+    with problem.graph.mixing_tokens():
         result: Tensor = lowering.lower(problem)
     return result
 
@@ -80,7 +80,7 @@ def attention_and_scores(
     require("attention", stage in primitive.STAGES, f"the stage {stage!r} is not in {primitive.STAGES}", q)
     declined = {lowering.NAME: "the scores are an output" for lowering in _LOWERINGS[:-1]}
     problem.record(primitive.NAME, primitive.WHY, declined)
-    with problem.graph.model.mixing_tokens():
+    with problem.graph.mixing_tokens():
         return primitive.lower_with_scores(problem, stage)
 
 

@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from graphbuilder.core.dims import Dim, replaced
 from graphbuilder.core.dtypes import FLOAT32, FLOATS, INT8, INT32, INT64, PRECISIONS, as_dtype
 from graphbuilder.core.signature import LOCAL_TOKENS, REWIND_TOKENS, CacheEntry, Role
-from graphbuilder.core.specs import Precision
 from graphbuilder.core.target import Feature
 from graphbuilder.ops import arithmetic
 from graphbuilder.ops.checks import axis_of, mixed_axis, require, require_type
@@ -27,6 +26,7 @@ from graphbuilder.ops.shapes import (
     tail,
     unsqueeze,
 )
+from graphbuilder.specs.layers import Precision
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import before_split_heads
 from graphbuilder.tracing.tensor import Tensor
@@ -162,8 +162,8 @@ class KVCache:
         self.dtype = graph.dtype if dtype is None else as_dtype(dtype)
         if self.dtype not in PRECISIONS.values():
             graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
-        index = graph.model.free_cache_index("self", "cross") if index is None else index
-        scales = graph.model.cache_scales.get(graph.model.place_cache(index)) if kind == "self" else None
+        index = graph.facts.free_cache_index("self", "cross") if index is None else index
+        scales = graph.model.cache_scales.get(graph.facts.place_cache(index)) if kind == "self" else None
         precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         entry = CacheEntry(
             index=index,
@@ -195,7 +195,7 @@ class KVCache:
             self.scales = [named_constant(*each) for each in zip(entry.scale_names(), own, strict=False)]
         if entry.window:
             self.step = self._after_eviction(step)
-        graph.model.caches.append(entry)
+        graph.facts.caches.append(entry)
 
     def _may_evict(self, window: int) -> bool:
         """True if the runtime may evict slots. Without query_seqlens, the kernel needs the exact total."""

@@ -4,9 +4,9 @@ from typing import cast
 
 from graphbuilder.core.dims import Dim
 from graphbuilder.core.dtypes import FLOATS, DType
-from graphbuilder.core.errors import GraphError
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import GraphError
 
 
 def graph_of(op: str, x: Tensor) -> Graph:

@@ -38,7 +38,7 @@ def all_gather(x: Tensor, group: Group, axis: int = 0, *, sizes: Sequence[int] |
         return concat([narrow(whole, axis, i * max(sizes), size) for i, size in enumerate(sizes)], axis)
     parts = _emit("AllGather", x, x.dtype, (len(group), *x.shape), group=group)
     beside = transpose(parts, [*range(1, axis + 1), 0, *range(axis + 1, parts.rank)])
-    with graph_of("all_gather", x).model.mixing_tokens():
+    with graph_of("all_gather", x).mixing_tokens():
         return reshape(beside, replaced(x.shape, axis, product([len(group), x.shape[axis]])))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphbuilder.core.dtypes import BOOL, INT64
+from graphbuilder.core.regions import Kind
 from graphbuilder.core.target import Feature
 from graphbuilder.ops.checks import graph_of
 from graphbuilder.ops.shapes import gather, size
@@ -15,12 +16,17 @@ Entry = Callable[[], Tensor]
 
 
 def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
-    """An If node, whose results have the types of `otherwise`'s."""
+    """An If whose branches compute the same, each where it is quick.
+
+    Its results have the types of `otherwise`'s.
+    """
     graph = graph_of("branch", condition)
     (then_body, _), (else_body, types) = graph.subgraph(then), graph.subgraph(otherwise)
-    return graph.emit_many(
+    results = graph.emit_many(
         "If", [condition], types, unique=True, then_branch=then_body, else_branch=else_body
     )
+    graph.region(Kind.EQUAL_BRANCHES, results[0], {"condition": condition})
+    return results
 
 
 def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:

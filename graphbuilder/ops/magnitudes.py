@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphbuilder.core.sharding import PADDING_SLACK
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH
+from graphbuilder.specs.layers import DEFAULT_MAX_LENGTH
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, DType
-from graphbuilder.core.errors import GraphError
 from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import exp
 from graphbuilder.ops.magnitudes import may_overflow_int32
@@ -15,6 +14,7 @@ from graphbuilder.ops.token_inputs import TokenInput
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import GraphError
 
 
 @dataclass(frozen=True)

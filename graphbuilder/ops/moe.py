@@ -7,8 +7,6 @@ from operator import add
 from typing import Any
 
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
-from graphbuilder.core.errors import OptionError
-from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Weight
@@ -28,9 +26,11 @@ from graphbuilder.ops.control import Entry, branch, fold
 from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
 from graphbuilder.ops.projections import INT8_ARITHMETIC, linear, unpacked
 from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
-from graphbuilder.quantization.rounding import SCHEMES, Scheme
+from graphbuilder.quantization.formats import FORMATS, WeightFormat
+from graphbuilder.specs.models import ExpertsSpec
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
 
 # CUDA's QMoE fails at its first step on other widths.
 _CUDA_TILE = 64
@@ -48,9 +48,9 @@ class StackedLinear:
     columns: range
 
     @property
-    def scheme(self) -> Scheme | None:
+    def scheme(self) -> WeightFormat | None:
         ((_, storage),) = self.weight.runs(current_graph().quantize or "float")
-        return None if storage == "float" else SCHEMES["int4" if storage == "int4" else "int8"]
+        return None if storage == "float" else FORMATS["int4" if storage == "int4" else "int8"]
 
     @property
     def held(self) -> range:
@@ -93,7 +93,7 @@ def mixture(
         raise OptionError(f"these experts cannot be built for --target {graph.target.name}: {reason}")
     # A CPU has kernels for them only in float32.
     dtype = x.dtype if graph.target.has(Capability.HALF_KERNELS) else FLOAT32
-    with graph.model.mixing_tokens():
+    with graph.mixing_tokens():
         tokens, logits = (reshape(cast(each, dtype), (-1, each.shape[-1])) for each in (x, logits))
         y = way(tokens, logits, spec, gate_up, down)
         return cast(reshape(y, x.shape), x.dtype)

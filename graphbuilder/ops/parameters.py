@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 from onnx_ir import DataType
 
 from graphbuilder.core.annotations import Placement, Slice
-from graphbuilder.core.cores import on_all_cores
 from graphbuilder.core.dtypes import FLOAT32, DType
-from graphbuilder.core.errors import SourceError
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import Capability
 from graphbuilder.core.weights import Floats, Rounded, Segment, Weight
-from graphbuilder.quantization.rounding import GRID, SCHEMES, Scheme, hadamard, pack, quantize
+from graphbuilder.quantization.formats import FORMATS, GRID, WeightFormat
+from graphbuilder.quantization.rounding import hadamard, pack, quantize
 from graphbuilder.tracing.data_file import Stored
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.cores import on_all_cores
+from graphbuilder.util.errors import SourceError
 
 
 def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
@@ -67,7 +68,7 @@ class Quantized:
 def quantized(
     weight: Weight,
     held: range,
-    scheme: Scheme,
+    scheme: WeightFormat,
     scale_dtype: DType,
     *,
     stacked: int | None = None,
@@ -89,7 +90,7 @@ def quantized(
         else parameter(Weight("hadamard", (GRID, GRID), lambda a, b: hadamard()[a:b]), FLOAT32)
     )
     scales: list[NDArray[Any]] = []
-    zeros: list[NDArray[np.uint8]] = []
+    zeros: list[NDArray[Any]] = []
     # MatMulNBits takes bytes. DequantizeLinear takes signed codes, which differ from those in their top bit.
     is_signed = not (graph.target.has(Capability.CONTRIB_OPS) or stacked)
 
@@ -110,11 +111,14 @@ def quantized(
         while scales:
             yield scales.pop(0)
 
-    def zero_chunks() -> Iterator[NDArray[np.uint8]]:
-        # DequantizeLinear packs them end to end, and MatMulNBits row by row.
+    def zero_chunks() -> Iterator[NDArray[Any]]:
         every = np.concatenate(zeros)
-        every = every.reshape(1, -1) ^ np.uint8(scheme.middle) if is_signed else every
         zeros.clear()
+        if scheme.zero_points == "floats":
+            yield _narrowed(weight, every, scale_dtype)
+            return
+        # DequantizeLinear packs them end to end, and MatMulNBits row by row.
+        every = every.reshape(1, -1) ^ np.uint8(scheme.middle) if is_signed else every
         yield pack(np.pad(every, ((0, 0), (0, every.shape[1] % (8 // scheme.bits)))), scheme.bits)
 
     code_shape: tuple[int, ...]
@@ -140,8 +144,9 @@ def quantized(
     placement = Placement(
         tensor=codes.name,
         scales=f"{share.name}.scales",
-        zeros=f"{share.name}.zeros" if scheme.has_zeros else None,
+        zeros=f"{share.name}.zeros" if scheme.zero_points else None,
         slices=_slices(share),
+        storage=next(name for name, each in FORMATS.items() if each == scheme),
         bits=scheme.bits,
         block_size=size,
         **{key: tensor.value.name for key, tensor in helpers.items() if tensor is not None},
@@ -153,10 +158,15 @@ def quantized(
         return graph.store(Stored(f"{share.name}.{part}", kind, shape, chunks, weight.identity))
 
     zero_shape = scale_shape if is_signed else (rows, -(-scale_shape[-1] * scheme.bits // 8))
+    zero_type = (
+        (DataType.from_numpy(scale_dtype), scale_shape)
+        if scheme.zero_points == "floats"
+        else (kind, zero_shape)
+    )
     return Quantized(
         graph.store(replace(codes, placement=placement)),
         stored("scales", DataType.from_numpy(scale_dtype), scale_shape, scale_chunks),
-        stored("zeros", kind, zero_shape, zero_chunks) if scheme.has_zeros else None,
+        stored("zeros", *zero_type, zero_chunks) if scheme.zero_points else None,
         **helpers,
     )
 
@@ -172,18 +182,18 @@ def prepared_rows(weight: Weight, rows: range) -> Floats:
     return values / rounding.column_scales.numpy() if rounding.column_scales else values
 
 
-def _rounded_chunks(weight: Weight, scheme: Scheme) -> Iterator[Rounded]:
+def _rounded_chunks(weight: Weight, scheme: WeightFormat) -> Iterator[Rounded]:
     def rounded(segment: Segment, part: Weight, rows: range) -> Rounded:
         rounding = segment.rounding
         # A weight that a user has cut by columns no longer lines up with what is known of them.
         if (
             rounding.prepared
             and rounding.prepared_as
-            and SCHEMES[rounding.prepared_as] == scheme
+            and FORMATS[rounding.prepared_as] == scheme
             and segment.columns.start == 0
         ):
             return rounding.prepared(segment.rows[rows.start : rows.stop])
-        if scheme.has_zeros:
+        if scheme.zero_points:
             raise SourceError(
                 f"the pre-quantized '{weight.name}' can be cut by columns only through `columns=`"
             )

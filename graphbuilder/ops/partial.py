@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
+from graphbuilder.core.regions import Kind
 from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.arithmetic import cast, exp, log, matmul, maximum, minimum, reduce_max, softmax, where
 from graphbuilder.ops.checks import graph_of, require, require_type
@@ -139,18 +140,24 @@ def _in_tiles(
             bias = where(key >= query - back, bias, HIDDEN)
         if ahead is not None:
             bias = where(key <= query + ahead, bias, HIDDEN)
-        scores = grouped_matmul(q, k, transpose_b=True, scale=scale)
-        scores = cap(cast(scores, FLOAT32), softcap)
+        products = grouped_matmul(q, k, transpose_b=True, scale=scale)
+        scores = cap(cast(products, FLOAT32), softcap)
         if mods:
             places = mods.heads(scores), query, key
-            shown = mods.narrowed(bias > HIDDEN, scores.shape, *places)
+            mask = mods.narrowed(bias > HIDDEN, scores.shape, *places)
             # A hidden key's score is replaced and not added to, since a score_mod may make it NaN.
-            scores = where(shown, maximum(mods.scores(scores, *places), HIDDEN), HIDDEN)
+            scores = where(mask, maximum(mods.scores(scores, *places), HIDDEN), HIDDEN)
         else:
-            scores = scores + bias
+            scores, mask = scores + bias, bias
         probabilities = softmax(scores)
         log_sum = log_sum_exp(scores, probabilities)
-        return concat([cast(weighted_values(probabilities, v), FLOAT32), log_sum])
+        result = concat([cast(weighted_values(probabilities, v), FLOAT32), log_sum])
+        if not graph.target.has(Capability.CONTROL_FLOW):
+            return result
+        inner = {"scores": products, "masked": scores, "mask": mask}
+        return graph.region(
+            Kind.ATTENTION_TILE, result, {"q": q, "k": keys.k, "v": keys.v}, inner, scale=float(scale)
+        )
 
     def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
         # On a GPU, the turn would have to be copied to the host to cut by it.

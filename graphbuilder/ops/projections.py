@@ -3,13 +3,14 @@
 import numpy as np
 
 from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
+from graphbuilder.core.regions import Kind
 from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.core.weights import Storage, Weight
 from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized
 from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, transpose, unsqueeze
-from graphbuilder.quantization.rounding import GRID, SCHEMES, Scheme
+from graphbuilder.quantization.formats import FORMATS, GRID, WeightFormat
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -26,7 +27,7 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
     columns = range(weight.width) if columns is None else columns
     require("linear", x.shape[-1:] == (len(columns),), f"'{weight.name}' takes {len(columns)} channels", x)
     if len(columns) == weight.width:
-        graph.model.matrix_inputs |= {segment.name: x for segment in weight.segments}
+        graph.facts.matrix_inputs |= {segment.name: x for segment in weight.segments}
     runs, rounding = _runs(graph, weight), weight.segments[0].rounding
     if (
         all(storage == "float" for _, storage in runs)
@@ -79,7 +80,7 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
     if storage == "float":
         return matmul(x, parameter(weight.columns(columns), x.dtype), transpose_b=True)
     # A share that cuts through a block keeps all of it and gets zeros for the rest, so sharding is exact.
-    scheme = SCHEMES[storage]
+    scheme = FORMATS[storage]
     held = scheme.enclosing(columns)
     x = pad(x, -1, len(held), before=columns.start - held.start)
     matrix = quantized(weight, held, scheme, _scale_dtype(graph))
@@ -111,7 +112,7 @@ def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor
 
     Both sides are unsigned: with signed weights, the sums saturate on processors without VNNI.
     """
-    graph = x.graph
+    graph = current_graph()
     rotated = reshape(matmul(reshape(x, (-1, GRID)), rotation), x.shape)
     peak = maximum(reduce_max(abs(rotated)), 1e-30)
     step, middle = graph.constant(1 / 127, FLOAT32), graph.constant(128, UINT8)
@@ -121,13 +122,16 @@ def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor
         [codes, matrix.codes, step, matrix.scales, middle, middle],
         (*x.shape[:-1], matrix.codes.shape[1]),
     )
-    return graph.emit("MatMulIntegerToFloat", inputs, FLOAT32, shape, domain=MICROSOFT) * peak
+    y = graph.emit("MatMulIntegerToFloat", inputs, FLOAT32, shape, domain=MICROSOFT) * peak
+    return graph.region(
+        Kind.ROTATED_MATMUL, y, {"x": x, "rotation": rotation, "codes": matrix.codes, "scales": matrix.scales}
+    )
 
 
 def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
     if storage == "float":
         return gather(parameter(weight), ids)
-    graph, scheme = graph_of("embedding", ids), SCHEMES[storage]
+    graph, scheme = graph_of("embedding", ids), FORMATS[storage]
     in_words = not graph.target.has(Capability.BYTE_TENSORS)
     table = quantized(
         weight, scheme.enclosing(range(weight.width)), scheme, _scale_dtype(graph), in_words=in_words
@@ -162,7 +166,7 @@ def _digits(words: Tensor, bits: int) -> Tensor:
     )
 
 
-def unpacked(packed: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
+def unpacked(packed: Tensor, scales: Tensor, scheme: WeightFormat) -> Tensor:
     """The rows that these bytes stand for. `scales` is [..., blocks]."""
     if scheme.bits == 8:
         codes = cast(packed, scales.dtype) - scheme.middle
@@ -175,16 +179,17 @@ def _scaled(codes: Tensor, scales: Tensor) -> Tensor:
     return reshape(reshape(codes, (*scales.shape, -1)) * unsqueeze(scales, -1), (*scales.shape[:-1], -1))
 
 
-def _dequantized(matrix: Quantized, scheme: Scheme) -> Tensor:
-    codes, scales = matrix.codes, matrix.scales
-    return codes.graph.emit(
-        "DequantizeLinear",
-        [codes, scales, matrix.zeros],
-        scales.dtype,
-        codes.shape,
-        axis=1,
-        block_size=scheme.block_size,
+def _dequantized(matrix: Quantized, scheme: WeightFormat) -> Tensor:
+    codes, scales, zeros = matrix.codes, matrix.scales, matrix.zeros
+    inputs = [codes, scales, zeros if scheme.zero_points == "codes" else None]
+    values = codes.graph.emit(
+        "DequantizeLinear", inputs, scales.dtype, codes.shape, axis=1, block_size=scheme.block_size
     )
+    if zeros is None or scheme.zero_points == "codes":
+        return values
+    # DequantizeLinear takes only codes as zero points.
+    offsets = unsqueeze((scheme.middle - zeros) * scales, -1)
+    return reshape(reshape(values, (*scales.shape, -1)) + offsets, codes.shape)
 
 
 def _scale_dtype(graph: Graph) -> DType:

@@ -49,7 +49,7 @@ def causal_conv(
         "causal_conv", fits, "it takes a weight [channels, 1, kernel > 1] and a bias [channels]", x, weight
     )
     _check_whole("causal_conv", x, step)
-    with graph.model.mixing_tokens():
+    with graph.mixing_tokens():
         wide, weight, bias = (
             cast(x, FLOAT32),
             cast(weight, FLOAT32),
@@ -109,7 +109,7 @@ def linear_attention(
     fits &= all(gate.shape == v.shape[:3] for gate in gates)
     require("linear_attention", fits, "their batch, tokens and heads do not fit together", q, k, v, *gates)
     _check_whole("linear_attention", v, step)
-    with graph.model.mixing_tokens():
+    with graph.mixing_tokens():
         q, k, v, *gates = (cast(x, FLOAT32) for x in (q, k, v, *gates))
         if step:
             # Padding neither decays the state nor adds to it.
@@ -171,11 +171,11 @@ def _state(
     graph, shape = current_graph(), (batch, heads, slots, width)
     if step is None:
         return expand(graph.constant([[[[0]]]], FLOAT32), shape), lambda present: None
-    index = graph.model.free_cache_index(kind)
+    index = graph.facts.free_cache_index(kind)
     entry = CacheEntry(
         index=index, kind=kind, first_head=0, heads=heads, head_dim=width, slots=slots, dtype="fp32"
     )
-    graph.model.caches.append(entry := graph.model.for_runtime(entry))
+    graph.facts.caches.append(entry := graph.model.for_runtime(entry))
     ((past_name, present_name),) = entry.names()
     if entry.channels_first:
         past = unsqueeze(transpose(graph.input(past_name, FLOAT32, (batch, width, slots)), (0, 2, 1)), 1)

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
-from graphbuilder.core.frequencies import rotary_frequencies
 from graphbuilder.core.sharding import PADDING_SLACK
-from graphbuilder.core.specs import DEFAULT_MAX_LENGTH, ROTARY_STRIDE, RotarySpec
 from graphbuilder.core.target import MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Floats, Weight
 from graphbuilder.ops.arithmetic import cast
@@ -28,6 +26,8 @@ from graphbuilder.ops.shapes import (
     split_heads,
     unsqueeze,
 )
+from graphbuilder.specs.frequencies import rotary_frequencies
+from graphbuilder.specs.layers import DEFAULT_MAX_LENGTH, ROTARY_STRIDE, RotarySpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import before_split_heads
 from graphbuilder.tracing.tensor import Tensor
@@ -59,15 +59,15 @@ def rotary_table(
 
     In a model, the table is at least as long as the model's own `max_length`, where the spec allows that.
     """
-    spec, model = spec or RotarySpec(), current_graph().model
+    spec, model, facts = spec or RotarySpec(), current_graph().model, current_graph().facts
     if model.signature and not spec.problem(head_dim, model.signature.max_length):
         max_length = max(max_length, model.signature.max_length)
-    model.position_limit = min(model.position_limit or max_length, max_length)
+    facts.position_limit = min(facts.position_limit or max_length, max_length)
     if problem := spec.problem(head_dim, max_length):
         current_graph().refuse("rotary_table", problem)
     frequencies, factor = rotary_frequencies(spec, head_dim)
     pairs, length = len(frequencies), max_length + PADDING_SLACK
-    model.rotary_pairs.setdefault(model.layer, set()).update(
+    facts.rotary_pairs.setdefault(facts.layer, set()).update(
         (2 * j, 2 * j + 1) if spec.interleaved else (j, j + pairs) for j in range(pairs)
     )
 

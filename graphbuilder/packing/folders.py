@@ -7,22 +7,22 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 
-from graphbuilder.core.errors import DeviceError, FolderError, OptionError, writing
-from graphbuilder.core.source import ENCODER_FOLDER, Origin, read_text_files
-from graphbuilder.export.genai import GENAI_CONFIG, with_library
+from graphbuilder.core.source import Origin, read_text_files
+from graphbuilder.export.runtimes.genai import GENAI_CONFIG, with_library
 from graphbuilder.folder.access import open_build, replacing, unchanged
 from graphbuilder.folder.manifest import MANIFEST, FileEntry, Listing, Manifest, Packing
 from graphbuilder.folder.protos import data_files, read_model
-from graphbuilder.folder.reading import check_file, read_manifest
+from graphbuilder.folder.reading import check_file
 from graphbuilder.kernels.compiler import INSTALL_ZIGLANG, Compiler
 from graphbuilder.kernels.isa import Platform, host_platform_name, platform_named
 from graphbuilder.kernels.sources import identifier, library_units, sources_id
 from graphbuilder.kernels.swap.collectives import PackedRank
 from graphbuilder.packing.graphs import GraphPacker
-from graphbuilder.verification.foreign_files import genai_model, side_folder
+from graphbuilder.util.errors import DeviceError, FolderError, OptionError, writing
+from graphbuilder.verification.opening import locate_graph
 from graphbuilder.verification.packed import PACKED_GRAPH, try_beside_source
-from graphbuilder.verification.under_test import CannotRunError
-from graphbuilder.verification.verifier import locate_graph
+from graphbuilder.verification.under_test.base import CannotRunError
+from graphbuilder.verification.under_test.foreign_files import genai_model, side_folder
 
 
 def pack(
@@ -57,15 +57,12 @@ def _pack_build(build: Path, manifest: Manifest, folder: Path, compiler: Compile
         raise FolderError(f"{build} is packed already")
     if manifest.options.target == "cuda" or manifest.options.dtype == "bf16":
         raise OptionError("a packed folder runs on the CPU, so build with --target cpu")
-    for name, entry in manifest.files.items():
-        check_file(build, name, entry)
-    parts = {"": manifest}
-    if manifest.signature.has_encoder:
-        parts[f"{ENCODER_FOLDER}/"] = read_manifest(build / ENCODER_FOLDER)
+    for name, listed in manifest.files.items():
+        check_file(build, name, listed)
     ranks = {
-        prefix + entry.graph: PackedRank(rank, len(part.ranks))
-        for prefix, part in parts.items()
-        for rank, entry in enumerate(part.ranks)
+        entry.graph: PackedRank(rank, len(graph.ranks))
+        for graph in manifest.graphs.values()
+        for rank, entry in enumerate(graph.ranks)
     }
     # Graphs that share a data file still do.
     sharers: dict[str, dict[str, tuple[Path, PackedRank | None]]] = defaultdict(dict)
@@ -73,24 +70,21 @@ def _pack_build(build: Path, manifest: Manifest, folder: Path, compiler: Compile
         data = next(iter(data_files(read_model(build / name))), f"{posixpath.basename(name)}.data")
         sharers[posixpath.join(posixpath.dirname(name), data)][name] = build / name, ranks.get(name)
     written = {*sharers, *(name for graphs in sharers.values() for name in graphs)}
-    side_files = read_text_files(build, manifest.files.keys() - written)
+    side_files = read_text_files(
+        build, (name for name in manifest.files.keys() - written if not name.endswith(MANIFEST))
+    )
     files = _write_contents(folder, compiler, identifier(sources_id(), manifest.files), sharers, side_files)
 
     packing = Packing(platform=compiler.platform.name, library=compiler.platform.library)
-    for rank, entry in enumerate(manifest.ranks):
+    for rank, entry in enumerate(manifest.main.ranks):
         if f"rank{rank}/{GENAI_CONFIG}" in files:
             files |= _link_into(folder / f"rank{rank}", [entry.graph, entry.data, packing.library], files)
     data_of = {name: data for data, graphs in sharers.items() for name in graphs if data in files}
-    for prefix, part in reversed(parts.items()):
-        own = {name.removeprefix(prefix): entry for name, entry in files.items() if name.startswith(prefix)}
-        own.pop(MANIFEST, None)
-        entries = [
-            entry.replace(data=data_of.get(prefix + entry.graph, "").removeprefix(prefix) or None)
-            for entry in part.ranks
-        ]
-        files[prefix + MANIFEST] = _write_manifest(
-            folder / prefix, part.replace(packed=packing, files=own, ranks=entries)
-        )
+    entries = {
+        name: graph.replace(ranks=[entry.replace(data=data_of.get(entry.graph)) for entry in graph.ranks])
+        for name, graph in manifest.graphs.items()
+    }
+    _write_manifest(folder, manifest.replace(packed=packing, files=files, graphs=entries))
 
 
 def _pack_file(path: Path, folder: Path, compiler: Compiler) -> None:
@@ -143,10 +137,9 @@ def _link_into(
     return {f"{subfolder.name}/{name}": files[name] for name in sorted(linked)}
 
 
-def _write_manifest(folder: Path, manifest: Listing) -> FileEntry:
+def _write_manifest(folder: Path, manifest: Listing) -> None:
     with writing(folder):
         (folder / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
-    return FileEntry.of(folder / MANIFEST)
 
 
 def _try_out(source: Path, folder: Path, target: Platform) -> None:

@@ -9,17 +9,18 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from graphbuilder.core.cores import on_all_cores
-from graphbuilder.core.errors import writing
-from graphbuilder.core.progress import progress
+from graphbuilder.core.graphs import stored_bytes
 from graphbuilder.folder.manifest import FileEntry
-from graphbuilder.folder.protos import all_tensors, external_place, read_model, tensor_bytes
+from graphbuilder.folder.protos import all_tensors, external_place, read_model
 from graphbuilder.kernels.packing import Matrix, pack
 from graphbuilder.kernels.sources import ModSource, identifier
 from graphbuilder.kernels.swap import swap_nodes
 from graphbuilder.kernels.swap.collectives import PackedRank
 from graphbuilder.kernels.swap.editing import Swap, refuse_packed
 from graphbuilder.tracing.data_file import DataFile, Stored
+from graphbuilder.util.cores import on_all_cores
+from graphbuilder.util.errors import writing
+from graphbuilder.util.progress import progress
 
 # A larger tensor moves out of its graph, so that it is mapped too.
 _MOST_INLINE_BYTES = 1 << 16
@@ -60,7 +61,7 @@ class GraphPacker:
                 tensor.dims[:] = written[tensor.name].shape.numpy()
                 _point_to(tensor, written[tensor.name])
             elif place := external_place(tensor):
-                numbers = np.memmap(source.parent / place[0], np.uint8, "r", place[1], tensor_bytes(tensor))
+                numbers = stored_bytes(ir.serde.deserialize_tensor(tensor, source.parent))
                 _point_to(tensor, _write(data, str(place), numbers))
             elif len(tensor.raw_data) > _MOST_INLINE_BYTES:
                 name = str(identifier(source, tensor.name, data.size))

@@ -3,7 +3,8 @@
 import numpy as np
 
 from graphbuilder.core.weights import Floats, Rounded
-from graphbuilder.quantization.rounding import Scheme, best_scales, steps
+from graphbuilder.quantization.formats import WeightFormat
+from graphbuilder.quantization.rounding import best_scales, steps
 
 # Added to the moments' diagonal, as a share of its mean. It keeps a short text from being fitted too closely.
 _DAMPING = 0.05
@@ -17,7 +18,7 @@ _MOST_CORRECTION = 0.25
 class GPTQ:
     """`moments` is the sum of x.T @ x over the matrix's inputs x. It is used up."""
 
-    def __init__(self, moments: Floats, scheme: Scheme) -> None:
+    def __init__(self, moments: Floats, scheme: WeightFormat) -> None:
         self._scheme, self._width = scheme, len(moments)
         if filling := len(scheme.enclosing(range(self._width))) - self._width:
             moments = np.pad(moments, (0, filling))

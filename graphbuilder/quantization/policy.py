@@ -9,6 +9,7 @@ import numpy as np
 
 from graphbuilder.core.options import Options
 from graphbuilder.core.weights import Floats, Purpose, Rounded, Rounding, Segment, Storage, Weight, Weights
+from graphbuilder.quantization.formats import FORMATS
 
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
@@ -82,7 +83,7 @@ def _own_storage(weight: Weight, uses: set[Purpose], options: Options) -> Storag
     if len(kinds) > 1 or is_cut or uses & (_VOCABULARY | _IN_FLOATS):
         return None
     (kind,) = kinds
-    return None if kind and options.quantize == "int4" and kind.startswith("int8") else kind
+    return None if kind and options.quantize and FORMATS[kind].bits > FORMATS[options.quantize].bits else kind
 
 
 def _own_codes(weight: Weight, rows: range) -> Rounded:

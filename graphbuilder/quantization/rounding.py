@@ -1,16 +1,14 @@
 """Rounds weights to 4 or 8 bits: weight = (code - middle) * scale, where the middle code is 8 or 128."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.weights import BLOCK_SIZES, Floats, Rounded, Storage
+from graphbuilder.core.weights import Floats, Rounded
+from graphbuilder.quantization.formats import GRID, WeightFormat
 
 Codes = NDArray[np.uint8]
-# The width of the Hadamard rotation, and a multiple of every block size. Ranks cut rows at multiples of it.
-GRID = 64
 # Blocks that are searched together: few enough to stay in the processor's cache.
 _BATCH = 4096
 # How far a fitted scale may stray from the one tried. One important column could otherwise take it far enough
@@ -18,54 +16,17 @@ _BATCH = 4096
 _MOST_REFIT = 0.05
 
 
-@dataclass(frozen=True)
-class Scheme:
-    """Each `block_size` numbers of a row share a scale. With None, the row is rotated, and has one scale.
-
-    `reaches` are the codes, counted from the middle, that are tried for a block's largest number.
-    """
-
-    bits: int
-    block_size: int | None
-    reaches: tuple[float, ...]
-    has_zeros: bool = False
-
-    @property
-    def middle(self) -> int:
-        return 1 << (self.bits - 1)
-
-    def enclosing(self, columns: range) -> range:
-        """Weights are quantized before they are sharded, so a rank keeps each block that it touches."""
-        size = self.block_size or GRID
-        return range(columns.start // size * size, -(-columns.stop // size) * size)
-
-
-# No zero points: they cost the CPU's decode kernel a fifth of its speed. A scale may be negative instead,
-# which gives the one extra code to the side that needs it.
-SCHEMES: dict[Storage, Scheme] = {
-    "int4": Scheme(4, BLOCK_SIZES[4], (-8.0, -8.9, -8.45, -7.6, -7.2, 7.0)),
-    "int8": Scheme(8, BLOCK_SIZES[8], (127.0,)),
-    "int8-rotated": Scheme(8, None, (127.0,)),
-    # Only for the codes that a checkpoint brings.
-    "int4-asymmetric": Scheme(4, BLOCK_SIZES[4], (), has_zeros=True),
-    "int8-asymmetric": Scheme(8, BLOCK_SIZES[8], (), has_zeros=True),
-}
-
-
 @cache
 def hadamard() -> Floats:
-    """It spreads an outlier over GRID channels. It is symmetric, and its own inverse."""
+    """The rotation that spreads an outlier over GRID channels. It is symmetric, and its own inverse."""
     matrix = np.ones((1, 1), np.float32)
     while len(matrix) < GRID:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
     return matrix / np.float32(GRID**0.5)
 
 
-def quantize(rows: Floats, scheme: Scheme, importance: Floats | None = None) -> Rounded:
-    """`importance` says how much an error in each column matters.
-
-    Each row's result depends on that row alone.
-    """
+def quantize(rows: Floats, scheme: WeightFormat, importance: Floats | None = None) -> Rounded:
+    """Rounds each row by itself. `importance` says how much an error in each column matters."""
     filling = len(scheme.enclosing(range(rows.shape[1]))) - rows.shape[1]
     rows = np.pad(rows, ((0, 0), (0, filling)))
     if (size := scheme.block_size) is None:
@@ -88,7 +49,7 @@ def quantize(rows: Floats, scheme: Scheme, importance: Floats | None = None) -> 
     return Rounded(codes, scales)
 
 
-def best_scales(blocks: Floats, scheme: Scheme, weights: Floats) -> Floats:
+def best_scales(blocks: Floats, scheme: WeightFormat, weights: Floats) -> Floats:
     """Each block lies along axis 0. Tries each reach, fits the scale to its codes, and keeps the closest."""
     low, high = blocks.min(axis=0), blocks.max(axis=0)
     peak = np.where(high > -low, high, low)
@@ -108,7 +69,7 @@ def best_scales(blocks: Floats, scheme: Scheme, weights: Floats) -> Floats:
     return np.asarray(scales)
 
 
-def steps(values: Floats, scales: Floats, scheme: Scheme) -> Floats:
+def steps(values: Floats, scales: Floats, scheme: WeightFormat) -> Floats:
     """The nearest codes, counted from the middle."""
     nearest: Floats = values * np.reciprocal(np.where(np.abs(scales) > 1e-36, scales, np.float32(np.inf)))
     return np.rint(nearest, out=nearest).clip(-scheme.middle, scheme.middle - 1, out=nearest)

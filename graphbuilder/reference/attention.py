@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, sigmoid, unstack
 from graphbuilder.reference.heads import LatentHeads, PlainHeads, Projected
 from graphbuilder.reference.interface import Arithmetic, Array, ReferenceInput, by_token
 from graphbuilder.reference.mods import apply_mods
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.util.errors import InputError
 
 # One sequence's results, each [tokens, channels]: "q", "k" and "v" as projected; "keys" and "values" as a
 # cache holds them; "attended" before the output projection, and "output" after it.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.core.model_specs import MLPSpec, NormSpec
-from graphbuilder.core.specs import Activation
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.reference.interface import Arithmetic, Array
+from graphbuilder.specs.layers import Activation
+from graphbuilder.specs.models import MLPSpec, NormSpec
+from graphbuilder.util.errors import InputError
 
 
 def linear(weights: Weights, x: Array, size: int, arithmetic: Arithmetic, *, bias: bool = False) -> Array:

@@ -7,14 +7,14 @@ from types import MappingProxyType
 
 import numpy as np
 
-from graphbuilder.core.model_specs import ClassifierSpec, DecoderSpec, EncoderSpec, Encoding
 from graphbuilder.core.signature import Role
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm, unstack
 from graphbuilder.reference.interface import EXACT, Arithmetic, Array, Expected, ReferenceInput
 from graphbuilder.reference.models import DecoderReference
 from graphbuilder.reference.stack import Stack
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import ClassifierSpec, DecoderSpec, EncoderSpec, Encoding
 
 
 @dataclass(frozen=True)

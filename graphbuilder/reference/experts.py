@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from graphbuilder.core.model_specs import ExpertsSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import activate, affine, linear, mlp, sigmoid
 from graphbuilder.reference.interface import Arithmetic, Array, Routing
+from graphbuilder.specs.models import ExpertsSpec
 
 
 def experts(

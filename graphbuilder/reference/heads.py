@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphbuilder.core.model_specs import NormSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, norm, unstack
 from graphbuilder.reference.interface import Arithmetic, Array, by_head, by_token
 from graphbuilder.reference.rotary import rotate
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import NormSpec
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from graphbuilder.core.annotations import RecordedMods
 from graphbuilder.core.dtypes import FLOAT32, DType
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
+from graphbuilder.specs.layers import AttentionSpec
 
 Array = NDArray[Any]
 # Given a layer's number, its cached keys (after rotary) and values, each [kv_heads, tokens, head_dim].

@@ -7,15 +7,15 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.model_specs import DecoderSpec, MixerSpec
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm
 from graphbuilder.reference.experts import experts
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput
 from graphbuilder.reference.stack import Stack
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, MixerSpec
+from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from graphbuilder.core.annotations import RecordedMods
-from graphbuilder.core.errors import DamageError, summary
 from graphbuilder.reference.interface import Array
 from graphbuilder.reference.token_inputs import sample_token_input
+from graphbuilder.util.errors import DamageError, summary
 
 
 def apply_mods(mods: RecordedMods, scores: Array, start: int) -> Array:

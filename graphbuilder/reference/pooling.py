@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.weights import Weight
 from graphbuilder.reference.interface import Array
+from graphbuilder.specs.models import Encoding
 
 
 def pooled(encoding: Encoding, states: Array) -> Array:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from graphbuilder.core.model_specs import NormSpec
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import activate, linear, norm, sigmoid
 from graphbuilder.reference.interface import Arithmetic, Array
+from graphbuilder.specs.models import NormSpec
+from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 
 
 def short_conv(spec: ShortConvSpec, weights: Weights, x: Array, arithmetic: Arithmetic) -> Array:

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.specs import (
+from graphbuilder.reference.interface import EXACT, Arithmetic, Array
+from graphbuilder.specs.layers import (
     LinearScaling,
     Llama3Scaling,
     LongRopeScaling,
@@ -13,7 +14,6 @@ from graphbuilder.core.specs import (
     RotarySpec,
     YarnScaling,
 )
-from graphbuilder.reference.interface import EXACT, Arithmetic, Array
 
 Doubles = NDArray[np.float64]
 

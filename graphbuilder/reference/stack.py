@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec, ShortConvSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import unstack
 from graphbuilder.reference.heads import Projected
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput, Routing
 from graphbuilder.reference.recurrent import linear_attention, short_conv
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 
 
 class Stack:

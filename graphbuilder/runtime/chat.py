@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Unpack
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
 from graphbuilder.runtime.engine.scheduler import SchedulerConfig
 from graphbuilder.runtime.engine.sequence import Completion, GenerationSequence
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.runtime.text.tokenizer import checked_prompt
+from graphbuilder.text.tokenizer import checked_prompt
+from graphbuilder.util.errors import InputError
 
 
 class Chat:

@@ -9,30 +9,30 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.signature import Task
 from graphbuilder.core.weights import Floats
 from graphbuilder.kernels.library import Kernels
-from graphbuilder.runtime.audio import Audio, samples_of
 from graphbuilder.runtime.chat import Chat
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
 from graphbuilder.runtime.engine.scheduler import SHARED_TOKENS, SchedulerConfig
 from graphbuilder.runtime.engine.sequence import Completion, GenerationSequence
 from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.inputs.arrays import TokenIds, token_rows
+from graphbuilder.runtime.inputs.audio import Audio, samples_of
+from graphbuilder.runtime.inputs.token_inputs import TokenInputs
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.state import FEEDERS, State
+from graphbuilder.runtime.tasks.conditioned import generation_task
 from graphbuilder.runtime.tasks.embed import EmbeddingTask, Tag
-from graphbuilder.runtime.tasks.encoder_decoder import generation_task
-from graphbuilder.runtime.tasks.function import Arrays, run_function
+from graphbuilder.runtime.tasks.function import Arrays
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.runtime.tasks.inputs import TokenIds, token_rows
-from graphbuilder.runtime.tasks.token_inputs import TokenInputs
 from graphbuilder.runtime.tasks.transcribe import WINDOWS_AT_ONCE, steering_for, transcript, transcription
-from graphbuilder.runtime.tasks.whole import run_whole
-from graphbuilder.runtime.text.chat import Messages
-from graphbuilder.runtime.text.prompts import Prompt, is_conversation
-from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.runtime.tasks.whole import make_context, run_graph
+from graphbuilder.text.chat import Messages
+from graphbuilder.text.prompts import Prompt, is_conversation
+from graphbuilder.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.util.errors import InputError, OptionError
 
 _BATCH_PREFIXES = 8
 
@@ -115,12 +115,16 @@ class Model:
         A model of sequences takes the arguments of `start` and `feed`, as arrays whose rows have `lengths`.
         An encoder-decoder takes `input_ids` or `input_features`, and `decoder_input_ids`.
         """
-        if not isinstance(inputs, Mapping):
-            raise InputError("run takes its inputs by name, as in model.run({'x': x})")
         with self._executor.turn:
-            if self._task == Task.FUNCTION:
-                return run_function(self._executor, inputs)
-            return run_whole(self._executor, inputs, all_positions)
+            return run_graph(self._executor, inputs, all_positions)
+
+    def encode(self, inputs: Mapping[str, ArrayLike]) -> Floats:
+        """An encoder-decoder's states [batch, tokens, hidden], for `start(context=...)`.
+
+        It takes `input_features`, or `input_ids` with any `lengths`.
+        """
+        with self._executor.turn:
+            return make_context(self._executor, inputs)
 
     def embed(
         self, texts: Sequence[str], *, dimensions: int | None = None, token_inputs: TokenInputs = None
@@ -194,8 +198,10 @@ class Model:
 
     def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
         """A conversation that keeps its cache. The options, such as `system`, hold for every turn."""
-        if self._executor.signature.has_encoder:
-            raise InputError("an encoder-decoder holds no conversation; use generate or transcribe")
+        if self._executor.signature.is_conditioned:
+            raise InputError(
+                "a model whose prompt becomes its context holds no conversation; use generate or transcribe"
+            )
         return Chat(self._generation, options)
 
     def generate_tokens(self, input_ids: TokenIds, **options: Unpack[GenerationOptions]) -> list[list[int]]:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from graphbuilder.core.cores import check_threads
-from graphbuilder.core.errors import InputError
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.folder.protos import read_model
 from graphbuilder.kernels.library import Kernels, choose_library
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution import sessions
+from graphbuilder.util.cores import check_threads
+from graphbuilder.util.errors import InputError
 
 
 def open_session(

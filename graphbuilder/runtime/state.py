@@ -7,15 +7,15 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.core.signature import Task
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.cache.batch import BatchCache
-from graphbuilder.runtime.tasks.feeder import Feeder
-from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
-from graphbuilder.runtime.tasks.inputs import TokenIds, array_of
-from graphbuilder.runtime.tasks.logits import TokenFeeder
-from graphbuilder.runtime.tasks.tensors import TensorFeeder
+from graphbuilder.runtime.feeders.base import Feeder
+from graphbuilder.runtime.feeders.hidden_states import EncoderFeeder
+from graphbuilder.runtime.feeders.logits import TokenFeeder
+from graphbuilder.runtime.feeders.vectors import TensorFeeder
+from graphbuilder.runtime.inputs.arrays import TokenIds, array_of
+from graphbuilder.util.errors import InputError
 
 FEEDERS: dict[Task, type[Feeder]] = {
     Task.GENERATE: TokenFeeder,

@@ -13,12 +13,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from graphbuilder.core.errors import Error, InputError, OptionError
+from graphbuilder.runtime.inputs.arrays import token_rows
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.runtime.tasks.inputs import token_rows
 from graphbuilder.runtime.tasks.transcribe import transcript
-from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
 from graphbuilder.serving import intake, protocol, replies, requests
 from graphbuilder.serving.intake import RefusalError, read_body
 from graphbuilder.serving.metrics import Metrics
@@ -27,6 +25,8 @@ from graphbuilder.serving.protocol import Json
 from graphbuilder.serving.requests import EmbeddingRequest, QueueFullError, RequestQueue
 from graphbuilder.serving.responses import ResponsesBody, ResponsesReply
 from graphbuilder.serving.transcriptions import read_transcription
+from graphbuilder.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.util.errors import Error, InputError, OptionError
 
 # The most tokens of an answer whose request sets no limit. The second is the protocol's own.
 _CHAT_TOKENS, _COMPLETION_TOKENS = 1024, 16

@@ -15,17 +15,17 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.inputs.arrays import token_rows
+from graphbuilder.runtime.inputs.token_inputs import with_token_inputs
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import NO_TOOL_FORMAT, GenerationTask
-from graphbuilder.runtime.tasks.inputs import token_rows
-from graphbuilder.runtime.tasks.token_inputs import with_token_inputs
-from graphbuilder.runtime.text.prompts import Prompt, is_conversation
-from graphbuilder.runtime.text.tokenizer import MOST_CHARACTERS_A_TOKEN, Tokenizer
 from graphbuilder.serving.protocol import MAX_INPUTS, EmbeddingBody, GenerationBody, Strict, TokenizeBody
 from graphbuilder.serving.requests import EmbeddingRequest, GenerationRequest
 from graphbuilder.serving.validation import explain
+from graphbuilder.text.prompts import Prompt, is_conversation
+from graphbuilder.text.tokenizer import MOST_CHARACTERS_A_TOKEN, Tokenizer
+from graphbuilder.util.errors import InputError
 
 MAX_BODY_BYTES = 1 << 23
 # A longer prompt is counted in parts before it is tokenized whole, which takes 160 bytes a character.
@@ -100,7 +100,7 @@ def generation_request(
     for prompt in with_token_inputs(encoded, task.executor.signature, params.token_inputs):
         # An encoder's prompt takes no room in the cache.
         length, limit = (
-            1 if task.executor.signature.has_encoder else len(prompt.tokens),
+            1 if task.executor.signature.is_conditioned else len(prompt.tokens),
             params.max_new_tokens,
         )
         limit = max(min(usual_tokens, most - length), 1) if limit is None else limit

@@ -8,11 +8,11 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HTTPRequest
 
-from graphbuilder.core.errors import Error
 from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.serving.metrics import Metrics, RequestTimer
 from graphbuilder.serving.replies import Reply
 from graphbuilder.serving.requests import Request, RequestQueue
+from graphbuilder.util.errors import Error
 
 
 class OpenRequest:

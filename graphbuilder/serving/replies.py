@@ -12,9 +12,9 @@ from typing import Any
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.engine.sampler import Logprob
 from graphbuilder.runtime.engine.sequence import Completion, Output
-from graphbuilder.runtime.text.tokenizer import Tokenizer
 from graphbuilder.serving.protocol import CompletionBody, GenerationBody, Json
 from graphbuilder.serving.requests import GenerationRequest
+from graphbuilder.text.tokenizer import Tokenizer
 
 
 class Reply:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from graphbuilder.core.errors import Error
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.runtime.tasks.embed import PoolingSequence
 from graphbuilder.runtime.tasks.transcribe import TranscriptionSequence
-from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.util.errors import Error
 
 
 @dataclass(frozen=True)

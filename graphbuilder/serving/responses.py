@@ -11,8 +11,6 @@ from pydantic import Discriminator, Field, Tag
 
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions
 from graphbuilder.runtime.engine.sequence import Completion, Output
-from graphbuilder.runtime.text.formats import ToolCall
-from graphbuilder.runtime.text.parser import Message
 from graphbuilder.serving.protocol import (
     MAX_TOOLS,
     Count,
@@ -24,6 +22,8 @@ from graphbuilder.serving.protocol import (
     Strict,
 )
 from graphbuilder.serving.replies import Reply
+from graphbuilder.text.formats import ToolCall
+from graphbuilder.text.parser import Message
 
 
 class _Part(Lenient):

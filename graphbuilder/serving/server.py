@@ -12,18 +12,18 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from graphbuilder.core.errors import InputError, OptionError
 from graphbuilder.core.signature import Task
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.scheduler import SchedulerConfig
 from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.runtime.tasks.conditioned import generation_task
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
-from graphbuilder.runtime.tasks.encoder_decoder import generation_task
 from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.serving.app import Routes
 from graphbuilder.serving.metrics import Metrics
 from graphbuilder.serving.requests import GenerationRequest, Request, RequestQueue
+from graphbuilder.util.errors import InputError, OptionError
 
 # Idle ranks meet this often, far within any deadline. They sleep in between, since MPI's waits spin.
 _IDLE_SECONDS = 0.02

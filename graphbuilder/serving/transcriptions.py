@@ -9,14 +9,14 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.types import Message
 
-from graphbuilder.core.errors import OptionError
 from graphbuilder.folder.manifest import Manifest
-from graphbuilder.runtime.audio import samples_of
+from graphbuilder.runtime.inputs.audio import samples_of
 from graphbuilder.runtime.tasks.transcribe import speech_of, steering_for, transcription
 from graphbuilder.serving.intake import RefusalError
 from graphbuilder.serving.protocol import Strict
 from graphbuilder.serving.requests import TranscriptionRequest
 from graphbuilder.serving.validation import explain
+from graphbuilder.util.errors import OptionError
 
 MAX_UPLOAD_BYTES = 1 << 28
 

@@ -6,10 +6,11 @@ import os
 import sys
 from pathlib import Path
 
-from graphbuilder.core.errors import Error
-from graphbuilder.tools import launcher, mpi_job
-from graphbuilder.tools.commands import app
-from graphbuilder.tools.launcher import FAULT, REFUSAL
+from graphbuilder.tools.commands.app import app
+from graphbuilder.tools.mpi import job as mpi_job
+from graphbuilder.tools.mpi import launcher
+from graphbuilder.tools.mpi.launcher import FAULT, REFUSAL
+from graphbuilder.util.errors import Error
 
 
 def _exit_status(arguments: list[str]) -> int:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from graphbuilder.core.annotations import Placement
-from graphbuilder.core.errors import SourceError, writing
+from graphbuilder.util.errors import SourceError, writing
 
 # Large tensors start where any system can map them; small ones need only a cache line.
 _LARGE, _PAGE, _LINE = 1 << 20, 1 << 16, 64

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, Token
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import mul
 from os import PathLike
@@ -19,15 +19,17 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from graphbuilder.core.annotations import NodeProbe, Probe, ProbeStep, probed_tokens
 from graphbuilder.core.dims import Dim, Shape, factors
 from graphbuilder.core.dtypes import FLOATS, INT64, DType, as_dtype
-from graphbuilder.core.errors import GraphError, OptionError
+from graphbuilder.core.graphs import live_nodes, operands, with_bodies
 from graphbuilder.core.options import Quantization
+from graphbuilder.core.regions import Kind, Region
 from graphbuilder.core.sharding import Mesh
-from graphbuilder.core.target import COLLECTIVES, PRODUCER, Feature, Target, target_named
+from graphbuilder.core.target import COLLECTIVES, Feature, Target, target_named
 from graphbuilder.tracing.data_file import Stored
-from graphbuilder.tracing.model_scope import ModelScope
+from graphbuilder.tracing.model_scope import ModelFacts, ModelScope
 from graphbuilder.tracing.origins import channels_within
-from graphbuilder.tracing.saving import Traced, live_nodes, operands
+from graphbuilder.tracing.saving import Traced
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import GraphError, OptionError
 
 Type = tuple[DType, Shape]
 INLINE_BYTES = 1024
@@ -78,14 +80,14 @@ class Graph:
         self.features: set[Feature] = set()
         # The versions of the domains whose nodes were copied from another graph.
         self.opsets: dict[str, int] = {}
-        self.producer = PRODUCER
         self.dtype = as_dtype(dtype)
         if self.dtype not in FLOATS or quantize not in (None, "int8", "int4"):
             raise OptionError(f"weights cannot have dtype={self.dtype} and quantize={quantize!r}")
         self.quantize = quantize
         self.mesh = mesh or Mesh()
         self.path = ""
-        self.model = ModelScope()
+        self.model, self.facts = ModelScope(), ModelFacts()
+        self._regions: list[Region] = []
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
         self.stored: dict[ir.Value, Stored] = {}
@@ -139,14 +141,28 @@ class Graph:
         finally:
             self.path = outer
 
+    @contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        """Changes fields of the model's scope inside the block."""
+        outer, self.model = self.model, replace(self.model, **changes)
+        try:
+            yield
+        finally:
+            self.model = outer
+
+    def mixing_tokens(self) -> AbstractContextManager[None]:
+        """A block for code that knows how the tokens are dealt over ranks and steps."""
+        return self.within(is_trusted=True)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the graph to `path`, and its weights, if it has any, to `path` + ".data"."""
         self.traced().save(Path(path))
 
     def traced(self) -> Traced:
         outputs = [tensor.value for tensor in self.outputs.values()]
-        nodes = live_nodes(self._body.nodes, outputs)
-        used, made = set(operands(nodes)), {value for node in nodes for value in node.outputs}
+        nodes = self._live_nodes(outputs)
+        used, made = set(operands(*nodes)), {value for node in nodes for value in node.outputs}
+        kept = set(with_bodies(nodes))
         probed = [(self._body.replaced.get(value, value), probe) for value, probe in self._probes]
         return Traced(
             [tensor.value for tensor in self.inputs.values()],
@@ -158,7 +174,8 @@ class Graph:
             frozenset(self.features),
             self.target,
             self.opsets,
-            self.producer,
+            [region for region in self._regions if region.last in kept],
+            self.facts,
         )
 
     def refuse(self, op: str, problem: str, *operands: object) -> NoReturn:
@@ -263,7 +280,7 @@ class Graph:
                 for result in body(*arguments)
             ]
             outputs = [result.value for result in results]
-            nodes = live_nodes(self._body.nodes, outputs)
+            nodes = self._live_nodes(outputs)
         finally:
             self._body = outer
         graph = ir.Graph([a.value for a in arguments], outputs, nodes=nodes, name=self._fresh("body"))
@@ -292,7 +309,7 @@ class Graph:
         (whole, start), width = channels_within(tensor), tensor.shape[-1]
         probe = Probe(
             value="",
-            layer=self.model.layer,
+            layer=self.facts.layer,
             step=step,
             tokens=probed_tokens(tensor.shape[min(tensor.rank, 2) - 1]),
             start=start,
@@ -304,6 +321,28 @@ class Graph:
     def probe_node(self, tensor: Tensor, probe: NodeProbe) -> None:
         """Marks a tensor as part of one in an imported file."""
         self._node_probes.append((tensor.value, probe))
+
+    def region(
+        self,
+        kind: Kind,
+        result: Tensor,
+        inputs: Mapping[str, Tensor],
+        inner: Mapping[str, Tensor] | None = None,
+        **parameters: Any,
+    ) -> Tensor:
+        """Records the nodes from `inputs` to `result` as a region of this kind. Returns the result."""
+        replaced, last = self._body.replaced, result.value.producer()
+        given, within = (
+            {role: replaced.get(x.value, x.value) for role, x in each.items()}
+            for each in (inputs, inner or {})
+        )
+        assert last is not None
+        self._regions.append(Region(kind, last, given, within, parameters))
+        return result
+
+    def _live_nodes(self, outputs: Sequence[ir.Value]) -> list[ir.Node]:
+        # Another rank waits for a collective, whether or not this one uses its result.
+        return live_nodes(self._body.nodes, outputs, operands, lambda node: node.domain == COLLECTIVES)
 
     def _named_size(self, name: str) -> Tensor:
         if name not in self._body.sizes:

@@ -13,8 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphbuilder.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from graphbuilder.core.errors import GraphError
 from graphbuilder.core.target import Target
+from graphbuilder.util.errors import GraphError
 
 # ONNX's schemas call an op's data by the first names, and indices of either width by the last.
 _DATA, _INDICES = ("T", "V"), "Tind"

@@ -1,7 +1,6 @@
-"""What a graph knows, and learns, about the model that is being traced into it."""
+"""What a graph is told about the model that is traced into it, and what the trace finds out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,54 +19,32 @@ CachePlace = tuple[int, int]
 CacheScales = Mapping[CachePlace, Sequence[Floats]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelScope:
-    """A graph made from bare ops has no `signature`."""
+    """What holds for the code that is being traced. A graph made from bare ops has no `signature`."""
 
     signature: Signature | None = None
-    # The number of the layer that is being traced, and all that this rank holds. `layers.pipeline` sets them.
-    layer: int = 0
-    layers: range | None = None
     # If set, these layers are traced in place of the stage's own, to estimate its sizes.
     sampled_layers: Sequence[int] | None = None
-    # Those of the first attention layer.
-    heads: Heads | None = None
-    caches: list[CacheEntry] = field(default_factory=list)
-    lowerings: list[Lowering] = field(default_factory=list)
-    # What `build` should warn of.
-    notes: list[str] = field(default_factory=list)
-    # The build's own, for every self-attention layer, and whether any layer has taken them.
+    # The build's mods, for every self-attention layer, and what they can look up, each [batch, all tokens].
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None
-    mods_taken: bool = False
-    # What mods can look up by position, each [batch, all tokens].
     token_inputs: Mapping[str, Tensor] = field(default_factory=dict)
-    # The caches of `layers.attend`, by what was written to them.
-    caches_by_content: dict[object, Any] = field(default_factory=dict)
-    # The names of a cache's inputs and outputs, for a runtime that has its own.
+    # Gives a cache's inputs and outputs the names that a runtime has for them.
     for_runtime: Callable[[CacheEntry], CacheEntry] = lambda entry: entry
     # A cache's input that was declared before its layer, since only its shape tells where a step stands.
     first_past: str | None = None
-    # How an imported graph was split.
-    partition: Partition | None = None
     # For an int8 cache, the scales [kv_heads, head_dim] of all heads' keys and values.
     cache_scales: CacheScales = field(default_factory=dict)
-    # The place of each self-attention cache, by its index.
-    cache_places: dict[int, CachePlace] = field(default_factory=dict)
-    # By layer, the channels that rotary turns into each other.
-    rotary_pairs: dict[int, set[tuple[int, int]]] = field(default_factory=dict)
-    # What each matrix multiplies, by the weight's name, for calibration.
-    matrix_inputs: dict[str, Tensor] = field(default_factory=dict)
-    # The shortest of its tables of positions.
-    position_limit: int | None = None
     # The graph is a score_mod or a mask_mod, which is given only some heads, queries and keys at a time.
     is_pointwise: bool = False
-    _trusted: bool = False
+    # The code knows how the tokens are dealt over ranks and steps.
+    is_trusted: bool = False
 
     def why_tokens_are_missing(self, dim: Dim) -> str | None:
         """An op that mixes the entries of such an axis would see only some of a sequence's tokens."""
         names = factors(dim)[1]
-        if self._trusted or self.signature is None:
+        if self.is_trusted or self.signature is None:
             return None
         if LOCAL_TOKENS in names:
             return "this rank holds only its share of the tokens; use layers.attend, or tokens.join(x) first"
@@ -75,24 +52,39 @@ class ModelScope:
             return "earlier steps' tokens are only in a cache; use layers.attend or an ops.KVCache"
         return None
 
-    @property
-    def is_trusted(self) -> bool:
-        """True inside `mixing_tokens`."""
-        return self._trusted
+
+@dataclass
+class ModelFacts:
+    """What the layers have said of themselves so far. A finished trace returns it."""
+
+    # The number of the layer that is being traced, and all that this rank holds. `layers.pipeline` sets them.
+    layer: int = 0
+    layers: range | None = None
+    # The heads of the first attention layer.
+    heads: Heads | None = None
+    caches: list[CacheEntry] = field(default_factory=list)
+    # The caches of `layers.attend`, by what was written to them.
+    caches_by_content: dict[object, Any] = field(default_factory=dict)
+    # The place of each self-attention cache, by its index.
+    cache_places: dict[int, CachePlace] = field(default_factory=dict)
+    lowerings: list[Lowering] = field(default_factory=list)
+    # What `build` should warn of.
+    notes: list[str] = field(default_factory=list)
+    # Whether any layer has taken the build's mods.
+    mods_taken: bool = False
+    # How an imported graph was split.
+    partition: Partition | None = None
+    # For calibration: by layer, the channels that rotary turns into each other, and what each matrix
+    # multiplies.
+    rotary_pairs: dict[int, set[tuple[int, int]]] = field(default_factory=dict)
+    matrix_inputs: dict[str, Tensor] = field(default_factory=dict)
+    # The shortest of its tables of positions.
+    position_limit: int | None = None
 
     def place_cache(self, index: int) -> CachePlace:
         """Records a new cache of the current layer."""
         place = self.layer, sum(layer == self.layer for layer, _ in self.cache_places.values())
         return self.cache_places.setdefault(index, place)
-
-    @contextmanager
-    def mixing_tokens(self) -> Iterator[None]:
-        """For code that knows how the tokens are dealt over ranks and steps."""
-        outer, self._trusted = self._trusted, True
-        try:
-            yield
-        finally:
-            self._trusted = outer
 
     def free_cache_index(self, *kinds: str) -> int:
         """The current layer's number, so that it does not depend on the pipeline, or the next one free."""

@@ -1,18 +1,29 @@
 """Turns a finished graph into an ONNX file."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Probe
-from graphbuilder.core.errors import GraphError, writing
-from graphbuilder.core.target import COLLECTIVES, Feature, Target, file_format, lowest_onnxruntime
+from graphbuilder.core.graphs import operands, with_bodies
+from graphbuilder.core.regions import Region
+from graphbuilder.core.target import (
+    FORMAT_VERSION,
+    PRODUCER,
+    Feature,
+    Target,
+    file_format,
+    lowest_onnxruntime,
+)
 from graphbuilder.tracing.data_file import DataFile, Stored
 from graphbuilder.tracing.legalize import legalize
+from graphbuilder.tracing.model_scope import ModelFacts
+from graphbuilder.util.errors import GraphError, writing
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,12 @@ class Traced:
     features: frozenset[Feature]
     target: Target
     opsets: Mapping[str, int]
-    producer: str
+    regions: Sequence[Region]
+    facts: ModelFacts
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(stored.size for stored in self.stored.values())
 
     def save(self, path: Path) -> None:
         """Both files are written aside first, so that a failure leaves older ones whole."""
@@ -63,13 +79,16 @@ class Traced:
             self.outputs,
             nodes=self.nodes,
             initializers=[
-                value for value in dict.fromkeys(operands(self.nodes)) if value.const_value is not None
+                value for value in dict.fromkeys(operands(*self.nodes)) if value.const_value is not None
             ],
             opset_imports={domain: self.opsets.get(domain, version) for domain, version in opsets.items()},
             name="graphbuilder",
         )
         try:
-            model = ir.to_proto(ir.Model(whole, ir_version=ir_version, producer_name=self.producer))
+            for region in self.regions:
+                region.record()
+            producer: dict[str, Any] = {"producer_name": PRODUCER, "producer_version": str(FORMAT_VERSION)}
+            model = ir.to_proto(ir.Model(whole, ir_version=ir_version, **producer))
         finally:
             # A node or a value belongs to one IR graph at a time, and ours may be saved again.
             whole.remove(self.nodes)
@@ -80,29 +99,6 @@ class Traced:
         if axis_names:
             _rename_axes(model.graph, axis_names)
         return model
-
-
-def live_nodes(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[ir.Node]:
-    """Those that an output needs, in order. A collective always lives: another rank waits for it."""
-    needed, live = set(outputs), []
-    for node in reversed(nodes):
-        if node.domain == COLLECTIVES or needed.intersection(node.outputs):
-            live.append(node)
-            needed.update(operands([node]))
-    return live[::-1]
-
-
-def with_bodies(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """With the nodes inside branches and loops."""
-    for node in nodes:
-        yield node
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH:
-                yield from with_bodies(attribute.as_graph())
-
-
-def operands(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
-    return (value for node in with_bodies(nodes) for value in node.inputs if value is not None)
 
 
 def _rename_axes(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from graphbuilder.core.dims import Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
-from graphbuilder.core.errors import GraphError
 from graphbuilder.core.sharding import Mesh
 from graphbuilder.core.target import Target
+from graphbuilder.util.errors import GraphError
 
 
 class Emitter(Protocol):

@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from graphbuilder.core.model_specs import DecoderSpec, Encoding
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.core.signature import Task
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import Definition
+from graphbuilder.reference.encoders import SpeechReference
 from graphbuilder.reference.interface import FAST, Array, Expected, ReferenceInput
 from graphbuilder.runtime.ranks.communicator import World
-from graphbuilder.verification.builds import BuildUnderTest
-from graphbuilder.verification.expectation import Expectation, expect, in_order
+from graphbuilder.runtime.tasks.function import Arrays
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, Encoding
 from graphbuilder.verification.first_process import on_first_process
+from graphbuilder.verification.instruments.samples import LayerInputs, Sample
+from graphbuilder.verification.metrics.expectation import Expectation, expect, in_order
 from graphbuilder.verification.report import StepError
-from graphbuilder.verification.samples import LayerInputs, Sample
-from graphbuilder.verification.under_test import (
+from graphbuilder.verification.under_test.base import (
     Activation,
     CannotRunError,
     Mode,
@@ -27,7 +30,8 @@ from graphbuilder.verification.under_test import (
     Trace,
     feed_in_steps,
 )
-from graphbuilder.verification.weight_errors import WeightError, as_stored, compare_weights
+from graphbuilder.verification.under_test.builds import BuildUnderTest
+from graphbuilder.verification.weights.errors import WeightError, as_stored, compare_weights
 
 T = TypeVar("T")
 
@@ -40,6 +44,8 @@ class VerifyOptions:
     text: str | None = None
     max_kl: float | None = None
     against: ModelUnderTest | None = None
+    # A function's inputs, in place of random ones.
+    inputs: Mapping[str, ArrayLike] | None = None
     # Whether to hold our kernels to onnxruntime's.
     native_kernels: bool = False
 
@@ -52,7 +58,10 @@ class SourceInfo:
     has_weights: bool = False
     can_be_traced: bool = False
     has_reference: bool = False
+    # The reference is the user's own, which holds its own weights and shows nothing of its inside.
     is_opaque: bool = False
+    # The reference is the ONNX file that the build was made from.
+    is_a_file: bool = False
     cached_layers: Sequence[AttentionSpec] = ()
     text_files: Mapping[str, bytes] = field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()
@@ -63,33 +72,42 @@ class SourceInfo:
 
     @staticmethod
     def of(source: Definition | None) -> "SourceInfo":
+        """Describes a source, or the lack of one."""
         if source is None:
             return SourceInfo()
-        reference, decoder = source.reference, source.specs.get("decoder")
-        layers, opaque = (reference.cached_layers, reference.is_opaque) if reference else ((), False)
+        reference, oracle, decoder = source.reference, source.oracle, source.specs.get("decoder")
+        is_opaque = reference.is_opaque if reference else not isinstance(oracle, SpeechReference | None)
+        is_a_file = source.origin.kind == "onnx" and oracle is None
         return SourceInfo(
-            bool(source.weights.entries),
-            source.can_be_traced,
-            reference is not None,
-            opaque,
-            layers,
-            source.text_files,
-            source.stop_tokens,
-            source.signature.encoding,
-            not opaque and isinstance(decoder, DecoderSpec) and bool(decoder.expert_layers),
-            source.notes,
-            dict(reference.attention_layers) if reference else {},
+            has_weights=bool(source.weights.entries),
+            can_be_traced=source.can_be_traced,
+            has_reference=bool(reference or oracle or is_a_file),
+            is_opaque=is_opaque,
+            is_a_file=is_a_file,
+            cached_layers=reference.cached_layers if reference else (),
+            text_files=source.text_files,
+            stop_tokens=source.stop_tokens,
+            encoding=source.signature.encoding,
+            has_experts=not is_opaque and isinstance(decoder, DecoderSpec) and bool(decoder.expert_layers),
+            notes=source.notes,
+            attention_layers=dict(reference.attention_layers) if reference else {},
         )
 
 
 class VerifyContext:
-    """The state of one `verify`. Under MPI, every process makes the same calls on its own."""
+    """The state of one graph's checks. Under MPI, every process makes the same calls on its own."""
 
     def __init__(
         self, model: ModelUnderTest, source: Definition | None, world: World, options: VerifyOptions
     ) -> None:
         self.model, self.traits, self.signature = model, model.traits, model.signature
         self.world, self.options, self.known_source = world, options, source
+        self.is_build, self.is_function = (
+            isinstance(model, BuildUnderTest),
+            self.signature.task == Task.FUNCTION,
+        )
+        # The inputs that a function's checks run on.
+        self.function_samples: list[Arrays] = []
         self.source_info = self.on_first_process(lambda: SourceInfo.of(source))
         self.text_files = self.source_info.text_files or self.on_first_process(model.text_files)
         self.sample = self.on_first_process(lambda: Sample.for_model(self.signature, self.text_files))
@@ -115,6 +133,13 @@ class VerifyContext:
             raise CannotRunError("it needs --source")
         return self.known_source
 
+    @property
+    def build(self) -> BuildUnderTest:
+        """The graph under test, for the checks that apply only to a build."""
+        if not isinstance(self.model, BuildUnderTest):
+            raise CannotRunError("a reference of your own cannot take another tool's rounded weights")
+        return self.model
+
     @cached_property
     def weight_errors(self) -> list[WeightError]:
         """Each stored weight's distance from the source's. Only the first process can ask."""
@@ -124,17 +149,14 @@ class VerifyContext:
     @cached_property
     def twin(self) -> BuildUnderTest:
         """The model in floats on one rank, with the graph's own weights. Only the first process has it."""
-        return self._in_floats(self.stored_weights()) if self.traits.bits else self.unrounded
+        return (
+            self.build.in_floats(self.source, self.stored_weights()) if self.traits.bits else self.unrounded
+        )
 
     @cached_property
     def unrounded(self) -> BuildUnderTest:
         """The model in floats on one rank, with the source's weights. Only the first process has it."""
-        return self._in_floats(self.source.weights)
-
-    def _in_floats(self, weights: Weights) -> BuildUnderTest:
-        if not isinstance(self.model, BuildUnderTest):
-            raise CannotRunError("a reference of your own cannot take another tool's rounded weights")
-        return self.model.in_floats(self.source, weights)
+        return self.build.in_floats(self.source, self.source.weights)
 
     @cached_property
     def expectation(self) -> Expectation:
@@ -156,7 +178,7 @@ class VerifyContext:
 
     def expect(self, inputs: Sequence[ReferenceInput]) -> list[Expectation]:
         """The reference's results, with the weights that the graph stores."""
-        self._require_reference()
+        self.require_reference()
         if self.source_info.is_opaque and self.traits.bits:
             # The user's reference holds its own weights. The wiring check holds a float build to it.
             outputs = self.on_first_process(
@@ -192,7 +214,7 @@ class VerifyContext:
 
     def source_outputs(self, inputs: Sequence[ReferenceInput]) -> list[Array]:
         """The reference's outputs in float32, with the source's own weights."""
-        self._require_reference()
+        self.require_reference()
 
         def work() -> list[Array]:
             assert self.source.reference is not None
@@ -229,21 +251,23 @@ class VerifyContext:
     @property
     def uncompared(self) -> list[str]:
         """The outputs and graphs that nothing has been compared with."""
-        exported = self.model.exported_graphs if isinstance(self.model, BuildUnderTest) else []
         outputs = [name for name in self.model.unchecked_outputs() if name not in self.also_compared]
-        graphs = [name for name in exported if name not in self.also_compared]
+        graphs = [name for name in self.model.exported_graphs if name not in self.also_compared]
         return [*(f"the output {name}" for name in outputs), *graphs, *self.left_uncompared]
 
-    def _require_reference(self) -> None:
+    def require_reference(self) -> None:
+        """Skips the check if there is nothing to compare the outputs with."""
         if not self.source_info.has_reference:
+            kind = "function" if self.is_function else "model"
             raise CannotRunError(
-                "it needs --source" if self.traits.is_foreign else "a model of your own needs a `reference`"
+                f"a {kind} of your own needs a `reference`" if self.is_build else "it needs --source"
             )
 
     def stored_weights(self) -> Weights:
+        """The source's weights, as the graph has rounded them."""
         if not self.traits.bits:
             return self.source.weights
-        if not self.traits.is_foreign and len(self.model.graph_files()) < self.world.size:
+        if len(self.model.graph_files()) < self.world.size:
             raise CannotRunError(
                 "the first process needs every rank's files to read a quantized build's weights"
             )

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import FLOATS, PRECISIONS
-from graphbuilder.core.errors import Error, InputError
 from graphbuilder.folder.protos import read_model
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.tracing.graph import Graph
+from graphbuilder.util.errors import Error, InputError
 from graphbuilder.verification.checks.structure import onnx_check
 from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
 

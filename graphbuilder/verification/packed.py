@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.errors import DamageError, DeviceError, Error, FolderError, InputError
 from graphbuilder.core.signature import Port, Task
-from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.folder.manifest import Listing, Manifest
 from graphbuilder.folder.protos import all_nodes, dtype_of, read_model, shape_of
 from graphbuilder.folder.reading import check_file, read_listing, read_manifest
@@ -22,14 +20,20 @@ from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.sessions import Settings, explaining_failures, open_session
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
-from graphbuilder.verification import products
-from graphbuilder.verification.builds import BuildUnderTest
-from graphbuilder.verification.foreign import ForeignGraph
-from graphbuilder.verification.functions import outputs_by_rank, random_inputs
+from graphbuilder.util.errors import DamageError, DeviceError, Error, FolderError, InputError
+from graphbuilder.verification.instruments.rewrites import keep_activations_exact
+from graphbuilder.verification.instruments.samples import Sample, inputs_of_many_sizes
+from graphbuilder.verification.metrics import products
 from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
-from graphbuilder.verification.rewrites import keep_activations_exact
-from graphbuilder.verification.samples import Sample
-from graphbuilder.verification.under_test import CannotRunError, Mode, ModelUnderTest, Traits, feed_in_steps
+from graphbuilder.verification.under_test.base import (
+    CannotRunError,
+    Mode,
+    ModelUnderTest,
+    Traits,
+    feed_in_steps,
+)
+from graphbuilder.verification.under_test.builds import BuildUnderTest
+from graphbuilder.verification.under_test.foreign import ForeignGraph
 
 PACKED_GRAPH = "model.onnx"
 _TOKENS = 20
@@ -61,9 +65,8 @@ def try_beside_source(folder: Path, source: Path) -> None:
     library = trusted_library(folder, manifest, is_trusted=True)
     assert library is not None
     if isinstance(manifest, Manifest):
-        parts = ["", ENCODER_FOLDER] if manifest.signature.has_encoder else [""]
-        checks = [_against_build(folder / part, source / part, library) for part in parts]
-        graph = folder / manifest.ranks[0].graph
+        checks = [_against_build(folder, source, name, library) for name in manifest.graphs]
+        graph = folder / manifest.main.ranks[0].graph
     else:
         checks, graph = [_against_file(folder / PACKED_GRAPH, source, library, None)], folder / PACKED_GRAPH
     for check in (*checks, _products(graph, library)):
@@ -102,20 +105,19 @@ def _products(graph: Path, library: Library) -> Check:
     )
 
 
-def _against_build(folder: Path, build: Path, library: Library) -> Check:
+def _against_build(folder: Path, build: Path, name: str, library: Library) -> Check:
     def results(path: Path, own_library: Library | None) -> tuple[list[Array], Traits]:
         manifest = read_manifest(path)
         with (
-            closing(ThreadWorld(len(manifest.ranks), DEFAULT_TIMEOUT)) as world,
-            closing(BuildUnderTest(path, manifest, world, "cpu", None, own_library)) as model,
+            closing(ThreadWorld(manifest.options.ranks, DEFAULT_TIMEOUT)) as world,
+            closing(BuildUnderTest(path, manifest, world, "cpu", None, own_library, name)) as model,
         ):
-            if manifest.signature.task != Task.FUNCTION:
+            if model.signature.task != Task.FUNCTION:
                 return [_sample_outputs(model)], model.traits
-            for inputs in random_inputs(manifest.graph.inputs):
+            for inputs in inputs_of_many_sizes(model.graph.inputs):
                 # A graph may take only some sizes.
                 with suppress(Error):
-                    outputs = outputs_by_rank(model, inputs, Mode.EXACT)[0]
-                    return list(outputs.values()), model.traits
+                    return list(model.outputs_by_rank(inputs)[0].values()), model.traits
         raise (Error if own_library else CannotRunError)("it runs on none of the inputs that were made up")
 
     expected, traits = results(build, None)
@@ -123,7 +125,7 @@ def _against_build(folder: Path, build: Path, library: Library) -> Check:
         results(folder, library)[0],
         expected,
         traits.usual_tolerance,
-        build / read_manifest(build).ranks[0].graph,
+        build / read_manifest(build).graphs[name].ranks[0].graph,
     )
 
 
@@ -158,7 +160,7 @@ def _against_file(
             ]
 
     stock, ports = session(original, None)
-    for inputs in [given] if given else random_inputs(ports):
+    for inputs in [given] if given else inputs_of_many_sizes(ports):
         try:
             expected = run(stock, inputs)
         except (Error, ValueError):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphbuilder.core.printable import printable
+from graphbuilder.util.printable import printable
 
 # The largest error allowed, as a fraction of the largest expected value, where no reference can measure what
 # rounding does to the model.
@@ -80,18 +80,18 @@ class Report:
     notes: tuple[str, ...] = ()
     uncompared: tuple[str, ...] = ()
 
-    def after_encoder(self, encoder: "Report") -> "Report":
-        """The report of a whole encoder-decoder, of whose decoder this is the report."""
-        checks = (replace(check, name=f"encoder {check.name}") for check in encoder.checks)
-        place = encoder.divergence and replace(encoder.divergence, step=f"encoder {encoder.divergence.step}")
+    def after(self, name: str, earlier: "Report") -> "Report":
+        """Joins this report to that of the graph called `name`, which runs before this one."""
+        checks = (replace(check, name=f"{name} {check.name}") for check in earlier.checks)
+        place = earlier.divergence and replace(earlier.divergence, step=f"{name} {earlier.divergence.step}")
         return replace(
             self,
             checks=(*checks, *self.checks),
             divergence=place or self.divergence,
-            compared=self.compared and encoder.compared,
-            uncompared=(*encoder.uncompared, *self.uncompared),
-            coverage=(*(f"in the encoder, {line}" for line in encoder.coverage), *self.coverage),
-            unreached=(*(f"in the encoder, {line}" for line in encoder.unreached), *self.unreached),
+            compared=self.compared and earlier.compared,
+            uncompared=(*earlier.uncompared, *self.uncompared),
+            coverage=(*(f"in the {name}, {line}" for line in earlier.coverage), *self.coverage),
+            unreached=(*(f"in the {name}, {line}" for line in earlier.unreached), *self.unreached),
         )
 
     @property

@@ -71,7 +71,7 @@ def write(folder, preset):
 )
 def test_the_logits_are_those_of_the_librarys_weights(tmp_path, preset, storage):
     manifest = read_manifest(assert_same_logits(tmp_path / "source", write(tmp_path / "source", preset)))
-    assert manifest.storage.get("layers.0.mlp.up_proj.weight") == (storage and {storage: 384})
+    assert manifest.main.storage.get("layers.0.mlp.up_proj.weight") == (storage and {storage: 384})
     assert not any("do not know" in note for note in manifest.notes)
 
 

@@ -16,7 +16,7 @@ from tests.support.prequantized import FORMATS, awq, integers, write
 def test_the_logits_are_those_of_codes_times_scales(tmp_path, name, options):
     pack, storage = FORMATS[name]
     folder = assert_same_logits(tmp_path / "source", write(tmp_path / "source", pack), **options)
-    assert read_manifest(folder).storage.get("layers.1.self_attn.k_proj.weight") == (
+    assert read_manifest(folder).main.storage.get("layers.1.self_attn.k_proj.weight") == (
         storage and {storage: 64}
     )
 

@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import graphbuilder as gb
-from graphbuilder.core.sample import sample_text
+from graphbuilder.util.sample import sample_text
 from tests.support import tiny
 from tests.support.checkpoints import edit, with_text_files
 from tests.support.reports import assert_all_passed

@@ -66,9 +66,8 @@ def test_encoder_decoder(built, checkpoint, family, options):
     folder, inputs = built(family, target="cuda", **options), sources_for(checkpoint(family)[1])[1]
     assert {path: found for path in folder.rglob("*.onnx") if (found := misplaced(path))} == {}
     # The stand-in computes nothing, so the encoder's states are of no use to the decoder.
-    with gb.load(folder / "encoder", device="cuda", check_finite=False) as encoder:
-        assert len(encoder.run(inputs)["last_hidden_state"]) == 3
     with gb.load(folder, device="cuda", check_finite=False) as model:
+        assert len(model.encode(inputs)) == 3
         state = model.start(context=np.ones((2, 5, checkpoint(family)[1].config.d_model)))
         for rows in ([[1, 2], [3]], [[4], [5]], [[6], [7]]):
             assert state.feed(rows).shape == (2, tiny.VOCAB)

@@ -8,7 +8,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.checkpoint import hub
-from graphbuilder.runtime.text.tokenizer import load_tokenizer
+from graphbuilder.text.tokenizer import load_tokenizer
 from tests.support import tiny
 from tests.support.commands import succeeds
 from tests.support.parity import feed_in_steps, label
@@ -64,7 +64,7 @@ def test_the_lowest_onnxruntime_follows_what_the_graph_uses(built, family, optio
         ({"runtime": "onnxruntime-1.21"}, "oldest onnxruntime"),
         ({"runtime": "tensorrt"}, "not onnxruntime-X.Y or one of"),
         ({"runtime": "onnxruntime"}, "not onnxruntime-X.Y"),
-        ({"runtime": "genai", "tp": 2}, "no collectives"),
+        ({"runtime": "genai", "ring": 2}, "cannot run these"),
         ({"runtime": "genai", "cache": "static"}, "only --cache growing"),
         ({"runtime": "openvino", "target": "cuda"}, "only --target portable"),
         ({"runtime": "onnxruntime-1.26", "target": "cuda", "dtype": "bf16"}, "only --dtype fp32 or fp16"),

@@ -8,9 +8,10 @@ import pytest
 import graphbuilder as gb
 from graphbuilder import layers, ops
 from graphbuilder.folder.reading import read_manifest
+from graphbuilder.quantization.formats import FORMATS
 from graphbuilder.quantization.gptq import GPTQ
-from graphbuilder.quantization.rounding import SCHEMES, quantize
-from graphbuilder.verification.rewrites import keep_activations_exact
+from graphbuilder.quantization.rounding import quantize
+from graphbuilder.verification.instruments.rewrites import keep_activations_exact
 from tests.support import tiny
 from tests.support.commands import refuses, succeeds
 from tests.support.parity import feed_in_steps, label
@@ -22,8 +23,8 @@ MODES = ["int8", "int4"]
 
 
 def values_of(rounded, mode):
-    codes = rounded.codes.astype(np.float32) - SCHEMES[mode].middle
-    return codes * rounded.scales.repeat(SCHEMES[mode].block_size, axis=1)
+    codes = rounded.codes.astype(np.float32) - FORMATS[mode].middle
+    return codes * rounded.scales.repeat(FORMATS[mode].block_size, axis=1)
 
 
 def exact_logits(build, folder, rows):
@@ -40,7 +41,7 @@ def exact_logits(build, folder, rows):
 def test_a_quantized_op_equals_floats_holding_the_dequantized_weights(mode, target):
     weight, floats = (
         layers.Weight.from_array("w", MATRIX),
-        values_of(quantize(MATRIX, SCHEMES[mode]), mode)[:, :150],
+        values_of(quantize(MATRIX, FORMATS[mode]), mode)[:, :150],
     )
     with gb.Graph(target, quantize=mode) as graph:
         x = graph.input("x", "float32", ["batch", 150])
@@ -57,9 +58,9 @@ def test_a_quantized_op_equals_floats_holding_the_dequantized_weights(mode, targ
 
 @pytest.mark.parametrize(("mode", "reach"), [("int4", 7), ("int8", 127)])
 def test_the_search_is_no_worse_than_rounding_to_nearest(mode, reach):
-    blocks = MATRIX[:, :128].reshape(-1, SCHEMES[mode].block_size)
+    blocks = MATRIX[:, :128].reshape(-1, FORMATS[mode].block_size)
     step = np.abs(blocks).max(axis=1, keepdims=True) / reach
-    ours = values_of(quantize(blocks, SCHEMES[mode]), mode)
+    ours = values_of(quantize(blocks, FORMATS[mode]), mode)
     assert np.square(ours - blocks).sum() <= np.square(np.rint(blocks / step) * step - blocks).sum() * (
         1 + 1e-4
     )
@@ -68,7 +69,7 @@ def test_the_search_is_no_worse_than_rounding_to_nearest(mode, reach):
 @pytest.mark.parametrize("value", [0.0, 3.0, -1e-20])
 def test_flat_blocks_survive(value):
     rows = np.full((2, 64), value, np.float32)
-    np.testing.assert_allclose(values_of(quantize(rows, SCHEMES["int4"]), "int4"), rows, rtol=1e-5)
+    np.testing.assert_allclose(values_of(quantize(rows, FORMATS["int4"]), "int4"), rows, rtol=1e-5)
 
 
 def test_error_feedback_lowers_the_error_on_fresh_inputs():
@@ -78,8 +79,8 @@ def test_error_feedback_lowers_the_error_on_fresh_inputs():
         np.float32
     )
     plain, fed_back = (
-        quantize(weight, SCHEMES["int4"]),
-        GPTQ(seen.T @ seen, SCHEMES["int4"]).round(weight),
+        quantize(weight, FORMATS["int4"]),
+        GPTQ(seen.T @ seen, FORMATS["int4"]).round(weight),
     )
     plain_error, error = (
         np.square(fresh @ (values_of(r, "int4")[:, :300] - weight).T).sum() for r in (plain, fed_back)
@@ -89,7 +90,7 @@ def test_error_feedback_lowers_the_error_on_fresh_inputs():
 
 @pytest.fixture
 def quick_calibration(monkeypatch):
-    monkeypatch.setattr("graphbuilder.export.calibration.ROW_TOKENS", 32)
+    monkeypatch.setattr("graphbuilder.export.calibration.fitting.ROW_TOKENS", 32)
 
 
 @pytest.mark.parametrize("mesh", [{"tp": 2}, {"tp": 5}, {"pp": 2}, {"tp": 3, "pp": 2}], ids=label)
@@ -167,7 +168,7 @@ def test_calibration_is_repeatable_and_closer_to_the_source(tmp_path, quick_cali
 @pytest.mark.slow
 def test_an_int8_cache(built, checkpoint, family, options):
     folder, rows = built(family, cache_dtype="int8", **options), tiny.rows(19, 16, 5)
-    assert {cache.dtype for rank in read_manifest(folder).ranks for cache in rank.caches} == {"int8"}
+    assert {cache.dtype for rank in read_manifest(folder).main.ranks for cache in rank.caches} == {"int8"}
     assert_all_passed(gb.verify(folder, threads=1))
     with gb.load(folder, threads=1) as ours, gb.load(built(family, **options), threads=1) as floats:
         assert (
@@ -189,7 +190,7 @@ def test_the_flags_and_their_refusals(checkpoint, tmp_path):
     refuses(*build, "--cache-dtype", "int8", "--cache", "growing", saying="needs a static cache")
     refuses("build", "opensora", "-o", tmp_path, "--cache-dtype", "int8", saying="needs a causal model")
     succeeds(*build, "--quantize", "int4", "--calibrate", "--cache-dtype", "int8", "--max-length", 24)
-    assert read_manifest(tmp_path).storage["lm_head.weight"] == {"int8": 12, "int4": 89}
+    assert read_manifest(tmp_path).main.storage["lm_head.weight"] == {"int8": 12, "int4": 89}
 
 
 @pytest.mark.parametrize("mode", [None, "int8", "int4"])
@@ -201,7 +202,7 @@ def test_tied_embeddings_are_stored_once(built, mode):
 
 def test_each_rank_stores_only_its_share(built):
     def stored(**mesh):
-        return [rank.weight_bytes for rank in read_manifest(built("llama", max_length=8, **mesh)).ranks]
+        return [rank.weight_bytes for rank in read_manifest(built("llama", max_length=8, **mesh)).main.ranks]
 
     (whole,) = stored()
     for mesh in ({"tp": 2}, {"pp": 3}, {"tp": 2, "pp": 3}):
@@ -213,6 +214,6 @@ def test_one_important_column_does_not_spoil_its_block():
     rows = np.random.default_rng(0).standard_normal((2000, 32), np.float32)
     importance = np.ones(32, np.float32)
     importance[11] = 1e5
-    rounded = quantize(rows, SCHEMES["int4"], importance)
+    rounded = quantize(rows, FORMATS["int4"], importance)
     errors = (rounded.codes - 8.0) * rounded.scales - rows
     assert (np.abs(errors).max(axis=1) < 0.3 * np.abs(rows).max(axis=1)).all()

@@ -7,7 +7,7 @@ import torch
 import graphbuilder as gb
 from graphbuilder import layers
 from graphbuilder.folder.reading import read_manifest
-from graphbuilder.runtime.text.tokenizer import Tokenizer
+from graphbuilder.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.reports import assert_all_passed
 
@@ -15,7 +15,7 @@ from tests.support.reports import assert_all_passed
 def test_a_matrix_as_high_as_the_vocabulary_is_not_the_head(tmp_path):
     sizes = tiny.CONFIGS["llama"][1] | {"vocab_size": 128, "hidden_size": 128, "num_attention_heads": 4}
     tiny.make_model("llama", **sizes).save_pretrained(tmp_path / "source")
-    storage = read_manifest(gb.build(tmp_path / "source", tmp_path / "out", quantize="int8")).storage
+    storage = read_manifest(gb.build(tmp_path / "source", tmp_path / "out", quantize="int8")).main.storage
     assert storage["layers.0.mlp.down_proj.weight"] == {"int8-rotated": 128}
     assert storage["lm_head.weight"] == {"int8": 128}
 
@@ -32,7 +32,7 @@ def test_names_do_not_decide(tmp_path):
         return x
 
     folder = gb.build(gb.LanguageModel(forward, 64, weights), tmp_path, quantize="int4")
-    assert read_manifest(folder).storage == {
+    assert read_manifest(folder).main.storage == {
         "words.weight": {"int8": 8, "int4": 56},
         "pooler.weight": {"int4": 64},
         "v_proj.weight": {"int4": 64},

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.core import cores
 from graphbuilder.folder.access import replacing
+from graphbuilder.util import cores
 from tests.support import tiny
 
 SPEC = gb.AttentionSpec(hidden_size=16, heads=2, max_length=64)

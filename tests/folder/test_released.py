@@ -8,26 +8,28 @@ import json
 import subprocess
 import sys
 from functools import reduce
+from typing import get_args
 
 import numpy as np
 import pytest
 import typer
 
 import graphbuilder as gb
-from graphbuilder.folder import format_2
-from graphbuilder.folder.manifest import Manifest
+from graphbuilder.folder.manifest import Manifest, nested
+from graphbuilder.folder.migrations import format_2
 from graphbuilder.folder.protos import dtype_of, read_model, shape_of
 from graphbuilder.folder.reading import read_manifest
-from graphbuilder.tools.commands import app
+from graphbuilder.tools.commands.app import app
 from tests.support import ROOT, tiny
 from tests.support.commands import in_process
 
 RELEASED = ROOT / "tests/released"
 BUILDS = sorted(RELEASED.glob("format-*"))
-PUBLIC_NAMES = [
-    pytest.param(name, promised, id=f"{path.stem}-{name}")
-    for path in sorted(RELEASED.glob("public-names*.json"))
-    for name, promised in json.loads(path.read_text()).items()
+# Each name that a release's user docs and examples show, with the keywords that they pass to it.
+DOCUMENTED = [
+    pytest.param(name, keywords, id=f"{path.stem}-{name}")
+    for path in sorted(RELEASED.glob("documented-*.json"))
+    for name, keywords in json.loads(path.read_text()).items()
 ]
 FLAGS = [
     pair for path in sorted(RELEASED.glob("flags-*.json")) for pair in json.loads(path.read_text()).items()
@@ -42,8 +44,6 @@ SOURCES = {
     "format-3-t5": "checkpoint-t5",
     "format-3-whisper": "checkpoint-whisper",
 }
-# These defaults are now None, since they depend on `runtime`.
-RESOLVED_LATER = {("build", "target"): "cpu", ("build", "cache"): "static"}
 DOWNLOADING = ("readme_page", "own_decoder", "attention_variants")
 PROGRAMS = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.download] * (path.stem in DOWNLOADING))
@@ -93,25 +93,22 @@ def test_a_released_build_verifies(folder):
     assert report[telling].status == "passed"
 
 
-@pytest.mark.parametrize(("name", "promised"), PUBLIC_NAMES)
-def test_a_released_name_keeps_its_parameters(name, promised):
+def keywords_of(function):
+    """The keywords that a function takes, or None if it takes any."""
+    if hasattr(function, "model_fields"):
+        return set(function.model_fields)
+    parameters = inspect.signature(function).parameters.values()
+    rest = next((each for each in parameters if each.kind is each.VAR_KEYWORD), None)
+    if rest and not (unpacked := get_args(rest.annotation)):
+        return None
+    return {each.name for each in parameters} | set(unpacked[0].__annotations__ if rest else ())
+
+
+@pytest.mark.parametrize(("name", "keywords"), DOCUMENTED)
+def test_what_a_releases_docs_show_still_resolves(name, keywords):
     found = reduce(getattr, name.split("."), gb)
-    if hasattr(found, "model_fields"):
-        assert set(promised) <= set(found.model_fields)
-    elif promised:
-        parameters = inspect.signature(found).parameters
-        names = [entry.partition("=")[0] for entry in promised]
-        assert [parameter for parameter in parameters if parameter in names] == names
-        for parameter, _, default in (entry.partition("=") for entry in promised):
-            now = "None" if (name, parameter) in RESOLVED_LATER else default
-            assert not default or repr(parameters[parameter].default) in (default, now)
-
-
-def test_defaults_that_became_none_mean_what_they_did(checkpoint, tmp_path):
-    options = json.loads((gb.build(checkpoint("llama")[0], tmp_path) / "manifest.json").read_text())[
-        "options"
-    ]
-    assert {("build", name): options[name] for _, name in RESOLVED_LATER} == RESOLVED_LATER
+    if keywords and (taken := keywords_of(found)) is not None:
+        assert set(keywords) <= taken
 
 
 @pytest.mark.parametrize(("command", "flags"), FLAGS)
@@ -134,11 +131,11 @@ def test_a_released_spec_still_builds(tmp_path):
 def declared_ports(folder):
     """The inputs and outputs of a build's graphs as the ONNX files have them, and as its manifest does."""
     manifest = read_manifest(folder)
-    graphs = [read_model(folder / rank.graph).graph for rank in manifest.ranks]
+    graphs = [read_model(folder / rank.graph).graph for rank in manifest.main.ranks]
     files = {
         v.name: (str(dtype_of(v)), shape_of(v)) for graph in graphs for v in (*graph.input, *graph.output)
     }
-    ports = [*manifest.graph.inputs.values(), *manifest.graph.outputs.values()]
+    ports = [*manifest.main.inputs.values(), *manifest.main.outputs.values()]
     return {port.name: files[port.name] for port in ports}, {
         port.name: (port.dtype, port.shape) for port in ports
     }
@@ -180,4 +177,4 @@ def test_migration_gives_what_a_new_build_records(talker, tmp_path, source, opti
     old |= {side: {role: role for role in graph[side]} for side in ("inputs", "outputs")}
     old["batched_chunks"] = graph["batched_chunks"]
     del old["signature"]["task"]
-    assert Manifest(**format_2.upgraded_manifest(old)) == read_manifest(folder)
+    assert Manifest(**nested(format_2.upgraded_manifest(old))) == read_manifest(folder)

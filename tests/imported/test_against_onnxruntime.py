@@ -250,8 +250,8 @@ def test_a_file_with_integer_weights_is_split(tmp_path, kind, mesh):
     report = gb.verify(gb.build(path := integer_mlp(tmp_path, kind), tmp_path / "out", **mesh), threads=1)
     assert report.ok and report["outputs"].error < 1e-5, str(report)
     manifest = read_manifest(tmp_path / "out")
-    assert (manifest.partition.split_by_tensor or manifest.partition.split_by_token) == 1
-    assert manifest.ranks[0].weight_bytes < (0.65 if "tp" in mesh else 1.2) * path.stat().st_size
+    assert (manifest.main.partition.split_by_tensor or manifest.main.partition.split_by_token) == 1
+    assert manifest.main.ranks[0].weight_bytes < (0.65 if "tp" in mesh else 1.2) * path.stat().st_size
 
 
 def test_a_file_of_which_nothing_is_split_says_so(tmp_path, caplog):
@@ -271,4 +271,4 @@ def test_attention_behind_an_expanded_mask_of_ones(tmp_path):
     assert_as_onnxruntime(
         g.save(tmp_path / "m.onnx", y=g.MatMul(g.Softmax(scores), x)), g.weight(1, 2, 9, 8), ulysses=2
     )
-    assert read_manifest(tmp_path / "out").partition.split_by_token == 1
+    assert read_manifest(tmp_path / "out").main.partition.split_by_token == 1

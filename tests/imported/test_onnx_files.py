@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support import random_graphs as graphs
 from tests.support.commands import in_process, refuses, run_process
 from tests.support.exports import in_plain_session

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support import exports
 from tests.support.commands import succeeds
 from tests.support.parity import label

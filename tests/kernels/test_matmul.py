@@ -146,7 +146,7 @@ def test_one_weight_that_needs_32_bits_keeps_its_matrix_on_stock_kernels(library
         ({}, 32, {"new_attribute": 1}),
         ({}, 16, {}),
         ({"groups": np.zeros(64, np.int32)}, 32, {}),
-        ({"zeros": np.zeros((8, 2), np.float32)}, 32, {}),
+        ({"zeros": np.zeros((8, 1), np.float32)}, 32, {}),
         ({"scales": np.zeros((8, 1), np.float32)}, 32, {}),
     ],
 )

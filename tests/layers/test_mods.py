@@ -9,7 +9,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder import layers, ops
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support import tiny
 from tests.support.layer_cases import layer_error
 from tests.support.mods import SLOPES, mask_mod, score_mod

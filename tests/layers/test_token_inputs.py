@@ -5,7 +5,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder import ops
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support import tiny
 from tests.support.parity import KERNELS, label
 from tests.support.reports import assert_all_passed

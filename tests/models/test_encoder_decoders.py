@@ -8,11 +8,17 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.checkpoint.hub import download
-from graphbuilder.runtime.audio import samples_of, windows
+from graphbuilder.runtime.inputs.audio import samples_of, windows
 from tests.support import tiny
 from tests.support.checkpoints import edit
 from tests.support.commands import in_process, refuses, succeeds
-from tests.support.encoder_decoders import SENTENCE, assert_both_halves_match, logits_after, spoken
+from tests.support.encoder_decoders import (
+    SENTENCE,
+    assert_both_halves_match,
+    logits_after,
+    sources_for,
+    spoken,
+)
 from tests.support.parity import KERNELS, matrix
 from tests.support.reports import assert_all_passed
 from tests.support.servers import serving
@@ -139,14 +145,35 @@ def test_bench_times_the_decoder(built):
     assert figures["decode_tokens_per_s"] > 0
 
 
+@pytest.mark.parametrize("family", ["t5", "whisper"])
+def test_encode_gives_the_context_that_start_takes(checkpoint, built, family):
+    inputs = sources_for(checkpoint(family)[1])[1]
+    with gb.load(built(family), threads=1) as model:
+        ids = [[1, 2]] * 3
+        state = model.start(context=model.encode(inputs), context_lengths=inputs.get("lengths"))
+        assert np.array_equal(state.feed(ids), model.run({**inputs, "decoder_input_ids": ids})["logits"])
+    with gb.load(built("llama"), threads=1) as model, pytest.raises(gb.InputError, match="no graph"):
+        model.encode({"input_ids": [[1]]})
+
+
+def test_one_manifest_lists_both_graphs_and_every_command_sees_them(checkpoint, built):
+    folder = built("whisper", tp=2)
+    assert list(folder.rglob("manifest.json")) == [folder / "manifest.json"]
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert list(manifest["graphs"]) == ["encoder", "main"]
+    assert manifest["wires"] == [
+        {"graph": "encoder", "output": "last_hidden_state", "to_graph": "main", "to_input": "context"}
+    ]
+    assert "encoder/rank1.onnx" in succeeds("inspect", folder, "--json")
+    planned = json.loads(succeeds("plan", checkpoint("whisper")[0], "--tp", 2, "--json"))
+    stored = sum((folder / name).stat().st_size for name in ("rank0.onnx.data", "encoder/rank0.onnx.data"))
+    assert planned["ranks"][0]["weight_bytes"] == pytest.approx(stored, rel=0.15)
+
+
 def test_a_rebuild_replaces_both_halves(checkpoint, tmp_path):
     gb.build(checkpoint("t5")[0], tmp_path, tp=2)
     gb.build(checkpoint("t5")[0], tmp_path, force=True)
-    assert {path.name for path in (tmp_path / "encoder").iterdir()} == {
-        "manifest.json",
-        "model.onnx",
-        "model.onnx.data",
-    }
+    assert {path.name for path in (tmp_path / "encoder").iterdir()} == {"model.onnx", "model.onnx.data"}
     gb.build(checkpoint("llama")[0], tmp_path, force=True)
     assert not (tmp_path / "encoder").exists()
 

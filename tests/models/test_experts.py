@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import graphbuilder as gb
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support.parity import assert_matches, label
 from tests.support.reports import assert_all_passed
 

@@ -128,5 +128,5 @@ def test_two_attentions_read_one_cache(tmp_path, window, options, kernels):
             state = model.start()
             steps = ((0, 50, [50, 9]), (50, 51, [1, 1]), (51, 60, [2, 9]))
             results.append(np.hstack([state.feed(x[:, a:b], lengths=lengths) for a, b, lengths in steps]))
-            assert len(model._executor.manifest.ranks[0].caches) == (1 if shares else 2)
+            assert len(model._executor.manifest.main.ranks[0].caches) == (1 if shares else 2)
     assert relative_error(*results) < 1e-5

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperModel
 import graphbuilder as gb
 from graphbuilder.checkpoint.hub import download
 from graphbuilder.core.source import read_text_files
-from graphbuilder.verification.samples import natural_text
+from graphbuilder.verification.instruments.samples import natural_text
 from tests.support import peers, tiny
 from tests.support.commands import succeeds
 from tests.support.parity import label

@@ -258,6 +258,6 @@ def test_the_manifest_says_which_lowering_and_why(tmp_path, fields, options, cho
     from graphbuilder.folder.reading import read_manifest
 
     gb.build(gb.AttentionSpec(hidden_size=128, heads=8, **fields), tmp_path, **options)
-    (lowering,) = read_manifest(tmp_path).ranks[0].lowerings
+    (lowering,) = read_manifest(tmp_path).main.ranks[0].lowerings
     assert lowering.chosen == chosen
     assert reason in " ".join(lowering.declined.values()) if reason else not lowering.declined

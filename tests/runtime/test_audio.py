@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime import audio
+from graphbuilder.runtime.inputs import audio
 from tests.support.encoder_decoders import spoken
 
 

@@ -3,8 +3,8 @@
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.text import chat
+from graphbuilder.text import chat
+from graphbuilder.util.errors import InputError
 
 MESSAGES = [{"role": "user", "content": "Is <é> & {{ 1 + 1 }} safe?"}]
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -11,7 +11,7 @@ import torch
 
 import graphbuilder as gb
 from graphbuilder.checkpoint.hub import download
-from graphbuilder.runtime.text.stops import StopStrings
+from graphbuilder.text.stops import StopStrings
 from tests.support import tiny
 from tests.support.commands import GRAPHBUILDER, succeeds
 from tests.support.tiny import words

@@ -11,8 +11,8 @@ import pytest
 import graphbuilder as gb
 from graphbuilder.runtime.cache.pool import CachePool
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
-from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence
-from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.runtime.tasks.conditioned import ConditionedSequence
+from graphbuilder.text.prompts import Prompt
 from tests.support import tiny
 from tests.support.engines import Driven
 from tests.support.internals import CacheMemory, failing, without_query_lengths

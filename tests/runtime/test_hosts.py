@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.core import cores
+from graphbuilder.util import cores
 from tests.support import tiny
 
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphbuilder.runtime.text.formats import OutputFormat, ToolCall
-from graphbuilder.runtime.text.output import OutputProcessor
-from graphbuilder.runtime.text.parser import Marks, Message, OutputParser
-from graphbuilder.runtime.text.prompts import Prompt
-from graphbuilder.runtime.text.tokenizer import load_tokenizer
+from graphbuilder.text.formats import OutputFormat, ToolCall
+from graphbuilder.text.output import OutputProcessor
+from graphbuilder.text.parser import Marks, Message, OutputParser
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.text.tokenizer import load_tokenizer
 from tests.support import talkers
 
 OSLO, ROME = (ToolCall("weather", {"city": city}) for city in ("Oslo", "Røm"))

@@ -9,7 +9,7 @@ from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.scheduler import SchedulerConfig
 from graphbuilder.runtime.execution.step import BoundStep
-from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.text.prompts import Prompt
 from tests.support import tiny
 from tests.support.internals import cache_buffers
 from tests.support.parity import label

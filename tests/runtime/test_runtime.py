@@ -75,7 +75,7 @@ def test_steady_decode_allocates_and_binds_nothing(built, checkpoint, monkeypatc
     "options", [{}, {"ring": 2}, {"runtime": "onnxruntime-1.22"}, {"target": "cuda"}], ids=label
 )
 def test_a_long_context_has_small_rotary_tables(built, options, monkeypatch):
-    monkeypatch.setattr("graphbuilder.verification.synthetic_cache.MAX_SYNTHETIC_TOKENS", 20000)
+    monkeypatch.setattr("graphbuilder.verification.instruments.synthetic_cache.MAX_SYNTHETIC_TOKENS", 20000)
     folder = built("llama3", max_length=1 << 20, **options)
     assert max(path.stat().st_size for path in folder.glob("*.data")) < 1e6
     report = gb.verify(folder, threads=1)

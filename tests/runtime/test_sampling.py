@@ -5,9 +5,9 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from graphbuilder.core.errors import NumericError, OptionError
 from graphbuilder.runtime.engine import sampler as sampling
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions, SamplingParams
+from graphbuilder.util.errors import NumericError, OptionError
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 7

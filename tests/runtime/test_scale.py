@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.core.cores import fair_share
+from graphbuilder.util.cores import fair_share
 from tests.support import tiny
 from tests.support.parity import assert_matches, label
 from tests.support.tampering import editing

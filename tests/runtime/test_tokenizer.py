@@ -12,8 +12,8 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.runtime.text.tokenizer import load_tokenizer
+from graphbuilder.text.tokenizer import load_tokenizer
+from graphbuilder.util.errors import InputError
 from tests.support import ROOT
 from tests.support.tokenizer_files import (
     CORPUS,
@@ -190,7 +190,7 @@ def test_an_unusable_tokenizer_says_why_and_that_ids_work(tmp_path, files, reaso
 
 
 def test_importing_loads_no_tokenizer_library():
-    code = "import sys, graphbuilder.runtime.text.tokenizer; print(*sys.modules)"
+    code = "import sys, graphbuilder.text.tokenizer; print(*sys.modules)"
     root = ROOT
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root).split()
     assert {"tokenizers", "sentencepiece", "jinja2"}.isdisjoint(loaded)

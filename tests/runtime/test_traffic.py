@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.tools.inspection import PREFILL_TOKENS, inspect
+from graphbuilder.tools.commands.inspection import PREFILL_TOKENS, inspect
 from tests.support import tiny
 from tests.support.internals import cache_buffers
 

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import graphbuilder as gb
-from graphbuilder.runtime.text.tokenizer import load_tokenizer
+from graphbuilder.text.tokenizer import load_tokenizer
 from tests.support import talkers, tiny
 from tests.support.servers import serving
 

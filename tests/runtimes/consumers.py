@@ -45,7 +45,7 @@ def drive(runtime, folders):
     for folder in folders:
         manifest = read_manifest(folder)
         names = [s for s in SCENARIOS if manifest.options.cache == "growing" or s not in NEED_A_MASK]
-        jobs.append((str(folder / manifest.ranks[0].graph), {name: steps_of(name) for name in names}))
+        jobs.append((str(folder / manifest.main.ranks[0].graph), {name: steps_of(name) for name in names}))
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "jobs")).write_bytes(pickle.dumps(jobs))
         command = [sys.executable, HERE / "drive.py", runtime, file]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.runtime.audio import samples_of
+from graphbuilder.runtime.inputs.audio import samples_of
 from tests.runtimes.consumers import HERE, INSTALLED
 from tests.support import tiny
 from tests.support.encoder_decoders import spoken

@@ -11,8 +11,8 @@ from graphbuilder.core.target import Version
 from graphbuilder.folder.reading import read_manifest
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
-from graphbuilder.verification.builds import BuildUnderTest
-from graphbuilder.verification.under_test import Mode
+from graphbuilder.verification.under_test.base import Mode
+from graphbuilder.verification.under_test.builds import BuildUnderTest
 from tests.runtimes.consumers import CURRENT, HERE, drive, environment, error_of
 from tests.support import tiny
 
@@ -45,7 +45,7 @@ def assert_right(runtime, builds, tolerance=1e-4):
     faults = []
     for (folder, oracle), result in zip(builds, results, strict=True):
         manifest = read_manifest(folder)
-        what = (manifest.decoder.family, manifest.options.model_dump(exclude_defaults=True))
+        what = (manifest.main.decoder.family, manifest.options.model_dump(exclude_defaults=True))
         too_old = runtime != "openvino" and Version.parse(runtime[12:]) < Version.parse(
             manifest.lowest_onnxruntime
         )
@@ -54,7 +54,7 @@ def assert_right(runtime, builds, tolerance=1e-4):
             continue
         for scenario, logits in result.items():
             if isinstance(logits, str):
-                documented = scenario == "a batch of chunks" and not manifest.graph.batched_chunks
+                documented = scenario == "a batch of chunks" and not manifest.main.batched_chunks
                 faults += [(what, scenario, logits[:300])] * (not documented)
             elif not (error := error_of(logits, scenario, oracle)) < tolerance:
                 faults.append((what, scenario, error))
@@ -117,9 +117,9 @@ def test_tokenizers_1_gives_the_ids_that_older_versions_give(tmp_path):
     script = f"""
 import sys, tokenizers
 from pathlib import Path
-from graphbuilder.core.model_specs import Encoding
-from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
-from graphbuilder.runtime.text.tokenizer import load_tokenizer
+from graphbuilder.specs.models import Encoding
+from graphbuilder.text.pair_tokenizer import PairTokenizer
+from graphbuilder.text.tokenizer import load_tokenizer
 print(tokenizers.__version__[0])
 for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
     for ids in (tokenizer.encode_prompt(text, chat=chat) for text in {TEXTS} for chat in (True, False)):

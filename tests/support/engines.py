@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
-from graphbuilder.runtime.text.prompts import Prompt
 from graphbuilder.serving.server import Limits
+from graphbuilder.text.prompts import Prompt
 
 
 class Driven:

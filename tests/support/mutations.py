@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 import graphbuilder as gb
-from graphbuilder.core.sample import sample_text
+from graphbuilder.util.sample import sample_text
 from tests.support import tiny
 from tests.support.tampering import editing, refresh_checksums
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.tools.running import read_prompt
+from graphbuilder.tools.commands.running import read_prompt
 from tests.support import ROOT
 from tests.support.commands import GRAPHBUILDER, command, in_process, refuses, succeeds
 from tests.support.tampering import editing
@@ -186,6 +186,8 @@ def test_a_clone_needs_no_symlinks():
 EXAMPLES = [
     pytest.param(path, id=path.name, marks=[pytest.mark.download] * ("SmolLM2" in path.read_text()))
     for path in sorted(ROOT.glob("examples/*.py"))
+    # That one takes a packed folder, and tests/packing runs it.
+    if path.name != "generate_in_genai.py"
 ]
 
 

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import graphbuilder as gb
-from graphbuilder.tools.commands import app
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.app import app
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support import tiny
 from tests.support.checkpoints import edit
 from tests.support.commands import in_process, refuses, succeeds

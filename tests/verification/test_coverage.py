@@ -12,7 +12,7 @@ import pytest
 
 import graphbuilder as gb
 from graphbuilder.ops import parameters
-from graphbuilder.verification import synthetic_cache
+from graphbuilder.verification.instruments import synthetic_cache
 from tests.support import tiny
 from tests.support.commands import refuses
 from tests.support.tampering import editing, refresh_checksums
@@ -77,7 +77,7 @@ def test_a_sabotaged_quantizer_cannot_vouch_for_itself(source, tmp_path, monkeyp
 
 def test_no_comparison_is_not_ok(source, tmp_path, monkeypatch):
     from graphbuilder.verification.context import VerifyContext
-    from graphbuilder.verification.under_test import CannotRunError
+    from graphbuilder.verification.under_test.base import CannotRunError
 
     def cannot(*_):
         raise CannotRunError("it cannot")

@@ -9,7 +9,7 @@ import pytest
 import graphbuilder as gb
 from graphbuilder import layers
 from graphbuilder.kernels import packing
-from graphbuilder.verification import products
+from graphbuilder.verification.metrics import products
 from tests.support.tampering import editing
 
 WEIGHTS = {
@@ -153,7 +153,7 @@ def test_the_graphs_that_another_runtime_opens(built, tmp_path, family, runtime,
 
 @pytest.mark.parametrize(("family", "quantize"), [("llama", "int4"), ("llama", "int8"), ("mixtral", "int4")])
 def test_the_kernels_check_can_fail_where_a_model_magnifies_rounding(built, monkeypatch, family, quantize):
-    monkeypatch.setattr("graphbuilder.verification.checks.kernels._MOST_TOLERANCE", 0)
+    monkeypatch.setattr("graphbuilder.verification.checks.kernels.MOST_ROUNDING", 0)
     check = gb.verify(built(family, quantize=quantize), threads=1)["kernels"]
     assert check.status == "passed" and check.tolerance <= products.TOLERANCE
     pack = packing._pack

@@ -97,4 +97,6 @@ bool open_matrix(Call *call, const Tensor *packed, bool is_unrounded, Matrix *ma
 Matrix matrix_in_stack(const Matrix *stack, size_t index);
 
 // Multiplies x [rows, inputs] by each of up to MAX_MATRICES matrices. Their outputs lie side by side in y.
-void matmul(Call *call, const Matrix *matrices, size_t count, const float *x, size_t rows, float *y);
+// Any `row_biases` have a number for each row, which is added to all of its outputs.
+void matmul(Call *call, const Matrix *matrices, size_t count, const float *x, size_t rows,
+            const float *row_biases, float *y);

@@ -73,7 +73,7 @@ enum { BYTE_ZERO = 128 };
 
 // Without this the compiler reorders a chain of integer sums into a tree, and runs out of registers.
 INLINE vint in_order(vint sums) {
-    __asm__("" : "+x"(sums));
+    __asm__ volatile("" : "+x"(sums));
     return sums;
 }
 

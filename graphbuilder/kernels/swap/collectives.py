@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphbuilder.core.errors import DamageError
+from graphbuilder.core.graphs import operands
 from graphbuilder.core.signature import Role
 from graphbuilder.core.target import COLLECTIVES
 from graphbuilder.kernels.swap.editing import DOMAIN, FLOAT, Swap
+from graphbuilder.util.errors import DamageError
 
 _INT64, _BOOL, _HALF = ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.FLOAT16
 # As in csrc/ranks/link.h.
@@ -135,8 +136,8 @@ class _Chain:
         self.insert = end.prepend
         is_filled = self.standard("Min", self.standard("Size", start.inputs[0]), self.constant(1))
         turns = self.standard("Mul", is_filled, self.constant(len(options["group"])))
-        operands = [turns, self.constant(True, _BOOL), *start.inputs, before]
-        _, merged, self.done = self._add(ir.node("Loop", operands, {"body": body}, num_outputs=3))
+        inputs = [turns, self.constant(True, _BOOL), *start.inputs, before]
+        _, merged, self.done = self._add(ir.node("Loop", inputs, {"body": body}, num_outputs=3))
         _take_over(end.outputs[0], merged)
 
     def _name(self, what: str) -> str:
@@ -172,9 +173,7 @@ def _dependents(start: ir.Node, end: ir.Node) -> list[ir.Node]:
     assert start.graph is not None
     nodes, derived, found = list(start.graph), set(start.outputs), []
     for node in nodes[nodes.index(start) + 1 : nodes.index(end)]:
-        bodies = (each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH)
-        inside = (inner for body in bodies for inner in body.all_nodes())
-        if any(not derived.isdisjoint(user.inputs) for user in (node, *inside)):
+        if not derived.isdisjoint(operands(node)):
             derived.update(node.outputs)
             found.append(node)
     return found

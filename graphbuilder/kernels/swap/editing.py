@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.errors import DamageError, FolderError
-from graphbuilder.core.target import KERNELS, MICROSOFT, PRODUCER
+from graphbuilder.core.graphs import bodies_of, live_nodes, operands, stored_numbers
+from graphbuilder.core.target import KERNELS, MICROSOFT
 from graphbuilder.kernels.packing import Array, Matrix
 from graphbuilder.kernels.sources import ModSource, identifier
+from graphbuilder.util.errors import FolderError
 
 DOMAIN = KERNELS
 FLOAT = ir.DataType.FLOAT
@@ -37,14 +38,10 @@ class Swap:
         is_preview: bool = False,
     ) -> None:
         self.model, self.adopt_mod, self.is_preview = ir.from_proto(model), adopt_mod, is_preview
-        self._folder, self._library = folder, library
+        ir.external_data.set_base_dir(self.model.graph, folder)
+        self._library = library
         self._packed: dict[str, tuple[ir.Value, Matrix]] = {}
         self._original_ops = _count_ops(self.model.graph)
-
-    @property
-    def is_our_build(self) -> bool:
-        """Whether the builder's own idioms can be trusted to mean what it means by them."""
-        return self.model.producer_name == PRODUCER
 
     @property
     def native_ops(self) -> Counter[str]:
@@ -58,15 +55,8 @@ class Swap:
 
     def read(self, value: ir.Value) -> Array:
         """A constant's numbers. A file stays mapped only as long as the array lives."""
-        tensor = value.const_value
-        assert tensor is not None
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor.numpy()
-        try:
-            path, shape = self._folder / tensor.location, tensor.shape.numpy()
-            return np.asarray(np.memmap(path, tensor.dtype.numpy(), "r", tensor.offset or 0, shape))
-        except (OSError, ValueError) as error:
-            raise DamageError(f"cannot read '{value.name}' from {path}: {error}") from None
+        assert value.const_value is not None
+        return stored_numbers(value.const_value)
 
     def equals(self, value: ir.Value | None, expected: Any) -> bool:
         """Whether the value is a constant with these numbers, in any shape."""
@@ -103,9 +93,13 @@ class Swap:
 
     def remove_unused(self) -> None:
         graphs = [self.model.graph, *self.model.graph.subgraphs()]
-        for node in reversed(list(self.model.graph.all_nodes())):
-            is_used = any(value.uses() or value.is_graph_output() for value in node.outputs)
-            if node.graph is not None and node.domain in _WITHOUT_SIDE_EFFECTS and not is_used:
+        for graph in reversed(graphs):
+            live = set(
+                live_nodes(
+                    graph, graph.outputs, operands, lambda node: node.domain not in _WITHOUT_SIDE_EFFECTS
+                )
+            )
+            for node in [node for node in reversed(graph) if node not in live]:
                 remove(node)
         for graph in graphs:
             for name, value in list(graph.initializers.items()):
@@ -157,11 +151,10 @@ def _content(part: object) -> object:
 
 def remove(node: ir.Node) -> None:
     """Takes a node out of its graph, so that neither it nor its branches use any value."""
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            attribute.as_graph().outputs.clear()
-            for inner in reversed(attribute.as_graph()):
-                remove(inner)
+    for body in bodies_of(node):
+        body.outputs.clear()
+        for inner in reversed(body):
+            remove(inner)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
 
@@ -197,24 +190,6 @@ def attributes_of(node: ir.Node, defaults: dict[str, Any], **required: Any) -> d
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     is_known = all(name in defaults or (name, value) in required.items() for name, value in given.items())
     return defaults | given if is_known else None
-
-
-def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that makes the value, if it is one of these ops."""
-    node = value.producer() if value else None
-    return node if node and node.op_type in ops else None
-
-
-def before(value: ir.Value | None, op: str) -> ir.Value | None:
-    """The first input of the node that makes the value, if it is this op, and else the value itself."""
-    return node.inputs[0] if (node := made_by(value, op)) else value
-
-
-def only_user(value: ir.Value, op: str) -> ir.Node | None:
-    """The one node that uses the value, if it is this op and lies in the same graph."""
-    users = [usage.node for usage in value.uses()]
-    is_alone = len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph
-    return users[0] if is_alone and (users[0].domain, users[0].op_type) == ("", op) else None
 
 
 def _count_ops(graph: ir.Graph) -> Counter[str]:

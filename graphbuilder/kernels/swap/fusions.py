@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from graphbuilder.core.graphs import made_by, only_user
 from graphbuilder.kernels.swap.editing import (
     DOMAIN,
     FLOAT,
@@ -10,8 +11,6 @@ from graphbuilder.kernels.swap.editing import (
     has_only,
     inputs_of,
     is_constant,
-    made_by,
-    only_user,
     shape_of_constant,
 )
 
@@ -29,6 +28,15 @@ def join_matmuls(swap: Swap, node: ir.Node) -> None:
         x, *others = {part.inputs[0] for part in ours}
         if not others:
             swap.replace(node, "MatMul", [x, *(part.inputs[1] for part in ours)])
+
+
+def fuse_row_bias(swap: Swap, node: ir.Node) -> None:
+    """An Add of one number for each row to a product, as after a centred head."""
+    y, bias = node.inputs
+    product = made_by(y, "MatMul") if y and only_user(y, "Add") else None
+    is_ours = product and product.domain == DOMAIN and len(product.inputs) <= 1 + _MAX_MATRICES
+    if product and is_ours and y and y.shape and bias and bias.shape == ir.Shape([*y.shape[:-1], 1]):
+        swap.replace(node, "MatMul", [*inputs_of(product, 1 + _MAX_MATRICES), bias])
 
 
 def fuse_swiglu(swap: Swap, node: ir.Node) -> None:

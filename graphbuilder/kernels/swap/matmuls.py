@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from graphbuilder.core.graphs import made_by, only_user
 from graphbuilder.kernels.packing import (
     INT4_BLOCK,
-    MAX_INT8_BLOCK,
     Array,
     Format,
     Matrix,
@@ -19,15 +19,11 @@ from graphbuilder.kernels.swap.editing import (
     FLOAT,
     Swap,
     attributes_of,
-    before,
     has_only,
     inputs_of,
     is_constant,
-    made_by,
-    only_user,
     shape_of_constant,
 )
-from graphbuilder.quantization.rounding import GRID, hadamard
 
 _UINT8 = ir.DataType.UINT8
 # At this accuracy_level a node allows its activations to be rounded to 8 bits, as our kernel does.
@@ -47,7 +43,7 @@ def swap_matmul_nbits(swap: Swap, node: ir.Node) -> None:
         return
     shape = (1, options["N"], options["K"])
     matrix = _blockwise(swap, shape, options["bits"], options["block_size"], codes, scales, zero_points)
-    _replace(swap, node, x, matrix, (codes, scales, zero_points, *options.values()), bias)
+    replace_product(swap, node, x, matrix, (codes, scales, zero_points, *options.values()), bias)
 
 
 def swap_float_matmul(swap: Swap, node: ir.Node) -> None:
@@ -64,54 +60,14 @@ def swap_float_matmul(swap: Swap, node: ir.Node) -> None:
     ):
         weights, is_transposed = transpose.inputs[0], not is_transposed
     matrix = _halves(swap, weights, 2, outputs_first=is_transposed, alpha=options["alpha"])
-    _replace(swap, node, x, matrix, (weights, is_transposed, options["alpha"]))
+    replace_product(swap, node, x, matrix, (weights, is_transposed, options["alpha"]))
 
 
 def swap_gemm(swap: Swap, node: ir.Node) -> None:
     x, weights, bias = inputs_of(node, 3)
     if options := attributes_of(node, {"alpha": 1.0, "transB": 0}, transA=0, beta=1.0):
         matrix = _halves(swap, weights, 2, outputs_first=bool(options["transB"]), alpha=options["alpha"])
-        _replace(swap, node, x, matrix, (weights, bool(options["transB"]), options["alpha"]), bias)
-
-
-def swap_rotated_matmul(swap: Swap, node: ir.Node) -> None:
-    """All nodes of our int8 projection: the Hadamard rotation, the rounding, the product and its scale."""
-    rounded, codes, step, scales, *zero_points = inputs_of(node, 6)
-    scaling, division = only_user(node.outputs[0], "Mul"), made_by(before(rounded, "QuantizeLinear"), "Div")
-    if not (swap.is_our_build and scaling and division and has_only(node, inputs=range(6))):
-        return
-    rotation = made_by(before(division.inputs[0], "Reshape"), "MatMul")
-    if not (
-        rotation
-        and codes
-        and scales
-        and swap.equals(rotation.inputs[1], hadamard())
-        and scaling.inputs[1] is division.inputs[1]
-        and swap.equals(step, np.float32(1 / 127))
-        and all(swap.equals(zero_point, 128) for zero_point in zero_points)
-        and is_constant(codes, _UINT8)
-        and len(shape := shape_of_constant(codes)) == 2
-        and shape[0] % GRID == 0
-        and is_constant(scales, FLOAT, shape[1])
-    ):
-        return
-
-    def read() -> Numbers:
-        quads = swap.read(codes).reshape(-1, 4, shape[1])
-        words = np.empty((len(quads), shape[1], 4), np.uint8)
-        for byte in range(4):
-            words[..., byte] = quads[:, byte]
-        return Numbers(words.view(np.uint32)[..., 0].T, output_scales=swap.read(scales).ravel())
-
-    block = max(size for size in range(GRID, MAX_INT8_BLOCK + 1, GRID) if shape[0] % size == 0)
-    matrix = Matrix(Format.INT8, shape[1], shape[0], read, block, is_rotated=True, weights=str(codes.name))
-    # A Reshape is there only if the rotation's shape differs from x's.
-    x = (
-        before(rotation.inputs[0], "Reshape")
-        if made_by(division.inputs[0], "Reshape")
-        else rotation.inputs[0]
-    )
-    _replace(swap, scaling, x, matrix, (codes, scales))
+        replace_product(swap, node, x, matrix, (weights, bool(options["transB"]), options["alpha"]), bias)
 
 
 def swap_moe(swap: Swap, node: ir.Node) -> None:
@@ -133,7 +89,7 @@ def swap_moe(swap: Swap, node: ir.Node) -> None:
             bits, (*leading, row_bytes) = options["expert_weight_bits"], shape_of_constant(weights)
             shape = (*leading, row_bytes * 8 // max(bits, 1))
             matrix = _blockwise(swap, shape, bits, options["block_size"], weights, scales[0], None)
-        bias = before(bias, "Reshape")
+        bias = reshape.inputs[0] if (reshape := made_by(bias, "Reshape")) else bias
         if not matrix or (bias and not is_constant(bias, FLOAT, matrix.stack * matrix.outputs)):
             return
         packed.append(swap.packed((weights, *scales, bias), _with_bias(swap, matrix, bias)))
@@ -143,7 +99,7 @@ def swap_moe(swap: Swap, node: ir.Node) -> None:
     )
 
 
-def _replace(
+def replace_product(
     swap: Swap,
     node: ir.Node,
     x: ir.Value | None,
@@ -151,7 +107,10 @@ def _replace(
     key: tuple[object, ...],
     bias: ir.Value | None = None,
 ) -> None:
-    """An Add of a constant vector that follows the node becomes the bias."""
+    """Puts our MatMul in the place of a node.
+
+    An Add of a constant vector that follows it becomes the bias.
+    """
 
     def is_bias(value: ir.Value | None) -> bool:
         return bool(
@@ -212,12 +171,18 @@ def _blockwise(
         return None
     (stack, outputs, inputs), own_block = shape, INT4_BLOCK if bits == 4 else block
     rows, blocks = stack * outputs, math.ceil(inputs / block)
+    # Zero points are codes, packed as the weights are, or else floats.
+    are_floats = is_constant(zero_points, FLOAT, rows * blocks)
     if not (
         codes
         and scales
         and is_constant(codes, _UINT8, rows * blocks * block * bits // 8)
         and is_constant(scales, FLOAT, rows * blocks)
-        and (zero_points is None or is_constant(zero_points, _UINT8, rows * math.ceil(blocks * bits / 8)))
+        and (
+            zero_points is None
+            or are_floats
+            or is_constant(zero_points, _UINT8, rows * math.ceil(blocks * bits / 8))
+        )
     ):
         return None
 
@@ -228,7 +193,7 @@ def _blockwise(
         return numbers if block == own_block else numbers.repeat(block // own_block, axis=1)
 
     def read() -> Numbers:
-        zeros = by_block(zero_points, in_nibbles=bits == 4) if zero_points else None
+        zeros = by_block(zero_points, in_nibbles=bits == 4 and not are_floats) if zero_points else None
         return Numbers(swap.read(codes).reshape(rows, -1).view(np.uint32), by_block(scales), zeros)
 
     kind = Format.INT4 if bits == 4 else Format.INT8

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from graphbuilder.checkpoint.classifiers import with_classifier
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec, Encoding, MLPSpec, NormSpec
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import ClassifierSpec, EncoderSpec, Encoding, MLPSpec, NormSpec
 
 PREFIX = "bert."
 _EMBEDDINGS = {

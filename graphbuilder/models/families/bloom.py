@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, MLPSpec, NormSpec
 
 PREFIX = "transformer."
 _MODULES = {

@@ -2,9 +2,9 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
-from graphbuilder.core.specs import AttentionSpec, RotarySpec
+from graphbuilder.specs.layers import AttentionSpec, RotarySpec
+from graphbuilder.specs.models import DecoderSpec, MLPSpec, NormSpec
+from graphbuilder.util.errors import SourceError
 
 PREFIX = "transformer."
 

@@ -6,9 +6,9 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary, rope_settings
-from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
-from graphbuilder.core.specs import LatentSpec
 from graphbuilder.models.families.llama import llama_like
+from graphbuilder.specs.layers import LatentSpec
+from graphbuilder.specs.models import DecoderSpec, ExpertsSpec
 
 PREFIX = "model."
 

@@ -2,8 +2,8 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec
 from graphbuilder.models.families.bert import bert_like
+from graphbuilder.specs.models import ClassifierSpec, EncoderSpec
 
 PREFIX = "distilbert."
 _MODULES = {

@@ -3,9 +3,9 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
-from graphbuilder.core.model_specs import DecoderSpec, MLPSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.models.families.bloom import bloom_like
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, MLPSpec
 
 PREFIX = "transformer."
 

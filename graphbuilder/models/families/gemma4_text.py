@@ -3,10 +3,10 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary_of_type
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DecoderSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.models.families.gemma2 import gemma_like
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec
+from graphbuilder.util.errors import SourceError
 
 PREFIX = "model."
 MAY_OVERFLOW_FP16 = True

@@ -2,8 +2,8 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families import glm
+from graphbuilder.specs.models import DecoderSpec
 
 PREFIX = "model."
 MAY_OVERFLOW_FP16 = True

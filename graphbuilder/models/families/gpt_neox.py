@@ -3,8 +3,8 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
-from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, MLPSpec, NormSpec
 
 PREFIX = "gpt_neox."
 _MODULES = {

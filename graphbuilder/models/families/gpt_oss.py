@@ -3,8 +3,8 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import ClampedGate, DecoderSpec, ExpertsSpec
 from graphbuilder.models.families.llama import llama_like, sliding_windows
+from graphbuilder.specs.models import ClampedGate, DecoderSpec, ExpertsSpec
 
 PREFIX = "model."
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

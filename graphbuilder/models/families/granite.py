@@ -2,9 +2,9 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families import llama
+from graphbuilder.specs.models import DecoderSpec
+from graphbuilder.util.errors import SourceError
 
 PREFIX = "model."
 

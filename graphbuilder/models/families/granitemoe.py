@@ -2,9 +2,9 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families import granite
 from graphbuilder.models.families.mixtral import mixtral_like
+from graphbuilder.specs.models import DecoderSpec
 
 PREFIX = "model."
 

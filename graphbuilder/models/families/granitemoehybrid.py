@@ -5,12 +5,12 @@ import math
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.weights import Weight
 from graphbuilder.models.families import granite
 from graphbuilder.models.families.llama import by_layer_type
+from graphbuilder.specs.models import DecoderSpec, ExpertsSpec
+from graphbuilder.specs.recurrent import LinearAttentionSpec
 
 PREFIX = "model."
 

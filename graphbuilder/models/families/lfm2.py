@@ -2,9 +2,9 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec, MixerSpec
-from graphbuilder.core.recurrent_specs import ShortConvSpec
 from graphbuilder.models.families.llama import by_layer_type, llama_like
+from graphbuilder.specs.models import DecoderSpec, MixerSpec
+from graphbuilder.specs.recurrent import ShortConvSpec
 
 PREFIX = "model."
 _MODULES = {

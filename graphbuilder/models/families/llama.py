@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import DecoderSpec, MLPSpec, NormSpec
-from graphbuilder.core.specs import MAX_LENGTH, AttentionSpec, LongRopeScaling, RotarySpec, YarnScaling
+from graphbuilder.specs.layers import MAX_LENGTH, AttentionSpec, LongRopeScaling, RotarySpec, YarnScaling
+from graphbuilder.specs.models import DecoderSpec, MLPSpec, NormSpec
+from graphbuilder.util.errors import SourceError
 
 T = TypeVar("T")
 PREFIX = "model."

@@ -3,9 +3,9 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import QUERY_GROWTH, read_rotary, rope_settings
-from graphbuilder.core.model_specs import DecoderSpec
-from graphbuilder.core.specs import QueryGrowth
 from graphbuilder.models.families.llama import llama_like, sliding_windows
+from graphbuilder.specs.layers import QueryGrowth
+from graphbuilder.specs.models import DecoderSpec
 
 PREFIX = "model."
 _USUAL_ROTARY = {

@@ -4,9 +4,9 @@ from graphbuilder.checkpoint.classifiers import with_classifier
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary_of_type
-from graphbuilder.core.errors import SourceError
-from graphbuilder.core.model_specs import ClassifierSpec, EncoderSpec, Encoding, MLPSpec, NormSpec
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import ClassifierSpec, EncoderSpec, Encoding, MLPSpec, NormSpec
+from graphbuilder.util.errors import SourceError
 
 PREFIX = "model."
 _ENDS = {

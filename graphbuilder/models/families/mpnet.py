@@ -2,10 +2,10 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import EncoderSpec
-from graphbuilder.core.specs import RelativeBiasSpec
 from graphbuilder.models.families.bert import bert_like
 from graphbuilder.models.families.roberta import HEAD
+from graphbuilder.specs.layers import RelativeBiasSpec
+from graphbuilder.specs.models import EncoderSpec
 
 PREFIX = "mpnet."
 _MODULES = {

@@ -4,8 +4,8 @@ from typing import Any
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families.llama import llama_like, sliding_windows
+from graphbuilder.specs.models import DecoderSpec
 
 PREFIX = "model."
 

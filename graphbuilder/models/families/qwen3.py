@@ -2,8 +2,8 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec
 from graphbuilder.models.families.qwen2 import qwen_like
+from graphbuilder.specs.models import DecoderSpec
 
 PREFIX = "model."
 

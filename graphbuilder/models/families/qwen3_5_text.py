@@ -3,10 +3,10 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary
-from graphbuilder.core.model_specs import DecoderSpec, MixerSpec
-from graphbuilder.core.recurrent_specs import LinearAttentionSpec
-from graphbuilder.core.specs import AttentionSpec
 from graphbuilder.models.families.llama import by_layer_type, llama_like
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, MixerSpec
+from graphbuilder.specs.recurrent import LinearAttentionSpec
 
 PREFIX = "model."
 _MODULES = {

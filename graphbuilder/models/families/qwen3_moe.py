@@ -3,8 +3,8 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
 from graphbuilder.models.families import qwen3
+from graphbuilder.specs.models import DecoderSpec, ExpertsSpec
 
 PREFIX = "model."
 

@@ -3,9 +3,9 @@
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec, ExpertsSpec
 from graphbuilder.models.families import qwen3_5_text
 from graphbuilder.models.families.qwen3_moe import sparse_layers
+from graphbuilder.specs.models import DecoderSpec, ExpertsSpec
 
 PREFIX = "model."
 

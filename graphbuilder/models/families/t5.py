@@ -2,7 +2,8 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import (
+from graphbuilder.specs.layers import AttentionSpec, RelativeBiasSpec
+from graphbuilder.specs.models import (
     DecoderSpec,
     EncoderDecoderSpec,
     EncoderSpec,
@@ -10,7 +11,6 @@ from graphbuilder.core.model_specs import (
     MLPSpec,
     NormSpec,
 )
-from graphbuilder.core.specs import AttentionSpec, RelativeBiasSpec
 
 PREFIX = ""
 MAY_OVERFLOW_FP16 = True

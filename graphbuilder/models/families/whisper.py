@@ -2,8 +2,8 @@
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.layouts import Renamer
-from graphbuilder.core.model_specs import DecoderSpec, EncoderDecoderSpec, EncoderSpec, MLPSpec, NormSpec
-from graphbuilder.core.specs import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.models import DecoderSpec, EncoderDecoderSpec, EncoderSpec, MLPSpec, NormSpec
 
 PREFIX = "model."
 # In this order, since one name is part of another.

@@ -7,6 +7,7 @@ longer steps to GroupQueryAttention, so both share one graph and one copy of the
 from dataclasses import replace
 
 from graphbuilder.core.dtypes import FLOAT32
+from graphbuilder.core.regions import Kind
 from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import matmul, softmax, where
 from graphbuilder.ops.control import branch
@@ -15,6 +16,7 @@ from graphbuilder.ops.lowerings.primitive import cap
 from graphbuilder.ops.lowerings.problem import Problem
 from graphbuilder.ops.rope import rotary
 from graphbuilder.ops.shapes import arange, concat, merge_heads, reshape, size, split, split_heads, unsqueeze
+from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 NAME = "folded"
@@ -78,7 +80,11 @@ def lower(problem: Problem) -> Tensor:
 
     def longer() -> list[Tensor]:
         # Decode reads past each row's end, where a NaN from padding would outlive the mask.
-        parts = split(where(real, packed, 0), [int(head_dim) * n for n in (heads, kv_heads, kv_heads)])
+        zeroed = where(real, packed, 0)
+        current_graph().region(
+            Kind.ZEROED_PADDING, zeroed, {"x": packed, "lengths": step.lengths}, {"real": real}
+        )
+        parts = split(zeroed, [int(head_dim) * n for n in (heads, kv_heads, kv_heads)])
         q, k, v = map(split_heads, parts, (heads, kv_heads, kv_heads))
         return group_query.emit(replace(problem, q=q, k=k, v=v))
 

@@ -59,7 +59,7 @@ class Problem:
 
     def record(self, chosen: str, why: str, declined: dict[str, str]) -> None:
         """Notes in the model which lowering took this problem."""
-        self.graph.model.lowerings.append(
+        self.graph.facts.lowerings.append(
             Lowering(
                 layer=self.graph.path, chosen=chosen, why=why, declined=declined, reach=self.mask.farthest
             )

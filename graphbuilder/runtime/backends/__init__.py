@@ -2,11 +2,11 @@
 
 import re
 
-from graphbuilder.core.errors import OptionError
 from graphbuilder.runtime.backends.base import Backend
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.backends.cuda import CUDA
 from graphbuilder.runtime.backends.webgpu import WebGPU
+from graphbuilder.util.errors import OptionError
 
 
 def choose_device(name: str, local_rank: int = 0) -> Backend:

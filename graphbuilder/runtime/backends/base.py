@@ -11,8 +11,8 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import DType
-from graphbuilder.core.errors import DeviceError
 from graphbuilder.kernels.library import Library
+from graphbuilder.util.errors import DeviceError
 
 Shape = tuple[int, ...]
 TensorType = tuple[DType, Shape]

@@ -15,13 +15,13 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from graphbuilder.core.dtypes import UINT8, DType
-from graphbuilder.core.errors import DeviceError, summary
 from graphbuilder.folder.protos import all_nodes
 from graphbuilder.kernels.library import Library
 from graphbuilder.runtime.backends import cudart
 from graphbuilder.runtime.backends.addressed import AddressedBackend, AddressedBuffer, RawMemory, carve
 from graphbuilder.runtime.backends.base import Allocator, Load, LoadPass, Shape
 from graphbuilder.runtime.backends.gpu import GPU
+from graphbuilder.util.errors import DeviceError, summary
 
 _LOG_WARNINGS, _LOG_ERRORS = 2, 3
 _QUERY_LENGTHS_INPUT = 16

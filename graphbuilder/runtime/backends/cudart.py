@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import onnxruntime as ort
 
-from graphbuilder.core.errors import DeviceError
+from graphbuilder.util.errors import DeviceError
 
 INSTALL = '`pip install "onnxruntime-gpu[cuda,cudnn]"` (in a checkout, `make gpu` does it)'
 # cudaMemcpyDefault: the addresses say which side is on the host.

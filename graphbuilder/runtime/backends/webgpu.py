@@ -7,7 +7,6 @@ import onnx
 from onnx import helper
 
 from graphbuilder.core.dtypes import DType
-from graphbuilder.core.errors import DeviceError
 from graphbuilder.core.signature import Role
 from graphbuilder.folder.protos import all_nodes, attributes
 from graphbuilder.runtime.backends import webgpu_plugin as plugin
@@ -15,6 +14,7 @@ from graphbuilder.runtime.backends.base import Allocator, Buffer, CannotCaptureE
 from graphbuilder.runtime.backends.gpu import GPU
 from graphbuilder.runtime.backends.webgpu_buffer import WebGPUBuffer
 from graphbuilder.runtime.backends.webgpu_checks import fault_in, holds_its_last_slot, passes_self_test
+from graphbuilder.util.errors import DeviceError
 
 
 class WebGPU(GPU):

@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.errors import DeviceError
 from graphbuilder.core.target import MICROSOFT, OLDEST_ONNXRUNTIME, file_format
+from graphbuilder.util.errors import DeviceError
 
 PROVIDER = "WebGpuExecutionProvider"
 _LOCK = RLock()

@@ -6,15 +6,12 @@ from copy import deepcopy
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.backends.base import Buffer
-from graphbuilder.runtime.cache.cross import CrossCache
 from graphbuilder.runtime.cache.dense import DenseCache, Snapshot
-from graphbuilder.runtime.cache.recurrent import RecurrentCache
 from graphbuilder.runtime.cache.token_values import TokenValues
-from graphbuilder.runtime.cache.window import WindowCache
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.ranks.joining import together
+from graphbuilder.util.errors import DamageError, InputError
 
 MAX_CACHE_BYTES = 1 << 40
 # The most that is allocated at once, and so about what a cache takes twice while it is resized.
@@ -40,12 +37,12 @@ class BatchCache:
     ) -> None:
         self._executor, self._context_length = executor, context_length
         self._allocation_bytes = allocation_bytes
-        pools = {entry.pool for entry in executor.manifest.caches}
-        self.window = WindowCache(executor) if "window" in pools else None
-        dense = DenseCache(executor) if "self" in pools else None
-        cross = CrossCache(executor, context_length) if "cross" in pools else None
-        self.state = RecurrentCache(executor) if "state" in pools else None
-        self.kinds = [kind for kind in (dense, self.window, cross, self.state) if kind]
+        pools = {entry.pool for entry in executor.graph.caches}
+        if unknown := pools - DenseCache.by_pool.keys():
+            raise DamageError(f"the build has a cache of the unknown kind '{min(unknown)}'")
+        self.kinds = [DenseCache.by_pool[pool](executor, context_length) for pool in sorted(pools)]
+        self.states = [kind for kind in self.kinds if kind.is_state]
+        self.evicts = any(kind.evicts for kind in self.kinds)
         self.lengths: list[int] = []
         self.token_values = TokenValues()
         self._layout = Layout(0, (0,) * len(self.kinds))
@@ -53,7 +50,7 @@ class BatchCache:
         # It rises whenever the buffers move.
         self.version = 0
         self.may_hold_nan = False
-        # The rows whose recurrent state is being changed, or was left half changed by a failure.
+        # The rows that are being changed, or that a failure has left half changed.
         self.unsettled: set[int] = set()
 
     @property
@@ -107,9 +104,9 @@ class BatchCache:
         self._allocated = self._layout
 
     def shrink(self, needed: Layout) -> None:
-        """Frees the rows and the slots beyond `needed`. A window's slots stay, since any may be in use."""
+        """Frees the rows and the slots beyond `needed`."""
         capacities = (
-            held if kind is self.window else min(held, slots)
+            held if kind.evicts else min(held, slots)
             for kind, held, slots in zip(self.kinds, self._layout.capacities, needed.capacities, strict=True)
         )
         self.layout = Layout(needed.rows, tuple(capacities))
@@ -124,18 +121,11 @@ class BatchCache:
                 for row, length in enumerate(self.lengths):
                     kind.clear(row, length)
             self.may_hold_nan = False
-        if self.state:
-            for row in (row for row in rows if not self.lengths[row]):
-                self.state.clear(row, 0)
-        if window := self.window:
-            capacity = self.capacity_of(window)
-            for row in (row for row in rows if window.is_full(row, self.lengths[row], width, capacity)):
-                self._on_all_ranks(
-                    "sliding a window", partial(window.slide, row, self.lengths), self.nbytes()
-                )
-
-    def capacity_of(self, kind: DenseCache) -> int:
-        return self._layout.capacities[self.kinds.index(kind)]
+        for kind, capacity in zip(self.kinds, self._layout.capacities, strict=True):
+            for row in rows:
+                if not kind.is_ready(row, self.lengths[row], width, capacity):
+                    make_ready = partial(kind.make_ready, row, self.lengths)
+                    self._on_all_ranks("readying a row", make_ready, self.nbytes())
 
     def buffers(self, rows: range) -> list[dict[str, Buffer]]:
         """For each rank of this process, views of some rows that hold until `version` changes."""
@@ -154,23 +144,30 @@ class BatchCache:
 
     def reachable(self, row: int, length: int) -> int:
         """The most tokens, up to `length`, that a row can be trimmed to."""
-        if self.state and (length < self.lengths[row] or row in self.unsettled):
-            length = self.state.reachable(row, length)
-        return length if length >= self.earliest(row) else 0
+        if length >= self.lengths[row] and row not in self.unsettled:
+            return length
+        while (least := min((kind.reachable(row, length) for kind in self.kinds), default=length)) < length:
+            length = least
+        return length
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory of one checkpoint of a row."""
+        return sum(kind.slot_bytes for kind in self.states)
 
     def checkpoint(self, row: int, *, lasting: bool) -> None:
-        """Makes a row's present length one that it can be trimmed back to, if it has a recurrent state."""
-        if (state := self.state) and (length := self.lengths[row]):
+        """Makes a row's present length one that it can be trimmed back to."""
+        for kind in self.states if self.lengths[row] else ():
             self.allocate()
-            self._on_all_ranks(
-                "copying a state", lambda: state.checkpoint(row, length, lasting=lasting), state.slot_bytes
-            )
+            keep = partial(kind.checkpoint, row, self.lengths[row], lasting=lasting)
+            self._on_all_ranks("copying a state", keep, kind.slot_bytes)
 
     def trim(self, row: int, length: int) -> None:
         """Takes a row back to a `reachable` length."""
-        if self.state and (length < self.lengths[row] or row in self.unsettled):
+        if length < self.lengths[row] or row in self.unsettled:
             self.unsettled.add(row)
-            self.state.go_back(row, length)
+            for kind in self.kinds:
+                kind.go_back(row, length)
         self.lengths[row] = length
         self.unsettled.discard(row)
         for kind in self.kinds:
@@ -178,7 +175,7 @@ class BatchCache:
         self.may_hold_nan |= not self._executor.check_finite
 
     def recover(self) -> None:
-        """Takes each row whose recurrent state a failed pass has touched back to a checkpoint."""
+        """Takes each row that a failed pass has touched back to a length at which it is whole."""
         for row in sorted(self.unsettled):
             self.trim(row, self.reachable(row, self.lengths[row]))
 
@@ -228,25 +225,20 @@ class BatchCache:
         """Puts the rows back as they were if anything inside fails. They are to get `counts` more tokens."""
         for row, count in enumerate(counts):
             self.checkpoint(row, lasting=count > 1)
-        lengths, window = list(self.lengths), self.window
-        checkpoints = dict(self.state.checkpoints) if self.state else {}
-        if window:
-            window.before_sliding = {}
+        lengths = list(self.lengths)
+        for kind in self.kinds:
+            kind.begin()
         try:
             yield
         except BaseException:
             self.lengths[:], self.may_hold_nan = lengths, True
-            if self.state:
-                self.state.checkpoints = checkpoints
-                for row, length in enumerate(lengths):
-                    self.state.go_back(row, length)
-                self.unsettled.clear()
-            if window:
-                window.undo_sliding()
+            for kind in self.kinds:
+                kind.roll_back(lengths)
+            self.unsettled.clear()
             raise
         finally:
-            if window:
-                window.before_sliding = None
+            for kind in self.kinds:
+                kind.end()
 
     def _on_all_ranks(self, label: str, allocate: Callable[[], T], size: int) -> T:
         def attempt() -> T:

@@ -1,17 +1,12 @@
 """The cache of cross attention, which holds the keys and values of a context."""
 
 from graphbuilder.runtime.cache.dense import CacheTensor, DenseCache
-from graphbuilder.runtime.execution.executor import Executor
 
 
 class CrossCache(DenseCache):
     """A cache that the first step fills. Every rank holds the whole context, however long its row is."""
 
     pool = "cross"
-
-    def __init__(self, executor: Executor, context_length: int) -> None:
-        super().__init__(executor)
-        self._context_length = context_length
 
     def slots_needed(self, past: int, width: int) -> int:
         return self._context_length

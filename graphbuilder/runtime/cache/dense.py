@@ -1,4 +1,4 @@
-"""The cache of layers that attend to every earlier token."""
+"""The cache of layers that attend to every earlier token, whose methods are the protocol of all caches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 from graphbuilder.core.dtypes import UINT8, DType
 from graphbuilder.core.sharding import PADDING_SLACK, Mesh, ring_count, tokens_per_rank
-from graphbuilder.core.signature import CacheEntry, Pool
+from graphbuilder.core.signature import CacheEntry
 from graphbuilder.runtime.backends.base import Buffer, Shape
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.executor import Executor
@@ -58,17 +58,28 @@ class DenseCache:
 
     A row holds its tokens from position `evicted[row]` on, which is 0 except under a window. The ranks of a
     ring each hold a share of them.
+
+    Another kind of cache is a subclass. It holds the graph's caches of its `pool`, and overrides what
+    differs.
     """
 
-    pool: ClassVar[Pool] = "self"
+    by_pool: ClassVar[dict[str, type["DenseCache"]]] = {}
+    pool: ClassVar[str] = "self"
+    # A row drops its oldest tokens, so any of its slots may be in use.
+    evicts: ClassVar[bool] = False
+    # Each step overwrites a row, which can therefore go back only to a checkpoint.
+    is_state: ClassVar[bool] = False
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._mesh = executor, executor.mesh
+    def __init_subclass__(cls) -> None:
+        cls.by_pool[cls.pool] = cls
+
+    def __init__(self, executor: Executor, context_length: int) -> None:
+        self._executor, self._mesh, self._context_length = executor, executor.mesh, context_length
         self.tensors = [tensor for program in executor.programs for tensor in self._tensors_of(program)]
         self.evicted: list[int] = []
         # These count every process's ranks, so that all come to the same decisions.
         self.entries = [
-            [each for each in rank.caches if each.pool == self.pool] for rank in executor.manifest.ranks
+            [each for each in rank.caches if each.pool == self.pool] for rank in executor.graph.ranks
         ]
         self.slot_bytes = sum(entry.bytes_per_token for entries in self.entries for entry in entries)
 
@@ -108,9 +119,46 @@ class DenseCache:
         for tensor in self.tensors:
             tensor.buffer = _UNALLOCATED
 
+    def is_ready(self, row: int, length: int, width: int, capacity: int) -> bool:
+        """False if a row of `length` tokens needs `make_ready` before a step of `width`."""
+        return True
+
+    def make_ready(self, row: int, lengths: list[int]) -> None:
+        """Readies a row for its next step. If that fails halfway, it leaves the row's length at 0."""
+
+    def skip_to(self, row: int, length: int) -> None:
+        """Starts an empty row at `length` tokens, before its slots are filled."""
+
     def earliest(self, row: int) -> int:
         """The fewest tokens, besides none, that a row can be trimmed to."""
         return 0
+
+    def reachable(self, row: int, length: int) -> int:
+        """The most tokens, up to `length`, that a row can go back to."""
+        return length if length >= self.earliest(row) else 0
+
+    def checkpoint(self, row: int, length: int, *, lasting: bool) -> None:
+        """Makes a row's present `length` reachable.
+
+        Unless it is `lasting`, the next checkpoint replaces it.
+        """
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The memory of all rows' checkpoints."""
+        return 0
+
+    def go_back(self, row: int, length: int) -> None:
+        """Gives a row what it held after `length` tokens, which is `reachable`."""
+
+    def begin(self) -> None:
+        """Starts to keep what `roll_back` needs."""
+
+    def roll_back(self, lengths: Sequence[int]) -> None:
+        """Puts the rows back as they were at `begin`, when they had these lengths."""
+
+    def end(self) -> None:
+        """Drops what was kept since `begin`."""
 
     def trim(self, row: int, length: int) -> None:
         """Forgets a row's tokens from `length` on. Later steps write over their slots."""
@@ -158,13 +206,15 @@ class DenseCache:
         return ring_count(tokens, tensor.ring_member, self._mesh.ring)
 
     def _tensors_of(self, program: Program) -> Iterator[CacheTensor]:
-        manifest = self._executor.manifest
-        member = manifest.options.mesh(program.rank).index("ring")
-        for entry in manifest.ranks[program.rank].caches:
+        member = self._executor.manifest.options.mesh(program.rank).index("ring")
+        for entry in self._executor.graph.ranks[program.rank].caches:
             for part, (names, width) in enumerate(zip(entry.names(), entry.sizes.values(), strict=True)):
                 if entry.pool == self.pool:
                     dtype = program.input_dtypes[names[0]]
                     yield CacheTensor(program, entry, part, names, dtype, width, member)
+
+
+DenseCache.by_pool[DenseCache.pool] = DenseCache
 
 
 def slots_needed(past: int, width: int, mesh: Mesh) -> int:

@@ -10,10 +10,10 @@ from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.runtime.cache.batch import ALLOCATION_BYTES, BatchCache, Layout
 from graphbuilder.runtime.cache.prefix import BLOCK_TOKENS, BlockHashes, PrefixCache, Stretch
 from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.util.errors import InputError
 
 MOST_EXPECTED_TOKENS = 1024
 # A new sequence leaves the running ones this share of their memory to grow into.
@@ -65,20 +65,20 @@ class CachePool:
         # The batches that have lost a sequence since they were last tidied.
         self._thinned: set[BatchCache] = set()
         self._empty = self._new_batch()
-        self.has_state = self._empty.state is not None
+        self.has_state = bool(self._empty.states)
         self.prefix_cache = PrefixCache(prefixes, has_state=self.has_state)
         tensors = [
             sum(len(each.sizes) for each in rank) for kind in self._empty.kinds for rank in kind.entries
         ]
         resizing = 1 / min(filter(None, tensors), default=math.inf) + _ALLOCATION_SHARE
         self._budget = limit * min(1, (1 + _OVERSHOOT) / (1 + resizing))
-        self._weight_bytes = sum(rank.weight_bytes for rank in executor.manifest.ranks)
+        self._weight_bytes = sum(rank.weight_bytes for rank in executor.graph.ranks)
         # Slots for tokens that may never come cost memory, and time too unless the kernel skips them.
         self._preallocates = limit == math.inf and executor.lowerings <= {"group_query"}
 
     @property
     def running_bytes(self) -> int:
-        states = (batch.state for batch in self._owners if batch.state)
+        states = (kind for batch in self._owners for kind in batch.states)
         return sum(batch.nbytes() for batch in self._owners) + sum(each.checkpoint_bytes for each in states)
 
     @property
@@ -117,8 +117,7 @@ class CachePool:
 
     def checkpoint(self, cache: SequenceCache, *, lasting: bool) -> bool:
         """Keeps a row's recurrent state, for which prefixes are evicted. It is False if there is no room."""
-        assert cache.batch.state is not None
-        if (room := self._budget - self.running_bytes - cache.batch.state.slot_bytes) >= 0:
+        if (room := self._budget - self.running_bytes - cache.batch.state_bytes) >= 0:
             self.prefix_cache.evict(room)
             with suppress(InputError):
                 cache.batch.checkpoint(cache.row, lasting=lasting)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from graphbuilder.core.errors import DeviceError
 from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer, Shape
 from graphbuilder.runtime.cache.dense import CacheTensor, DenseCache, Snapshot
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Program
+from graphbuilder.util.errors import DeviceError
 
 # A row keeps so many checkpoints from before its prompts, and one more from before its latest short step.
 _LASTING_CHECKPOINTS = 3
@@ -45,13 +45,31 @@ class RecurrentCache(DenseCache):
     A row goes back only to one of its `checkpoints`, or to its start.
     """
 
-    pool = "state"
+    pool, is_state = "state", True
 
-    def __init__(self, executor: Executor) -> None:
-        super().__init__(executor)
+    def __init__(self, executor: Executor, context_length: int) -> None:
+        super().__init__(executor, context_length)
         self.slot_bytes = sum(entry.state_bytes for entries in self.entries for entry in entries)
         # By row, the shortest first. They never change, so rows and batches can share them.
         self.checkpoints: dict[int, tuple[Checkpoint, ...]] = {}
+        self._at_begin: dict[int, tuple[Checkpoint, ...]] = {}
+
+    def is_ready(self, row: int, length: int, width: int, capacity: int) -> bool:
+        return length > 0
+
+    def make_ready(self, row: int, lengths: list[int]) -> None:
+        self.clear(row, 0)
+
+    def begin(self) -> None:
+        self._at_begin = dict(self.checkpoints)
+
+    def roll_back(self, lengths: Sequence[int]) -> None:
+        self.checkpoints = self._at_begin
+        for row, length in enumerate(lengths):
+            self.go_back(row, length)
+
+    def end(self) -> None:
+        self._at_begin = {}
 
     def slots_needed(self, past: int, width: int) -> int:
         return 1
@@ -70,7 +88,6 @@ class RecurrentCache(DenseCache):
         return self.slot_bytes * sum(map(len, self.checkpoints.values()))
 
     def checkpoint(self, row: int, length: int, *, lasting: bool) -> None:
-        """Keeps the state of a row that has `length` tokens."""
         held = self.checkpoints.get(row, ())
         same = next((each for each in held if each.length == length), None)
         snapshot = same.snapshot if same else self.snapshot(row, range(length))
@@ -79,13 +96,11 @@ class RecurrentCache(DenseCache):
         self.checkpoints[row] = (*earlier[-_LASTING_CHECKPOINTS:], new)
 
     def reachable(self, row: int, length: int) -> int:
-        """The most tokens, up to `length`, that a row can go back to."""
         return max(
             (each.length for each in self.checkpoints.get(row, ()) if each.length <= length), default=0
         )
 
     def go_back(self, row: int, length: int) -> None:
-        """Gives a row its state after `length` tokens, which is `reachable`."""
         held = self.checkpoints[row] = tuple(
             each for each in self.checkpoints.get(row, ()) if each.length <= length
         )

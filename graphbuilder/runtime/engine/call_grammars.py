@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphbuilder.runtime.engine.lark import Lark, either, json_by
-from graphbuilder.runtime.text.call_syntax import GEMMA_QUOTE, Syntax, gemma_calls, python_calls, xml_calls
-from graphbuilder.runtime.text.schemas import Schema
+from graphbuilder.text.call_syntax import GEMMA_QUOTE, Syntax, gemma_calls, python_calls, xml_calls
+from graphbuilder.text.schemas import Schema
 
 # The keywords that restrict a value of some type, and that only llguidance's JSON follows.
 _UNFOLLOWED = {

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Protocol
 
-from graphbuilder.core.errors import Error, RankError, summary
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.scheduler import S, Scheduler, SchedulerConfig
 from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.runtime.execution.executor import Executor
+from graphbuilder.util.errors import Error, RankError, summary
 
 
 class EngineTask(Protocol[S]):

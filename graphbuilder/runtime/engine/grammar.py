@@ -11,15 +11,15 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import Error, OptionError
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.engine.call_grammars import CALL_GRAMMARS, InexpressibleError
 from graphbuilder.runtime.engine.lark import MAX_SCHEMA_BYTES, Lark, either, json_by
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
-from graphbuilder.runtime.text.formats import HARMONY, ToolFormat
-from graphbuilder.runtime.text.prompts import Prompt
-from graphbuilder.runtime.text.schemas import Schema
-from graphbuilder.runtime.text.tokenizer import Tokenizer
+from graphbuilder.text.formats import HARMONY, ToolFormat
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.text.schemas import Schema
+from graphbuilder.text.tokenizer import Tokenizer
+from graphbuilder.util.errors import Error, OptionError
 
 _HARMONY_THOUGHT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
 _ANY_OBJECT, _NO_ARGUMENTS = {"type": "object"}, {"additionalProperties": False}

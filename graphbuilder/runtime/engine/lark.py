@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from graphbuilder.core.errors import OptionError
+from graphbuilder.util.errors import OptionError
 
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 1 << 17, 64
 # More would fill llguidance's parser in the middle of an answer, while other requests wait.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from graphbuilder.core.sharding import PADDING_SLACK, SEQUENCE_AXES, Mesh
 from graphbuilder.core.signature import CacheEntry, Role
 from graphbuilder.runtime.cache.batch import BatchCache
-from graphbuilder.runtime.cache.dense import Snapshot
+from graphbuilder.runtime.cache.dense import DenseCache, Snapshot
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import BoundStep, Inputs
 
@@ -42,7 +42,7 @@ class ModelRunner:
     def __init__(self, executor: Executor) -> None:
         self.executor, self._signature = executor, executor.signature
         self.last_step: BoundStep | None = None
-        self._takes_mask = Role.ATTENTION_MASK in executor.manifest.graph.inputs
+        self._takes_mask = Role.ATTENTION_MASK in executor.graph.inputs
         # Steps of one token come in long runs, so each batch keeps its last one, with what that was bound to.
         self._decode_steps: WeakKeyDictionary[BatchCache, tuple[object, BoundStep]] = WeakKeyDictionary()
 
@@ -58,17 +58,16 @@ class ModelRunner:
         else:
             step = self._decode_step(cache, rows, inputs, (shapes, *map(np.shape, tables.values())))
         idle = self._idle_states(cache, chunk, past)
-        if cache.state:
-            cache.unsettled.update(idle, compress(rows, chunk.counts))
+        if cache.states:
+            cache.unsettled.update((row for _, row in idle), compress(rows, chunk.counts))
         try:
             step.run(inputs, [tensor.buffer for kind in cache.kinds for tensor in kind.tensors])
         except BaseException:
             self._decode_steps.pop(cache, None)
             cache.may_hold_nan = True
             raise
-        for row, snapshot in idle.items():
-            assert cache.state is not None
-            cache.state.restore(row, [snapshot], snapshot.positions)
+        for (kind, row), snapshot in idle.items():
+            kind.restore(row, [snapshot], snapshot.positions)
         if self._signature.causal:
             cache.lengths[rows.start : rows.stop] = map(add, past, chunk.counts)
         cache.unsettled.clear()
@@ -103,7 +102,7 @@ class ModelRunner:
         if longest == 1 or not self._signature.causal:
             yield Chunk(rows, counts, longest)
             return
-        most = chunk_tokens(self.executor.manifest.caches, self.executor.mesh)
+        most = chunk_tokens(self.executor.graph.caches, self.executor.mesh)
         cache.reserve(max(map(add, cache.lengths, counts)) - min(longest, most), min(longest, most))
         while start < longest:
             width = min(longest - start, most, self._widest(max(cache.lengths)))
@@ -144,13 +143,17 @@ class ModelRunner:
         ):
             raise self.executor.not_finite()
 
-    def _idle_states(self, cache: BatchCache, chunk: Chunk, past: list[int]) -> dict[int, Snapshot]:
+    def _idle_states(
+        self, cache: BatchCache, chunk: Chunk, past: list[int]
+    ) -> dict[tuple[DenseCache, int], Snapshot]:
         """The recurrent states of the rows in which padding will pass for a token."""
-        if cache.state is None or self.executor.batched_chunks or chunk.width > 1:
+        if self.executor.batched_chunks or chunk.width > 1:
             return {}
-        rows = zip(chunk.rows, chunk.counts, past, strict=True)
         return {
-            row: cache.state.snapshot(row, range(held)) for row, count, held in rows if held and not count
+            (kind, row): kind.snapshot(row, range(held))
+            for kind in cache.states
+            for row, count, held in zip(chunk.rows, chunk.counts, past, strict=True)
+            if held and not count
         }
 
     def _length_inputs(self, cache: BatchCache, chunk: Chunk, past: list[int]) -> Inputs:
@@ -168,7 +171,7 @@ class ModelRunner:
             Role.LENGTHS: counts,
             Role.PAST_LENGTHS: past,
             Role.TOTAL_LENGTH: [max(past) + width],
-            Role.EVICTED: cache.window.evicted[chunk.rows.start : chunk.rows.stop] if cache.window else [0],
+            Role.EVICTED: list(map(cache.first_held, chunk.rows)) if cache.evicts else [0],
         }
 
     def _decode_step(
@@ -191,7 +194,7 @@ class ModelRunner:
         """False if GroupQueryAttention lacks the rows' lengths, and takes the pass for a continuation."""
         if self.executor.batched_chunks or width == 1 or len(rows) == 1:
             return True
-        return not (cache.window or any(cache.lengths[rows.start : rows.stop]))
+        return not (cache.evicts or any(cache.lengths[rows.start : rows.stop]))
 
     def _fits_one_pass(self, cache: BatchCache, rows: range, width: int) -> bool:
         past = max(cache.lengths[rows.start : rows.stop])

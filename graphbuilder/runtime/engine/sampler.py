@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import NumericError
 from graphbuilder.core.source import Penalties
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.util.errors import NumericError
 
 
 @dataclass(frozen=True)

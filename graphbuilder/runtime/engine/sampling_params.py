@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypedDict, TypeVar
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from graphbuilder.core.errors import OptionError
+from graphbuilder.util.errors import OptionError
 
 MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 20, 64, 1024
 

@@ -43,10 +43,10 @@ class Scheduler(Generic[S]):
 
     def __init__(self, executor: Executor, config: SchedulerConfig) -> None:
         # A decoder's cache depends on its encoder's input too, so tokens that are the same can share nothing.
-        config = replace(config, prefixes=0) if executor.signature.has_encoder else config
+        config = replace(config, prefixes=0) if executor.signature.is_conditioned else config
         self._config, self._has_cache = config, executor.signature.causal
         # A sequence without a cache runs whole.
-        self._chunk = chunk_tokens(executor.manifest.caches, executor.mesh) if self._has_cache else 0
+        self._chunk = chunk_tokens(executor.graph.caches, executor.mesh) if self._has_cache else 0
         self._new_pool = partial(
             CachePool,
             executor,

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphbuilder.core.errors import Error, InputError, OptionError
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.source import Penalties
 from graphbuilder.core.weights import Floats
@@ -18,10 +17,11 @@ from graphbuilder.runtime.engine.grammar import Constraint
 from graphbuilder.runtime.engine.sampler import Logprob, Sampler, penalized, repeating, without
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.speculative import NgramProposer
-from graphbuilder.runtime.text.formats import ToolCall
-from graphbuilder.runtime.text.output import OutputProcessor
-from graphbuilder.runtime.text.parser import Message
-from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.text.formats import ToolCall
+from graphbuilder.text.output import OutputProcessor
+from graphbuilder.text.parser import Message
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.util.errors import Error, InputError, OptionError
 
 DEFAULT_NEW_TOKENS = 256
 FinishReason = Literal["stop", "length"]

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 
 from graphbuilder.core.dtypes import INT64, DType
-from graphbuilder.core.errors import DamageError
 from graphbuilder.core.target import COLLECTIVES, KERNELS
 from graphbuilder.folder.protos import all_graphs, all_nodes, attributes, dtype_of, shape_of, value_types
 from graphbuilder.runtime.backends.addressed import AddressedBuffer
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.ranks.communicator import Communicator, Transfer
+from graphbuilder.util.errors import DamageError
 
 Call = Callable[[], object]
 # How many inputs and outputs each has.

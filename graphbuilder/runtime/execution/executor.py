@@ -9,15 +9,13 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.cores import check_threads
 from graphbuilder.core.dtypes import BFLOAT16
-from graphbuilder.core.errors import DamageError, DeviceError, FolderError, InputError, NumericError
-from graphbuilder.core.source import ENCODER_FOLDER
+from graphbuilder.core.signature import MAIN_GRAPH, Role
 from graphbuilder.core.target import Version
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.folder.protos import dtype_of, read_model
-from graphbuilder.folder.reading import check_size, read_manifest, read_side_files
+from graphbuilder.folder.reading import check_size, read_side_files
 from graphbuilder.kernels.library import Kernels, Library, choose_library
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.backends.base import CannotCaptureError
@@ -29,10 +27,12 @@ from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.execution.sharing import Sessions
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.runtime.ranks.joining import join_world, together
+from graphbuilder.util.cores import check_threads
+from graphbuilder.util.errors import DeviceError, FolderError, InputError, NumericError
 
 
 class Executor:
-    """One program for each rank of this process.
+    """One of a build's graphs, as a program for each rank of this process.
 
     `rewrite(rank, model)` may change each graph before it is loaded, as `verify` does to look inside.
     """
@@ -43,6 +43,7 @@ class Executor:
         manifest: Manifest,
         world: World,
         *,
+        name: str = MAIN_GRAPH,
         device: str = "cpu",
         threads: int | None = None,
         kernels: Kernels | Library = "auto",
@@ -62,7 +63,8 @@ class Executor:
                 "upgrade it, or build again with --runtime"
             )
         self.manifest, self.world, self.check_finite = manifest, world, check_finite
-        self.signature, self.mesh = manifest.signature, manifest.options.mesh()
+        self.name, self.graph, self.mesh = name, manifest.graphs[name], manifest.options.mesh()
+        self.signature = self.graph.signature
         self.threads = threads or world.cores_per_rank
         # Threads that share the model hold this for a step at a time.
         self.turn = threading.RLock()
@@ -70,9 +72,9 @@ class Executor:
         self.kernels = "native" if library else "stock"
         self.device = together(world, "choosing a device", lambda: choose_device(device, world.host_rank))
         passes, options = self.device.load_passes(library), manifest.options
-        self.lowerings = {lowering.chosen for rank in manifest.ranks for lowering in rank.lowerings}
+        self.lowerings = {lowering.chosen for rank in self.graph.ranks for lowering in rank.lowerings}
         # True if several rows can each add several tokens to a filled cache in one step.
-        self.batched_chunks = manifest.graph.batched_chunks and not (
+        self.batched_chunks = self.graph.batched_chunks and not (
             drop_query_lengths in passes and self.lowerings & {"group_query", "folded"}
         )
         # In another target's graph, a node on the host may read an input that is copied only as it is bound.
@@ -81,8 +83,8 @@ class Executor:
         self.captured_steps: dict[object, Any] = {}
         may_capture = (options.target, options.cache, options.ranks) == (self.device.name, "static", 1)
         # Capturing runs a step more than once, which would advance a recurrent state each time.
-        may_capture &= not any(cache.slots for cache in manifest.caches)
-        data_files = [manifest.ranks[communicator.rank].data for communicator in world.communicators]
+        may_capture &= not any(cache.slots for cache in self.graph.caches)
+        data_files = [self.graph.ranks[communicator.rank].data for communicator in world.communicators]
         # Threads that hold the same weights keep one copy of them only by sharing their segments' sessions.
         has_twins = (
             len(set(filter(None, data_files))) < len([*filter(None, data_files)]) and not manifest.packed
@@ -92,7 +94,7 @@ class Executor:
         def load(local: int, sessions: Sessions, capture: bool) -> Program:
             communicator = world.communicators[local]
             rank, backend = communicator.rank, choose_device(device, world.host_rank + local)
-            model, entry = self._read_graph(folder, rank, rewrite), manifest.ranks[rank]
+            model, entry = self._read_graph(folder, rank, rewrite), self.graph.ranks[rank]
             shares_weights = backend.is_host and data_files.count(entry.data) > 1
             settings = Settings(backend, self.threads, passes, capture, profile, shares_weights)
             return Program(model, folder / entry.graph, settings, communicator, sessions, links.get(rank))
@@ -108,29 +110,33 @@ class Executor:
         except CannotCaptureError:
             self._programs = load_all(capture=False)
         self.side_files = read_side_files(folder, manifest)
-        self.encoder: Executor | None = None
+        self._upstream: dict[str, Executor] = {}
 
-    def load_encoder(self, folder: Path, **options: Any) -> None:
-        """Loads the other half of an encoder-decoder, on the same ranks."""
-        own = folder / ENCODER_FOLDER
-        manifest = together(self.world, "opening the encoder", lambda: read_manifest(own))
-        if (
-            self.manifest.files.get(f"{ENCODER_FOLDER}/{manifest.ranks[0].graph}")
-            != manifest.files[manifest.ranks[0].graph]
-        ):
-            raise DamageError(f"{own} is not the encoder that this build was made with")
-        self.encoder = Executor(own, manifest, self.world, **options)
+    def load_upstream(self, folder: Path, **options: Any) -> None:
+        """Loads the graphs that are wired into this one, on the same ranks, unless they are loaded."""
+        for wire in self.manifest.wires:
+            if wire.to_graph == self.name and wire.graph not in self._upstream:
+                self._upstream[wire.graph] = Executor(
+                    folder, self.manifest, self.world, name=wire.graph, **options
+                )
+                self._upstream[wire.graph].load_upstream(folder, **options)
+
+    def source_of(self, role: Role) -> "tuple[Executor, str]":
+        """The graph that is wired into one of this one's inputs, and the name of its output."""
+        wires = (wire for wire in self.manifest.wires if (wire.to_graph, wire.to_input) == (self.name, role))
+        if not self.programs or (wire := next(wires, None)) is None:
+            raise InputError(f"this model has no graph that makes its {role}")
+        return self._upstream[wire.graph], wire.output
 
     @staticmethod
     def open(folder: Path, *, device: str, comm: Any, timeout: float, **options: Any) -> "Executor":
         """Joins a world of ranks, and loads the build in it. The arguments are those of `gb.load`."""
         manifest, world = join_world(folder, comm, timeout)
         try:
-            weight_bytes = manifest.ranks[0].weight_bytes if device == "cpu" else 0
+            weight_bytes = manifest.main.ranks[0].weight_bytes if device == "cpu" else 0
             with unchanged(folder, manifest), on_huge_pages(weight_bytes):
                 executor = Executor(folder, manifest, world, device=device, **options)
-                if manifest.signature.has_encoder:
-                    executor.load_encoder(folder, device=device, **options)
+                executor.load_upstream(folder, device=device, **options)
         except BaseException:
             world.close()
             raise
@@ -147,7 +153,7 @@ class Executor:
 
     def unload(self) -> None:
         """Frees the sessions, and leaves the world open."""
-        self._programs, self.captured_steps, self.encoder = [], {}, None
+        self._programs, self.captured_steps, self._upstream = [], {}, {}
 
     def close(self) -> None:
         with self.turn:
@@ -165,7 +171,7 @@ class Executor:
     def _read_graph(
         self, folder: Path, rank: int, rewrite: Callable[[int, onnx.ModelProto], None] | None
     ) -> onnx.ModelProto:
-        entry = self.manifest.ranks[rank]
+        entry = self.graph.ranks[rank]
         for name in filter(None, (entry.graph, entry.data)):
             check_size(folder, name, self.manifest.files[name])
         model = read_model(folder / entry.graph)

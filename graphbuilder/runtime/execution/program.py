@@ -15,7 +15,6 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import DamageError, summary
 from graphbuilder.folder.protos import dtype_of, value_types
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.cpu import HOST
@@ -26,6 +25,7 @@ from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.execution.sharing import Sessions, SharedSession
 from graphbuilder.runtime.execution.switch import SELECTOR
 from graphbuilder.runtime.ranks.communicator import Communicator
+from graphbuilder.util.errors import DamageError, summary
 
 _graph_ids = count(1)
 _NO_CAPTURE = -1

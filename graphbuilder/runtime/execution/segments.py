@@ -5,9 +5,9 @@ from itertools import groupby
 
 import onnx
 
-from graphbuilder.core.errors import DamageError
 from graphbuilder.core.target import COLLECTIVES
-from graphbuilder.folder.protos import all_nodes, value_types
+from graphbuilder.folder.protos import all_nodes, model_like, value_types
+from graphbuilder.util.errors import DamageError
 
 _INDEX_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
 # A buffer has at least a byte for each element.
@@ -68,9 +68,7 @@ def cut(
                 [constants[name] for name in used if name in constants],
                 value_info=[types[name] for name in sorted(made.difference(results)) if name in types],
             )
-            opsets = [opset for opset in model.opset_import if opset.domain != COLLECTIVES]
-            header = {"ir_version": model.ir_version, "producer_name": model.producer_name}
-            parts.append(onnx.helper.make_model(part, opset_imports=opsets, **header))
+            parts.append(model_like(model, part))
     return parts[::-1]
 
 

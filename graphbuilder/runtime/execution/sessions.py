@@ -11,11 +11,11 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from graphbuilder.core.cores import usable_cores
-from graphbuilder.core.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, Error, summary
 from graphbuilder.folder.protos import with_links_followed
 from graphbuilder.runtime.backends.base import Backend, Load, LoadPass
 from graphbuilder.runtime.backends.cpu import HOST
+from graphbuilder.util.cores import usable_cores
+from graphbuilder.util.errors import PROGRAMMING_ERRORS, DamageError, DeviceError, Error, summary
 
 _LOG_FATAL_ONLY = 4
 # onnxruntime names the loop that a failing node lies in first, and that node last.

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from graphbuilder.core.errors import DamageError
-from graphbuilder.folder.protos import all_graphs, all_nodes, dtype_of, external_place, shape_of, tensor_bytes
+from graphbuilder.core.graphs import stored_bytes
+from graphbuilder.folder.protos import all_graphs, all_nodes, dtype_of, external_place, shape_of
 from graphbuilder.runtime.backends.base import Backend, Buffer
 from graphbuilder.runtime.backends.cuda import CUDA
 from graphbuilder.runtime.execution.sessions import Settings, open_session
@@ -135,11 +136,7 @@ def _ports(model: onnx.ModelProto) -> tuple[object, ...]:
 
 
 def _stored_bytes(tensor: onnx.TensorProto, path: Path) -> NDArray[np.uint8]:
-    """The tensor's bytes in its file, which lies beside `path`."""
-    name, offset, size = external_place(tensor) or ("", 0, 0)
-    if not 0 < size == tensor_bytes(tensor):
-        raise DamageError(f"in {path}, '{tensor.name}' has {size} bytes, which do not fit its shape")
-    return np.memmap(path.parent / name, mode="r", offset=offset, shape=size)
+    return stored_bytes(ir.serde.deserialize_tensor(tensor, path.parent))
 
 
 def _structure(model: onnx.ModelProto) -> bytes:

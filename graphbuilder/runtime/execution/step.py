@@ -34,7 +34,7 @@ class BoundStep:
         reusable: bool = False,
         captured: bool = False,
     ) -> None:
-        self._world, self._graph, self._device = executor.world, executor.manifest.graph, executor.device
+        self._world, self._graph, self._device = executor.world, executor.graph, executor.device
         self._input_buffers: list[tuple[str, Buffer]] = []
         self.bindings: list[Binding] = []
         self._copied_rows = {each for own in caches for each in own.values() if isinstance(each, CopiedRows)}

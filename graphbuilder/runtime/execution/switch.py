@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from graphbuilder.core.target import SWITCH
-from graphbuilder.folder.protos import all_nodes
+from graphbuilder.folder.protos import all_nodes, model_like
+
+SWITCH = "graphbuilder.switch"
 
 # The input that says which segment runs, by its number.
 SELECTOR = f"{SWITCH}/segment"
@@ -57,8 +58,7 @@ def switch(segments: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
     graph = tree(range(len(segments)))
     graph.input.extend([*inputs, helper.make_tensor_value_info(SELECTOR, onnx.TensorProto.INT64, [])])
     graph.initializer.extend(constants.values())
-    header = {"ir_version": first.ir_version, "producer_name": first.producer_name}
-    return helper.make_model(graph, opset_imports=first.opset_import, **header)
+    return model_like(first, graph)
 
 
 def _renamed(value: onnx.ValueInfoProto, name: str) -> onnx.ValueInfoProto:

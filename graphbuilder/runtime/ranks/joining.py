@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from graphbuilder.core.errors import Error, OptionError, RankError
 from graphbuilder.folder.access import open_build
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT, World
 from graphbuilder.runtime.ranks.threads import ThreadWorld
+from graphbuilder.util.errors import Error, OptionError, RankError
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def join_world(folder: Path, comm: Any, timeout: float = DEFAULT_TIMEOUT) -> tup
         raise OptionError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     if comm is None:
         manifest = open_build(folder)
-        return manifest, ThreadWorld(len(manifest.ranks), timeout)
+        return manifest, ThreadWorld(manifest.options.ranks, timeout)
     from graphbuilder.runtime.ranks.mpi import MPIWorld
 
     world = MPIWorld(comm, timeout)
@@ -33,9 +33,9 @@ def join_world(folder: Path, comm: Any, timeout: float = DEFAULT_TIMEOUT) -> tup
             raise RankError(
                 f"rank {others[0]} holds another build than rank 0; copy one folder to every host"
             )
-        if world.size != len(manifest.ranks):
+        if world.size != manifest.options.ranks:
             raise RankError(
-                f"the build has {len(manifest.ranks)} ranks, but MPI started {world.size} processes"
+                f"the build has {manifest.options.ranks} ranks, but MPI started {world.size} processes"
             )
     except Error:
         world.close()

@@ -17,10 +17,10 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.cores import allowed_cores, fair_share
-from graphbuilder.core.errors import OptionError, summary
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
+from graphbuilder.util.cores import allowed_cores, fair_share
+from graphbuilder.util.errors import OptionError, summary
 
 T = TypeVar("T")
 _EXIT_STATUS, _ABORT_SECONDS = 2, 3

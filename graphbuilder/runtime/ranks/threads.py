@@ -15,10 +15,10 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.cores import usable_cores
-from graphbuilder.core.errors import RankError, summary
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.runtime.ranks.communicator import Buffer, Group, stall_message
+from graphbuilder.util.cores import usable_cores
+from graphbuilder.util.errors import RankError, summary
 
 T = TypeVar("T")
 # The sender, the receiver, and the group of a collective, or None for a message between the two alone.

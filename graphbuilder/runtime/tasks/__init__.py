@@ -1,1 +1,1 @@
-"""What a model does with its inputs, for each task that a build can state."""
+"""What users ask of a whole model, with a file for each task."""

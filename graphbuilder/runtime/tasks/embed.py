@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from graphbuilder.core.errors import DamageError, InputError, OptionError
-from graphbuilder.core.model_specs import DenseActivation
 from graphbuilder.core.source import DENSE_WEIGHTS
-from graphbuilder.core.specs import Pooling
 from graphbuilder.core.weights import Floats
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.sequence import Output, Sequence
 from graphbuilder.runtime.execution.executor import Executor
-from graphbuilder.runtime.tasks.hidden_states import EncoderFeeder
-from graphbuilder.runtime.tasks.token_inputs import TokenInputs, with_token_inputs
-from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
-from graphbuilder.runtime.text.prompts import Prompt
+from graphbuilder.runtime.feeders.hidden_states import EncoderFeeder
+from graphbuilder.runtime.inputs.token_inputs import TokenInputs, with_token_inputs
+from graphbuilder.specs.layers import Pooling
+from graphbuilder.specs.models import DenseActivation
+from graphbuilder.text.pair_tokenizer import PairTokenizer
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.util.errors import DamageError, InputError, OptionError
 
 # A sequence shares a pass with longer ones only if it has at least this share of their length.
 _LEAST_FILL = 0.85

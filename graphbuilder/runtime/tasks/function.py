@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphbuilder.core.errors import InputError
 from graphbuilder.core.signature import Port
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import BoundStep
-from graphbuilder.runtime.tasks.inputs import converted, is_float
+from graphbuilder.runtime.inputs.arrays import converted, is_float
+from graphbuilder.util.errors import InputError
 
 Arrays = dict[str, NDArray[Any]]
 
 
 def run_function(executor: Executor, given: Mapping[str, ArrayLike]) -> Arrays:
-    step = run_step(executor, checked_inputs(executor.manifest.graph.inputs, given))
-    results = {name: np.array(step.output(name)) for name in executor.manifest.graph.outputs}
+    step = run_step(executor, checked_inputs(executor.graph.inputs, given))
+    results = {name: np.array(step.output(name)) for name in executor.graph.outputs}
     if executor.check_finite and not all(np.isfinite(y).all() for y in results.values() if is_float(y.dtype)):
         raise executor.not_finite()
     return results

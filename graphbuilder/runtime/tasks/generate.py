@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphbuilder.core.errors import Error, InputError, NumericError
 from graphbuilder.core.signature import Role, Task
 from graphbuilder.runtime.cache.batch import BatchCache
 from graphbuilder.runtime.cache.pool import SequenceCache
@@ -20,11 +19,12 @@ from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import GenerationSequence, Output
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import Inputs
-from graphbuilder.runtime.tasks.token_inputs import with_token_inputs
-from graphbuilder.runtime.text.chat import Messages
-from graphbuilder.runtime.text.output import OutputProcessor
-from graphbuilder.runtime.text.prompts import Prompt, encode_prompt
-from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.runtime.inputs.token_inputs import with_token_inputs
+from graphbuilder.text.chat import Messages
+from graphbuilder.text.output import OutputProcessor
+from graphbuilder.text.prompts import Prompt, encode_prompt
+from graphbuilder.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.util.errors import Error, InputError, NumericError
 
 # In place of a token, where the logits are not finite. A graph's `next_token` gives it too.
 _NO_TOKEN = -1
@@ -43,7 +43,7 @@ class GenerationTask:
         if refusal := _REFUSALS.get(executor.signature.task):
             raise InputError(refusal)
         self.executor = executor
-        self._graph_picks = Role.NEXT_TOKEN in executor.manifest.graph.outputs
+        self._graph_picks = Role.NEXT_TOKEN in executor.graph.outputs
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

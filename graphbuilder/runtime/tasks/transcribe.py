@@ -8,18 +8,18 @@ from statistics import fmean
 
 import numpy as np
 
-from graphbuilder.core.errors import InputError, OptionError
-from graphbuilder.core.model_specs import Speech
 from graphbuilder.core.weights import Floats
 from graphbuilder.folder.manifest import Manifest
-from graphbuilder.runtime.audio import is_silent, is_steady, log_mel, windows
 from graphbuilder.runtime.engine.sampler import Logprob, likeliest
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import Completion, FinishReason
-from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence
-from graphbuilder.runtime.text.languages import language_code
-from graphbuilder.runtime.text.prompts import Prompt
-from graphbuilder.runtime.text.tokenizer import Tokenizer
+from graphbuilder.runtime.inputs.audio import is_silent, is_steady, log_mel, windows
+from graphbuilder.runtime.tasks.conditioned import ConditionedSequence
+from graphbuilder.specs.models import Speech
+from graphbuilder.text.languages import language_code
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.text.tokenizer import Tokenizer
+from graphbuilder.util.errors import InputError, OptionError
 
 # For each token before a window's text, those that the model may choose from.
 Steering = list[list[int]]
@@ -54,7 +54,7 @@ class TranscriptionSequence(ConditionedSequence):
         token = self._speech.no_timestamps
         self._no_speech = math.exp(Logprob.of(token - 1, logits[0], 0).logprob) if token else 0
 
-    def encoder_input(self) -> Floats:
+    def upstream_input(self) -> Floats:
         return log_mel(self._samples, self._speech.mel_bins, self._speech.frames)
 
     def pick(self, logits: Floats) -> int:

@@ -5,6 +5,7 @@ from graphbuilder.verification.checks import (
     branches,
     consistency,
     exported,
+    functions,
     kernels,
     outputs,
     own_reference,
@@ -16,8 +17,16 @@ from graphbuilder.verification.checks import (
     weights,
 )
 
+FUNCTION_CHECKS = (
+    weights.weights,
+    functions.outputs,
+    functions.wiring,
+    functions.ranks_agree,
+    functions.one_rank,
+    functions.kernels,
+)
 # This order loads the graph the fewest times.
-CHECKS = (
+SEQUENCE_CHECKS = (
     weights.weights,
     positions.tables_and_windows,
     text.tokenizer,
@@ -39,7 +48,7 @@ CHECKS = (
     consistency.causality,
     public_calls.last_token,
     public_calls.generation,
-    public_calls.generation_after_encoder,
+    public_calls.generation_from_context,
     public_calls.embeddings,
     public_calls.hidden_states,
     public_calls.embed,

@@ -7,13 +7,11 @@ from itertools import pairwise
 import numpy as np
 
 from graphbuilder.core.signature import Role, Task
-from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.foreign import ForeignGraph
+from graphbuilder.verification.instruments.samples import BATCH_ROWS
 from graphbuilder.verification.report import relative_error
-from graphbuilder.verification.samples import BATCH_ROWS
-from graphbuilder.verification.under_test import (
+from graphbuilder.verification.under_test.base import (
     CannotRunError,
     Mode,
     ModelUnderTest,
@@ -66,7 +64,7 @@ def batching(context: VerifyContext) -> Finding:
 def batch_against_rows(context: VerifyContext, mode: Mode) -> Finding:
     model, detail = context.model, f"a ragged batch of {BATCH_ROWS} against each row alone"
     batch = RaggedBatch(context, model, mode)
-    if not isinstance(model, ForeignGraph):
+    if not model.traits.may_pad_left:
         return Finding(batch.error(model.start(mode, BATCH_ROWS)), context.self_tolerance, detail)
     # Other tools' graphs differ in the side on which they expect padding, and do not say which.
     errors = {"left": batch.error(model.start(mode, BATCH_ROWS, pad_left=True))}
@@ -79,15 +77,12 @@ def batch_against_rows(context: VerifyContext, mode: Mode) -> Finding:
 
 
 def _takes_a_mask(context: VerifyContext) -> bool:
-    return (
-        isinstance(context.model, BuildUnderTest)
-        and Role.ATTENTION_MASK in context.model.manifest.graph.inputs
-    )
+    return context.is_build and not context.is_function and Role.ATTENTION_MASK in context.build.graph.inputs
 
 
 def _runs_in_a_plain_session(context: VerifyContext) -> bool:
     signature = context.signature
-    takes_only_tokens = signature.takes_tokens and not (signature.has_encoder or signature.embedding_size)
+    takes_only_tokens = signature.takes_tokens and not (signature.is_conditioned or signature.embedding_size)
     return _takes_a_mask(context) and context.world.size == 1 and takes_only_tokens
 
 
@@ -99,8 +94,7 @@ def unreached_padding(context: VerifyContext) -> list[str]:
 @check("padding", applies=_runs_in_a_plain_session)
 def padding(context: VerifyContext) -> Finding:
     """The graph as other runtimes drive it. transformers.js pads a batch on the left."""
-    assert isinstance(context.model, BuildUnderTest)
-    tolerance, graph = context.self_tolerance, context.model.as_exported(context.known_source)
+    tolerance, graph = context.self_tolerance, context.build.as_exported(context.known_source)
     batch = RaggedBatch(context, graph, Mode.EXACT)
     right, run = (
         batch.error(graph.start(Mode.EXACT, BATCH_ROWS)),

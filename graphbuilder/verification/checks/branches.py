@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphbuilder.core.sharding import SEQUENCE_AXES
 from graphbuilder.folder.protos import read_model
 from graphbuilder.reference.interface import Array
-from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.batches import batch_against_rows
-from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.checks.definition import Finding, check, worst_of
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.control_flow import count_control_flow
-from graphbuilder.verification.under_test import CannotRunError, Mode
+from graphbuilder.verification.instruments.control_flow import count_control_flow
+from graphbuilder.verification.under_test.base import CannotRunError, Mode
 
 # A rank's share of a long step is a little more than one tile of queries.
 _TOKENS_A_RANK, _MOST_STEP_TOKENS, _SHORT_STEP = 132, 1200, 32
@@ -50,7 +48,7 @@ def branches(context: VerifyContext) -> Finding:
         )
     if not findings:
         raise CannotRunError("there is nothing to compare its outputs with")
-    return max(findings, key=lambda finding: finding.error / finding.tolerance)
+    return worst_of(findings)
 
 
 def _ever_harder_inputs(context: VerifyContext) -> Iterator[Finding]:
@@ -69,9 +67,7 @@ def _ever_harder_inputs(context: VerifyContext) -> Iterator[Finding]:
         context.unreached.append(f"a ragged batch, since {reason}")
     if not is_comparable:
         return
-    model = context.model
-    ranks = model.manifest.options.mesh().size(*SEQUENCE_AXES) if isinstance(model, BuildUnderTest) else 1
-    step = min(_TOKENS_A_RANK * ranks, _MOST_STEP_TOKENS, signature.max_length)
+    step = min(_TOKENS_A_RANK * context.model.sequence_ranks, _MOST_STEP_TOKENS, signature.max_length)
     length = min(2 * step, signature.max_length) if traits.has_cache else step
     row = context.sample.long[np.arange(length) % len(context.sample.long)]
     yield _compared(context, row, step, f"{length} tokens in steps of {step}")

@@ -5,7 +5,7 @@ import numpy as np
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import TOLERANCES
-from graphbuilder.verification.under_test import CannotRunError
+from graphbuilder.verification.under_test.base import CannotRunError
 
 _SINGLE_TOKENS = 12
 

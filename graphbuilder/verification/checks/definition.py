@@ -1,6 +1,6 @@
 """The form that every check has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from graphbuilder.verification.context import VerifyContext
@@ -30,4 +30,10 @@ class CheckDefinition:
 def check(
     name: str, *, applies: Callable[[VerifyContext], object] = lambda _: True, compares: bool = False
 ) -> Callable[[Callable[[VerifyContext], Finding]], CheckDefinition]:
+    """Makes a function into a check, which runs wherever `applies` gives something true."""
     return lambda run: CheckDefinition(name, applies, run, compares)
+
+
+def worst_of(findings: Iterable[Finding]) -> Finding:
+    """The finding that is nearest to its tolerance, or furthest past it."""
+    return max(findings, key=lambda finding: finding.error / finding.tolerance)

@@ -15,13 +15,13 @@ from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.model import Model
-from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.foreign import ForeignGraph
+from graphbuilder.verification.instruments.samples import encoder_sources
 from graphbuilder.verification.report import relative_error
-from graphbuilder.verification.samples import encoder_sources
-from graphbuilder.verification.under_test import Mode
+from graphbuilder.verification.under_test.base import Mode
+from graphbuilder.verification.under_test.builds import BuildUnderTest
+from graphbuilder.verification.under_test.foreign import ForeignGraph
 
 _POOLED, _STATES = "sentence_embedding", ("hidden_states", "last_hidden_state")
 _PROMPT, _STEPS = 3, 2
@@ -29,7 +29,7 @@ _PROMPT, _STEPS = 3, 2
 
 def _comparable_outputs(context: VerifyContext) -> list[str]:
     source = context.source_info
-    if not isinstance(context.model, ForeignGraph) or not source.has_reference or source.is_opaque:
+    if context.is_build or not source.has_reference or source.is_opaque:
         return []
     known = _STATES if source.encoding is None else (*_STATES, *[_POOLED] * (not source.encoding.labels))
     return [name for name in context.model.unchecked_outputs() if name in known]
@@ -65,17 +65,13 @@ def _hidden_states(context: VerifyContext, rows: Sequence[Array]) -> list[Array]
     return [each.outputs[:, : context.signature.width] for each in results]
 
 
-@check(
-    "exported graphs",
-    applies=lambda context: isinstance(context.model, BuildUnderTest) and context.model.exported_graphs,
-)
+@check("exported graphs", applies=lambda context: context.model.exported_graphs)
 def exported_graphs(context: VerifyContext) -> Finding:
     """An encoder-decoder's two files for another runtime, driven as that does, against the build's own."""
-    build, signature = context.model, context.signature
-    assert isinstance(build, BuildUnderTest)
+    build, signature = context.build, context.signature
     name, sources = encoder_sources(signature, context.sample)
     source, ids = sources[-1][0][None], context.sample.short[None, : _PROMPT + _STEPS]
-    expected = Model(build.with_encoder()).run({name: source, "decoder_input_ids": ids}, all_positions=True)
+    expected = Model(build.whole_model()).run({name: source, "decoder_input_ids": ids}, all_positions=True)
     build.unload()
 
     encoder, decoder = (_PlainSession(build, file) for file in build.exported_graphs)
@@ -99,7 +95,7 @@ class _PlainSession:
     """One of a build's files, which takes each `past` from the `present` of that name, or else empty."""
 
     def __init__(self, build: BuildUnderTest, file: str) -> None:
-        build.make_exact(model := read_model(build.folder / file))
+        build.rewrite(model := read_model(build.folder / file), Mode.EXACT)
         self._inputs = list(model.graph.input)
         self._graph = LoneGraph(
             model,

@@ -3,27 +3,27 @@
 import numpy as np
 
 from graphbuilder.reference.interface import Array
-from graphbuilder.verification import products
-from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.checks.definition import Finding, check, worst_of
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.under_test import Mode, ModelUnderTest, Trace
+from graphbuilder.verification.metrics import products
+from graphbuilder.verification.under_test.base import Mode, Trace
 
 _DECODE_STEPS = 9
 # Both kinds of kernel round a quantized product's activations. Ours may lose this many times as much.
-_ROUNDING_MARGIN = 3
+ROUNDING_MARGIN = 3
 # A model that magnifies rounding past this would hide a faulty kernel.
-_MOST_TOLERANCE = 0.15
+MOST_ROUNDING = 0.15
 
 
-def _applies(context: VerifyContext) -> bool:
+def has_kernels(context: VerifyContext) -> bool:
     """Every other check of a packed folder runs on our kernels, so only their rounding is left."""
     return bool(context.traits.bits) if context.model.library else context.options.native_kernels
 
 
-@check("kernels", applies=_applies)
+@check("kernels", applies=has_kernels)
 def kernels(context: VerifyContext) -> Finding:
     if context.model.library:
-        return _products_alone(context)
+        return products_alone(context)
     row = context.sample.short
     steps = min(_DECODE_STEPS, len(row) // 2) if context.traits.has_cache else 0
     cuts = range(len(row) - steps, len(row) + 1)
@@ -42,21 +42,21 @@ def kernels(context: VerifyContext) -> Finding:
     # their median token.
     phases = [phase for phase in (exact.positions < cuts[0], exact.positions >= cuts[0]) if phase.any()]
     error, rounding = (max(float(np.median(errors[phase])) for phase in phases) for errors in (native, stock))
-    if _ROUNDING_MARGIN * rounding > _MOST_TOLERANCE:
-        findings = (_products_alone(context), unrounded(Mode.NATIVE_EXACT))
-        return max(findings, key=lambda each: each.error / each.tolerance)
+    # For some formats onnxruntime rounds nothing, which leaves no measure of what rounding may cost.
+    if not 0 < ROUNDING_MARGIN * rounding <= MOST_ROUNDING:
+        return worst_of([products_alone(context), unrounded(Mode.NATIVE_EXACT)])
     detail = (
         f"graphbuilder's kernels against unrounded activations, from which onnxruntime's are {rounding:.2g}"
     )
-    return Finding(error, max(_ROUNDING_MARGIN * rounding, context.self_tolerance), detail)
+    return Finding(error, max(ROUNDING_MARGIN * rounding, context.self_tolerance), detail)
 
 
-def worst_products(model: ModelUnderTest) -> tuple[float, str]:
-    return max(products.worst_product(path, model.library) for path in model.graph_files().values())
-
-
-def _products_alone(context: VerifyContext) -> Finding:
-    error, name = max(context.world.exchange("comparing products", worst_products(context.model)))
+def products_alone(context: VerifyContext) -> Finding:
+    """Holds each kind of quantized product to float64, outside a model that could magnify rounding."""
+    own = max(
+        products.worst_product(path, context.model.library) for path in context.model.graph_files().values()
+    )
+    error, name = max(context.world.exchange("comparing products", own))
     return Finding(error, products.TOLERANCE, f"each kind of quantized product alone, such as {name}")
 
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from graphbuilder.core.errors import summary
 from graphbuilder.core.signature import Task
 from graphbuilder.reference.interface import Array
+from graphbuilder.util.errors import summary
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.expectation import excess, first_fault
+from graphbuilder.verification.metrics.expectation import excess, first_fault
 from graphbuilder.verification.report import TOLERANCES, StepError, relative_error
-from graphbuilder.verification.under_test import Activation, CannotRunError, Mode, Trace
+from graphbuilder.verification.under_test.base import Activation, CannotRunError, Mode, Trace
 
 _DECODE_STEPS = 6
 _TRANSFORMERS_TOLERANCE = 5 * TOLERANCES["fp32"]
@@ -23,7 +23,7 @@ def prefill(context: VerifyContext) -> Finding:
     error = expectation.error_of(trace)
     # If no step inside is wrong, what follows the last layer is.
     last_step = StepError(None, None, "head" if context.signature.task == Task.GENERATE else "output", error)
-    sees_inside = expectation.step_tolerances and not context.traits.is_foreign
+    sees_inside = expectation.step_tolerances and not context.traits.has_unknown_layout
     detail = f"{len(context.sample.short)} tokens at once, against the reference"
     return Finding(error, expectation.tolerance, detail, last_step if sees_inside else None)
 
@@ -62,7 +62,7 @@ def layers(context: VerifyContext) -> Finding:
     fault = first_fault(steps)
     if (
         fault
-        and context.traits.is_foreign
+        and context.traits.has_unknown_layout
         and _is_layout(steps)
         and expectation.error_of(trace) <= expectation.tolerance
     ):
@@ -81,7 +81,7 @@ def _is_layout(steps: list[StepError]) -> bool:
 def transformers(context: VerifyContext) -> Finding:
     folder, row = context.options.transformers, context.sample.short
     assert folder is not None
-    if context.traits.mods or context.signature.task == Task.EMBED or context.signature.has_encoder:
+    if context.traits.mods or context.signature.task == Task.EMBED or context.signature.is_conditioned:
         raise CannotRunError("it compares only decoders, without a score_mod or mask_mod")
     theirs = context.on_first_process(lambda: _transformers_logits(folder, row))
     if not context.traits.bits:

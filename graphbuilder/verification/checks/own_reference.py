@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from graphbuilder.core.errors import summary
 from graphbuilder.reference.interface import Array
-from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.util.errors import summary
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import TOLERANCES
-from graphbuilder.verification.under_test import CannotRunError, Mode, Trace, feed_in_steps
+from graphbuilder.verification.under_test.base import CannotRunError, Mode, Trace, feed_in_steps
 
 # The long prompt has about so many scores in a layer, and at most so many numbers in its outputs.
 _SCORES, _OUTPUTS = 1 << 26, 1 << 26
@@ -52,10 +51,7 @@ def long_prompt(context: VerifyContext) -> Finding:
 
 
 def _long_length(context: VerifyContext) -> int:
-    model, signature, heads, reach = context.model, context.signature, 1, 0
-    if isinstance(model, BuildUnderTest):
-        heads = max(rank.query_heads[1] if rank.query_heads else 1 for rank in model.manifest.ranks)
-        reach = model.longest_reach
+    signature, heads, reach = context.signature, context.model.query_heads, context.model.longest_reach
     if reach > _LONGEST_WINDOW:
         context.left_uncompared.append(f"what lies past its window of {reach + 1:,} tokens")
         reach = 0

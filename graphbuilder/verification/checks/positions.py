@@ -8,18 +8,18 @@ from itertools import product
 import numpy as np
 import onnx
 
-from graphbuilder.core.specs import ROTARY_STRIDE, AttentionSpec, RotarySpec
 from graphbuilder.core.target import KERNELS
 from graphbuilder.folder.protos import all_nodes, attributes, read_model
 from graphbuilder.reference.interface import Array
 from graphbuilder.reference.rotary import turns
-from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.specs.layers import ROTARY_STRIDE, AttentionSpec, RotarySpec
+from graphbuilder.verification.checks.definition import Finding, check, worst_of
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.expectation import excess, first_fault
+from graphbuilder.verification.instruments.synthetic_cache import NEW_TOKENS, synthetic_caches
+from graphbuilder.verification.metrics.expectation import excess, first_fault
 from graphbuilder.verification.report import StepError
-from graphbuilder.verification.stored import Initializers, StoredMatrix
-from graphbuilder.verification.synthetic_cache import NEW_TOKENS, synthetic_caches
-from graphbuilder.verification.under_test import Activation, CannotRunError, Mode, feed_in_steps
+from graphbuilder.verification.under_test.base import Activation, CannotRunError, Mode, feed_in_steps
+from graphbuilder.verification.weights.stored import Initializers, StoredMatrix
 
 # A table is known by its first rows, and compared so many at a time.
 _TELLING_ROWS, _ROWS_AT_ONCE = 8, 1 << 14
@@ -55,7 +55,9 @@ def _compare_stored(context: VerifyContext) -> tuple[Finding, int]:
         ):
             for (rotary, head_dim), layer in kinds.items():
                 if (
-                    errors := _table_errors(table, rotary, head_dim, length, context.traits.is_foreign)
+                    errors := _table_errors(
+                        table, rotary, head_dim, length, context.traits.has_float32_angles
+                    )
                 ) is None:
                     continue
                 if errors.max() > 1:
@@ -88,7 +90,7 @@ def _wrong_windows(
 
 
 def _table_errors(
-    table: StoredMatrix, rotary: RotarySpec, head_dim: int, length: int, is_foreign: bool
+    table: StoredMatrix, rotary: RotarySpec, head_dim: int, length: int, in_float32: bool
 ) -> Array | None:
     """Each row's error, as a multiple of what rounding explains. None if it is not a table of this rotary."""
     (height, width), pairs = table.shape, rotary.size(head_dim) // 2
@@ -99,7 +101,7 @@ def _table_errors(
         # A coarse table leaves the gain to the fine one.
         expected = expected if stride == 1 else expected / np.abs(expected)
         # Other tools compute their angles in float32.
-        allowed = table.resolution[0] + is_foreign * 4 * np.finfo(np.float32).eps * (1 + positions)
+        allowed = table.resolution[0] + in_float32 * 4 * np.finfo(np.float32).eps * (1 + positions)
         difference = table.read(start, stop) - np.tile(getattr(expected, part), width // pairs)
         result: Array = np.nan_to_num(np.abs(difference).max(axis=1), nan=np.inf) / (
             allowed * np.abs(expected[0, 0])
@@ -108,7 +110,7 @@ def _table_errors(
 
     if width not in (pairs, 2 * pairs) or height < _TELLING_ROWS:
         return None
-    kinds = product(("real", "imag"), (1,) if is_foreign else (1, ROTARY_STRIDE))
+    kinds = product(("real", "imag"), (1,) if in_float32 else (1, ROTARY_STRIDE))
     if (kind := next((kind for kind in kinds if errors(*kind, 0, _TELLING_ROWS).max() <= 1), None)) is None:
         return None
     rows = min(height, -(-length // kind[1]))
@@ -153,7 +155,7 @@ def far_positions(context: VerifyContext) -> Finding:
     context.coverage.append(
         f"positions run: 0 to {len(context.sample.short) - 1}, and {NEW_TOKENS} each from {lengths}"
     )
-    return max(findings, key=lambda finding: finding.error / finding.tolerance)
+    return worst_of(findings)
 
 
 def _long_prompt(context: VerifyContext) -> Finding:

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.core.model_specs import Encoding
 from graphbuilder.core.signature import Task
 from graphbuilder.core.source import Penalties
 from graphbuilder.reference.interface import Array, ReferenceInput
@@ -15,30 +13,27 @@ from graphbuilder.reference.pooling import embedding
 from graphbuilder.runtime.engine.engine import Engine
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.model import Model
-from graphbuilder.runtime.tasks.encoder_decoder import ConditionedSequence, generation_task
-from graphbuilder.runtime.text.pair_tokenizer import PairTokenizer
-from graphbuilder.runtime.text.prompts import Prompt
-from graphbuilder.runtime.text.tokenizer import tokenizer_from
-from graphbuilder.verification.builds import BuildUnderTest
+from graphbuilder.runtime.tasks.conditioned import ConditionedSequence, generation_task
+from graphbuilder.specs.models import Encoding
+from graphbuilder.text.pair_tokenizer import PairTokenizer
+from graphbuilder.text.prompts import Prompt
+from graphbuilder.text.tokenizer import tokenizer_from
+from graphbuilder.util.errors import InputError
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
+from graphbuilder.verification.instruments.samples import BATCH_ROWS, ODD_TEXT, encoder_sources
 from graphbuilder.verification.report import StepError, relative_error
-from graphbuilder.verification.samples import BATCH_ROWS, ODD_TEXT, encoder_sources
-from graphbuilder.verification.under_test import CannotRunError, Mode
+from graphbuilder.verification.under_test.base import CannotRunError, Mode
 
 _NEW_TOKENS = 3
 
 
 def _is_our_decoder(context: VerifyContext) -> bool:
-    return not context.traits.is_foreign and context.signature.task == Task.GENERATE
+    return context.is_build and context.signature.task == Task.GENERATE
 
 
 def _is_our_encoder(context: VerifyContext) -> bool:
-    return (
-        not context.traits.is_foreign
-        and context.signature.task == Task.EMBED
-        and bool(context.source_info.encoding)
-    )
+    return context.is_build and context.signature.task == Task.EMBED and bool(context.source_info.encoding)
 
 
 def _embeds(context: VerifyContext) -> bool:
@@ -70,7 +65,9 @@ def last_token(context: VerifyContext) -> Finding:
     return Finding(error, context.self_tolerance, detail, StepError(None, None, "last token", error))
 
 
-@check("generation", applies=lambda context: _is_our_decoder(context) and not context.signature.has_encoder)
+@check(
+    "generation", applies=lambda context: _is_our_decoder(context) and not context.signature.is_conditioned
+)
 def generation(context: VerifyContext) -> Finding:
     """Checks that each greedy token is the likeliest in the logits of every position, or ties with it."""
     model, other = _loaded(context), context.sample.other
@@ -94,14 +91,14 @@ def generation(context: VerifyContext) -> Finding:
     return Finding(max(shortfalls), context.self_tolerance, detail)
 
 
-@check("generation", applies=lambda context: context.signature.has_encoder)
-def generation_after_encoder(context: VerifyContext) -> Finding:
-    """The same through both halves, for sources of different lengths in one batch."""
-    build, signature = context.model, context.signature
-    assert isinstance(build, BuildUnderTest) and signature.start_token is not None
+@check("generation", applies=lambda context: context.signature.is_conditioned)
+def generation_from_context(context: VerifyContext) -> Finding:
+    """Checks greedy tokens through all of a build's graphs, for sources of different lengths in one batch."""
+    build, signature = context.build, context.signature
+    assert signature.start_token is not None
     if (count := min(_NEW_TOKENS, signature.max_length - 1)) < 1:
         raise CannotRunError("the context has no room for an answer")
-    executor, (name, sources) = build.with_encoder(), encoder_sources(signature, context.sample)
+    executor, (name, sources) = build.whole_model(), encoder_sources(signature, context.sample)
     params = SamplingParams.of({"max_new_tokens": count, "stop_tokens": (), **Penalties().model_dump()})
     start, shortfalls = [signature.start_token], list[float]()
     sequences = [
@@ -120,7 +117,7 @@ def generation_after_encoder(context: VerifyContext) -> Finding:
 
 @check(
     "prompt settings",
-    applies=lambda context: context.signature.has_encoder and context.source_info.has_weights,
+    applies=lambda context: context.signature.is_conditioned and context.source_info.has_weights,
 )
 def prompt_settings(context: VerifyContext) -> Finding:
     ours, theirs = context.signature, context.on_first_process(lambda: context.source.signature)
@@ -205,8 +202,7 @@ def _shortfall(logits: Array, token: int) -> float:
 
 
 def _loaded(context: VerifyContext) -> Model:
-    assert isinstance(context.model, BuildUnderTest)
-    return context.model.loaded(Mode.EXACT)
+    return Model(context.build.executor(Mode.EXACT))
 
 
 def _encoding(context: VerifyContext) -> Encoding:

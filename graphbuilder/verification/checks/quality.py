@@ -8,17 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.core.progress import progress
 from graphbuilder.core.signature import Task
 from graphbuilder.reference.interface import Array
-from graphbuilder.runtime.text.tokenizer import tokenizer_from
+from graphbuilder.text.tokenizer import tokenizer_from
+from graphbuilder.util.errors import InputError
+from graphbuilder.util.progress import progress
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.distributions import Comparison
+from graphbuilder.verification.metrics.distributions import Comparison
+from graphbuilder.verification.metrics.similarity import Baseline, compare_vectors, outputs_of
 from graphbuilder.verification.report import relative_error
-from graphbuilder.verification.similarity import Baseline, compare_vectors, outputs_of
-from graphbuilder.verification.under_test import CannotRunError, Mode, ModelUnderTest, Traits, feed_in_steps
+from graphbuilder.verification.under_test.base import (
+    CannotRunError,
+    Mode,
+    ModelUnderTest,
+    Traits,
+    feed_in_steps,
+)
 
 # Mean KL divergences that rounding alone does not reach, even in a very small model.
 _KL_LIMITS = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, 8: 0.05, 4: 1.0}

@@ -1,10 +1,9 @@
 """A build of several ranks against itself and against one rank, which needs no reference."""
 
-from graphbuilder.verification.builds import BuildUnderTest
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import relative_error
-from graphbuilder.verification.under_test import CannotRunError, Mode, feed_in_steps
+from graphbuilder.verification.under_test.base import CannotRunError, Mode, feed_in_steps
 
 _TOKENS = 9
 
@@ -12,8 +11,7 @@ _TOKENS = 9
 @check("ranks", applies=lambda context: context.world.size > 1)
 def ranks_agree(context: VerifyContext) -> Finding:
     """Compares the ranks' results, since under MPI each user process gets its own rank's."""
-    assert isinstance(context.model, BuildUnderTest)
-    run = context.model.start(Mode.EXACT)
+    run = context.build.start(Mode.EXACT)
     run.feed([context.sample.short[:_TOKENS]])
     everyones = context.world.exchange("comparing the ranks' outputs", run.outputs_by_rank())
     outputs = {rank: named for process in everyones for rank, named in process.items()}
@@ -28,11 +26,11 @@ def ranks_agree(context: VerifyContext) -> Finding:
 
 def _is_a_users_model(context: VerifyContext) -> bool:
     """True for a sharded build that no built-in reference describes."""
-    if not isinstance(context.model, BuildUnderTest) or context.world.size == 1:
+    if context.world.size == 1:
         return False
-    manifest, source = context.model.manifest, context.source_info
+    build, source = context.build, context.source_info
     is_own_attention = source.can_be_traced and (source.is_opaque or not source.has_reference)
-    return is_own_attention or (manifest.source.kind == "python" and manifest.attention is None)
+    return is_own_attention or (build.manifest.source.kind == "python" and build.graph.attention is None)
 
 
 @check("one rank", applies=_is_a_users_model)

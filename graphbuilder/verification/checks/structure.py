@@ -7,15 +7,13 @@ from pathlib import Path
 
 import onnx
 
-from graphbuilder.core.errors import DamageError, summary
-from graphbuilder.core.source import ENCODER_FOLDER
 from graphbuilder.core.target import COLLECTIVES, KERNELS, MICROSOFT, TARGETS, Capability
-from graphbuilder.folder.manifest import MANIFEST, Manifest
 from graphbuilder.folder.protos import all_nodes, data_files, read_model
 from graphbuilder.folder.reading import check_file
 from graphbuilder.runtime.execution.collectives import Collective, collectives_in
-from graphbuilder.runtime.ranks.communicator import World
+from graphbuilder.util.errors import DamageError, summary
 from graphbuilder.verification.report import Check
+from graphbuilder.verification.under_test.builds import BuildUnderTest
 
 # onnxruntime registers these in ONNX's own domain, where the standard does not have them.
 _UNOFFICIAL = {"SimplifiedLayerNormalization"}
@@ -28,14 +26,17 @@ class _Findings:
     collectives: list[Collective] | None
 
 
-def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Check]:
+def check_structure(build: BuildUnderTest) -> list[Check]:
     """The checks of files, graphs and collectives. Each process looks at its own ranks' files."""
-    hashed: set[str] = set()
-    local = [_check_rank(folder, manifest, communicator.rank, hashed) for communicator in world.communicators]
+    manifest, world, hashed = build.manifest, build.world, set[str]()
+    # The files that belong to no graph are checked with the main one.
+    side_files = manifest.files.keys() - {name for graph in manifest.graphs.values() for name in graph.files}
+    side_files = side_files if build.graph is manifest.main else set()
+    local = [_check_rank(build, each.rank, side_files, hashed) for each in world.communicators]
     ranks = [findings for process in world.exchange("checking files", local) for findings in process]
     target = TARGETS[manifest.options.target]
     passed = {
-        "files": f"{len(manifest.files)} files match their checksums",
+        "files": f"{len(side_files | build.graph.files)} files match their checksums",
         "onnx": "the ONNX checker accepts every graph",
         "target": "only standard ONNX ops"
         + (" and onnxruntime's own" if target.has(Capability.CONTRIB_OPS) else ""),
@@ -63,17 +64,12 @@ def check_structure(folder: Path, manifest: Manifest, world: World) -> list[Chec
     return checks
 
 
-def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -> _Findings:
-    entry, problems = manifest.ranks[rank], {}
-    of_ranks = {name for other in manifest.ranks for name in (other.graph, other.data)}
-    # The encoder's files are checked with its own manifest.
-    of_ranks |= {name for name in manifest.files if name.startswith(f"{ENCODER_FOLDER}/")}
-    of_ranks -= {f"{ENCODER_FOLDER}/{MANIFEST}"}
+def _check_rank(build: BuildUnderTest, rank: int, side_files: set[str], hashed: set[str]) -> _Findings:
+    folder, manifest, entry, problems = build.folder, build.manifest, build.graph.ranks[rank], {}
     try:
-        for name, expected in manifest.files.items():
-            if name not in hashed and (name in (entry.graph, entry.data) or name not in of_ranks):
-                check_file(folder, name, expected)
-                hashed.add(name)
+        for name in sorted({*side_files, *filter(None, (entry.graph, entry.data))} - hashed):
+            check_file(folder, name, manifest.files[name])
+            hashed.add(name)
     except (DamageError, OSError) as error:
         problems["files"] = str(error)
     try:
@@ -85,7 +81,7 @@ def _check_rank(folder: Path, manifest: Manifest, rank: int, hashed: set[str]) -
         return _Findings({**problems, "onnx": str(error)}, None)
 
     allowed = {""} | ({MICROSOFT} if TARGETS[manifest.options.target].has(Capability.CONTRIB_OPS) else set())
-    allowed |= {KERNELS} if manifest.packed else {COLLECTIVES} if len(manifest.ranks) > 1 else set()
+    allowed |= {KERNELS} if manifest.packed else {COLLECTIVES} if build.world.size > 1 else set()
     # An imported file brings its own ops, and its own claims about their shapes.
     is_ours = manifest.source.kind != "onnx"
     for node in all_nodes(model.graph.node) if is_ours else ():

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from graphbuilder.core.errors import InputError
-from graphbuilder.core.sample import sample_text
 from graphbuilder.core.signature import Task
-from graphbuilder.runtime.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.text.tokenizer import Tokenizer, tokenizer_from
+from graphbuilder.util.errors import InputError
+from graphbuilder.util.sample import sample_text
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.samples import ODD_TEXT
-from graphbuilder.verification.under_test import CannotRunError
+from graphbuilder.verification.instruments.samples import ODD_TEXT
+from graphbuilder.verification.under_test.base import CannotRunError
 
 _TURNS = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi there."), ("user", "And then?")]
 _CONVERSATIONS = [
@@ -20,7 +20,7 @@ _CONVERSATIONS = [
 def _has_tokenizer(context: VerifyContext) -> bool:
     """True if there is a tokenizer to compare. A lone graph need not have one, but our builds must."""
     return bool(context.source_info.text_files) and (
-        not context.traits.is_foreign or bool(context.model.text_files())
+        not context.traits.has_resaved_text_files or bool(context.model.text_files())
     )
 
 
@@ -44,7 +44,7 @@ def _compare_tokenizers(context: VerifyContext) -> Finding:
     # All the vocabulary's words as one text take in every merge.
     words = " ".join(word for token in ids if (word := theirs.decode([token]).strip()).isalpha())
     # Other tools save the tokenizer through transformers, which has its own rules for spaces and digits.
-    texts = [sample_text(), f"a {words}"] + ([] if context.traits.is_foreign else [ODD_TEXT])
+    texts = [sample_text(), f"a {words}"] + ([] if context.traits.has_resaved_text_files else [ODD_TEXT])
     trials: dict[str, Callable[[Tokenizer], object]] = {
         "encodes text to other ids than": lambda each: [
             each.encode_prompt(text, chat=False) for text in texts
@@ -79,7 +79,9 @@ def stop_tokens(context: VerifyContext) -> Finding:
     expected = set(context.source_info.stop_tokens)
     for file, stated in context.model.stop_tokens().items():
         # Other tools read only one of the source's configs, and make up a token if that names none.
-        lenient = context.traits.is_foreign and (not expected or (stated and set(stated) <= expected))
+        lenient = context.traits.has_resaved_text_files and (
+            not expected or (stated and set(stated) <= expected)
+        )
         lenient = lenient or (context.traits.has_only_configs_stops and set(stated) <= expected)
         if set(stated) != expected and not lenient:
             return Finding(1, 0, f"{file} stops at {list(stated)}, and the source at {sorted(expected)}")

@@ -8,8 +8,8 @@ from graphbuilder.folder.protos import all_nodes, attributes, read_model
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import StepError
-from graphbuilder.verification.under_test import CannotRunError
-from graphbuilder.verification.weight_errors import EMBEDDING, HEAD
+from graphbuilder.verification.under_test.base import CannotRunError
+from graphbuilder.verification.weights.errors import EMBEDDING, HEAD
 
 # The step that first uses a weight, by part of its name.
 _STEPS = {
@@ -21,7 +21,12 @@ _STEPS = {
 }
 
 
-@check("weights", applies=lambda context: context.source_info.has_weights)
+@check(
+    "weights",
+    applies=lambda context: (
+        context.source_info.has_weights and (context.traits.bits or not context.is_function)
+    ),
+)
 def weights(context: VerifyContext) -> Finding:
     finding, covered = context.on_first_process(lambda: _compare(context))
     context.coverage.append(covered)
@@ -53,11 +58,11 @@ def _compare(context: VerifyContext) -> tuple[Finding, str]:
         ), covered
     if finding := _wrong_epsilon(context):
         return finding, covered
-    if traits.is_foreign:
+    if traits.has_unknown_layout:
         # A float graph may lay a matrix out in its own way, and its outputs will tell. One that takes
         # inputs_embeds has no embedding.
         missing = [name for name in missing if traits.bits and not (name == EMBEDDING and HEAD in source)]
-    elif len(context.model.graph_files()) < context.world.size:
+    elif context.is_function or len(context.model.graph_files()) < context.world.size:
         missing = []
     if missing:
         name = min(missing, key=lambda name: _layer(name) or 0)
@@ -75,7 +80,8 @@ def _wrong_epsilon(context: VerifyContext) -> Finding | None:
         return None
     for rank, path in context.model.graph_files().items():
         for node in all_nodes(read_model(path).graph.node):
-            stated = attributes(node).get("epsilon") if node.op_type.endswith("Normalization") else None
+            is_norm = node.op_type.endswith("Normalization") or node.op_type == "RMSNorm"
+            stated = attributes(node).get("epsilon") if is_norm else None
             if stated is not None and not any(math.isclose(stated, eps, rel_tol=1e-3) for eps in expected):
                 gain = node.input[2 if node.op_type.startswith("Skip") else 1]
                 detail = f"the norm with '{gain}' has an epsilon of {stated:.3g}, unlike the source's"

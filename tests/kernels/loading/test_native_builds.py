@@ -12,8 +12,8 @@ import pytest
 import graphbuilder as gb
 from graphbuilder.kernels import packing
 from graphbuilder.kernels.swap import preview_swap
-from graphbuilder.tools.benchmark import Workload, measure
-from graphbuilder.tools.inspection import inspect
+from graphbuilder.tools.commands.benchmark import Workload, measure
+from graphbuilder.tools.commands.inspection import inspect
 from tests.support import mutations, peers, tiny
 from tests.support.mods import mask_mod
 from tests.support.parity import assert_matches, label

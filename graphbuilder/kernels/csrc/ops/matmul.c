@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     Call *call;
-    const float *x;
+    const float *x, *row_biases;
     float *y;
     size_t rows, width, part_count;
     Part parts[MAX_MATRICES];
@@ -96,17 +96,23 @@ static void prepare_tile(void *job, size_t tile) {
     }
 }
 
+static float *outputs_of(const Product *product, const Part *part, size_t panel, size_t tile) {
+    return product->y + first_row_of(part, tile) * product->width + part->first_output + panel * PANEL;
+}
+
 static void write_outputs(const Product *product, const Part *part, size_t panel, size_t tile,
                           const Sums *sums) {
     const uint8_t *scales = part->matrix->data + panel * part->matrix->panel_bytes;
     const uint8_t *biases = scales + sizeof(float[PANEL]);
     size_t count = min_size(PANEL, part->matrix->header.outputs - panel * PANEL);
-    float *y = product->y + first_row_of(part, tile) * product->width + part->first_output + panel * PANEL;
+    float *y = outputs_of(product, part, panel, tile);
     for (size_t row = 0, rows = rows_of(product, part, tile); row < rows; row++, y += product->width) {
         float spare[PANEL], *to = count == PANEL ? y : spare;
+        float row_bias = product->row_biases ? product->row_biases[first_row_of(part, tile) + row] : 0;
         UNROLL for (size_t i = 0; i < PANEL; i += LANES) {
             size_t at = i * sizeof(float);
-            store(to + i, multiply_add(load(sums->rows[row] + i), load(scales + at), load(biases + at)));
+            store(to + i,
+                  multiply_add(load(sums->rows[row] + i), load(scales + at), load(biases + at)) + row_bias);
         }
         if (count < PANEL) {
             memcpy(y, spare, count * sizeof(float));
@@ -155,6 +161,11 @@ static void sweep_panels(const Product *product, const Part *part, size_t first,
             panels = (Panels){unpacked, panels.count, unpacked_bytes};
         }
         for (size_t tile = part->tiles * row_run / part->row_runs; tile < end_tile; tile++) {
+            // Each row's outputs lie in another line, which the processor would not foresee.
+            for (size_t row = 0; row < rows_of(product, part, tile); row++) {
+                prefetch(outputs_of(product, part, panel, tile), row * product->width * sizeof(float),
+                         CACHE_LINE);
+            }
             Sums sums[STREAMS];
             multiply(matrix, panels, activations_of(part, tile), rows_of(product, part, tile), sums);
             for (size_t i = 0; i < panels.count; i++) {
@@ -203,8 +214,10 @@ static Part plan_part(Call *call, const Matrix *matrix, size_t rows, size_t firs
     return part;
 }
 
-void matmul(Call *call, const Matrix *matrices, size_t count, const float *x, size_t rows, float *y) {
-    Product product = {.call = call, .x = x, .y = y, .rows = rows, .part_count = count};
+void matmul(Call *call, const Matrix *matrices, size_t count, const float *x, size_t rows,
+            const float *row_biases, float *y) {
+    Product product = {
+        .call = call, .x = x, .row_biases = row_biases, .y = y, .rows = rows, .part_count = count};
     size_t tiles = 0, tasks = 0;
     for (size_t i = 0; i < count; i++) {
         Part part = product.parts[i] = plan_part(call, &matrices[i], rows, product.width);
@@ -242,17 +255,20 @@ static void run(Call *call) {
         }
         y.dims[x.rank - 1] += matrices[count].header.outputs;
     }
+    Tensor row_biases = input(call, 1 + MAX_MATRICES);
     y.data = output(call, 0, &y);
-    if (x.count > 0) {
-        matmul(call, matrices, count, x.data, x.count / inputs, y.data);
+    if (require(call, !is_given(&row_biases) || row_biases.count == x.count / inputs,
+                "there must be one bias for each row") &&
+        x.count > 0) {
+        matmul(call, matrices, count, x.data, x.count / inputs, row_biases.data, y.data);
     }
 }
 
-// MatMul(x, packed...): x times each matrix, with the results joined along the last axis.
+// MatMul(x, packed..., row biases): x times each matrix, with the results joined along the last axis.
 const Op matmul_op = {
     .name = "MatMul",
-    .input_count = 1 + MAX_MATRICES,
-    .inputs = {FLOAT32, UINT8, UINT8, UINT8, UINT8},
+    .input_count = 2 + MAX_MATRICES,
+    .inputs = {FLOAT32, UINT8, UINT8, UINT8, UINT8, FLOAT32},
     .output_count = 1,
     .outputs = {FLOAT32},
     .attribute_bytes = sizeof(bool),

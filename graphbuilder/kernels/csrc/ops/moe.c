@@ -70,9 +70,9 @@ static void add_expert(Call *call, const Expert *expert, Matrix gate_up, Matrix 
     for (size_t i = 0; i < expert->count; i++) {
         memcpy(expert->inputs + i * hidden, x + expert->tokens[i] * hidden, hidden * sizeof(float));
     }
-    matmul(call, &gate_up, 1, expert->inputs, expert->count, expert->gate_up);
+    matmul(call, &gate_up, 1, expert->inputs, expert->count, NULL, expert->gate_up);
     activate(expert);
-    matmul(call, &down, 1, expert->activations, expert->count, expert->outputs);
+    matmul(call, &down, 1, expert->activations, expert->count, NULL, expert->outputs);
     for (size_t i = 0; i < expert->count; i++) {
         float *restrict sum = y + expert->tokens[i] * hidden, share = expert->shares[i];
         for (size_t channel = 0; channel < hidden; channel++) {

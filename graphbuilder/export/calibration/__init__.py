@@ -1,0 +1,1 @@
+"""What a build learns from running the model on a text."""

@@ -1,0 +1,1 @@
+"""The graphs and side files that other runtimes need."""

@@ -1,1 +1,0 @@
-"""From text to tokens and back: tokenizers, chat templates and sampling."""

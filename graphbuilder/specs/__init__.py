@@ -1,0 +1,1 @@
+"""The records that describe layers and whole models."""

@@ -1,0 +1,1 @@
+"""Starts a command as an MPI job, and joins one."""

@@ -1,0 +1,96 @@
+"""Runs each kind of quantized product in a graph alone, as our kernel rounds it, and unrounded."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from graphbuilder.folder.protos import all_nodes, model_like, read_model
+from graphbuilder.kernels.library import Library, choose_library
+from graphbuilder.kernels.packing import Matrix
+from graphbuilder.kernels.swap import preview_swap
+from graphbuilder.runtime.backends.cpu import HOST
+from graphbuilder.runtime.execution.lone_graph import LoneGraph
+from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.verification.instruments.rewrites import keep_activations_exact
+from graphbuilder.verification.weights.panels import Panels, packed_tensors
+from graphbuilder.verification.weights.stored import Initializers
+
+# Normal numbers in 8 bits lose a tenth of this, and three roundings in a row, as in an expert, about half.
+TOLERANCE = 0.05
+# Few rows and many take different paths through a kernel.
+_ROWS = (1, 41)
+Shape = list[Any]
+
+
+def worst_product(path: Path, packed_with: Library | None = None) -> tuple[float, str]:
+    """The largest error of any row, over its length, and the name of the result that has it."""
+    model, native = (
+        read_model(path),
+        Settings(passes=HOST.load_passes(choose_library(packed_with or "native"))),
+    )
+    random, errors = np.random.default_rng(0), [(0.0, "")]
+    for shapes, result in _products(model, path.parent):
+        alone = _extracted(model, shapes, result)
+        ours = LoneGraph(alone, path, native)
+        keep_activations_exact(alone := _extracted(model, shapes, result))
+        exact = LoneGraph(alone, path, native if packed_with else Settings())
+        for rows in _ROWS:
+            inputs = {
+                name: random.standard_normal((*outer, rows, width), np.float32)
+                for name, (*outer, _, width) in shapes.items()
+            }
+            got, wanted = ours.run(inputs)[result], exact.run(inputs)[result]
+            error = np.linalg.norm(got - wanted, axis=-1) / np.maximum(np.linalg.norm(wanted, axis=-1), 1e-30)
+            errors.append((float(np.nan_to_num(error, nan=np.inf).max()), result))
+    return max(errors)
+
+
+def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, Shape], str]]:
+    """For one product of each format and shape: its inputs' shapes by name, and its result's name."""
+    swap, seen = preview_swap(model, folder), set()
+    tensors = Initializers(model.graph, folder)
+    known: dict[str, Matrix | Panels] = {
+        **swap.matrices,
+        **{name: Panels(name, tensors.array(name)) for name in packed_tensors(model.graph)},
+    }
+    for node in swap.model.graph.all_nodes():
+        names = [str(value.name) for value in node.inputs if value]
+        # A mixture of experts takes its router's logits too, and a product may take a bias for each row.
+        is_mixture = node.op_type == "MoE"
+        matrices = [known[name] for name in names if name in known]
+        kind = tuple((each.bits, each.outputs, each.inputs, each.is_rotated) for each in matrices)
+        if any(each.bits < 16 for each in matrices) and kind not in seen:
+            seen.add(kind)
+            operands = (name for name in names if name not in known)
+            outer = [1] * (len(x.shape) - 2 if (x := node.inputs[0]) and x.shape else 0)
+            shapes = (
+                [*outer, "rows", width]
+                for width in (matrices[0].inputs, matrices[0].stack if is_mixture else 1)
+            )
+            yield dict(zip(operands, shapes, strict=False)), str(node.outputs[0].name)
+
+
+def _extracted(model: onnx.ModelProto, shapes: Mapping[str, Shape], result: str) -> onnx.ModelProto:
+    """The nodes that lead from these inputs to the result."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    needed, nodes = {result}, list[onnx.NodeProto]()
+    for original in reversed(list(all_nodes(model.graph.node))):
+        if needed.intersection(original.output) - shapes.keys():
+            nodes.insert(0, node := deepcopy(original))
+            if node.op_type == "Shape":
+                node.input[0] = next(iter(shapes))
+            needed.update(filter(None, node.input))
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+    graph = helper.make_graph(
+        nodes,
+        "product",
+        inputs,
+        [helper.make_tensor_value_info(result, TensorProto.FLOAT, [None] * len(next(iter(shapes.values()))))],
+        [constants[name] for name in sorted(needed & constants.keys())],
+    )
+    return model_like(model, graph)
