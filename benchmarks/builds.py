@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import GRAPHBUILDER, LARGER_SMOLLM, SMOLLM, run_process
-from graphbuilder.checkpoint.hub import download
+from tests.support.files import download
 from tests.support.peers import genai_command
 
 MODELS = {"135M": SMOLLM, "1.7B": LARGER_SMOLLM, "gpt2": "openai-community/gpt2"}

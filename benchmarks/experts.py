@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import graphbuilder as gb
 from benchmarks import peers
 from benchmarks.common import THREADS, print_machine, print_table
-from graphbuilder.checkpoint.hub import download
+from tests.support.files import download
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, PROMPT, STEPS, ROUNDS = 32, 128, 6, 9

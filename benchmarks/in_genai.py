@@ -19,7 +19,7 @@ from benchmarks.common import (
     print_table,
     run_process,
 )
-from graphbuilder.checkpoint.hub import download
+from tests.support.files import download
 from tests.support.peers import genai_command
 
 PROMPT, STEPS = 256, 12

@@ -13,7 +13,7 @@ import graphbuilder as gb
 from benchmarks import peers
 from benchmarks.checkpoints import write_random_llama
 from benchmarks.common import SMOLLM, print_machine, print_table, run_process
-from graphbuilder.checkpoint.hub import download
+from tests.support.files import download
 from tests.support.peers import genai_command
 
 # The MLP's width and the KV heads. Both have 32 query heads of 128.

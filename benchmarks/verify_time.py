@@ -7,9 +7,9 @@ from pathlib import Path
 
 import graphbuilder as gb
 from benchmarks.common import GRAPHBUILDER, SMOLLM, in_turns, print_machine, print_table, run_process
-from graphbuilder.checkpoint.hub import download
 from graphbuilder.core.source import read_text_files
 from graphbuilder.verification.instruments.samples import SHORT_TOKENS, natural_text
+from tests.support.files import download
 
 # One pass over the tokens, where `verify` makes many.
 _PEER = """

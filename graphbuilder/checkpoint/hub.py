@@ -42,13 +42,6 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.endswith(_FILE_SUFFIXES)
 
 
-def download(model_id: str) -> Path:
-    """Fetches a model's settings, tokenizer and weights, and returns their folder in the cache."""
-    repository, folder = Repository(model_id).opened()
-    repository.require_weights(folder)
-    return folder
-
-
 class _UnreachableError(SourceError):
     """The hub gave no answer about a file that is not in the cache."""
 

@@ -21,7 +21,7 @@ from graphbuilder.export.writing import write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
-from graphbuilder.models.definition import Ends
+from graphbuilder.models.definition import TaskSettings
 from graphbuilder.quantization.policy import needs_purposes, with_storage
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.model_scope import CacheScales, MaskMod, ModelFacts, ScoreMod
@@ -94,7 +94,7 @@ def build(
             revision=revision,
             subfolder=subfolder,
             adapter=adapter,
-            ends=Ends(task=task, inputs_embeds=inputs_embeds, hidden_states=hidden_states),
+            ends=TaskSettings(task=task, inputs_embeds=inputs_embeds, hidden_states=hidden_states),
         )
         model = with_token_inputs(model, token_inputs or {})
         options = options_for(model, options, dtype_was_given=dtype is not None)

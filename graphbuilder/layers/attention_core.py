@@ -99,7 +99,9 @@ class AttentionCore:
         self._spec, self._index = spec.as_cached, index
         self._cached_value_dim = 0 if spec.latent else spec.value_dim
         self.plan = HeadPlan.for_rank(self._spec, graph.mesh)
-        self.strategy = _strategy(self._spec, graph.mesh, self.plan)
+        self.strategy = (
+            strategies.local if spec.context_size else strategy_for(graph.mesh, self.plan.ulysses_group)
+        )
         self._mods = self._all_mods(score_mod, mask_mod)
         graph.facts.heads = graph.facts.heads or self.plan.attended
 
@@ -212,12 +214,6 @@ class AttentionCore:
             self._graph.refuse("Attention", "a cached context needs its lengths")
         step = ops.Step(context.lengths * 0, context.lengths, ops.constant([0], "int32"))
         return self._cache(k, v, step, "cross").write(k, v)
-
-
-def _strategy(spec: AttentionSpec, mesh: Mesh, plan: HeadPlan) -> Strategy:
-    if spec.context_size:
-        return strategies.local
-    return strategy_for(mesh, plan.ulysses_group)
 
 
 def strategy_for(mesh: Mesh, heads: Sequence[Heads]) -> Strategy:

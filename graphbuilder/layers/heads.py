@@ -101,7 +101,7 @@ class LatentProjections:
     def __init__(self, spec: AttentionSpec, weights: Weights, heads: Heads) -> None:
         assert spec.latent is not None
         latent = self._latent = spec.latent
-        self._count, self._unturned = len(heads.query), spec.head_dim - latent.rotary_dim
+        self._count, self._nope_dim = len(heads.query), spec.head_dim - latent.rotary_dim
         norm, hidden, scope = NormSpec(eps=latent.eps), spec.hidden_size, weights.scope
 
         queries = partial(
@@ -120,18 +120,18 @@ class LatentProjections:
         self._compress = Linear(scope("kv_a_proj_with_mqa"), hidden, compressed, bias="k" in spec.qkv_bias)
         self._norm = Norm(norm, scope("kv_a_layernorm"), latent.kv_rank)
 
-        each = self._unturned + spec.value_dim
+        each = self._nope_dim + spec.value_dim
         expand = weights.take("kv_b_proj.weight", (spec.heads * each, latent.kv_rank)).rows(
             scaled(heads.query, each)
         )
-        self._to_keys = expand.rows_of_each(self._count, range(self._unturned))
-        self._to_values = expand.rows_of_each(self._count, range(self._unturned, each))
+        self._to_keys = expand.rows_of_each(self._count, range(self._nope_dim))
+        self._to_values = expand.rows_of_each(self._count, range(self._nope_dim, each))
 
     def __call__(self, x: Tensor, context: Tensor | None) -> list[Tensor]:
         latent, q = self._latent, x
         for step in self._query_steps:
             q = step(q)
-        unturned, turned = ops.split(ops.split_heads(q, self._count), [self._unturned, latent.rotary_dim])
+        unturned, turned = ops.split(ops.split_heads(q, self._count), [self._nope_dim, latent.rotary_dim])
         absorbed = ops.matmul(unturned, stacked_parameter(self._to_keys, self._count, x.dtype))
         compressed, turned_key = ops.split(self._compress(x), [latent.kv_rank, latent.rotary_dim])
         key = ops.split_heads(ops.concat([turned_key, self._norm(compressed)]), 1)

@@ -2,14 +2,7 @@
 
 from graphbuilder.models.custom import with_reference
 from graphbuilder.models.definition import Definition
-from graphbuilder.models.sources import (
-    Source,
-    checkpoint_folder,
-    is_onnx_file,
-    open_source,
-    outline_source,
-    source_of_build,
-)
+from graphbuilder.models.sources import Source, checkpoint_folder, is_onnx_file, open_source, source_of_build
 
 __all__ = [
     "Definition",
@@ -17,7 +10,6 @@ __all__ = [
     "checkpoint_folder",
     "is_onnx_file",
     "open_source",
-    "outline_source",
     "source_of_build",
     "with_reference",
 ]

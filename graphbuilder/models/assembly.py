@@ -14,7 +14,7 @@ from graphbuilder.layers.classifier import classify
 from graphbuilder.layers.decoder import Decoder, MakeAttention
 from graphbuilder.layers.encoder import Encoder
 from graphbuilder.layers.tokens import Tokens
-from graphbuilder.models.definition import Definition, Ends, ModelInputs
+from graphbuilder.models.definition import Definition, ModelInputs, TaskSettings
 from graphbuilder.models.text import with_text
 from graphbuilder.reference.encoders import EncoderReference, SpeechReference
 from graphbuilder.reference.models import DecoderReference
@@ -25,7 +25,11 @@ _ENCODER = "encoder."
 
 
 def define_decoder(
-    spec: DecoderSpec, weights: Mapping[str, Weight], origin: Origin, attention: MakeAttention, ends: Ends
+    spec: DecoderSpec,
+    weights: Mapping[str, Weight],
+    origin: Origin,
+    attention: MakeAttention,
+    ends: TaskSettings,
 ) -> Definition:
     def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
         decoder = Decoder(
@@ -86,7 +90,7 @@ def define_encoder_decoder(
     else:
         encoder = _define_speech_encoder(first, Weights(of_encoder), origin, attention)
     decoder, vocab_size = (
-        define_decoder(spec.decoder, of_decoder, origin, attention, Ends()),
+        define_decoder(spec.decoder, of_decoder, origin, attention, TaskSettings()),
         spec.decoder.vocab_size,
     )
     signature = decoder.signature.replace(

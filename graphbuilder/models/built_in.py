@@ -17,7 +17,7 @@ from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Attention
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models.assembly import define_decoder, define_embedder, define_encoder_decoder
-from graphbuilder.models.definition import Definition, Ends, ModelInputs
+from graphbuilder.models.definition import Definition, ModelInputs, TaskSettings
 from graphbuilder.models.families import FAMILIES
 from graphbuilder.models.text import with_text
 from graphbuilder.reference.models import AttentionReference
@@ -39,8 +39,11 @@ def define_checkpoint(
     adapter: Location | None,
     max_length: int | None,
     attention: MakeAttention | None = None,
-    ends: Ends | None = None,
+    ends: TaskSettings | None = None,
+    *,
+    has_weights: bool = True,
 ) -> Definition:
+    """A checkpoint's model. One without weights is made from the settings alone."""
     refuse_diffusers(source.path, source.name)
     origin = Origin(
         kind="hub" if source.revision else "folder",
@@ -50,26 +53,12 @@ def define_checkpoint(
         adapter=adapter.name if adapter else None,
         adapter_revision=adapter.revision if adapter else None,
     )
-    return _define(
-        open_checkpoint(source, adapter, check=_family), origin, max_length, attention, ends or Ends()
+    checkpoint = (
+        open_checkpoint(source, adapter, check=_family)
+        if has_weights
+        else outline_checkpoint(source, adapter)
     )
-
-
-def define_outline(source: Location, adapter: Location | None, max_length: int | None) -> Definition:
-    """A checkpoint's model from its settings alone, so with no weights."""
-    refuse_diffusers(source.path, source.name)
-    origin = Origin(kind="folder", location=source.name)
-    return _define(outline_checkpoint(source, adapter), origin, max_length, None, Ends())
-
-
-def _define(
-    checkpoint: Checkpoint,
-    origin: Origin,
-    max_length: int | None,
-    attention: MakeAttention | None,
-    ends: Ends,
-) -> Definition:
-    config = Config(checkpoint.config)
+    config, ends = Config(checkpoint.config), ends or TaskSettings()
     family = _family(config)
     renamer = Renamer(checkpoint.weights, strip=family.PREFIX)
     with within(checkpoint.folder / "config.json"):
@@ -105,7 +94,7 @@ def _define(
     return _without_spec(definition) if attention else definition
 
 
-def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: Ends) -> Encoding | None:
+def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: TaskSettings) -> Encoding | None:
     """How a model embeds or classifies, or None if it generates."""
     if isinstance(spec, EncoderSpec):
         return spec.encoding

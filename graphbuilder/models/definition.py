@@ -38,7 +38,7 @@ class ModelInputs:
     embeddings: Tensor | None = None
 
 
-class Ends(Record):
+class TaskSettings(Record):
     """What a checkpoint's decoder is built to take and give. By default, its files tell its `task`."""
 
     error_type = OptionError
@@ -48,9 +48,9 @@ class Ends(Record):
     hidden_states: bool = False
 
     @staticmethod
-    def of(signature: Signature) -> "Ends":
+    def of(signature: Signature) -> "TaskSettings":
         """Reads the input and output settings from a build's signature."""
-        return Ends(
+        return TaskSettings(
             task=signature.task.value if signature.takes_tokens else None,
             inputs_embeds=bool(signature.embedding_size),
             hidden_states=bool(signature.state_size),

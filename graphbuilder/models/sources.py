@@ -12,9 +12,9 @@ from graphbuilder.checkpoint.opening import Location, float_weights, locate, loc
 from graphbuilder.core.source import Origin
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
-from graphbuilder.models.built_in import define_attention, define_checkpoint, define_outline
+from graphbuilder.models.built_in import define_attention, define_checkpoint
 from graphbuilder.models.custom import Function
-from graphbuilder.models.definition import Definition, Ends
+from graphbuilder.models.definition import Definition, TaskSettings
 from graphbuilder.models.layer_weights import lift, seeded
 from graphbuilder.models.presets import PRESETS
 from graphbuilder.specs.layers import AttentionSpec
@@ -35,9 +35,11 @@ def open_source(
     revision: str | None = None,
     subfolder: str | None = None,
     adapter: str | PathLike[str] | None = None,
-    ends: Ends | None = None,
+    ends: TaskSettings | None = None,
+    has_weights: bool = True,
 ) -> Definition:
-    if ends not in (None, Ends()) and not _is_checkpoint(source):
+    """Opens a source, with the keywords of `build`. A checkpoint can come without its weights."""
+    if ends not in (None, TaskSettings()) and not _is_checkpoint(source):
         raise OptionError("--task, --inputs-embeds and --hidden-states need a checkpoint as the source")
     if is_onnx_file(source):
         if any(
@@ -54,7 +56,9 @@ def open_source(
         raise OptionError("--weights and --prefix go with an attention spec or a preset as the source")
     if layer is None and isinstance(source, str | PathLike):
         found = locate(source, revision, subfolder)
-        return define_checkpoint(found, locate_adapter(adapter), max_length, attention, ends)
+        return define_checkpoint(
+            found, locate_adapter(adapter), max_length, attention, ends, has_weights=has_weights
+        )
     if adapter is not None or (weights is None and (revision, subfolder) != (None, None)):
         raise OptionError(
             "--adapter needs a checkpoint as the source; --revision and --subfolder, that or --weights"
@@ -81,19 +85,6 @@ def is_onnx_file(source: Source) -> TypeGuard[str | PathLike[str]]:
 
 def _is_checkpoint(source: Source) -> bool:
     return not (isinstance(source, Function) or is_onnx_file(source) or _attention_spec(source))
-
-
-def outline_source(
-    source: str, *, max_length: int | None, revision: str | None, subfolder: str | None, adapter: str | None
-) -> Definition:
-    """What `open_source` gives, but a checkpoint comes without its weights."""
-    if not _is_checkpoint(source):
-        return open_source(
-            source, max_length=max_length, revision=revision, subfolder=subfolder, adapter=adapter
-        )
-    return define_outline(
-        locate(source, revision, subfolder), locate(adapter) if adapter else None, max_length
-    )
 
 
 def source_of_build(
@@ -190,7 +181,7 @@ def _checkpoint_of(
 ) -> Definition:
     """A checkpoint's model, as a build was made of it."""
     signature = manifest.signature
-    ends = Ends.of(signature) if manifest.main.decoder or attention else None
+    ends = TaskSettings.of(signature) if manifest.main.decoder or attention else None
     model = define_checkpoint(
         source, adapter, signature.max_length if signature.takes_tokens else None, attention, ends
     )

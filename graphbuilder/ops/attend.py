@@ -1,10 +1,13 @@
 """Scaled dot-product attention: checks the operands, and hands them to the fastest lowering that fits."""
 
+from typing import Any
+
 from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.ops.arithmetic import cast
 from graphbuilder.ops.caches import KVCache
 from graphbuilder.ops.checks import fixed, mixed_axis, require, require_type, require_whole_length
 from graphbuilder.ops.lowerings import folded, group_query, multi_head, primitive, standard, tiled
+from graphbuilder.ops.lowerings.primitive import Stage
 from graphbuilder.ops.lowerings.problem import Problem, check_operands
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.mods import Mods
@@ -40,9 +43,7 @@ def attention(
     key)` hides more keys. Heads are numbered from `first_head`. `sinks` [heads] each join their head's
     softmax as one more score, which has no value.
     """
-    problem = _problem(
-        q, k, v, mask, scale, softcap, rotary, cache, Mods(score_mod, mask_mod, first_head), sinks
-    )
+    problem = _problem(q, k, v, mask, scale, softcap, rotary, cache, score_mod, mask_mod, sinks, first_head)
     declined: dict[str, str] = {}
     for lowering in _LOWERINGS:
         if (reason := lowering.declines(problem)) is None:
@@ -60,23 +61,14 @@ def attention_and_scores(
     v: Tensor,
     mask: Mask | None = None,
     *,
-    scale: float | None = None,
-    softcap: float | None = None,
-    rotary: RotaryTable | None = None,
-    cache: KVCache | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    sinks: Tensor | None = None,
-    first_head: int = 0,
-    stage: primitive.Stage = "probabilities",
+    stage: Stage = "probabilities",
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`attention`, and its scores [batch, heads, queries, keys] at one stage on their way.
+    """Gives the result of `attention` with its `options`, and the scores [batch, heads, queries, keys].
 
-    The stages are "scaled", "capped", "masked" and "probabilities".
+    Their `stage` is "scaled", "capped", "masked" or "probabilities".
     """
-    problem = _problem(
-        q, k, v, mask, scale, softcap, rotary, cache, Mods(score_mod, mask_mod, first_head), sinks
-    )
+    problem = _problem(q, k, v, mask, **options)
     require("attention", stage in primitive.STAGES, f"the stage {stage!r} is not in {primitive.STAGES}", q)
     declined = {lowering.NAME: "the scores are an output" for lowering in _LOWERINGS[:-1]}
     problem.record(primitive.NAME, primitive.WHY, declined)
@@ -89,14 +81,17 @@ def _problem(
     k: Tensor,
     v: Tensor,
     mask: Mask | None,
-    scale: float | None,
-    softcap: float | None,
-    rotary: RotaryTable | None,
-    cache: KVCache | None,
-    mods: Mods,
-    sinks: Tensor | None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    rotary: RotaryTable | None = None,
+    cache: KVCache | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    first_head: int = 0,
 ) -> Problem:
     check_operands("attention", q, k, v)
+    mods = Mods(score_mod, mask_mod, first_head)
     mask = Mask() if mask is None else mask
     require("attention", isinstance(mask, Mask), "the mask must be an ops.Mask, such as Mask(dense=...)", q)
     mask.check(q, k.shape[2] if cache is None else cache.keys.shape[2])

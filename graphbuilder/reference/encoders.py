@@ -1,33 +1,28 @@
 """The references of whole encoders: of tokens, which may be a decoder without its head, and of speech."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
-from types import MappingProxyType
 
 import numpy as np
 
 from graphbuilder.core.signature import Role
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm, unstack
-from graphbuilder.reference.interface import EXACT, Arithmetic, Array, Expected, ReferenceInput
+from graphbuilder.reference.interface import EXACT, Arithmetic, Array, Expected, Reference, ReferenceInput
 from graphbuilder.reference.models import DecoderReference
 from graphbuilder.reference.stack import Stack
-from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import ClassifierSpec, DecoderSpec, EncoderSpec, Encoding
 
 
 @dataclass(frozen=True)
-class EncoderReference:
+class EncoderReference(Reference):
     """Each token's output is its hidden state, and then its or its text's logits if there is a classifier."""
 
     spec: EncoderSpec | DecoderSpec
     encoding: Encoding
     # Other tools' classifiers give only the logits.
     gives_states: bool = True
-    is_opaque = False
-    cached_layers = ()
-    attention_layers = MappingProxyType[int, AttentionSpec]({})
 
     @property
     def norm_epsilons(self) -> Collection[float]:
@@ -35,14 +30,9 @@ class EncoderReference:
         return DecoderReference(spec).norm_epsilons if isinstance(spec, DecoderSpec) else [spec.norm.eps]
 
     def run(
-        self,
-        weights: Weights,
-        sequences: Sequence[ReferenceInput],
-        arithmetic: Arithmetic,
-        *,
-        inside: bool = True,
+        self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
     ) -> list[Expected]:
-        spec, stack = self.spec, Stack(sequences, arithmetic, inside)
+        spec, stack = self.spec, Stack(sequences, arithmetic)
         if isinstance(spec, DecoderSpec):
             x = DecoderReference(spec).states(weights, stack, arithmetic)
         else:
@@ -97,7 +87,9 @@ class SpeechReference:
             )
             x = activate("gelu", y)
         x += weights.take("embed_positions.weight", x.shape).numpy()
-        return _states(spec, weights, x, Stack([ReferenceInput(x)], EXACT, inside=False), EXACT)
+        return _states(
+            spec, weights, x, Stack([ReferenceInput(x)], replace(EXACT, records_steps=False)), EXACT
+        )
 
 
 def _states(spec: EncoderSpec, weights: Weights, x: Array, stack: Stack, arithmetic: Arithmetic) -> Array:

@@ -1,8 +1,9 @@
 """What `verify` asks of a model's reference, and what it gets back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,8 @@ class Arithmetic:
     router_nudges: Mapping[int, float] = field(default_factory=dict)
     # A matmul rounds its running sums to `precision` too, each time it has added this many terms.
     terms_per_rounding: int | None = None
+    # The results inside each layer are kept too.
+    records_steps: bool = True
 
     def as_summed(self, y: Array, terms: int) -> Array:
         """A matmul's results [tokens, outputs], with noise like that of rounding their running sums."""
@@ -63,7 +66,7 @@ class Arithmetic:
         return x.astype(self.dtype, copy=False)
 
 
-EXACT, FAST = Arithmetic(), Arithmetic(FLOAT32)
+EXACT, FAST = Arithmetic(), Arithmetic(FLOAT32, records_steps=False)
 
 
 @dataclass(frozen=True)
@@ -106,31 +109,32 @@ class Expected:
     routing: dict[int, Routing] = field(default_factory=dict)
 
 
-class Reference(Protocol):
+class Reference(ABC):
+    """What a model of sequences should compute."""
+
+    # It ignores the weights and the arithmetic that it is given.
+    is_opaque = False
+
     @property
     def attention_layers(self) -> Mapping[int, AttentionSpec]:
         """The layers that have a KV cache, by number."""
+        return dict(enumerate(self.cached_layers))
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
         """Every layer, if a sequence's `past` can fill all of their caches, and otherwise none."""
+        return ()
 
     @property
     def norm_epsilons(self) -> Collection[float]:
-        """Those of all its norms. Empty if they are not known."""
+        """The epsilons of all its norms, if they are known."""
+        return ()
 
-    @property
-    def is_opaque(self) -> bool:
-        """It ignores the weights and the arithmetic that it is given, and shows nothing of its inside."""
-
+    @abstractmethod
     def run(
-        self,
-        weights: Weights,
-        sequences: Sequence[ReferenceInput],
-        arithmetic: Arithmetic,
-        *,
-        inside: bool = True,
-    ) -> list[Expected]: ...
+        self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
+    ) -> list[Expected]:
+        """The results of each sequence."""
 
 
 def by_token(heads: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +10,7 @@ from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm
 from graphbuilder.reference.experts import experts
-from graphbuilder.reference.interface import Arithmetic, Array, Expected, ReferenceInput
+from graphbuilder.reference.interface import Arithmetic, Array, Expected, Reference, ReferenceInput
 from graphbuilder.reference.stack import Stack
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import DecoderSpec, MixerSpec
@@ -19,9 +18,8 @@ from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 
 
 @dataclass(frozen=True)
-class DecoderReference:
+class DecoderReference(Reference):
     spec: DecoderSpec
-    is_opaque = False
 
     @property
     def attention_layers(self) -> Mapping[int, AttentionSpec]:
@@ -40,14 +38,9 @@ class DecoderReference:
         return {self.spec.norm.eps, *(eps for layer in self.spec.layers for eps in _epsilons(layer))}
 
     def run(
-        self,
-        weights: Weights,
-        sequences: Sequence[ReferenceInput],
-        arithmetic: Arithmetic,
-        *,
-        inside: bool = True,
+        self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
     ) -> list[Expected]:
-        spec, stack = self.spec, Stack(sequences, arithmetic, inside)
+        spec, stack = self.spec, Stack(sequences, arithmetic)
         x = stack.recorded(None, "hidden states", self.states(weights, stack, arithmetic))
         # A graph may store a tied head apart from its embedding, and round the two differently.
         head = weights.scope("lm_head" if "lm_head.weight" in weights.entries else "embed_tokens")
@@ -143,13 +136,8 @@ class DecoderReference:
 
 
 @dataclass(frozen=True)
-class AttentionReference:
+class AttentionReference(Reference):
     spec: AttentionSpec
-    is_opaque = False
-
-    @property
-    def attention_layers(self) -> Mapping[int, AttentionSpec]:
-        return dict(enumerate(self.cached_layers))
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
@@ -160,12 +148,7 @@ class AttentionReference:
         return _epsilons(self.spec)
 
     def run(
-        self,
-        weights: Weights,
-        sequences: Sequence[ReferenceInput],
-        arithmetic: Arithmetic,
-        *,
-        inside: bool = True,
+        self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
     ) -> list[Expected]:
         results = attention(
             self.spec, weights, [arithmetic.round(p.tokens) for p in sequences], sequences, arithmetic
@@ -177,21 +160,14 @@ class AttentionReference:
 
 
 @dataclass(frozen=True)
-class FunctionReference:
+class FunctionReference(Reference):
     """`function(tokens)` gives one whole sequence's outputs. With cross attention it gets the context too."""
 
     function: Callable[..., ArrayLike]
     is_opaque = True
-    cached_layers = norm_epsilons = ()
-    attention_layers = MappingProxyType[int, AttentionSpec]({})
 
     def run(
-        self,
-        weights: Weights,
-        sequences: Sequence[ReferenceInput],
-        arithmetic: Arithmetic,
-        *,
-        inside: bool = True,
+        self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
     ) -> list[Expected]:
         calls = [[p.tokens.copy()] + ([] if p.context is None else [p.context.copy()]) for p in sequences]
         return [Expected(np.asarray(self.function(*arguments), np.float64)) for arguments in calls]

@@ -1,7 +1,4 @@
-"""What the references of decoders and encoders share.
-
-All sequences' tokens stacked, and a record of each step.
-"""
+"""Runs layers on all sequences' tokens at once, for the references of decoders and encoders."""
 
 from collections.abc import Sequence
 
@@ -18,8 +15,10 @@ from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 
 
 class Stack:
-    def __init__(self, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic, inside: bool) -> None:
-        self.sequences, self._arithmetic, self._records = sequences, arithmetic, inside
+    """Several sequences' tokens, stacked, and a record of each step's results for each sequence."""
+
+    def __init__(self, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic) -> None:
+        self.sequences, self._arithmetic, self._records = sequences, arithmetic, arithmetic.records_steps
         self.lengths = [len(sequence.tokens) for sequence in sequences]
         self.tokens = [token for sequence in sequences for token in sequence.tokens]
         self._insides: list[dict[tuple[int | None, str], Array]] = [{} for _ in sequences]

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from graphbuilder.core.source import read_text_files
 from graphbuilder.text import vocabularies
 from graphbuilder.text.chat import Messages, render_chat
 from graphbuilder.text.control_tokens import ControlTokens
@@ -185,10 +183,6 @@ def checked_prompt(text: str) -> str:
         raise InputError("the prompt is empty")
     check_unicode(text)
     return text
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    return tokenizer_from(read_text_files(folder))
 
 
 def tokenizer_from(files: Files) -> Tokenizer:

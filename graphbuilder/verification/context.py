@@ -1,6 +1,7 @@
 """What the checks share: the model under test, its source, and results that several of them need."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -171,10 +172,10 @@ class VerifyContext:
     @property
     def self_tolerance(self) -> float:
         """The tolerance for comparing the graph with itself, on rows that no reference has measured."""
-        try:
-            return max(self.traits.usual_tolerance, self.expectation.tolerance)
-        except CannotRunError:
-            return self.traits.usual_tolerance
+        with suppress(CannotRunError):
+            if not self.is_function:
+                return max(self.traits.usual_tolerance, self.expectation.tolerance)
+        return self.traits.usual_tolerance
 
     def expect(self, inputs: Sequence[ReferenceInput]) -> list[Expectation]:
         """The reference's results, with the weights that the graph stores."""
@@ -218,7 +219,7 @@ class VerifyContext:
 
         def work() -> list[Array]:
             assert self.source.reference is not None
-            results = self.source.reference.run(self.source.weights, inputs, FAST, inside=False)
+            results = self.source.reference.run(self.source.weights, inputs, FAST)
             return [result.outputs for result in results]
 
         return self.on_first_process(work)

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import FLOATS, PRECISIONS
+from graphbuilder.core.signature import Port
 from graphbuilder.folder.protos import read_model
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
+from graphbuilder.runtime.tasks.function import free_sizes
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.util.errors import Error, InputError
 from graphbuilder.verification.checks.structure import onnx_check
@@ -69,16 +71,8 @@ def _complete(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, NDArray
     if unknown := given.keys() - graph.inputs.keys():
         raise InputError(f"the graph has no input '{min(unknown)}'")
     arrays = {name: np.asarray(values, graph.inputs[name].dtype) for name, values in given.items()}
-    sizes: dict[int | str, int] = {}
-    for name, array in arrays.items():
-        declared = graph.inputs[name].shape
-        fitting = [
-            dim if isinstance(dim, int) else sizes.setdefault(dim, n)
-            for dim, n in zip(declared, array.shape, strict=False)
-        ]
-        if array.ndim != len(declared) or tuple(fitting) != array.shape:
-            raise InputError(f"'{name}' must be {graph.inputs[name]}, not {list(array.shape)}")
-    random = np.random.default_rng(0)
+    ports = {name: Port(name=name, dtype="", shape=graph.inputs[name].shape) for name in arrays}
+    sizes, random = free_sizes(ports, arrays), np.random.default_rng(0)
     for name, tensor in graph.inputs.items():
         if name not in arrays:
             if tensor.dtype not in FLOATS:

@@ -16,12 +16,10 @@ from graphbuilder.folder.reading import check_file, read_listing, read_manifest
 from graphbuilder.kernels.isa import host_platform_name
 from graphbuilder.kernels.library import Library, PackedLibrary, host_instruction_sets
 from graphbuilder.reference.interface import Array
-from graphbuilder.runtime.backends.cpu import HOST
-from graphbuilder.runtime.execution.sessions import Settings, explaining_failures, open_session
+from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
 from graphbuilder.util.errors import DamageError, DeviceError, Error, FolderError, InputError
-from graphbuilder.verification.instruments.rewrites import keep_activations_exact
 from graphbuilder.verification.instruments.samples import Sample, inputs_of_many_sizes
 from graphbuilder.verification.metrics import products
 from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
@@ -34,6 +32,7 @@ from graphbuilder.verification.under_test.base import (
 )
 from graphbuilder.verification.under_test.builds import BuildUnderTest
 from graphbuilder.verification.under_test.foreign import ForeignGraph
+from graphbuilder.verification.under_test.original import OriginalFile
 
 PACKED_GRAPH = "model.onnx"
 _TOKENS = 20
@@ -143,36 +142,25 @@ def _against_file(
                 [_sample_outputs(ours)], [_sample_outputs(theirs)], theirs.traits.usual_tolerance, original
             )
 
-    def session(path: Path, own_library: Library | None) -> tuple[Any, dict[str, Port]]:
-        keep_activations_exact(model := read_model(path))
-        constants = {tensor.name for tensor in model.graph.initializer}
-        ports = {
-            x.name: Port(name=x.name, dtype=dtype.name, shape=shape_of(x))
-            for x in model.graph.input
-            if x.name not in constants and (dtype := dtype_of(x)) is not None and dtype.kind != "O"
-        }
-        return open_session(model, path, Settings(passes=HOST.load_passes(own_library))), ports
+    def run(file: OriginalFile, inputs: Mapping[str, Any]) -> list[Array]:
+        return [y for y in file(**inputs).values() if isinstance(y, np.ndarray) and y.dtype.kind != "O"]
 
-    def run(opened: Any, inputs: Mapping[str, ArrayLike]) -> list[Array]:
-        with explaining_failures():
-            return [
-                y for y in opened.run(None, dict(inputs)) if isinstance(y, np.ndarray) and y.dtype.kind != "O"
-            ]
-
-    stock, ports = session(original, None)
+    declared = read_model(original).graph
+    constants = {tensor.name for tensor in declared.initializer}
+    ports = {
+        x.name: Port(name=x.name, dtype=dtype.name, shape=shape_of(x))
+        for x in declared.input
+        if x.name not in constants and (dtype := dtype_of(x)) is not None and dtype.kind != "O"
+    }
     for inputs in [given] if given else inputs_of_many_sizes(ports):
         try:
-            expected = run(stock, inputs)
+            expected = run(OriginalFile(original), inputs)
         except (Error, ValueError):
             continue
         if all(np.isfinite(y).all() for y in expected):
             is_half = any(x.dtype == np.float16 for x in map(np.asarray, (*inputs.values(), *expected)))
-            return _compared(
-                run(session(graph, library)[0], inputs),
-                expected,
-                TOLERANCES["fp16" if is_half else "fp32"],
-                original,
-            )
+            actual = run(OriginalFile(graph, library=library), inputs)
+            return _compared(actual, expected, TOLERANCES["fp16" if is_half else "fp32"], original)
     raise CannotRunError("the original file runs on none of the inputs that were tried; see `verify --input`")
 
 

@@ -7,10 +7,9 @@ import onnx
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.checkpoint import hub
-from graphbuilder.text.tokenizer import load_tokenizer
 from tests.support import tiny
 from tests.support.commands import succeeds
+from tests.support.files import download, load_tokenizer
 from tests.support.parity import feed_in_steps, label
 from tests.support.reports import assert_all_passed
 from tests.support.tokenizer_files import write_llama, write_merges
@@ -111,7 +110,7 @@ def test_a_library_that_breaks_is_not_blamed_on_the_build_or_the_hub(tmp_path, m
     with pytest.raises(AttributeError):
         load_tokenizer(tmp_path)
     with pytest.raises(TypeError):
-        hub.download("some/model")
+        download("some/model")
 
 
 def test_version():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.checkpoint.hub import download
 from graphbuilder.runtime.inputs.audio import samples_of, windows
 from tests.support import tiny
 from tests.support.checkpoints import edit
@@ -19,6 +18,7 @@ from tests.support.encoder_decoders import (
     sources_for,
     spoken,
 )
+from tests.support.files import download
 from tests.support.parity import KERNELS, matrix
 from tests.support.reports import assert_all_passed
 from tests.support.servers import serving

@@ -8,10 +8,10 @@ import onnxruntime as ort
 import pytest
 
 import graphbuilder as gb
-from graphbuilder.checkpoint.hub import download
 from tests.support import tiny
 from tests.support.checkpoints import with_text_files
 from tests.support.commands import refuses, succeeds
+from tests.support.files import download
 from tests.support.parity import KERNELS, matrix
 from tests.support.reports import assert_all_passed
 

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperModel
 
 import graphbuilder as gb
-from graphbuilder.checkpoint.hub import download
 from graphbuilder.core.source import read_text_files
 from graphbuilder.verification.instruments.samples import natural_text
 from tests.support import peers, tiny
 from tests.support.commands import succeeds
+from tests.support.files import download
 from tests.support.parity import label
 from tests.support.tampering import Editor
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import graphbuilder as gb
-from graphbuilder.checkpoint.hub import download
 from graphbuilder.text.stops import StopStrings
 from tests.support import tiny
 from tests.support.commands import GRAPHBUILDER, succeeds
+from tests.support.files import download
 from tests.support.tiny import words
 from tests.support.tokenizer_files import write_sentencepiece
 

@@ -12,8 +12,8 @@ from graphbuilder.text.formats import OutputFormat, ToolCall
 from graphbuilder.text.output import OutputProcessor
 from graphbuilder.text.parser import Marks, Message, OutputParser
 from graphbuilder.text.prompts import Prompt
-from graphbuilder.text.tokenizer import load_tokenizer
 from tests.support import talkers
+from tests.support.files import load_tokenizer
 
 OSLO, ROME = (ToolCall("weather", {"city": city}) for city in ("Oslo", "Røm"))
 A, B = (

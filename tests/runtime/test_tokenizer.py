@@ -12,9 +12,9 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from graphbuilder.text.tokenizer import load_tokenizer
 from graphbuilder.util.errors import InputError
 from tests.support import ROOT
+from tests.support.files import load_tokenizer
 from tests.support.tokenizer_files import (
     CORPUS,
     TEXTS,

@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import graphbuilder as gb
-from graphbuilder.text.tokenizer import load_tokenizer
 from tests.support import talkers, tiny
+from tests.support.files import load_tokenizer
 from tests.support.servers import serving
 
 TYPED = f"a {talkers.END} b"

@@ -119,9 +119,10 @@ import sys, tokenizers
 from pathlib import Path
 from graphbuilder.specs.models import Encoding
 from graphbuilder.text.pair_tokenizer import PairTokenizer
-from graphbuilder.text.tokenizer import load_tokenizer
+from graphbuilder.core.source import read_text_files
+from graphbuilder.text.tokenizer import tokenizer_from
 print(tokenizers.__version__[0])
-for tokenizer in map(load_tokenizer, map(Path, sys.argv[1:])):
+for tokenizer in (tokenizer_from(read_text_files(Path(name))) for name in sys.argv[1:]):
     for ids in (tokenizer.encode_prompt(text, chat=chat) for text in {TEXTS} for chat in (True, False)):
         print(ids, ascii(tokenizer.decode(ids)))
 files = {{"vocab.txt": "\\n".join("[UNK] [CLS] [SEP] a b".split()).encode()}}

@@ -26,7 +26,7 @@ class CacheMemory:
 
     def __init__(self, monkeypatch):
         self.held = self.peak = 0
-        allocate = CPU.lasting_zeros
+        allocate = CPU.allocate_persistent
 
         def counted(device, nbytes):
             buffer = allocate(device, nbytes)
@@ -34,7 +34,7 @@ class CacheMemory:
             weakref.finalize(buffer, self._add, -nbytes)
             return buffer
 
-        monkeypatch.setattr(CPU, "lasting_zeros", counted)
+        monkeypatch.setattr(CPU, "allocate_persistent", counted)
 
     def _add(self, nbytes):
         self.held += nbytes

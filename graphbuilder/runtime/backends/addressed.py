@@ -58,11 +58,11 @@ class AddressedBackend(Backend):
     buffer_type: ClassVar[type[AddressedBuffer]]
 
     @abstractmethod
-    def lasting_zeros(self, nbytes: int) -> AddressedBuffer:
+    def allocate_persistent(self, nbytes: int) -> AddressedBuffer:
         """Allocates zeroed bytes, which go back to the system with the buffer."""
 
     def lasting(self, types: Sequence[TensorType]) -> list[Buffer]:
-        return carve(self.lasting_zeros, types)
+        return carve(self.allocate_persistent, types)
 
     def adopt(self, value: Any) -> Buffer:
         dtype, shape = tensor_dtype_to_np_dtype(value.element_type()), tuple(value.shape())

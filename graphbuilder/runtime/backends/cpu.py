@@ -59,7 +59,7 @@ class CPU(AddressedBackend):
         raw = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
         return HostBuffer(self, dtype, shape, raw.ctypes.data + -raw.ctypes.data % _ALIGNMENT, raw)
 
-    def lasting_zeros(self, nbytes: int) -> HostBuffer:
+    def allocate_persistent(self, nbytes: int) -> HostBuffer:
         # Not malloc, which keeps freed blocks of up to 32 MB.
         try:
             pages = mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)

@@ -107,7 +107,7 @@ class CUDA(GPU, AddressedBackend):
         cudart.zero(self.index, value.data_ptr(), nbytes)
         return CUDABuffer(self, dtype, shape, value.data_ptr(), value)
 
-    def lasting_zeros(self, nbytes: int) -> CUDABuffer:
+    def allocate_persistent(self, nbytes: int) -> CUDABuffer:
         # onnxruntime's arena is quicker, but rounds up, and gives nothing back.
         memory = cudart.Allocation(self.index, max(nbytes, 1))
         cudart.zero(self.index, memory.pointer, nbytes)
@@ -204,10 +204,10 @@ class _RecycledMemory:
             while sum(block.nbytes for block in self._spare) > _MOST_RECYCLED_BYTES:
                 del self._spare[0]
             try:
-                block = self._device.lasting_zeros(nbytes)
+                block = self._device.allocate_persistent(nbytes)
             except MemoryError:
                 self._spare.clear()
-                block = self._device.lasting_zeros(nbytes)
+                block = self._device.allocate_persistent(nbytes)
         lent = block.part(0, UINT8, block.shape)
         weakref.finalize(lent, self._spare.append, block)
         return lent

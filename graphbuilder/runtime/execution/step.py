@@ -77,6 +77,11 @@ class BoundStep:
         array: NDArray[Any] = self.bindings[0].values[self._graph.outputs[role].name].read()
         return array
 
+    def outputs_by_rank(self) -> list[dict[str, NDArray[Any]]]:
+        """A copy of the results by name, as each rank of this process has them."""
+        names = [port.name for port in self._graph.outputs.values()]
+        return [{name: np.array(binding.values[name].read()) for name in names} for binding in self.bindings]
+
     def _run_rank(self, cache_memory: object, local: int) -> None:
         with naming_failed_mods():
             self.bindings[local].run()

@@ -1,6 +1,7 @@
 """Puts segments into one model that runs any one of them, since each session starts a pool of threads."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -38,20 +39,11 @@ def switch(segments: Sequence[onnx.ModelProto]) -> onnx.ModelProto:
             return leaf(segments[numbers[0]].graph)
         name, half = f"{SWITCH}/{numbers.start}_to_{numbers.stop}", len(numbers) // 2
         outputs = [_renamed(value, f"{name}/output{place}") for place, value in enumerate(first.graph.output)]
-        branches = {"then_branch": tree(numbers[:half]), "else_branch": tree(numbers[half:])}
+        branches: dict[str, Any] = {"then_branch": tree(numbers[:half]), "else_branch": tree(numbers[half:])}
         nodes = [
             helper.make_node("Constant", [], [f"{name}/middle"], value_int=numbers[half]),
             helper.make_node("Less", [SELECTOR, f"{name}/middle"], [f"{name}/is_low"]),
-            helper.make_node(
-                "If",
-                [f"{name}/is_low"],
-                [value.name for value in outputs],
-                name,
-                None,
-                None,
-                None,
-                **branches,
-            ),
+            helper.make_node("If", [f"{name}/is_low"], [value.name for value in outputs], name, **branches),
         ]
         return helper.make_graph(nodes, name, [], outputs)
 

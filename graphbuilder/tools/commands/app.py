@@ -4,17 +4,18 @@ import json
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
 import graphbuilder as gb
-from graphbuilder.tools.commands import building as build_commands
-from graphbuilder.tools.commands import flags
+from graphbuilder.tools.commands import building, flags
 from graphbuilder.tools.mpi import launcher
 from graphbuilder.util.errors import OptionError
 
+# The flags that the commands carry out themselves.
+_NOT_KEYWORDS = ("how", "hosts", "as_json", "html")
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -38,8 +39,8 @@ def _options(
     """Builds attention and whole models as ONNX graphs, and shards, runs and verifies them."""
 
 
-app.command()(build_commands.build)
-app.command()(build_commands.plan)
+app.command()(building.build)
+app.command()(building.plan)
 
 
 @app.command()
@@ -63,6 +64,7 @@ def pack(
 
 @app.command()
 def run(
+    context: typer.Context,
     folder: flags.Folder,
     prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for a batch.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a file.")] = None,
@@ -86,8 +88,9 @@ def run(
     seed: flags.Seed = None,
     repetition_penalty: flags.Repetition = None,
     stop: flags.Stop = None,
-    stop_token: Annotated[
-        list[int] | None, Option(metavar="ID", help="Stop at this token, not at the model's own.")
+    stop_tokens: Annotated[
+        list[int] | None,
+        Option("--stop-token", metavar="ID", help="Stop at this token, not at the model's own."),
     ] = None,
     lookup: Annotated[
         bool, Option("--lookup", help="Draft ahead from earlier text. It is faster where the answer quotes.")
@@ -101,7 +104,6 @@ def run(
     timeout: flags.Timeout = 60,
 ) -> None:
     """Generate, embed, rerank or tag text, transcribe audio, or feed tensors from an .npz file."""
-    from graphbuilder.runtime.engine.sampling_params import GenerationOptions
     from graphbuilder.tools.commands import running
 
     prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
@@ -110,21 +112,7 @@ def run(
     if language and not audio:
         raise OptionError("--language goes with --audio")
     comm = launcher.communicator(how, folder, hosts, timeout)
-    speaks = launcher.speaks(comm)
-    options = GenerationOptions(
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop_tokens=stop_token,
-        lookup=lookup,
-        system=system,
-        enable_thinking=enable_thinking,
-        repetition_penalty=repetition_penalty,
-        stop=stop,
-        token_inputs=flags.token_inputs(token_input),
-    )
+    speaks, options = launcher.speaks(comm), flags.generation_options(context.params)
     if audio and any(value not in (None, False) for value in options.values()):
         raise OptionError("--audio is decoded greedily, and takes no flag of generation")
     arrays = running.read_arrays(source, output) if source else {}
@@ -147,6 +135,7 @@ def run(
 
 @app.command()
 def chat(
+    context: typer.Context,
     folder: flags.Folder,
     system: flags.System = None,
     enable_thinking: flags.Thinking = None,
@@ -165,11 +154,9 @@ def chat(
     """Talk with a model in the terminal."""
     from graphbuilder.tools.commands.chat import chat_loop
 
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampling |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
-    sampling["token_inputs"] = flags.token_inputs(token_input)
+    options = flags.generation_options(context.params)
     with gb.load(folder, device=device, threads=threads, kernels=kernels.value) as model:
-        chat_loop(model.chat(system=system, enable_thinking=enable_thinking, **sampling))
+        chat_loop(model.chat(**options))
 
 
 @app.command()
@@ -209,6 +196,7 @@ def serve(
 
 @app.command()
 def verify(
+    context: typer.Context,
     path: flags.FolderOrFile,
     source: Annotated[
         str | None, Option(help="The checkpoint to compare with, if not the recorded one.")
@@ -245,21 +233,9 @@ def verify(
     if html:
         files.check_output(html)
     comm = launcher.communicator(how, path, hosts, timeout)
-    report = gb.verify(
-        path,
-        source=source,
-        transformers=transformers,
-        text=text,
-        max_kl=max_kl,
-        against=against,
-        trust_library=trust_library,
-        inputs=running.read_arrays(inputs) if inputs else None,
-        device=device,
-        threads=threads,
-        kernels=kernels.value,
-        comm=comm,
-        timeout=timeout,
-    )
+    keywords = {name: value for name, value in context.params.items() if name not in _NOT_KEYWORDS}
+    keywords["inputs"] = inputs and running.read_arrays(inputs)
+    report = gb.verify(**keywords, comm=comm)
     if launcher.speaks(comm):
         if html:
             page.write_page(html, path, report)

@@ -13,6 +13,7 @@ from graphbuilder.util.errors import OptionError
 
 
 def build(
+    context: typer.Context,
     source: flags.Source,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     runtime: flags.Runtime = None,
@@ -50,34 +51,7 @@ def build(
     """Compile a model or an attention layer into a build folder."""
     from graphbuilder.tools.output.display import show_build
 
-    folder = gb.build(
-        source,
-        output,
-        runtime=runtime,
-        target=target,
-        dtype=dtype,
-        quantize=quantize,
-        cache=cache,
-        cache_dtype=cache_dtype,
-        calibrate=calibrate,
-        calibration_text=calibration_text,
-        max_length=max_length,
-        tp=tp,
-        pp=pp,
-        ulysses=ulysses,
-        ring=ring,
-        patch=patch,
-        weights=weights,
-        prefix=prefix,
-        revision=revision,
-        subfolder=subfolder,
-        adapter=adapter,
-        task=task,
-        inputs_embeds=inputs_embeds,
-        hidden_states=hidden_states,
-        force=force,
-    )
-    show_build(folder)
+    show_build(gb.build(**context.params))
 
 
 def plan(

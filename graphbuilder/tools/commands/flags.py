@@ -1,13 +1,17 @@
 """The arguments and flags that several commands share."""
 
 import json
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
 
 from graphbuilder.util.errors import OptionError
+
+if TYPE_CHECKING:
+    from graphbuilder.runtime.engine.sampling_params import GenerationOptions
 
 
 class Launcher(StrEnum):
@@ -98,7 +102,19 @@ TokenInput = Annotated[
 ]
 
 
-def token_inputs(given: list[str] | None) -> dict[str, object] | None:
+def generation_options(given: Mapping[str, Any]) -> "GenerationOptions":
+    """The keywords of `generate` among a command's flags. A repeatable flag that is not given is left out."""
+    from graphbuilder.runtime.engine.sampling_params import GenerationOptions
+
+    named = {
+        name: value
+        for name, value in given.items()
+        if name in GenerationOptions.__annotations__ and value != ()
+    }
+    return cast(GenerationOptions, named | {"token_inputs": _token_inputs(given["token_input"])})
+
+
+def _token_inputs(given: list[str] | None) -> dict[str, object] | None:
     """The values of --token-input, by name."""
     pairs = [each.partition("=") for each in given or ()]
     try:

@@ -11,7 +11,7 @@ from graphbuilder.core.sharding import AXES, deal_heads
 from graphbuilder.export.estimate import Estimator, SampledGraph
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for, options_of
-from graphbuilder.models import Definition, outline_source
+from graphbuilder.models import Definition, open_source
 from graphbuilder.quantization.policy import with_storage
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.cache.dense import slots_needed
@@ -162,8 +162,10 @@ def plan_onnx_file(source: str, flags: Mapping[str, Any]) -> Facts:
 def _outline(source: str, flags: Mapping[str, Any]) -> tuple[Definition, Options]:
     named = {name: flags[name] for name in flags if name in Options.model_fields}
     options = Options.of_flags(**named | {"calibrate": flags["calibrate"] or bool(flags["calibration_text"])})
-    model = outline_source(
-        source, **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")}
+    model = open_source(
+        source,
+        has_weights=False,
+        **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")},
     )
     return model, options_for(model, options, dtype_was_given=flags["dtype"] is not None)
 

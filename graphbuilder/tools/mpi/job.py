@@ -128,10 +128,9 @@ def _initialize(mpi: Any, timeout: float) -> None:
         deadline.start()
     try:
         # mpi4py's own call keeps the GIL while it waits, so the timer could never fire.
-        if start := getattr(ctypes.CDLL(mpi.__file__), "MPI_Init_thread", None):
-            start(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
-        else:
-            mpi.Init_thread()
+        ctypes.CDLL(mpi.__file__).MPI_Init_thread(
+            None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())
+        )
     finally:
         deadline.cancel()
     mpi.COMM_WORLD.Set_errhandler(mpi.ERRORS_RETURN)

@@ -1,7 +1,6 @@
 """Starts this command again under mpiexec, or joins the MPI job that started it."""
 
 import os
-import re
 import select
 import shutil
 import signal
@@ -92,9 +91,6 @@ def _mpiexec(ranks: int, hosts: str | None, env: dict[str, str]) -> list[str]:
         return [mpiexec, "-n", str(ranks), *(["-host", hosts] if hosts else [])]
     # Left alone, Open MPI gives a rank one core, and refuses more ranks than there are cores or hosts.
     options = ["--bind-to", "none", "--oversubscribe"]
-    if re.search(rb"Open MPI\) (?![1-4]\.)", version):
-        # From version 5 it would hold streamed text back until a line is complete.
-        options += ["--output", ":raw"]
     options += [word for name in env if name.startswith(_PASSED_ON) for word in ("-x", name)]
     if hosts and ":" not in hosts:
         names = hosts.split(",")

@@ -21,7 +21,7 @@ FUNCTION_CHECKS = (
     weights.weights,
     functions.outputs,
     functions.wiring,
-    functions.ranks_agree,
+    ranks.ranks_agree,
     functions.one_rank,
     functions.kernels,
 )

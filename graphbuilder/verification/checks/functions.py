@@ -81,17 +81,6 @@ def wiring(context: VerifyContext) -> Finding:
     return Finding(worst, TOLERANCES["fp32"], "the same function, built in float32, against the reference")
 
 
-@check("ranks", applies=lambda context: context.world.size > 1)
-def ranks_agree(context: VerifyContext) -> Finding:
-    """Compares the ranks' results, since under MPI each user process gets its own rank's."""
-    own = context.build.outputs_by_rank(context.function_samples[0])
-    first, *others = (
-        each for process in context.world.exchange("comparing the ranks", own) for each in process
-    )
-    error = max(_distance(each, first) for each in others)
-    return Finding(error, context.traits.usual_tolerance, "every rank against rank 0")
-
-
 @check(
     "one rank",
     applies=lambda context: (

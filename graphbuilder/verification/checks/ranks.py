@@ -11,13 +11,17 @@ _TOKENS = 9
 @check("ranks", applies=lambda context: context.world.size > 1)
 def ranks_agree(context: VerifyContext) -> Finding:
     """Compares the ranks' results, since under MPI each user process gets its own rank's."""
-    run = context.build.start(Mode.EXACT)
-    run.feed([context.sample.short[:_TOKENS]])
-    everyones = context.world.exchange("comparing the ranks' outputs", run.outputs_by_rank())
-    outputs = {rank: named for process in everyones for rank, named in process.items()}
+    if context.is_function:
+        own = context.build.outputs_by_rank(context.function_samples[0])
+    else:
+        (run := context.build.start(Mode.EXACT)).feed([context.sample.short[:_TOKENS]])
+        own = run.outputs_by_rank()
+    outputs = [
+        each for process in context.world.exchange("comparing the ranks' outputs", own) for each in process
+    ]
     error, rank, name = max(
         (relative_error(values, outputs[0][name]), rank, name)
-        for rank, named in outputs.items()
+        for rank, named in enumerate(outputs)
         for name, values in named.items()
     )
     tolerance, differs = context.self_tolerance, f"rank {rank}'s {name} differs from rank 0's"

@@ -78,13 +78,10 @@ class BuildRun:
         outputs, self._probabilities = result if isinstance(result, tuple) else (result, None)
         return [output[:length] for output, length in zip(outputs, lengths, strict=True)]
 
-    def outputs_by_rank(self) -> dict[int, dict[str, Array]]:
+    def outputs_by_rank(self) -> list[dict[str, Array]]:
         """The last step's results by name, as each rank of this process has them."""
-        names = [port.name for port in self._executor.graph.outputs.values()]
-        return {
-            program.rank: {name: np.array(binding.values[name].read(), np.float64) for name in names}
-            for program, binding in self._last_step()
-        }
+        assert self._feeder.runner.last_step is not None
+        return self._feeder.runner.last_step.outputs_by_rank()
 
     def fill_cache(self, length: int, past: Past) -> None:
         self._cache.prepare(range(1), length, 1)

@@ -106,8 +106,7 @@ class BuildUnderTest(ModelUnderTest):
 
     def outputs_by_rank(self, inputs: Arrays, mode: Mode = Mode.EXACT) -> list[Arrays]:
         """A function's outputs on each rank of this process."""
-        bindings, names = run_step(self.executor(mode), inputs).bindings, self.graph.outputs
-        return [{name: np.array(binding.values[name].read()) for name in names} for binding in bindings]
+        return run_step(self.executor(mode), inputs).outputs_by_rank()
 
     def exposing(self, names: Mapping[int, list[str]]) -> Executor:
         """The build, exact, with these values of each rank as outputs too."""

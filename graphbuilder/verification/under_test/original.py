@@ -9,16 +9,22 @@ import onnxruntime as ort
 
 from graphbuilder.core.weights import TRANSPOSED, Weights
 from graphbuilder.folder.protos import read_model
+from graphbuilder.kernels.library import Library
+from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.sessions import Settings, explaining_failures, open_session
 from graphbuilder.runtime.tasks.function import Arrays
 from graphbuilder.verification.instruments.rewrites import keep_activations_exact
 
 
 class OriginalFile:
-    """The file as a function. `weights`, such as those that a build stores, stand in for its matrices."""
+    """The file as a function, with exact activations.
 
-    def __init__(self, path: Path, weights: Weights | None = None) -> None:
-        self._path, self._weights = path, weights
+    `weights`, such as those that a build stores, stand in for its matrices. A packed file needs its
+    `library`.
+    """
+
+    def __init__(self, path: Path, weights: Weights | None = None, library: Library | None = None) -> None:
+        self._path, self._weights, self._settings = path, weights, Settings(passes=HOST.load_passes(library))
 
     def __call__(self, /, **inputs: np.ndarray) -> Arrays:
         return self.tensors(inputs, None)
@@ -34,7 +40,7 @@ class OriginalFile:
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name in made)
         if not model.graph.output:
             return {}
-        session = open_session(model, self._path, Settings(), overrides)
+        session = open_session(model, self._path, self._settings, overrides)
         wanted = [value.name for value in model.graph.output]
         with explaining_failures():
             return dict(zip(wanted, session.run(wanted, dict(inputs)), strict=True))
