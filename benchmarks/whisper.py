@@ -1,10 +1,11 @@
-"""whisper-small in int4 beside transformers in fp32, from samples to text. It needs espeak-ng.
+"""whisper-small in int4, beside transformers in fp32 and served to several clients. It needs espeak-ng.
 
 python -m benchmarks.whisper [CHECKPOINT]
 """
 
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +16,28 @@ import graphbuilder as gb
 from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
 from graphbuilder.runtime.inputs.audio import samples_of
 from tests.support.encoder_decoders import spoken
+from tests.support.servers import serving
 
 TEXT = (
     "The weather is very nice today, and I want to go for a walk in the park. "
     "After that, we can have lunch together and talk about our plans for the summer."
 )
-ROUNDS = 5
+ROUNDS, CLIENTS = 5, 8
+
+
+def served(folder: Path, recording: Path) -> None:
+    """Times the server's transcriptions for one client, and for several at once."""
+    with serving(folder, "--threads", THREADS) as client, ThreadPoolExecutor(CLIENTS) as pool:
+
+        def ask(_: int) -> str:
+            return client.audio.transcriptions.create(model="any", file=recording, language="en").text
+
+        def rate(clients: int) -> list[float]:
+            return [clients / seconds(lambda: list(pool.map(ask, range(clients))))]
+
+        figures = in_turns({str(count): partial(rate, count) for count in (1, CLIENTS)}, ROUNDS)
+    rows = [(count, each[0], each[0].over(figures["1"][0])) for count, each in figures.items()]
+    print_table("Through the server", ("clients", "transcriptions a second", "ratio"), rows)
 
 
 def main(name: str, work: Path) -> None:
@@ -50,6 +67,7 @@ def main(name: str, work: Path) -> None:
         ("", "seconds", "times as fast", "text"),
         rows,
     )
+    served(work / "int4", work / "speech.wav")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ SOURCES = {
 }
 DOWNLOADING = ("readme_page", "own_decoder", "attention_variants")
 PROGRAMS = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * (path.stem in DOWNLOADING))
+    pytest.param(
+        path, id=path.stem, marks=[pytest.mark.download, pytest.mark.full] * (path.stem in DOWNLOADING)
+    )
     for path in sorted(RELEASED.glob("programs/*.py"))
 ]
 

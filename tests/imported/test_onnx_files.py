@@ -209,6 +209,7 @@ def test_refusals(built, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_file_of_over_2_gb_streams(tmp_path):
     g, width, layers = Builder(), 4096, 34
     x, size = g.input("x", [1, "tokens", width]), 4 * width * width

@@ -69,6 +69,7 @@ def partition_of(folder):
 
 @pytest.mark.parametrize("mesh", MESHES, ids=label)
 @pytest.mark.parametrize("name", ["wan", "flux", "sdxl", pytest.param("vit", marks=pytest.mark.download)])
+@pytest.mark.full
 def test_every_mesh_matches_the_original(exported, tmp_path, name, mesh):
     path = exported(name, REAL_VIT if name == "vit" else None)
     assert_matches(path, gb.build(path, tmp_path, **mesh), "stock" if 3 in mesh.values() else "native")
@@ -124,6 +125,7 @@ def test_quantized(exported, tmp_path, options):
     assert inspect(folder)["ranks"][0]["weight_bytes"] < 0.4 * inspect(plain)["ranks"][0]["weight_bytes"]
 
 
+@pytest.mark.full
 def test_a_diffusers_folder_is_told_how_to_export(tmp_path):
     exports.stable_diffusion_pipeline().save_pretrained(source := tmp_path / "it's a pipeline")
     with pytest.raises(gb.SourceError, match="is from diffusers") as part:
@@ -138,6 +140,7 @@ def test_a_diffusers_folder_is_told_how_to_export(tmp_path):
 
 @pytest.mark.download
 @pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
+@pytest.mark.full
 def test_a_published_export_of_opset_11(tmp_path, file):
     from huggingface_hub import hf_hub_download
 

@@ -47,7 +47,9 @@ def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(s, marks=[pytest.mark.full] * (s == "mesh")) for s in SCHEMES]
+)
 @settings(max_examples=40)
 @given(st.data())
 def test_sequence_parallel_layers(scheme, data):
@@ -69,6 +71,7 @@ def test_folded_decode(spec, schedule):
 @pytest.mark.slow
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("mesh", [{"ring": 2}, {"ring": 3, "ulysses": 2}, {"patch": 2}, {}], ids=str)
+@pytest.mark.full
 def test_many_tiles_and_chunks(mesh, causal):
     spec = gb.AttentionSpec(hidden_size=20, heads=4, kv_heads=2, head_dim=16, causal=causal, rotary={})
     assert error_of(spec, [[1100, 517], [301, 7], [1, 1], [1, 1]], **mesh) < 1e-4

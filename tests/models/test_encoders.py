@@ -201,6 +201,7 @@ def test_run_embeds_and_reranks(checkpoint, built, tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_modernbert_matches_transformers(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
@@ -265,6 +266,7 @@ def test_minilm_reranks_as_transformers_does(tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_xenovas_graph_passes():
     from huggingface_hub import snapshot_download
 

@@ -49,6 +49,7 @@ def expected(name):
     return prompt, tokens, tokenizer.decode(tokens), tiny.logits(model, prompt + tokens)
 
 
+@pytest.mark.full
 def test_build_run_and_verify_from_the_command_line(folder):
     succeeds("build", SMOLLM, "-o", folder)
     answer = succeeds("run", folder, "--prompt", QUESTION, "--max-new-tokens", 32)
@@ -83,6 +84,7 @@ def test_logits_and_greedy_tokens_match_transformers(folder, name, options):
 
 
 @pytest.mark.parametrize("scheme", ["tp", "pp", "ulysses", "ring", "patch"])
+@pytest.mark.full
 def test_greedy_tokens_under_mpi(folder, scheme):
     gb.build(snapshot(SMOLLM), folder, **{scheme: 2})
     answer = succeeds("run", folder, "--prompt", QUESTION, "--max-new-tokens", 32, "--launcher", "mpi")
@@ -93,7 +95,7 @@ def test_onnxruntime_genai_generates_from_our_growing_build(folder):
     import onnxruntime_genai as og
 
     prompt, tokens, _, _ = expected(SMOLLM)
-    with gb.load(gb.build(snapshot(SMOLLM), folder, cache="growing")) as model:
+    with gb.load(gb.build(snapshot(SMOLLM), folder, runtime="genai")) as model:
         assert model.generate_tokens([prompt], max_new_tokens=32) == [tokens]
     theirs = og.Model(str(folder))
     generator = og.Generator(theirs, og.GeneratorParams(theirs))
@@ -103,6 +105,7 @@ def test_onnxruntime_genai_generates_from_our_growing_build(folder):
     assert generator.get_sequence(0).tolist() == prompt + tokens
 
 
+@pytest.mark.full
 def test_onnxruntime_genais_own_build_passes_until_its_rotary_table_is_damaged(folder):
     peers.genai_build(snapshot(SMOLLM), folder, "fp32")
     report = gb.verify(folder / "model.onnx", source=snapshot(SMOLLM))
@@ -113,6 +116,7 @@ def test_onnxruntime_genais_own_build_passes_until_its_rotary_table_is_damaged(f
     assert (report.divergence.layer, report.divergence.step) == (0, "rotary")
 
 
+@pytest.mark.full
 def test_the_fp16_cuda_graph_on_the_cpu_agrees_with_fp32(folder):
     text = natural_text(read_text_files(snapshot(SMOLLM)), sys.maxsize)
     exact = tiny.logits(AutoModelForCausalLM.from_pretrained(snapshot(SMOLLM), dtype=torch.float32), text)
@@ -122,6 +126,7 @@ def test_the_fp16_cuda_graph_on_the_cpu_agrees_with_fp32(folder):
     assert gb.verify(folder).ok
 
 
+@pytest.mark.full
 def test_int4_verifies_on_natural_text(folder):
     report = gb.verify(gb.build(snapshot(SMOLLM), folder, quantize="int4"))
     assert {check.status for check in report.checks} == {"passed"}

@@ -40,7 +40,7 @@ CASES = [
         *build,
         seed,
         id=f"{build[0]}-{label(build[1])}-{seed}",
-        marks=[pytest.mark.slow] * (index > 1 or seed > 0),
+        marks=[pytest.mark.slow] * (index > 1 or seed > 0) + [pytest.mark.full] * (len(build[1]) > 1),
     )
     for index, build in enumerate(BUILDS)
     for seed in range(2)

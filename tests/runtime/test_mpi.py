@@ -185,6 +185,7 @@ def test_each_process_needs_only_its_own_files_and_all_get_one_result(built, che
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_two_hosts_over_tcp_and_a_cut_link(endless_talker, built, two_hosts, tmp_path):
     launcher, env, cut_link = two_hosts
     there = {"launcher": launcher, "env": env}

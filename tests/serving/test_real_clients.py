@@ -32,6 +32,7 @@ class Capital(BaseModel):
     city: str
 
 
+@pytest.mark.full
 def test_granite_4_gives_transformers_text_and_completes_a_tool_call(tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -53,6 +54,7 @@ def test_granite_4_gives_transformers_text_and_completes_a_tool_call(tmp_path):
         assert "17" in create(messages=history, tools=[WEATHER]).choices[0].message.content
 
 
+@pytest.mark.full
 def test_openai_and_langchain(tmp_path):
     from langchain_core.tools import tool
     from langchain_openai import ChatOpenAI
@@ -109,6 +111,7 @@ def test_langchains_embeddings_with_the_setting_that_the_error_names(tmp_path):
         assert theirs.embed_query("Hello there") == pytest.approx(model.embed(["Hello there"])[0], abs=1e-5)
 
 
+@pytest.mark.full
 def test_lm_evaluation_harness_scores_as_with_transformers(tmp_path, monkeypatch):
     import lm_eval
 

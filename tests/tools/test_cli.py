@@ -184,7 +184,9 @@ def test_a_clone_needs_no_symlinks():
 
 
 EXAMPLES = [
-    pytest.param(path, id=path.name, marks=[pytest.mark.download] * ("SmolLM2" in path.read_text()))
+    pytest.param(
+        path, id=path.name, marks=[pytest.mark.download, pytest.mark.full] * ("SmolLM2" in path.read_text())
+    )
     for path in sorted(ROOT.glob("examples/*.py"))
     # That one takes a packed folder, and tests/packing runs it.
     if path.name != "generate_in_genai.py"

@@ -52,6 +52,7 @@ def assert_agrees(planned, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", BUILDS, ids=label)
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.ENCODERS])
+@pytest.mark.full
 def test_every_family_and_scheme(checkpoint, built, tmp_path, family, options):
     shutil.copy(checkpoint(family)[0] / "config.json", tmp_path)
     options = suited(family, options)

@@ -57,6 +57,7 @@ def test_a_library_that_computes_wrongly_fails_its_self_test(undecided, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_ziglang_takes_over_from_a_broken_compiler(undecided, monkeypatch):
     monkeypatch.setenv("CC", "false")
     assert library.choose_library("native").path.exists()

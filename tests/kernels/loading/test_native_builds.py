@@ -89,6 +89,7 @@ def assert_opens_alike(path, feeds, tolerance):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("int4", 3e-2)])
 @pytest.mark.slow
+@pytest.mark.full
 def test_open_session_on_genais_graph(tmp_path, precision, tolerance):
     mutations.write_checkpoint(tmp_path)
     path = peers.genai_build(tmp_path, tmp_path / "genai", precision) / "model.onnx"
