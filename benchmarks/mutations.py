@@ -1,6 +1,10 @@
-"""How many planted faults `verify` catches, of those that change the output by more than rounding does."""
+"""How many planted faults `verify` catches, of those that change the output by more than rounding does.
+
+python -m benchmarks.mutations [files | sources]
+"""
 
 import random
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +16,7 @@ from pathlib import Path
 
 import graphbuilder as gb
 from benchmarks.common import THREADS, print_table
-from tests.support import mutations, path_mutations, peers
+from tests.support import mutations, own_mutations, path_mutations, peers
 
 PRECISIONS = {
     "fp32": {},
@@ -21,6 +25,8 @@ PRECISIONS = {
     "int4": {"quantize": "int4"},
 }
 REPEATS = 3
+# What float32 rounding does to the outputs of the models in `own_mutations`.
+OWN_NOISE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,47 @@ def run(case: tuple[str, str]) -> list[Outcome]:
         return list(plant(*case, Path(scratch)))
 
 
-def main() -> None:
+def in_a_source(case: tuple[str, str, bool]) -> list[object]:
+    """A row of the table, for one model of one's own in one precision, on one rank or on its mesh."""
+    name, precision, is_sharded = case
+    _, mesh, faults = own_mutations.MODELS[name]
+    mesh, chance, outcomes = mesh if is_sharded else {}, random.Random(str(case)), []
+    with tempfile.TemporaryDirectory() as scratch:
+        work, options = Path(scratch), mesh | PRECISIONS[precision]
+        source = own_mutations.write(name, work)
+        right = own_mutations.outputs(name, source, work / "floats", mesh)
+        false_alarms = own_mutations.gated(source, work / "out", options)[0]
+        for fault in faults:
+            layer, rank = chance.randrange(own_mutations.LAYERS), chance.choice([None, 1]) if mesh else None
+            outcome = own_mutations.plant(name, work, options, right, fault, layer, rank)
+            outcomes += [(outcome, layer)] if outcome.effect > OWN_NOISE else []
+    caught = [(each, layer) for each, layer in outcomes if each.status == 1]
+    placed = sum((each.place or {}).get("layer") == layer for each, layer in caught)
+    return [
+        name,
+        precision,
+        mesh or "one rank",
+        len(faults),
+        len(outcomes),
+        len(caught),
+        placed,
+        false_alarms,
+    ]
+
+
+def in_sources() -> None:
+    with ProcessPoolExecutor(THREADS, get_context("spawn")) as pool:
+        rows = list(pool.map(in_a_source, product(own_mutations.MODELS, ("fp32", "int4"), (False, True))))
+    columns = ("planted", "above the noise", "caught", "at the right layer", "false alarms")
+    totals = [sum(column) for column in list(zip(*rows, strict=True))[3:]]
+    print_table(
+        "Faults in a model's source",
+        ("model", "precision", "mesh", *columns),
+        [*rows, ["all", "", "", *totals]],
+    )
+
+
+def in_files() -> None:
     # Nothing here is timed, so the cases may run side by side.
     with ProcessPoolExecutor(THREADS, get_context("spawn")) as pool:
         cases = product(("ours", "genai", *path_mutations.BUILDS), PRECISIONS)
@@ -101,4 +147,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or ("files", "sources"):
+        {"files": in_files, "sources": in_sources}[part]()

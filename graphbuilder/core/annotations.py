@@ -48,6 +48,29 @@ class Probe(Record):
     first_channel: int = 0
 
 
+class Tap(Record):
+    """In a model of one's own, `value` is the result of the step `name`, or its `channels` are.
+
+    A layer's step is named by its weights' scope, and a user's own `is_marked`. `first_channel` is where a
+    rank's share starts in the whole, if that is known.
+    """
+
+    value: str
+    name: str
+    layer: int | None = None
+    has_batch: bool = False
+    token_axis: int | None = None
+    tokens: ProbeTokens = "step"
+    channels: tuple[int, int] | None = None
+    first_channel: int | None = None
+    is_marked: bool = False
+
+
+def layer_number(name: str) -> int | None:
+    """The first number in a dotted name, such as `model.layers.3.mlp`."""
+    return next((int(part) for part in name.split(".") if part.isdecimal()), None)
+
+
 class NodeProbe(Record):
     """`value` is this rank's part of the tensor `original`, which `node` gives in an imported file.
 
@@ -120,5 +143,6 @@ class Annotations(Record):
     error_type = DamageError
 
     probes: tuple[Probe, ...] = ()
+    taps: tuple[Tap, ...] = ()
     node_probes: tuple[NodeProbe, ...] = ()
     placements: tuple[Placement, ...] = ()

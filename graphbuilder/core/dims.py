@@ -2,10 +2,46 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from graphbuilder.util.errors import GraphError
 
 Dim = int | str
 Shape = tuple[Dim, ...]
+
+
+class FreeDim(str):
+    """A dimension in a tensor's shape whose size is known only when the graph runs.
+
+    It multiplies and divides as that size does, so that `x.reshape(batch * seq, -1)` reads as in torch.
+    """
+
+    __slots__ = ()
+
+    def __mul__(self, other: Any) -> Any:
+        return as_dim(product([self, other])) if isinstance(other, int | str) else self._refuse()
+
+    def __floordiv__(self, other: Any) -> Any:
+        part = quotient(self, other) if isinstance(other, int | str) else None
+        return self._refuse() if part is None else as_dim(part)
+
+    def __add__(self, other: Any) -> Any:
+        return as_dim(total([self, other])) if isinstance(other, int | str) else self._refuse()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise GraphError(
+            f"the size '{self}' is known only when the graph runs; compute with ops.size('{self}')"
+        )
+
+    __rmul__ = __mul__
+    __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __pow__ = __neg__ = __index__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def as_dim(dim: Dim) -> Dim:
+    """A dimension as a tensor's shape holds it."""
+    return FreeDim(dim) if isinstance(dim, str) else dim
 
 
 def factors(dim: Dim) -> tuple[int, list[str]]:
@@ -14,7 +50,14 @@ def factors(dim: Dim) -> tuple[int, list[str]]:
     return math.prod(int(p) for p in parts if p.isdigit()), [p for p in parts if not p.isdigit()]
 
 
+def evaluated(dim: Dim, sizes: Mapping[str, int]) -> Dim:
+    """The dimension, with the names that `sizes` has replaced by their numbers."""
+    number, names = factors(dim)
+    return product([number, *(sizes.get(name, name) for name in names)])
+
+
 def product(dims: Iterable[Dim]) -> Dim:
+    """The product of dimensions, with its names in one order."""
     return _join(*factors("*".join(map(str, (1, *dims)))))
 
 
@@ -47,6 +90,7 @@ def broadcast(*shapes: Shape) -> Shape | None:
 
 
 def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
+    """The shape with another dimension on one axis."""
     return (*shape[:axis], dim, *shape[axis:][1:])
 
 

@@ -1,14 +1,16 @@
 """The options of a build."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from graphbuilder.core.runtimes import runtime_named
 from graphbuilder.core.sharding import AXES, Mesh
-from graphbuilder.core.target import TARGETS, Target
+from graphbuilder.core.signature import ALL_TOKENS
+from graphbuilder.core.target import IR_VERSIONS, TARGETS, Capability, Target, features_after
 from graphbuilder.specs.layers import Length, Precision
 from graphbuilder.util.errors import OptionError
 from graphbuilder.util.records import Record
@@ -19,11 +21,13 @@ RankCount = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 
 
 def _default_target(fields: dict[str, Any]) -> Any:
+    if fields.get("opset") or fields.get("shapes"):
+        return "portable"
     return "cpu" if fields.get("runtime") is None else runtime_named(fields["runtime"]).targets[0]
 
 
 def _default_cache(fields: dict[str, Any]) -> Literal["static", "growing"]:
-    return "static" if fields.get("runtime") is None else "growing"
+    return "static" if fields.get("runtime") is None or fields.get("shapes") else "growing"
 
 
 def _default_dtype(fields: dict[str, Any]) -> Precision:
@@ -31,11 +35,16 @@ def _default_dtype(fields: dict[str, Any]) -> Precision:
 
 
 class Options(Record):
-    """`pp` counts the pipeline's stages, and `stage_layers` may say how many layers each holds."""
+    """The flags of `build`.
+
+    `pp` counts the pipeline's stages, and `stage_layers` may say how many layers each holds.
+    """
 
     error_type = OptionError
 
     runtime: str | None = None
+    opset: Annotated[int, Field(ge=min(IR_VERSIONS), le=max(IR_VERSIONS))] | None = None
+    shapes: dict[str, Length] | None = None
     target: Literal["cpu", "cuda", "webgpu", "portable"] = Field(default_factory=_default_target)
     dtype: Precision = Field(default_factory=_default_dtype)
     quantize: Quantization | None = None
@@ -49,6 +58,19 @@ class Options(Record):
     ulysses: RankCount = 1
     ring: RankCount = 1
     patch: RankCount = 1
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    @field_validator("shapes", mode="before")
+    @classmethod
+    def _read_shapes(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d+)\s*", part) for part in given.rstrip(", ").split(",")]
+            given = {pair[1]: int(pair[2]) for pair in pairs if pair}
+            if len(given) != len(pairs):
+                raise ValueError("it names each axis once, as in batch=1,seq=4")
+        return given or None
 
     @classmethod
     def of_flags(cls, pp: int | str | Sequence[int], **flags: Any) -> Self:
@@ -66,6 +88,7 @@ class Options(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_file()
         self._check_runtime()
         if self.dtype == "bf16" and (where := {"cpu": "the CPU", "webgpu": "WebGPU"}.get(self.target)):
             raise ValueError(
@@ -82,6 +105,28 @@ class Options(Record):
         if self.ranks > MAX_RANKS:
             raise ValueError(f"{self.ranks} ranks are past the limit of {MAX_RANKS}")
         return self
+
+    def _check_file(self) -> None:
+        if self.opset and self.target != "portable":
+            raise ValueError("--opset needs --target portable")
+        if self.opset and self.opset < 21 and self.quantize:
+            raise ValueError("--quantize needs --opset 21 or later, which has weights in blocks")
+        if self.opset and self.opset > 21 and self.runtime:
+            raise ValueError("--runtime already chooses the newest opset that it opens")
+        if self.shapes and (self.cache == "growing" or self.runtime_generates):
+            raise ValueError("--shapes needs a static cache, which genai and transformers.js do not take")
+        if self.shapes and self.ring > 1:
+            raise ValueError("--ring runs a loop of any length, so it takes no --shapes")
+
+    @property
+    def fixed_sizes(self) -> dict[str, int]:
+        """The sizes of `shapes`. Inputs with an entry for each cached token follow the `capacity`."""
+        shapes = self.shapes or {}
+        return (
+            dict.fromkeys((ALL_TOKENS, "keys"), shapes["capacity"]) | shapes
+            if "capacity" in shapes
+            else shapes
+        )
 
     def _check_runtime(self) -> None:
         if self.runtime is None:
@@ -102,8 +147,14 @@ class Options(Record):
 
     @property
     def graph_target(self) -> Target:
-        """The target, with only the features that the runtime has."""
-        target = TARGETS[self.target]
+        """The target, with only the features that the runtime, the opset and the shapes allow."""
+        target = replace(TARGETS[self.target], shapes=self.fixed_sizes)
+        if self.fixed_sizes.keys() - {"batch"}:
+            target = replace(target, capabilities=target.capabilities - {Capability.CONTROL_FLOW})
+        if opset := self.opset:
+            target = replace(
+                target, opset=opset, newest_opset=opset, features=target.features - features_after(opset)
+            )
         if self.runtime is None:
             return target
         runtime = runtime_named(self.runtime)

@@ -4,11 +4,13 @@ The builder declares a graph from a signature, and the runtime drives it by role
 name.
 """
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from graphbuilder.core.dims import evaluated
 from graphbuilder.core.dtypes import PRECISIONS
 from graphbuilder.specs.layers import (
     DEFAULT_MAX_LENGTH,
@@ -83,6 +85,10 @@ class Port(Record):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> Self:
+        """The port, with these of its axes fixed."""
+        return self.replace(shape=[evaluated(dim, sizes) for dim in self.shape]) if sizes else self
 
 
 class Wire(Record):

@@ -53,6 +53,8 @@ class Origin(Record):
     subfolder: str | None = None
     adapter: str | None = None
     adapter_revision: str | None = None
+    # A model of one's own came with a reference, without which its build cannot be verified.
+    has_reference: bool = False
 
 
 class Penalties(Record):

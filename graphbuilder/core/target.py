@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphbuilder.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
 from graphbuilder.util.errors import OptionError
@@ -35,6 +35,8 @@ class Version(NamedTuple):
 OLDEST_ONNXRUNTIME = Version(1, 22)
 # From opset 25, onnxruntime expands Attention into some 70 nodes.
 NEWEST_OPSET = 24
+# The opsets that `--opset` takes, each with the IR version that came with it.
+IR_VERSIONS = {17: 8, 18: 8, 19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12}
 
 
 class Feature(Enum):
@@ -68,6 +70,13 @@ def features_of(version: Version) -> frozenset[Feature]:
 
 # The features that are ops of an opset after 21.
 AFTER_OPSET_21 = frozenset({Feature.RMS_NORM, Feature.ROTARY, Feature.ATTENTION, Feature.TENSOR_SCATTER})
+
+
+def features_after(opset: int) -> frozenset[Feature]:
+    """The features that an opset lacks."""
+    return {23: frozenset({Feature.ATTENTION, Feature.TENSOR_SCATTER}), 24: frozenset()}.get(
+        opset, AFTER_OPSET_21
+    )
 
 
 def lowest_onnxruntime(features: Iterable[Feature]) -> Version:
@@ -112,6 +121,10 @@ class Target:
     newest_opset: int = NEWEST_OPSET
     # For the ops that lack kernels for some integers or for booleans, which of those dtypes they do take.
     integer_kernels: Mapping[str, tuple[DType, ...]] = field(default_factory=dict, hash=False)
+
+    # The opset that the file must declare, and the sizes of the axes that are not to stay free.
+    opset: int | None = None
+    shapes: Mapping[Any, int] = field(default_factory=dict, hash=False)
 
     def has(self, wanted: Feature | Capability) -> bool:
         return wanted in self.features or wanted in self.capabilities

@@ -219,7 +219,26 @@ class Weights:
         """The weights under `name.`."""
         return replace(self, path=self.qualified(name))
 
+    def including(self, more: Mapping[str, ArrayLike]) -> "Weights":
+        """These weights, and `more` in the same scope, as for an `attention=` of your own.
+
+        Those stay in floats.
+        """
+        added = {
+            key: Weight.from_array(key, array)
+            for name, array in more.items()
+            for key in [self.qualified(name)]
+        }
+        if clashes := added.keys() & self.entries.keys():
+            raise SourceError(f"the model has a weight '{min(clashes)}' already")
+        for key, weight in added.items():
+            added[key] = replace(
+                weight, identity=None, segments=(replace(weight.segments[0], storage="float"),)
+            )
+        return replace(self, entries={**self.entries, **added})
+
     def qualified(self, name: str) -> str:
+        """A name in this scope, as the whole model has it."""
         return f"{self.path}.{name}" if self.path else name
 
     def take(self, name: str, shape: Sequence[int], purpose: Purpose = "projection") -> Weight:

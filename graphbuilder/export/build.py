@@ -22,6 +22,7 @@ from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
 from graphbuilder.models.definition import TaskSettings
+from graphbuilder.models.python_file import named_model
 from graphbuilder.quantization.policy import needs_purposes, with_storage
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.model_scope import CacheScales, MaskMod, ModelFacts, ScoreMod
@@ -34,6 +35,8 @@ def build(
     *,
     runtime: str | None = None,
     target: str | None = None,
+    opset: int | None = None,
+    shapes: str | Mapping[str, int] | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     cache: str | None = None,
@@ -70,6 +73,8 @@ def build(
     options = Options.of_flags(
         runtime=runtime,
         target=target,
+        opset=opset,
+        shapes=shapes,
         dtype=dtype,
         cache=cache,
         quantize=quantize,
@@ -86,7 +91,7 @@ def build(
     own_attention = attention and OwnAttention(attention)
     with replacing(Path(output).absolute(), force=force) as staging:
         model = open_source(
-            source,
+            named_model(source),
             weights=weights,
             prefix=prefix,
             max_length=options.max_length,

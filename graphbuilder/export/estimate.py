@@ -1,8 +1,8 @@
 """Estimates what a rank would hold and send, by tracing one layer of each kind without any weights."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NoReturn
@@ -20,6 +20,7 @@ from graphbuilder.models import Definition
 from graphbuilder.quantization.policy import with_storage
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import DecoderSpec, EncoderSpec, MixerSpec
+from graphbuilder.tracing.graph import Graph
 
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 
@@ -35,7 +36,7 @@ class SampledGraph:
     rank: int
     sizes: dict[str, int]
     caches: Sequence[CacheEntry]
-    counts: Counter[int]
+    counts: Mapping[int, int]
     layers: int
 
     def times(self, name: str) -> int:
@@ -51,6 +52,8 @@ class SampledGraph:
 
 
 class Estimator:
+    """Traces a built-in model's ranks, with one layer of each kind."""
+
     def __init__(self, model: Definition) -> None:
         self._model, spec = model, next(iter(model.specs.values()))
         assert isinstance(spec, DecoderSpec | EncoderSpec | AttentionSpec)
@@ -100,16 +103,34 @@ class Estimator:
         graph = trace_rank(self._model, weights, options, rank, scales, layers)
         if options.runtime_generates and self._model.signature.task == Task.GENERATE:
             require_usual_caches(graph.facts.caches, options.runtime)
-        traced = graph.traced()
-        sizes_by_name = {stored.name: stored.size for stored in traced.stored.values()}
-        return SampledGraph(
-            traced.to_proto(axis_names(options.runtime, options.cache)).graph,
-            rank,
-            sizes_by_name,
-            graph.facts.caches,
-            Counter(),
-            len(self.layers),
-        )
+        return _sampled(graph, options, Counter(), len(self.layers))
+
+
+class WholeEstimator:
+    """Traces the ranks of a model of one's own, whose layers are not known to be alike. No weight is read."""
+
+    layers = ()
+
+    def __init__(self, model: Definition) -> None:
+        self._model, self._weights = model, Weights(model.weights.entries)
+        trace_rank(model, self._weights, Options(), 0)
+
+    def sample(self, options: Options, rank: int) -> SampledGraph:
+        """The rank's whole graph."""
+        weights = with_storage(self._weights, options, self._weights.taken)
+        graph = trace_rank(self._model, weights, options.replace(cache_dtype=None), rank)
+        graph.facts.caches[:] = [
+            cache.replace(dtype="int8") if options.cache_dtype and cache.kind == "self" else cache
+            for cache in graph.facts.caches
+        ]
+        return _sampled(graph, options, defaultdict(lambda: 1), 1)
+
+
+def _sampled(graph: Graph, options: Options, counts: Mapping[int, int], layers: int) -> SampledGraph:
+    traced = graph.traced()
+    proto = traced.to_proto(axis_names(options.runtime, options.cache)).graph
+    sizes = {stored.name: stored.size for stored in traced.stored.values()}
+    return SampledGraph(proto, graph.mesh.rank, sizes, graph.facts.caches, counts, layers)
 
 
 def _peculiarities(spec: DecoderSpec, layer: int) -> object:

@@ -15,7 +15,7 @@ from graphbuilder.core.signature import ALL_TOKENS, CONTEXT_TOKENS, WANTED_TOKEN
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
-from graphbuilder.ops.arithmetic import cumulative_sum, reduce_sum
+from graphbuilder.ops.arithmetic import reduce_sum
 from graphbuilder.ops.padding import real_tokens_first
 from graphbuilder.ops.shapes import tail
 from graphbuilder.specs.models import Encoding
@@ -47,8 +47,10 @@ def trace_rank(
             for_runtime=partial(cache_for, options.runtime),
             score_mod=definition.score_mod,
             mask_mod=definition.mask_mod,
+            records_steps=not definition.specs and definition.origin.kind != "onnx",
         ),
     ):
+        graph.enter("inputs")
         trace(graph, definition, weights, options)
     if options.pp > 1 and graph.facts.layers is None:
         raise OptionError("--pp needs layers to deal out: a checkpoint's, or those given to layers.pipeline")
@@ -63,6 +65,7 @@ def _trace_function(graph: Graph, definition: Definition, weights: Weights, opti
         isinstance(outputs, Mapping) and outputs and all(isinstance(y, Tensor) for y in outputs.values())
     ):
         graph.refuse("Function", "forward must return its outputs by name, as in {'y': y}")
+    graph.enter("outputs")
     for name, y in outputs.items():
         if any(map(graph.model.why_tokens_are_missing, y.shape)):
             graph.refuse("Function", f"'{name}' is only this rank's tokens; return tokens.join({name})", y)
@@ -79,6 +82,7 @@ def _trace_sequence(graph: Graph, definition: Definition, weights: Weights, opti
     }
     with inputs.tokens.of_the_model(), graph.within(token_inputs=token_inputs):
         outputs = definition.forward(weights, inputs)
+    graph.enter("outputs")
     for role, tensor in outputs.items():
         with graph.mixing_tokens():
             _declare_output(graph, role, tensor, inputs, places, options)
@@ -132,7 +136,9 @@ def _declare_inputs(
     context = mask = head_mask = None
     if signature.context_size:
         states = graph.input(Role.CONTEXT, graph.dtype, ["batch", CONTEXT_TOKENS, signature.context_size])
-        context = Context(states, graph.input(Role.CONTEXT_LENGTHS, "int64", ["batch"]), cached=True)
+        context = Context(
+            states, graph.input(Role.CONTEXT_LENGTHS, "int64", ["batch"]), cached=not options.shapes
+        )
     if signature.mask and signature.heads:
         keys = "keys" if signature.causal or signature.context_size else "seq"
         dtype = "bool" if signature.mask == "boolean" else "float32"
@@ -153,7 +159,7 @@ def _declare_encoder_inputs(graph: Graph, encoding: Encoding) -> tuple[ModelInpu
     positions = order
     if encoding.padding_token is not None:
         counted = ops.cast(ids != encoding.padding_token, "int64")
-        positions = ops.take(cumulative_sum(counted) * counted + encoding.padding_token, order)
+        positions = ops.take(ops.cumsum(counted) * counted + encoding.padding_token, order)
     tokens = Tokens("batch", "seq", lengths=ops.reshape(reduce_sum(mask), ("batch",)))
     ids, types = (tokens.split(ops.take(x, order)) for x in (ids, types))
     return ModelInputs(ids, tokens, positions=tokens.split(positions), token_types=types), places

@@ -1,6 +1,6 @@
 """What a model needs of a build's options. `build` and `plan` both come here, so they refuse alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from numpy.typing import DTypeLike
@@ -8,10 +8,12 @@ from numpy.typing import DTypeLike
 from graphbuilder.core.dtypes import as_dtype
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import runtime_named
-from graphbuilder.core.signature import MAIN_GRAPH, Role, Task
+from graphbuilder.core.sharding import PADDING_SLACK
+from graphbuilder.core.signature import ALL_TOKENS, MAIN_GRAPH, Role, Signature, Task
 from graphbuilder.export.runtimes import genai, transformers_js
 from graphbuilder.models import Definition
 from graphbuilder.specs.layers import Precision
+from graphbuilder.tracing.graph import Graph
 from graphbuilder.util.errors import OptionError
 
 _TOKEN_DTYPES = ("int64", "int32", "float32", "bool")
@@ -24,6 +26,10 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
     signature = model.signature
     if model.dtype:
         return _options_for_a_file(model.dtype, options, dtype_was_given)
+    if options.shapes and model.wires:
+        raise OptionError(
+            "--shapes is not for a model of several graphs, whose context changes from step to step"
+        )
     if signature.token_inputs and options.runtime_generates:
         raise OptionError(f"{options.runtime} cannot give a model token inputs")
     if (signature.embedding_size or signature.state_size) and options.runtime_generates:
@@ -51,12 +57,39 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
     return options
 
 
+def with_fixed_sizes(signature: Signature, options: Options, ranks: Sequence[Graph]) -> Signature:
+    """The signature, with the limit on a row's tokens that `--shapes` sets.
+
+    It refuses an axis that no input has.
+    """
+    if not (sizes := options.shapes):
+        return signature
+    free = {dim for rank in ranks for x in rank.inputs.values() for dim in x.shape if isinstance(dim, str)}
+    if unknown := sizes.keys() - free:
+        raise OptionError(
+            f"--shapes names '{min(unknown)}', and the free axes are {', '.join(sorted(map(str, free)))}"
+        )
+    if signature.task == Task.FUNCTION:
+        return signature
+    if not signature.causal:
+        if sizes.get("seq", 0) > signature.max_length and not signature.any_length:
+            raise OptionError(f"--shapes seq is past the model's {signature.max_length} positions")
+        return signature.replace(max_length=sizes["seq"], any_length=False) if "seq" in sizes else signature
+    # A step's padding must stay inside the tables of positions.
+    limits = [signature.max_length + min(PADDING_SLACK - sizes.get("seq", 0), 0)]
+    limits += [size for name, size in sizes.items() if name in ("capacity", ALL_TOKENS, "keys")]
+    if min(limits) < 1:
+        raise OptionError(f"--shapes seq is past the model's {signature.max_length} positions")
+    return signature.replace(max_length=min(limits))
+
+
 def options_of(graph: str, options: Options) -> Options:
     """The options for one of a model's graphs. Only the main one's layers are dealt to stages by count."""
     return options if graph == MAIN_GRAPH else options.replace(stage_layers=None)
 
 
 def with_token_inputs(model: Definition, token_inputs: Mapping[str, DTypeLike]) -> Definition:
+    """The model with the values that come with each token, by name and dtype."""
     if not token_inputs:
         return model
     if model.signature.task == Task.FUNCTION or not isinstance(token_inputs, Mapping):
@@ -76,8 +109,8 @@ def _options_for_a_file(dtype: Precision, options: Options, dtype_was_given: boo
         raise OptionError(
             f"the file computes in {dtype}, and keeps that; export it again for another --dtype"
         )
-    if options.runtime or options.target == "webgpu":
-        raise OptionError("an ONNX file keeps its own ops, so it cannot be built for --runtime or for webgpu")
+    if options.runtime or options.opset or options.target == "webgpu":
+        raise OptionError("an ONNX file keeps its own ops, so it takes no --runtime, --opset or webgpu")
     if options.calibrate or options.cache_dtype or options.cache != "static":
         raise OptionError("--calibrate, --cache and --cache-dtype are not for an ONNX file")
     return options.replace(dtype=dtype)

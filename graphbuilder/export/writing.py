@@ -6,14 +6,16 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from graphbuilder.core.dims import evaluated
 from graphbuilder.core.graphs import with_bodies
 from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import MAIN_GRAPH, Port, Role, Signature, Task
 from graphbuilder.core.source import DENSE_WEIGHTS
-from graphbuilder.core.target import Feature, lowest_onnxruntime
+from graphbuilder.core.target import AFTER_OPSET_21, Feature, features_after, lowest_onnxruntime
 from graphbuilder.export.graphs import reads_context_every_step
 from graphbuilder.export.recorded_mods import record_mods
+from graphbuilder.export.requirements import with_fixed_sizes
 from graphbuilder.export.runtimes import genai, transformers_js
 from graphbuilder.folder.manifest import MANIFEST, FileEntry, GraphEntry, Manifest, RankEntry, span
 from graphbuilder.models import Definition
@@ -57,12 +59,15 @@ def write_build(
         for name, content in side_files.items():
             (folder / name).write_bytes(content)
     files = _write_graphs(folder, options, traced)
+    of_the_opset = AFTER_OPSET_21 - features_after(options.opset or 0)
     manifest = Manifest(
         model=model.name,
         source=model.origin,
         options=options,
         lowest_onnxruntime=str(
-            lowest_onnxruntime(each for graph in traced.values() for each in graph.features)
+            lowest_onnxruntime(
+                {*of_the_opset, *(each for graph in traced.values() for each in graph.features)}
+            )
         ),
         graphs=entries,
         wires=model.wires,
@@ -94,7 +99,10 @@ def _file_names(graph: str, model: Definition, options: Options) -> list[FileNam
 def _graph_entry(
     model: Definition, options: Options, graphs: Sequence[Graph], traced: Mapping[FileNames, Traced]
 ) -> GraphEntry:
-    signature, ranks = _signature(model.signature, graphs), list(traced.values())
+    signature, ranks = (
+        with_fixed_sizes(_signature(model.signature, graphs), options, graphs),
+        list(traced.values()),
+    )
     has_group_query = any(
         node.op_type == "GroupQueryAttention" for rank in ranks for node in with_bodies(rank.nodes)
     )
@@ -116,9 +124,10 @@ def _ports(tensors: Mapping[str, Tensor], signature: Signature, options: Options
     axes = axis_names(options.runtime, options.cache)
     names = tensors if signature.task == Task.FUNCTION else (*Role, *signature.token_inputs)
     return {
-        name: Port(name=str(name), dtype=tensor.dtype.name, shape=[axes.get(str(n), n) for n in tensor.shape])
+        name: Port(name=str(name), dtype=tensor.dtype.name, shape=[axes.get(str(n), n) for n in shape])
         for name in names
         if (tensor := tensors.get(name)) is not None
+        for shape in [[evaluated(dim, options.fixed_sizes) for dim in tensor.shape]]
     }
 
 

@@ -6,11 +6,11 @@ with None for an input that is needed whole. If the op mixes that axis, it gives
 
 from collections.abc import Callable, Sequence
 
+from graphbuilder.core.graphs import ELEMENTWISE
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.imported.graph import (
     ALL_REDUCE,
     ATTEND,
-    ELEMENTWISE,
     SPLIT_RMS_NORM,
     ImportedGraph,
     Node,

@@ -18,7 +18,7 @@ import sympy
 from numpy.typing import NDArray
 from onnx_shape_inference import ShapeInferenceContext, registry
 
-from graphbuilder.imported.graph import ELEMENTWISE
+from graphbuilder.core.graphs import ELEMENTWISE
 from graphbuilder.imported.sizes import (
     ONE,
     Size,

@@ -9,6 +9,7 @@ from graphbuilder.layers.recurrent import LinearAttention, ShortConv
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
+from graphbuilder.tracing.mistakes import explaining_mistakes
 
 __all__ = [
     "MLP",
@@ -27,3 +28,6 @@ __all__ = [
     "attend",
     "pipeline",
 ]
+
+
+globals().update({name: explaining_mistakes(globals()[name]) for name in __all__ if name != "Weight"})

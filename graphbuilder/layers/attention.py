@@ -12,6 +12,7 @@ from graphbuilder.layers.relative_bias import relative_bias
 from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.mods import in_turn
+from graphbuilder.ops.taps import record_step
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
@@ -20,7 +21,9 @@ from graphbuilder.util.errors import OptionError
 
 
 class Attention:
-    """Its weights are `{q,k,v,o,gate}_proj`, `{q,k}_norm`, `relative_bias` and `sinks`.
+    """Multi-head, grouped or multi-query attention, with its projections.
+
+    Its weights are `{q,k,v,o,gate}_proj`, `{q,k}_norm`, `relative_bias` and `sinks`.
 
     `index` numbers its cache; by default, that is the layer's number, or the next one free. `score_mod` and
     `mask_mod` are those of `ops.attention`. The build's own apply after them. A layer that
@@ -138,6 +141,7 @@ class Attention:
         self._graph.probe(merged, "attended", self._plan.projected.query.start * int(values.shape[3]))
         output = self._out(merged * ops.sigmoid(self._gate(x)) if self._gate else merged)
         self._graph.probe(output, "output")
+        record_step(self._path, output)
         return output
 
 

@@ -9,6 +9,7 @@ from graphbuilder import ops
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.projections import is_quantized
+from graphbuilder.ops.taps import record_step
 from graphbuilder.quantization.formats import GRID
 from graphbuilder.specs.models import MLPSpec, NormSpec
 from graphbuilder.tracing.graph import current_graph
@@ -37,15 +38,17 @@ class Linear:
         self._path = weights.path
         self._weight = weights.take("weight", (out_size, in_size), purpose).rows(rows)
         self._bias = weights.take("bias", (out_size,)).rows(rows) if bias else None
-        self._columns = columns
+        self._columns, self._first_row = columns, rows.start
 
     def __call__(self, x: Tensor) -> Tensor:
-        with x.graph.scope(self._path):
+        with current_graph().scope(self._path):
             y = ops.linear(x, self._weight, columns=self._columns)
             if self._columns is not None:
                 y = ops.all_reduce(y, x.graph.mesh.group("tp"))
             # After the sum, or it would be added once for every rank.
-            return y if self._bias is None else y + ops.parameter(self._bias, y.dtype)
+            y = y if self._bias is None else y + ops.parameter(self._bias, y.dtype)
+            record_step(self._path, y, first_channel=self._first_row)
+            return y
 
     def partial_sum(self, x: Tensor) -> Tensor:
         """What these `columns` add to the result. The first rank adds the bias."""
@@ -55,7 +58,10 @@ class Linear:
 
 def packed(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
     """Several projections of one input, as one matrix."""
-    return ops.split(packed_whole(x, linears), [linear._weight.shape[0] for linear in linears])
+    results = ops.split(packed_whole(x, linears), [linear._weight.shape[0] for linear in linears])
+    for linear, y in zip(linears, results, strict=True):
+        record_step(linear._path, y, first_channel=linear._first_row)
+    return results
 
 
 def packed_whole(x: Tensor, linears: Sequence[Linear]) -> Tensor:
@@ -77,16 +83,19 @@ class Norm:
         self._weights = [weights.take(name, (size,)) for name in names]
 
     def __call__(self, x: Tensor) -> Tensor:
-        with x.graph.scope(self._path):
+        with current_graph().scope(self._path):
             weight, *bias = (ops.parameter(weight, x.dtype) for weight in self._weights)
             if self._kind == "layer":
                 shift = bias[0] if bias else ops.constant([0] * int(weight.shape[0]), x.dtype)
-                return ops.layer_norm(x, weight, shift, eps=self._eps)
-            return ops.rms_norm(x, weight, eps=self._eps)
+                y = ops.layer_norm(x, weight, shift, eps=self._eps)
+            else:
+                y = ops.rms_norm(x, weight, eps=self._eps)
+            record_step(self._path, y)
+            return y
 
 
 class MLP:
-    """Each tensor-parallel rank holds a share of the inner channels."""
+    """A feed-forward layer, of whose inner channels each tensor-parallel rank holds a share."""
 
     def __init__(self, spec: MLPSpec, weights: Weights) -> None:
         hidden, inner = spec.hidden_size, spec.inner_size
@@ -100,8 +109,9 @@ class MLP:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        with x.graph.scope(self._path):
+        with current_graph().scope(self._path):
             y = self._down(self._inner(x))
+            record_step(self._path, y)
             current_graph().probe(y, "mlp")
             return y
 

@@ -33,7 +33,9 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     mesh, sizes = graph.mesh, [int(x.shape[3]) for x in (k, v)]
     positions = _within_step(tokens, tokens.member_positions(mesh.index("ring")))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
-    graph.facts.lowerings.append(Lowering(layer=graph.path, chosen="ring", why=why, reach=call.mask.farthest))
+    graph.facts.lowerings.append(
+        Lowering(layer=graph.place, chosen="ring", why=why, reach=call.mask.farthest)
+    )
     if call.rotary:
         q, k = (ops.rotary(x, positions, call.rotary) for x in (q, k))
     attend = partial(

@@ -3,6 +3,7 @@
 from graphbuilder import ops
 from graphbuilder.core.sharding import split_evenly
 from graphbuilder.core.weights import Purpose, Weights
+from graphbuilder.ops.taps import record_step
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -24,12 +25,13 @@ class Embedding(_Table):
     def __call__(self, ids: Tensor) -> Tensor:
         with ids.graph.scope(self._path):
             if self._mesh.tp == 1:
-                return ops.embedding(ids, self._weight)
-            mine = (ids >= self._share.start) & (ids < self._share.stop)
-            vectors = ops.embedding(ops.where(mine, ids - self._share.start, 0), self._weight)
-            return ops.all_reduce(
-                vectors * ops.cast(ops.unsqueeze(mine, -1), vectors.dtype), self._mesh.group("tp")
-            )
+                vectors = ops.embedding(ids, self._weight)
+            else:
+                mine = (ids >= self._share.start) & (ids < self._share.stop)
+                own = ops.embedding(ops.where(mine, ids - self._share.start, 0), self._weight)
+                vectors = ops.all_reduce(own * mine[..., None].type_as(own), self._mesh.group("tp"))
+            record_step(self._path, vectors)
+            return vectors
 
 
 class Head(_Table):

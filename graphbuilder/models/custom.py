@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from os import PathLike
+from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -15,10 +16,11 @@ from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers import Context, Tokens
 from graphbuilder.models.definition import Definition, ModelInputs
 from graphbuilder.models.text import with_text
-from graphbuilder.reference.models import FunctionReference
+from graphbuilder.reference.users import UsersReference
 from graphbuilder.specs.layers import DEFAULT_MAX_LENGTH
+from graphbuilder.tracing.mistakes import explaining_mistakes, users_line
 from graphbuilder.tracing.tensor import Tensor
-from graphbuilder.util.errors import SourceError
+from graphbuilder.util.errors import Error, GraphError, SourceError
 
 
 class Function:
@@ -26,7 +28,7 @@ class Function:
 
     `inputs` gives each one's dtype and shape, as in `{"x": ("float32", ["batch", "seq", 64])}`.
     `forward(weights, **inputs)` is traced once for each rank, with whole inputs, and returns whole outputs by
-    name. `reference(**inputs)` gives the same in NumPy, for `verify(..., source=function)`.
+    name. The `reference` gives the same for `verify`. It is a function of NumPy arrays, or a torch module.
 
     `LanguageModel` and `Block` are the functions of a sequence, whose inputs the builder declares and splits.
     """
@@ -44,10 +46,10 @@ class Function:
     def define(self, max_length: int | None = None) -> Definition:
         return Definition(
             "function",
-            lambda weights, inputs: self._forward(weights, **inputs),
+            lambda weights, inputs: _traced(self._forward, weights, **inputs),
             Weights.of(self._weights),
             Signature.of_function(max_length or DEFAULT_MAX_LENGTH),
-            _origin(self._forward),
+            _origin(self._forward, self._reference),
             inputs={name: _port(name, declared) for name, declared in self._inputs.items()},
             oracle=self._reference,
         )
@@ -59,7 +61,7 @@ class LanguageModel(Function):
 
     `forward(weights, ids, tokens)` is traced once for each rank, with that rank's tokens. `tokenizer` is a
     checkpoint's folder or Hugging Face id, whose tokenizer, chat template and stop tokens the build takes.
-    `reference(ids)` gives one sequence's logits [len(ids), vocab_size], for `verify(..., source=model)`.
+    The `reference`, for `verify`, is a torch module, or a function from one sequence's ids to its logits.
     """
 
     forward: Callable[[Weights, Tensor, Tokens], Tensor]
@@ -73,7 +75,7 @@ class LanguageModel(Function):
 
     def define(self, max_length: int | None = None) -> Definition:
         def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
-            return {Role.LOGITS: self.forward(weights, inputs.x, inputs.tokens)}
+            return {Role.LOGITS: _traced(self.forward, weights, inputs.x, inputs.tokens)}
 
         if not all(isinstance(token, int) for token in self.stop_tokens or ()):
             raise SourceError(f"stop_tokens must be a list of token ids, not {self.stop_tokens!r:.60}")
@@ -87,8 +89,8 @@ class LanguageModel(Function):
                 causal=True,
                 max_length=max_length or self.max_length,
             ),
-            _origin(self.forward),
-            FunctionReference(self.reference) if self.reference else None,
+            _origin(self.forward, self.reference),
+            None if self.reference is None else UsersReference(self.reference),
         )
         model = (
             model
@@ -117,7 +119,9 @@ class Block(Function):
 
     def define(self, max_length: int | None = None) -> Definition:
         def forward(weights: Weights, inputs: ModelInputs) -> dict[Role, Tensor]:
-            return {Role.OUTPUT_VECTORS: self.forward(weights, inputs.x, inputs.tokens, inputs.context)}
+            return {
+                Role.OUTPUT_VECTORS: _traced(self.forward, weights, inputs.x, inputs.tokens, inputs.context)
+            }
 
         signature = Signature(
             task=Task.TENSORS,
@@ -127,9 +131,14 @@ class Block(Function):
             max_length=max_length or self.max_length,
             any_length=not self.causal,
         )
-        reference = FunctionReference(self.reference) if self.reference else None
+        reference = None if self.reference is None else UsersReference(self.reference)
         return Definition(
-            "block", forward, Weights.of(self.weights), signature, _origin(self.forward), reference
+            "block",
+            forward,
+            Weights.of(self.weights),
+            signature,
+            _origin(self.forward, self.reference),
+            reference,
         )
 
 
@@ -142,7 +151,7 @@ def with_reference(
     )
     if signature.task == Task.FUNCTION:
         return replace(source or blank, oracle=function)
-    return replace(source or blank, reference=FunctionReference(function))
+    return replace(source or blank, reference=UsersReference(function))
 
 
 def _port(name: str, declared: tuple[DTypeLike, Sequence[Dim]]) -> Port:
@@ -152,5 +161,23 @@ def _port(name: str, declared: tuple[DTypeLike, Sequence[Dim]]) -> Port:
     raise SourceError(f"the input '{name}' needs a dtype and a shape, as in ('float32', ['batch', 4])")
 
 
-def _origin(forward: object) -> Origin:
-    return Origin(kind="python", location=getattr(forward, "__name__", "forward"))
+def _origin(forward: object, reference: object = None) -> Origin:
+    if not (callable(forward) and (reference is None or callable(reference))):
+        raise SourceError("a model's forward and its reference must be functions")
+    return Origin(
+        kind="python", location=getattr(forward, "__name__", "forward"), has_reference=reference is not None
+    )
+
+
+def _traced(forward: Callable[..., Any], /, *arguments: Any, **inputs: Tensor) -> Any:
+    """Calls a user's forward function.
+
+    An error there notes the user's line, which the command line prints.
+    """
+    try:
+        return explaining_mistakes(forward)(*arguments, **inputs)
+    except Error as error:
+        error.add_note(f"at {users_line(error)}")
+        raise
+    except (ArithmeticError, LookupError, NameError) as error:
+        raise GraphError(f"{users_line(error)}: {type(error).__name__}: {error}") from error

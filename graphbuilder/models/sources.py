@@ -107,7 +107,8 @@ def source_of_build(
         if given is not None and not is_onnx_file(given):
             raise SourceError("this build's source is an .onnx file")
         opened = open_source(given or origin.location)
-        if opened.inputs != manifest.main.inputs:
+        sizes = manifest.options.fixed_sizes
+        if {name: port.with_sizes(sizes) for name, port in opened.inputs.items()} != manifest.main.inputs:
             raise SourceError(f"{opened.origin.location} is not this build's source: their inputs differ")
         return opened
     if given is None:
@@ -117,7 +118,7 @@ def source_of_build(
             raise SourceError(
                 f"cannot open the build's source, so say where it is with --source: {error}"
             ) from None
-    length = manifest.signature.max_length
+    length = _traced_length(manifest)
     if origin.adapter and isinstance(given, str | PathLike) and _is_moved_base(origin, locate(given)):
         opened = _checkpoint_of(manifest, locate(given), locate(origin.adapter, origin.adapter_revision))
     elif manifest.main.attention is None and isinstance(given, str | PathLike) and _is_checkpoint(given):
@@ -183,11 +184,16 @@ def _checkpoint_of(
     signature = manifest.signature
     ends = TaskSettings.of(signature) if manifest.main.decoder or attention else None
     model = define_checkpoint(
-        source, adapter, signature.max_length if signature.takes_tokens else None, attention, ends
+        source, adapter, _traced_length(manifest) if signature.takes_tokens else None, attention, ends
     )
     if missing := manifest.graphs.keys() - model.graphs.keys():
         raise SourceError(f"{source.name} is not this build's source: it has no {min(missing)}")
     return model
+
+
+def _traced_length(manifest: Manifest) -> int | None:
+    """The length that a build's model was traced for, of which fixed shapes may hold less."""
+    return manifest.options.max_length if manifest.options.shapes else manifest.signature.max_length
 
 
 def _sizes(spec: object) -> object:

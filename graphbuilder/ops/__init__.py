@@ -1,22 +1,32 @@
 """Checked ops that emit ONNX nodes into the current graph. The names in `__all__` are public."""
 
+from graphbuilder.ops import checks as checks
+from graphbuilder.ops import contractions as contractions
+from graphbuilder.ops import indexing as indexing
+from graphbuilder.ops.any_node import onnx_node
 from graphbuilder.ops.arithmetic import (
     argmax,
     cast,
+    clip,
     constant,
     cos,
+    cumsum,
     equal,
+    erf,
     exp,
     floor_divide,
     gelu,
     log,
+    log_softmax,
     matmul,
     maximum,
     minimum,
     reduce_max,
     reduce_mean,
+    reduce_min,
     reduce_sum,
     relu,
+    rsqrt,
     sigmoid,
     silu,
     sin,
@@ -30,7 +40,9 @@ from graphbuilder.ops.arithmetic import (
 from graphbuilder.ops.attend import attention, attention_and_scores
 from graphbuilder.ops.caches import KVCache, Step, scatter
 from graphbuilder.ops.collectives import all_gather, all_reduce, all_to_all, receive, send, start_shift
+from graphbuilder.ops.contractions import einsum
 from graphbuilder.ops.images import conv, group_norm
+from graphbuilder.ops.indexing import argsort, sort, take_along_axis
 from graphbuilder.ops.masks import Mask
 from graphbuilder.ops.norms import add_norm, layer_norm, rms_norm
 from graphbuilder.ops.parameters import parameter
@@ -49,10 +61,14 @@ from graphbuilder.ops.shapes import (
     size,
     split,
     split_heads,
+    squeeze,
+    stack,
     take,
     transpose,
     unsqueeze,
 )
+from graphbuilder.ops.taps import tap
+from graphbuilder.tracing.mistakes import explaining_mistakes
 
 __all__ = [
     "KVCache",
@@ -65,16 +81,21 @@ __all__ = [
     "all_to_all",
     "arange",
     "argmax",
+    "argsort",
     "attention",
     "attention_and_scores",
     "cast",
     "causal_conv",
+    "clip",
     "concat",
     "constant",
     "conv",
     "cos",
+    "cumsum",
+    "einsum",
     "embedding",
     "equal",
+    "erf",
     "exp",
     "expand",
     "floor_divide",
@@ -85,22 +106,26 @@ __all__ = [
     "linear",
     "linear_attention",
     "log",
+    "log_softmax",
     "matmul",
     "maximum",
     "merge_heads",
     "minimum",
     "narrow",
+    "onnx_node",
     "pad",
     "parameter",
     "receive",
     "reduce_max",
     "reduce_mean",
+    "reduce_min",
     "reduce_sum",
     "relu",
     "reshape",
     "rms_norm",
     "rotary",
     "rotary_table",
+    "rsqrt",
     "scatter",
     "send",
     "sigmoid",
@@ -109,14 +134,22 @@ __all__ = [
     "size",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "split_heads",
     "sqrt",
+    "squeeze",
+    "stack",
     "start_shift",
     "take",
+    "take_along_axis",
     "tanh",
+    "tap",
     "top_k",
     "transpose",
     "unsqueeze",
     "where",
 ]
+
+
+globals().update({name: explaining_mistakes(globals()[name]) for name in __all__})

@@ -1,5 +1,6 @@
 """Elementwise ops, reductions, matmul and softmax. Python's operators on Tensor give the rest."""
 
+import math
 import typing
 from collections.abc import Callable
 from functools import partial
@@ -18,16 +19,22 @@ from graphbuilder.specs.layers import Activation
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Operand, Tensor, alike, elementwise
 
+# Opsets.
+_FIRST_WITH_AXES_INPUT, _FIRST_WITH_GELU = 18, 20
+
 
 def constant(values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
     """A constant. Without `dtype`, floats take the graph's dtype and integers become int64."""
-    graph, array = current_graph(), np.asarray(values)
+    graph, array = current_graph(), np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if array.dtype.kind in "OUSc":
+        graph.refuse("constant", f"it takes real numbers, not {values!r:.40}")
     if dtype is None:
         dtype = {"b": BOOL, "i": INT64, "u": INT64}.get(array.dtype.kind, graph.dtype)
     return graph.constant(array, dtype)
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """`x` in another dtype."""
     graph, dtype = graph_of("cast", x), as_dtype(dtype)
     if x.dtype == dtype:
         return x
@@ -52,11 +59,20 @@ def equal(a: Operand, b: Operand) -> Tensor:
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of each pair of entries."""
     return elementwise("Min", NUMBERS, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
+    """The larger of each pair of entries."""
     return elementwise("Max", NUMBERS, a, b)
+
+
+def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """`x` within the limits, either of which may be None."""
+    require_type("clip", x, dtypes=NUMBERS)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
@@ -65,7 +81,7 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    """log(1 + exp(x))"""
+    """The softplus activation, log(1 + exp(x))."""
     if not require_type("softplus", x).target.is_gpu:
         return _unary("Softplus", x)
     small = exp(-abs(x))
@@ -75,38 +91,58 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def exp(x: Tensor) -> Tensor:
+    """The exponential of each entry."""
     return _unary("Exp", x)
 
 
 def log(x: Tensor) -> Tensor:
+    """The natural logarithm of each entry."""
     return _unary("Log", x)
 
 
 def sqrt(x: Tensor) -> Tensor:
+    """The square root of each entry."""
     return _unary("Sqrt", x)
 
 
+def rsqrt(x: Tensor) -> Tensor:
+    """One over the square root of each entry."""
+    require_type("rsqrt", x)
+    return 1 / sqrt(x)
+
+
+def erf(x: Tensor) -> Tensor:
+    """The error function of each entry."""
+    return _unary("Erf", x)
+
+
 def sin(x: Tensor) -> Tensor:
+    """The sine of each entry."""
     return _unary("Sin", x)
 
 
 def cos(x: Tensor) -> Tensor:
+    """The cosine of each entry."""
     return _unary("Cos", x)
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """The logistic function of each entry."""
     return _unary("Sigmoid", x)
 
 
 def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent of each entry."""
     return _unary("Tanh", x)
 
 
 def relu(x: Tensor) -> Tensor:
+    """The ReLU activation, max(x, 0)."""
     return _unary("Relu", x)
 
 
 def silu(x: Tensor) -> Tensor:
+    """The SiLU activation, x * sigmoid(x)."""
     graph = require_type("silu", x)
     if graph.target.has(Capability.CONTRIB_OPS):
         return graph.emit("QuickGelu", [x], x.dtype, x.shape, domain=MICROSOFT, alpha=1.0)
@@ -115,6 +151,10 @@ def silu(x: Tensor) -> Tensor:
 
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     """The GELU activation. `approximate` chooses the form with tanh."""
+    if require_type("gelu", x).target.newest_opset < _FIRST_WITH_GELU:
+        wide = cast(x, FLOAT32)
+        step = tanh((2 / math.pi) ** 0.5 * (wide + 0.044715 * wide**3)) if approximate else erf(wide / 2**0.5)
+        return cast(wide * (step + 1) * 0.5, x.dtype)
     return _unary("Gelu", x, approximate="tanh" if approximate else "none")
 
 
@@ -138,8 +178,9 @@ def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
     return _reduce("ReduceMean", x, axis)
 
 
-def cumulative_sum(x: Tensor, axis: int = -1) -> Tensor:
-    graph, axis = require_type("cumulative_sum", x, dtypes=NUMBERS), mixed_axis("cumulative_sum", x, axis)
+def cumsum(x: Tensor, axis: int = -1) -> Tensor:
+    """The running sums along an axis."""
+    graph, axis = require_type("cumsum", x, dtypes=NUMBERS), mixed_axis("cumsum", x, axis)
     return graph.emit("CumSum", [x, graph.constant(axis)], x.dtype, x.shape)
 
 
@@ -151,6 +192,13 @@ def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
         place = argmax(x, axis)
         return x.graph.emit("GatherElements", [x, place], x.dtype, place.shape, axis=axis)
     return _reduce("ReduceMax", x, axis)
+
+
+def reduce_min(x: Tensor, axis: int = -1) -> Tensor:
+    """The minimum along an axis, which stays with size 1."""
+    require_type("reduce_min", x, dtypes=NUMBERS)
+    _require_entries("reduce_min", x, mixed_axis("reduce_min", x, axis))
+    return -reduce_max(-x, axis) if x.dtype in FLOATS else _reduce("ReduceMin", x, axis)
 
 
 def argmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -199,6 +247,12 @@ def softmax(x: Tensor, axis: int = -1, *, stable: bool = True) -> Tensor:
     return cast(odds / reduce_sum(odds, axis), x.dtype)
 
 
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The logarithm of the softmax, in float32."""
+    graph, axis = require_type("log_softmax", x), mixed_axis("log_softmax", x, axis)
+    return cast(graph.emit("LogSoftmax", [cast(x, FLOAT32)], FLOAT32, x.shape, axis=axis), x.dtype)
+
+
 def _tensor(op: str, x: Any) -> Tensor:
     graph_of(op, x)
     return typing.cast(Tensor, x)
@@ -214,4 +268,7 @@ def _unary(op: str, x: Tensor, **attributes: str) -> Tensor:
 
 def _reduce(op: str, x: Tensor, axis: int) -> Tensor:
     graph, axis = require_type(op, x, dtypes=NUMBERS), mixed_axis(op, x, axis)
-    return graph.emit(op, [x, graph.constant([axis])], x.dtype, replaced(x.shape, axis, 1), keepdims=1)
+    shape = replaced(x.shape, axis, 1)
+    if op != "ReduceSum" and graph.target.newest_opset < _FIRST_WITH_AXES_INPUT:
+        return graph.emit(op, [x], x.dtype, shape, axes=[axis], keepdims=1)
+    return graph.emit(op, [x, graph.constant([axis])], x.dtype, shape, keepdims=1)

@@ -24,6 +24,7 @@ from graphbuilder.ops.shapes import (
     sizes,
     split_heads,
     tail,
+    take,
     unsqueeze,
 )
 from graphbuilder.specs.layers import Precision
@@ -98,10 +99,25 @@ def scatter(
     fits = axis > 0 and replaced(update.shape, axis, cache.shape[axis]) == cache.shape
     require("scatter", fits, f"they may differ only on axis {axis}, which cannot be the batch", cache, update)
     require("scatter", start.shape == cache.shape[:1], "there must be one start for each row", cache, start)
+    if cache.shape[axis] in graph.target.shapes and not circular:
+        return _scatter_within(cache, update, start, axis)
     if not graph.target.has(Feature.TENSOR_SCATTER):
         return _scatter_by_index(cache, update, start, axis, circular)
     options = {"axis": axis, "mode": "circular" if circular else "linear", "needs": [Feature.TENSOR_SCATTER]}
     return graph.emit("TensorScatter", [cache, update, start], cache.dtype, cache.shape, **options)
+
+
+def _scatter_within(cache: Tensor, update: Tensor, start: Tensor, axis: int) -> Tensor:
+    """`scatter` into a cache of a fixed size, past whose end a padded step may reach."""
+    with current_graph().mixing_tokens():
+        count, places = size_on_device(update.shape[axis]), iota(cache.shape[axis]) - unsqueeze(start, 1)
+        is_new = unsqueeze((places >= 0) & (places < count), *(i for i in range(1, cache.rank) if i != axis))
+        # Where has no kernel for int8.
+        new, old = (
+            arithmetic.cast(x, INT32) if x.dtype == INT8 else x
+            for x in (take(update, arithmetic.clip(places, 0, count - 1), axis), cache)
+        )
+        return arithmetic.cast(arithmetic.where(is_new, new, old), cache.dtype)
 
 
 def _scatter_by_index(
@@ -204,6 +220,7 @@ class KVCache:
             signature is not None
             and window + REWIND_TOKENS < signature.max_length
             and self.step.grows_to is None
+            and not self._graph.target.shapes
             and self._graph.target.has(Feature.GQA_QUERY_LENGTHS)
         )
 

@@ -1,5 +1,6 @@
 """Checks that many ops share. Each raises on the line that called the op."""
 
+from numbers import Integral
 from typing import cast
 
 from graphbuilder.core.dims import Dim
@@ -10,12 +11,14 @@ from graphbuilder.util.errors import GraphError
 
 
 def graph_of(op: str, x: Tensor) -> Graph:
+    """The graph of an operand, which must be a tensor."""
     if not isinstance(x, Tensor):
         raise GraphError(f"{op}: expected a Tensor, not a {type(x).__name__}; see ops.constant")
     return cast(Graph, x.graph)
 
 
 def require(op: str, holds: bool, problem: str, *operands: Tensor) -> None:
+    """Refuses the operands unless a condition holds."""
     if not holds:
         operands[0].graph.refuse(op, problem, *operands)
 
@@ -35,8 +38,8 @@ def require_type(
 def axis_of(op: str, x: Tensor, axis: int) -> int:
     """The axis, counted from the front."""
     graph_of(op, x)
-    require(op, -x.rank <= axis < x.rank, f"there is no axis {axis}", x)
-    return axis % x.rank
+    require(op, isinstance(axis, Integral) and -x.rank <= axis < x.rank, f"there is no axis {axis!r}", x)
+    return int(axis) % x.rank
 
 
 def mixed_axis(op: str, x: Tensor, axis: int) -> int:

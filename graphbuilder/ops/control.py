@@ -1,13 +1,15 @@
 """Branches and loops, for lowerings."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
+from graphbuilder.core.dims import evaluated
 from graphbuilder.core.dtypes import BOOL, INT64
 from graphbuilder.core.regions import Kind
-from graphbuilder.core.target import Feature
+from graphbuilder.core.target import Capability, Feature
 from graphbuilder.ops.checks import graph_of
-from graphbuilder.ops.shapes import gather, size
+from graphbuilder.ops.shapes import gather, size, stack
 from graphbuilder.tracing.tensor import Tensor
 
 Branch = Callable[[], Sequence[Tensor]]
@@ -18,9 +20,12 @@ Entry = Callable[[], Tensor]
 def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     """An If whose branches compute the same, each where it is quick.
 
-    Its results have the types of `otherwise`'s.
+    `otherwise` must be right in every case. It gives the results their types, and is all that a target
+    without control flow gets.
     """
     graph = graph_of("branch", condition)
+    if not graph.target.has(Capability.CONTROL_FLOW):
+        return list(otherwise())
     (then_body, _), (else_body, types) = graph.subgraph(then), graph.subgraph(otherwise)
     results = graph.emit_many(
         "If", [condition], types, unique=True, then_branch=then_body, else_branch=else_body
@@ -41,6 +46,16 @@ def fold(body: Callable[[Sequence[Entry], Tensor], Tensor], start: Tensor, *sequ
 
 def recur(body: Callable[..., Sequence[Tensor]], start: Tensor, *sequences: Tensor) -> list[Tensor]:
     """The last state and the stacked results, where `body(state, *entries)` gives the next of each."""
+    target = start.graph.target
+    count = evaluated(sequences[0].shape[0], target.shapes)
+    if isinstance(count, int) and not target.has(Capability.CONTROL_FLOW):
+        results = []
+        for place in range(count):
+            start, result = body(start, *(x[place] for x in sequences))
+            results.append(result)
+        # Its first axis has a name, which stands for that count.
+        stacked = stack(results)
+        return [start, replace(stacked, shape=(sequences[0].shape[0], *stacked.shape[1:]), origin=None)]
     return _loop(lambda entries, state: body(state, *(entry() for entry in entries)), [start], sequences)
 
 

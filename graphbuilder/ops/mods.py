@@ -94,7 +94,7 @@ def _called(
     # Its constants are float32, like the score, whatever the model's dtype.
     usual, graph.dtype = graph.dtype, FLOAT32
     try:
-        with graph.scope(graph.path if graph.path.endswith(name) else f"{graph.path}/{name}".lstrip("/")):
+        with graph.scope(graph.place if graph.place.endswith(name) else f"{graph.place}/{name}".lstrip("/")):
             result = _with_token_inputs(name, mod, arguments)
     finally:
         graph.dtype = usual

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from onnx_ir import DataType
 
 from graphbuilder.core.annotations import Placement, Slice
-from graphbuilder.core.dtypes import FLOAT32, DType
+from graphbuilder.core.dtypes import FLOAT32, DType, as_dtype
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import Capability
 from graphbuilder.core.weights import Floats, Rounded, Segment, Weight
@@ -23,9 +23,14 @@ from graphbuilder.util.cores import on_all_cores
 from graphbuilder.util.errors import SourceError
 
 
-def parameter(weight: Weight, dtype: DType | None = None) -> Tensor:
+def parameter(weight: Weight, dtype: DTypeLike | None = None) -> Tensor:
     """A weight as a tensor, in the graph's dtype unless another is given."""
-    return _parameter(weight, weight.shape, dtype)
+    if not isinstance(weight, Weight):
+        current_graph().refuse(
+            "parameter", "it takes what weights.take gives; for an array, see ops.constant"
+        )
+    current_graph().note_weight(weight.segments[0].name)
+    return _parameter(weight, weight.shape, None if dtype is None else as_dtype(dtype))
 
 
 def stacked_parameter(weight: Weight, count: int, dtype: DType | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_m
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized
 from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, transpose, unsqueeze
+from graphbuilder.ops.taps import record_step
 from graphbuilder.quantization.formats import FORMATS, GRID, WeightFormat
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
@@ -26,6 +27,9 @@ def linear(x: Tensor, weight: Weight, *, columns: range | None = None) -> Tensor
     require("linear", len(weight.shape) == 2, f"'{weight.name}' is not a matrix", x)
     columns = range(weight.width) if columns is None else columns
     require("linear", x.shape[-1:] == (len(columns),), f"'{weight.name}' takes {len(columns)} channels", x)
+    owner = weight.segments[0].name.removesuffix(".weight")
+    graph.note_weight(weight.segments[0].name)
+    record_step(f"{owner} input", x, first_channel=columns.start)
     if len(columns) == weight.width:
         graph.facts.matrix_inputs |= {segment.name: x for segment in weight.segments}
     runs, rounding = _runs(graph, weight), weight.segments[0].rounding
@@ -113,7 +117,8 @@ def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor
     Both sides are unsigned: with signed weights, the sums saturate on processors without VNNI.
     """
     graph = current_graph()
-    rotated = reshape(matmul(reshape(x, (-1, GRID)), rotation), x.shape)
+    with graph.mixing_tokens():
+        rotated = reshape(matmul(reshape(x, (-1, GRID)), rotation), x.shape)
     peak = maximum(reduce_max(abs(rotated)), 1e-30)
     step, middle = graph.constant(1 / 127, FLOAT32), graph.constant(128, UINT8)
     # onnxruntime 1.23 cannot find its kernel for the standard op of opset 23.

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 
-from graphbuilder.core.dims import Dim, product, quotient, replaced, total
+from graphbuilder.core.dims import Dim, Shape, product, quotient, replaced, total
 from graphbuilder.core.dtypes import INT64, INTEGERS
 from graphbuilder.core.target import Capability
 from graphbuilder.ops.checks import (
@@ -16,7 +17,14 @@ from graphbuilder.ops.checks import (
     require_whole_length,
 )
 from graphbuilder.tracing.graph import current_graph
-from graphbuilder.tracing.origins import SplitHeads, SplitPart, before_split_heads, whole_of
+from graphbuilder.tracing.origins import (
+    Reshaped,
+    SplitHeads,
+    SplitPart,
+    before_reshapes,
+    before_split_heads,
+    whole_of,
+)
 from graphbuilder.tracing.tensor import Tensor
 
 
@@ -65,6 +73,9 @@ def size_on_device(dim: Dim) -> Tensor:
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """`x` in another shape. One entry may be -1, for whatever is left."""
     graph, whole = graph_of("reshape", x), product(x.shape)
+    is_valid = all(isinstance(dim, str) or (isinstance(dim, Integral) and dim >= -1) for dim in shape)
+    require("reshape", is_valid, f"{list(shape)} is not a shape", x)
+    shape = [dim if isinstance(dim, str) else int(dim) for dim in shape]
     rest = quotient(whole, product(dim for dim in shape if dim != -1))
     result = tuple(rest if dim == -1 and rest is not None else dim for dim in shape)
     fits = list(shape).count(-1) <= 1 and -1 not in result and product(result) == whole
@@ -74,6 +85,15 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     for axis in (axis for axis, dim in enumerate(x.shape) if isinstance(dim, str) and dim in result):
         if product(x.shape[axis:]) != product(result[result.index(x.shape[axis]) :]):
             mixed_axis("reshape", x, axis)
+    # A lowering's reshapes stay as they are, since regions end at them.
+    if graph.model.is_trusted:
+        return _reshaped(x, result)
+    source = before_reshapes(x)
+    return source if source.shape == result else replace(_reshaped(source, result), origin=Reshaped(source))
+
+
+def _reshaped(x: Tensor, result: Shape) -> Tensor:
+    graph = x.graph
     # ONNX copies an axis for a 0 and infers one for a -1, which mostly leaves the shape a constant.
     entries = [0 if isinstance(d, str) and x.shape[i : i + 1] == (d,) else d for i, d in enumerate(result)]
     unknown = [dim for dim in entries if isinstance(dim, str)]
@@ -86,6 +106,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    """`x` with its axes in this order."""
     graph = graph_of("transpose", x)
     require("transpose", sorted(order) == [*range(x.rank)], f"{list(order)} is no order of its axes", x)
     shape = tuple(x.shape[axis] for axis in order)
@@ -107,7 +128,33 @@ def unsqueeze(x: Tensor, *axes: int) -> Tensor:
     require("unsqueeze", len(places) == len(axes) > 0, f"it cannot add the axes {list(axes)}", x)
     old = iter(x.shape)
     shape = tuple(1 if axis in places else next(old) for axis in range(rank))
-    return graph.emit("Unsqueeze", [x, graph.constant(sorted(places))], x.dtype, shape)
+    if graph.model.is_trusted:
+        return graph.emit("Unsqueeze", [x, graph.constant(sorted(places))], x.dtype, shape)
+    if before_reshapes(x) is not x:
+        return reshape(x, shape)
+    return replace(
+        graph.emit("Unsqueeze", [x, graph.constant(sorted(places))], x.dtype, shape), origin=Reshaped(x)
+    )
+
+
+def squeeze(x: Tensor, *axes: int) -> Tensor:
+    """Drops these axes, which must have size 1, or else all that have."""
+    graph_of("squeeze", x)
+    dropped = {axis_of("squeeze", x, axis) for axis in axes} or {i for i, n in enumerate(x.shape) if n == 1}
+    fits = all(x.shape[axis] == 1 for axis in dropped) and len(dropped) >= len(axes)
+    require("squeeze", fits, f"it cannot drop the axes {list(axes)}", x)
+    return reshape(x, [dim for axis, dim in enumerate(x.shape) if axis not in dropped])
+
+
+def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    return concat([unsqueeze(part, axis) for part in _several("stack", parts)], axis)
+
+
+def _several(op: str, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not isinstance(parts, Sequence) or not parts:
+        current_graph().refuse(op, "there is nothing to join; it takes a list of tensors")
+    return parts
 
 
 def expand(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -135,9 +182,8 @@ def split(x: Tensor, parts: Sequence[int], axis: int = -1) -> list[Tensor]:
 
 
 def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
-    if not parts:
-        current_graph().refuse("concat", "there is nothing to join")
-    first, axis = parts[0], axis_of("concat", parts[0], axis)
+    """Joins tensors along an axis."""
+    first, axis = _several("concat", parts)[0], axis_of("concat", parts[0], axis)
     for part in parts:
         graph_of("concat", part)
         fits = part.dtype == first.dtype and replaced(part.shape, axis, 0) == replaced(first.shape, axis, 0)
@@ -175,7 +221,7 @@ def narrow(x: Tensor, axis: int, start: Dim | Tensor, length: Dim) -> Tensor:
     # Slice stops at the end of an axis in silence, and Reshape then fails.
     clamped = replaced(shape, axis, f"at_most_{graph.size(length).value.name}")
     part = graph.emit("Slice", [x, first, last, graph.constant([axis])], x.dtype, clamped)
-    with graph.scope(f"{graph.path}/narrow runs past the end of its axis"):
+    with graph.scope(f"{graph.place}/narrow runs past the end of its axis"):
         return graph.emit("Reshape", [part, sizes(shape)], x.dtype, shape, allowzero=1)
 
 

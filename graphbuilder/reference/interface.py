@@ -107,6 +107,8 @@ class Expected:
     start: int = 0
     inside: dict[tuple[int | None, str], Array] = field(default_factory=dict)
     routing: dict[int, Routing] = field(default_factory=dict)
+    # The steps of a user's reference by name, in whatever shapes it gave them, with an array for each call.
+    named: dict[str, list[Array]] = field(default_factory=dict)
 
 
 class Reference(ABC):

@@ -1,10 +1,9 @@
-"""The references of whole models: a decoder, a lone attention layer, and a function that a user wrote."""
+"""The references of whole models: a decoder, and a lone attention layer."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.attention import attention
@@ -157,20 +156,6 @@ class AttentionReference(Reference):
             Expected(steps["output"], sequence.start, {(0, step): values for step, values in steps.items()})
             for steps, sequence in zip(results, sequences, strict=True)
         ]
-
-
-@dataclass(frozen=True)
-class FunctionReference(Reference):
-    """`function(tokens)` gives one whole sequence's outputs. With cross attention it gets the context too."""
-
-    function: Callable[..., ArrayLike]
-    is_opaque = True
-
-    def run(
-        self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
-    ) -> list[Expected]:
-        calls = [[p.tokens.copy()] + ([] if p.context is None else [p.context.copy()]) for p in sequences]
-        return [Expected(np.asarray(self.function(*arguments), np.float64)) for arguments in calls]
 
 
 def _epsilons(layer: MixerSpec) -> list[float]:

@@ -43,7 +43,8 @@ def run_command(arguments: list[str]) -> int:
             f"graphbuilder or one of its libraries failed: {type(error).__name__}: {error}\n"
             "Set GRAPHBUILDER_DEBUG=1 to see where this came from."
         )
-        mpi_job.report_failure(str(error) if isinstance(error, Error) else unexpected)
+        message = str(error) if isinstance(error, Error) else unexpected
+        mpi_job.report_failure("\n".join([message, *getattr(error, "__notes__", ())]))
         return REFUSAL
 
 

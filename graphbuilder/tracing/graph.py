@@ -86,6 +86,10 @@ class Graph:
         self.quantize = quantize
         self.mesh = mesh or Mesh()
         self.path = ""
+        # What names the nodes outside any scope: the layer that the last scope or weight belonged to.
+        self._surroundings = ""
+        # The collectives of a rehearsal, which stay only if something uses their results.
+        self._rehearsed: set[ir.Node] = set()
         self.model, self.facts = ModelScope(), ModelFacts()
         self._regions: list[Region] = []
         self.inputs: dict[str, Tensor] = {}
@@ -125,6 +129,7 @@ class Graph:
         return self.inputs[name]
 
     def output(self, name: str, tensor: Tensor) -> None:
+        """Makes a tensor one of the graph's results."""
         self._check_name("output", name)
         self._check_own("output", tensor)
         if tensor.value.producer() is None or tensor.value.name in self.outputs:
@@ -140,6 +145,42 @@ class Graph:
             yield
         finally:
             self.path = outer
+        self.note_weight(f"{path}.")
+
+    @property
+    def place(self) -> str:
+        """The path that names a node which is emitted now."""
+        return self.path or self._surroundings
+
+    def enter(self, place: str) -> None:
+        """Names the nodes that follow outside any scope, until a weight says more."""
+        self._surroundings = place
+
+    def note_weight(self, name: str) -> None:
+        """Names the nodes that follow by the module around this weight's own."""
+        parts = name.partition("/")[0].split(".")[:-1]
+        if (
+            number := next((place for place, part in enumerate(parts) if part.isdecimal()), None)
+        ) is not None:
+            self.enter(".".join(parts[: max(len(parts) - 1, number + 1)]))
+        elif self.model.layer is None and parts and not name.startswith("rotary."):
+            self.enter(parts[0] if len(parts) == 1 else ".".join(parts[:-1]))
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Traces code only to learn the types of its results.
+
+        It leaves no cache, collective or note behind.
+        """
+        kept = self.facts, self.inputs, self.outputs, self.features
+        self.facts, self.inputs, self.outputs = self.facts.copy(), dict(self.inputs), dict(self.outputs)
+        self.features, first = set(self.features), len(self._body.nodes)
+        try:
+            with self.conditional():
+                yield
+        finally:
+            self.facts, self.inputs, self.outputs, self.features = kept
+            self._rehearsed.update(self._body.nodes[first:])
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -164,12 +205,22 @@ class Graph:
         used, made = set(operands(*nodes)), {value for node in nodes for value in node.outputs}
         kept = set(with_bodies(nodes))
         probed = [(self._body.replaced.get(value, value), probe) for value, probe in self._probes]
+        tapped = [(self._body.replaced.get(value, value), tap) for value, tap in self.facts.taps]
+        given = {tensor.value for tensor in self.inputs.values()}
+        read = (value for node in nodes for value in node.inputs if value and not value.producer())
+        if lost := next(
+            (x for x in read if not (x in given or x in self.stored or x.const_value is not None)), None
+        ):
+            self.refuse(
+                "pipeline", f"a layer reads '{lost.name}' of another stage; pass that value along in a tuple"
+            )
         return Traced(
             [tensor.value for tensor in self.inputs.values()],
             outputs,
             nodes,
             {value: stored for value, stored in self.stored.items() if value in used},
             [probe.replace(value=value.name) for value, probe in probed if value in made],
+            [tap.replace(value=value.name) for value, tap in tapped if value in made],
             [probe.replace(value=value.name) for value, probe in self._node_probes if value in made],
             frozenset(self.features),
             self.target,
@@ -179,7 +230,8 @@ class Graph:
         )
 
     def refuse(self, op: str, problem: str, *operands: object) -> NoReturn:
-        place = f" in {self.path}" if self.path else ""
+        """Raises a GraphError that names the op, its layer and its operands."""
+        place = f" in {self.place}" if self.place else ""
         given = f" (given {', '.join(map(repr, operands))})" if operands else ""
         raise GraphError(f"{op}{place}: {problem}{given}")
 
@@ -342,7 +394,12 @@ class Graph:
 
     def _live_nodes(self, outputs: Sequence[ir.Value]) -> list[ir.Node]:
         # Another rank waits for a collective, whether or not this one uses its result.
-        return live_nodes(self._body.nodes, outputs, operands, lambda node: node.domain == COLLECTIVES)
+        return live_nodes(
+            self._body.nodes,
+            outputs,
+            operands,
+            lambda node: node.domain == COLLECTIVES and node not in self._rehearsed,
+        )
 
     def _named_size(self, name: str) -> Tensor:
         if name not in self._body.sizes:
@@ -363,7 +420,7 @@ class Graph:
 
     def _fresh(self, hint: str) -> str:
         self._count += 1
-        return f"{self.path}/{hint}_{self._count}"
+        return f"{self.place}/{hint}_{self._count}"
 
     def _check_name(self, op: str, name: str) -> None:
         if not name or name in self.inputs or name in self.outputs:

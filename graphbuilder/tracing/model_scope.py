@@ -1,10 +1,13 @@
 """What a graph is told about the model that is traced into it, and what the trace finds out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphbuilder.core.annotations import Lowering, Partition
+import onnx_ir as ir
+
+from graphbuilder.core.annotations import Lowering, Partition, Tap
 from graphbuilder.core.dims import Dim, factors
 from graphbuilder.core.sharding import Heads
 from graphbuilder.core.signature import LOCAL_TOKENS, CacheEntry, Signature
@@ -38,6 +41,10 @@ class ModelScope:
     cache_scales: CacheScales = field(default_factory=dict)
     # The graph is a score_mod or a mask_mod, which is given only some heads, queries and keys at a time.
     is_pointwise: bool = False
+    # The model has no reference of ours, so each layer notes its result for the user's.
+    records_steps: bool = False
+    # The number of the layer that `layers.pipeline` has called.
+    layer: int | None = None
     # The code knows how the tokens are dealt over ranks and steps.
     is_trusted: bool = False
 
@@ -80,6 +87,12 @@ class ModelFacts:
     matrix_inputs: dict[str, Tensor] = field(default_factory=dict)
     # The shortest of its tables of positions.
     position_limit: int | None = None
+
+    taps: list[tuple[ir.Value, Tap]] = field(default_factory=list)
+
+    def copy(self) -> "ModelFacts":
+        """A copy that can be added to alone."""
+        return ModelFacts(**{name: copy(value) for name, value in vars(self).items()})
 
     def place_cache(self, index: int) -> CachePlace:
         """Records a new cache of the current layer."""

@@ -18,10 +18,25 @@ class SplitPart:
 
 @dataclass(frozen=True)
 class SplitHeads:
+    """The origin of `split_heads(merged)`."""
+
     merged: Tensor
 
 
+@dataclass(frozen=True)
+class Reshaped:
+    """The origin of a tensor that has the entries of `source`, in their order."""
+
+    source: Tensor
+
+
+def before_reshapes(x: Tensor) -> Tensor:
+    """The tensor that `x` was reshaped from, or else `x`."""
+    return x.origin.source if isinstance(x.origin, Reshaped) else x
+
+
 def before_split_heads(x: Tensor) -> Tensor | None:
+    """The tensor whose heads were split to give `x`, if there is one."""
     return x.origin.merged if isinstance(x.origin, SplitHeads) else None
 
 

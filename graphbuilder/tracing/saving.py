@@ -9,11 +9,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Probe
+from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Probe, Tap
 from graphbuilder.core.graphs import operands, with_bodies
 from graphbuilder.core.regions import Region
 from graphbuilder.core.target import (
     FORMAT_VERSION,
+    IR_VERSIONS,
     PRODUCER,
     Feature,
     Target,
@@ -21,9 +22,10 @@ from graphbuilder.core.target import (
     lowest_onnxruntime,
 )
 from graphbuilder.tracing.data_file import DataFile, Stored
+from graphbuilder.tracing.fixed_shapes import fix_shapes
 from graphbuilder.tracing.legalize import legalize
 from graphbuilder.tracing.model_scope import ModelFacts
-from graphbuilder.util.errors import GraphError, writing
+from graphbuilder.util.errors import GraphError, OptionError, writing
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Traced:
     nodes: list[ir.Node]
     stored: dict[ir.Value, Stored]
     probes: list[Probe]
+    taps: list[Tap]
     node_probes: list[NodeProbe]
     features: frozenset[Feature]
     target: Target
@@ -65,13 +68,19 @@ class Traced:
             value.const_value = data.place(stored)
         model = self.to_proto(axis_names or {})
         placements = [stored.placement for stored in self.stored.values() if stored.placement]
-        notes = Annotations(probes=self.probes, node_probes=self.node_probes, placements=placements)
+        notes = Annotations(
+            probes=self.probes, taps=self.taps, node_probes=self.node_probes, placements=placements
+        )
         model.metadata_props.add(key=METADATA_KEY, value=notes.model_dump_json(exclude_defaults=True))
         with writing(path):
             path.write_bytes(model.SerializeToString())
 
     def to_proto(self, axis_names: Mapping[str, str]) -> onnx.ModelProto:
+        """The graph as a model. `axis_names` renames its free dimensions."""
         ir_version, opset = file_format(lowest_onnxruntime(self.features))
+        if self.target.opset:
+            ir_version, opset = IR_VERSIONS[self.target.opset], self.target.opset
+            _check_opset(self.nodes, opset)
         domains = sorted({node.domain for node in with_bodies(self.nodes)} - {""})
         opsets = {"": min(opset, self.target.newest_opset), **dict.fromkeys(domains, 1)}
         whole = ir.Graph(
@@ -94,11 +103,21 @@ class Traced:
             whole.remove(self.nodes)
             for values in (whole.inputs, whole.outputs, whole.initializers):
                 values.clear()
+        if self.target.shapes:
+            fix_shapes(model, self.target.shapes)
         if self.target.integer_kernels:
             legalize(model.graph, self.target)
         if axis_names:
             _rename_axes(model.graph, axis_names)
         return model
+
+
+def _check_opset(nodes: Sequence[ir.Node], opset: int) -> None:
+    for node in (node for node in with_bodies(nodes) if not node.domain):
+        schema = onnx.defs.get_schema(node.op_type, opset) if onnx.defs.has(node.op_type, opset) else None
+        is_known = schema and not schema.deprecated and node.attributes.keys() <= schema.attributes.keys()
+        if not (schema and is_known and len(node.inputs) <= schema.max_input):
+            raise OptionError(f"opset {opset} has no {node.op_type} like that of {node.name}; raise --opset")
 
 
 def _rename_axes(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from graphbuilder.core.dims import Shape, broadcast
+from graphbuilder.core.dims import Shape, as_dim, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
 from graphbuilder.core.sharding import Mesh
 from graphbuilder.core.target import Target
+from graphbuilder.tracing.methods import ArrayMethods
 from graphbuilder.util.errors import GraphError
 
 
@@ -43,8 +44,11 @@ class Sum:
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
-    """Has a `dtype` and a `shape`, whose entries are numbers or names. Operators broadcast as in NumPy."""
+class Tensor(ArrayMethods):
+    """A value in a graph, with a `dtype` and a `shape`, whose entries are numbers or names.
+
+    Its operators, its indexing and its methods follow NumPy and torch.
+    """
 
     graph: Emitter
     value: ir.Value
@@ -56,8 +60,12 @@ class Tensor:
     # Makes NumPy leave `array + tensor` to us.
     __array_ufunc__ = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(map(as_dim, self.shape)))
+
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def __repr__(self) -> str:
@@ -126,6 +134,9 @@ class Tensor:
 
     __hash__ = object.__hash__
 
+    def __pos__(self) -> "Tensor":
+        return self if self.dtype in NUMBERS else self.graph.refuse("positive", "it takes numbers", self)
+
     def __neg__(self) -> "Tensor":
         return elementwise("Neg", NUMBERS, self)
 
@@ -171,6 +182,8 @@ def alike(op: str, like: Tensor, operand: Operand) -> Tensor:
     """A number or an array becomes a constant of `like`'s dtype."""
     if isinstance(operand, Tensor):
         return operand
+    if isinstance(operand, str):
+        like.graph.refuse(op, f"'{operand}' is the name of a size; ops.size gives its value", like)
     if not isinstance(operand, Real | np.ndarray | np.generic):
         like.graph.refuse(op, f"a {type(operand).__name__} is not a tensor, an array or a number", like)
     array = np.asarray(operand)

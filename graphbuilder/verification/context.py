@@ -14,7 +14,8 @@ from graphbuilder.core.signature import Task
 from graphbuilder.core.weights import Weights
 from graphbuilder.models import Definition
 from graphbuilder.reference.encoders import SpeechReference
-from graphbuilder.reference.interface import FAST, Array, Expected, ReferenceInput
+from graphbuilder.reference.interface import EXACT, FAST, Array, Expected, ReferenceInput
+from graphbuilder.reference.users import first_kept
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.runtime.tasks.function import Arrays
 from graphbuilder.specs.layers import AttentionSpec
@@ -22,12 +23,14 @@ from graphbuilder.specs.models import DecoderSpec, Encoding
 from graphbuilder.verification.first_process import on_first_process
 from graphbuilder.verification.instruments.samples import LayerInputs, Sample
 from graphbuilder.verification.metrics.expectation import Expectation, expect, in_order
+from graphbuilder.verification.metrics.own_steps import as_steps
 from graphbuilder.verification.report import StepError
 from graphbuilder.verification.under_test.base import (
     Activation,
     CannotRunError,
     Mode,
     ModelUnderTest,
+    Tapped,
     Trace,
     feed_in_steps,
 )
@@ -45,7 +48,7 @@ class VerifyOptions:
     text: str | None = None
     max_kl: float | None = None
     against: ModelUnderTest | None = None
-    # A function's inputs, in place of random ones.
+    # Inputs by name, with any outputs that they should give.
     inputs: Mapping[str, ArrayLike] | None = None
     # Whether to hold our kernels to onnxruntime's.
     native_kernels: bool = False
@@ -141,6 +144,25 @@ class VerifyContext:
             raise CannotRunError("a reference of your own cannot take another tool's rounded weights")
         return self.model
 
+    @property
+    def steps_are_blamed(self) -> bool:
+        """True if a check has found a step that differs."""
+        return any(step.error > step.tolerance for step in self.steps)
+
+    def twins_results(self, row: Array) -> Expected:
+        """The outputs and the steps of the `twin`, for a row at once. Only the first process can ask."""
+        seen: list[object] = []
+        outputs = feed_in_steps(self.twin.start(Mode.INSIDE), row, [len(row)], seen).outputs
+        tapped, first = (each for each in seen if isinstance(each, Tapped)), first_kept(len(row))
+        return Expected(outputs, first, named=as_steps(tapped, first))
+
+    def users_steps(self, row: Array) -> Expected:
+        """The results of the user's own reference for a row. Only the first process can ask."""
+        assert self.source.reference is not None
+        return self.source.reference.run(self.source.weights, [self.layer_inputs.for_reference(row)], EXACT)[
+            0
+        ]
+
     @cached_property
     def weight_errors(self) -> list[WeightError]:
         """Each stored weight's distance from the source's. Only the first process can ask."""
@@ -182,13 +204,8 @@ class VerifyContext:
         self.require_reference()
         if self.source_info.is_opaque and self.traits.bits:
             # The user's reference holds its own weights. The wiring check holds a float build to it.
-            outputs = self.on_first_process(
-                lambda: [
-                    feed_in_steps(self.twin.start(Mode.EXACT), each.tokens, [len(each.tokens)])
-                    for each in inputs
-                ]
-            )
-            return [Expectation(Expected(each.outputs), self.traits.usual_tolerance, {}) for each in outputs]
+            results = self.on_first_process(lambda: [self.twins_results(each.tokens) for each in inputs])
+            return [Expectation(each, self.traits.usual_tolerance, {}) for each in results]
 
         def work() -> list[Expectation]:
             assert self.source.reference is not None
@@ -259,10 +276,17 @@ class VerifyContext:
     def require_reference(self) -> None:
         """Skips the check if there is nothing to compare the outputs with."""
         if not self.source_info.has_reference:
-            kind = "function" if self.is_function else "model"
-            raise CannotRunError(
-                f"a {kind} of your own needs a `reference`" if self.is_build else "it needs --source"
-            )
+            raise CannotRunError(f"it needs {self.missing_reference or 'a `reference` in the model'}")
+
+    @property
+    def missing_reference(self) -> str | None:
+        """What to pass for a reference that exists, and that was not given."""
+        origin = self.build.manifest.source if self.is_build else None
+        if self.source_info.has_reference or (
+            origin and origin.kind == "python" and not origin.has_reference
+        ):
+            return None
+        return "--source model.py:NAME, or source=model" if origin and origin.has_reference else "--source"
 
     def stored_weights(self) -> Weights:
         """The source's weights, as the graph has rounded them."""

@@ -7,13 +7,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx
 from numpy.typing import ArrayLike
 
 from graphbuilder.core.signature import MAIN_GRAPH
 from graphbuilder.folder.access import unchanged
 from graphbuilder.folder.manifest import MANIFEST, Manifest
+from graphbuilder.folder.protos import read_model
 from graphbuilder.folder.reading import build_holding, read_listing
 from graphbuilder.models import Definition, Source, open_source, source_of_build
+from graphbuilder.models.python_file import named_model
 from graphbuilder.reference.encoders import EncoderReference
 from graphbuilder.runtime.backends import choose_device
 from graphbuilder.runtime.execution.sessions import Settings
@@ -24,6 +27,7 @@ from graphbuilder.util.errors import Error, OptionError, SourceError
 from graphbuilder.verification.checks.structure import check_structure, onnx_check
 from graphbuilder.verification.packed import trusted_library, verify_packed_file
 from graphbuilder.verification.report import Check, Report
+from graphbuilder.verification.under_test.bare_file import BareFile, has_static_cache
 from graphbuilder.verification.under_test.base import ModelUnderTest
 from graphbuilder.verification.under_test.builds import BuildUnderTest
 from graphbuilder.verification.under_test.foreign import ForeignGraph
@@ -85,7 +89,10 @@ class Opener:
         if (found := locate_graph(path)).is_file():
             if comm is not None:
                 raise OptionError("only a build folder runs under MPI")
-            source = None if given is None else open_source(given)
+            source = None if given is None else open_source(named_model(given))
+            if has_static_cache(model := read_model(found)):
+                subject = Subject(self._bare(found, model, source), source, [onnx_check(model, strict=False)])
+                return {MAIN_GRAPH: subject}, ThreadWorld(1, self._timeout)
             if source and not source.signature.takes_tokens:
                 raise SourceError("the source of another tool's graph must be a checkpoint")
             if source and isinstance(source.reference, EncoderReference):
@@ -99,7 +106,7 @@ class Opener:
         source = together(
             world,
             "opening the source",
-            lambda: source_of_build(manifest, given, attention) if is_first else None,
+            lambda: source_of_build(manifest, given and named_model(given), attention) if is_first else None,
         )
         return {
             name: Subject(build, source and source.graphs[name], check_structure(build))
@@ -110,6 +117,12 @@ class Opener:
         """The graph that `--against` names."""
         found = locate_graph(path)
         return self._foreign(found, source) if found.is_file() else self._builds(found, None)[MAIN_GRAPH]
+
+    def _bare(self, path: Path, model: onnx.ModelProto, source: Definition | None) -> BareFile:
+        world = self._stack.enter_context(closing(ThreadWorld(1, self._timeout)))
+        return self._stack.enter_context(
+            closing(BareFile(path, model, source, world, self._device, self._threads))
+        )
 
     def _foreign(self, path: Path, source: Definition | None) -> ForeignGraph:
         settings = Settings(choose_device(self._device), self._threads or 0, falls_back=True)

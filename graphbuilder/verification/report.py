@@ -79,6 +79,8 @@ class Report:
     unreached: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     uncompared: tuple[str, ...] = ()
+    # What to pass, if the model has a reference that was not given.
+    missing_reference: str | None = None
 
     def after(self, name: str, earlier: "Report") -> "Report":
         """Joins this report to that of the graph called `name`, which runs before this one."""
@@ -93,6 +95,16 @@ class Report:
             coverage=(*(f"in the {name}, {line}" for line in earlier.coverage), *self.coverage),
             unreached=(*(f"in the {name}, {line}" for line in earlier.unreached), *self.unreached),
         )
+
+    def strictly(self) -> "Report":
+        """The report in which each skipped check has failed."""
+        checks = (
+            replace(check, status="failed", detail=f"skipped: {check.detail}")
+            if check.status == "skipped"
+            else check
+            for check in self.checks
+        )
+        return replace(self, checks=tuple(checks))
 
     @property
     def verdict(self) -> Literal["ok", "failed", "unverified"]:
@@ -112,6 +124,10 @@ class Report:
             False: ". The graph is unverified: no comparison with its source could run",
             True: f". Nothing was compared with {', '.join(self.uncompared)}" if self.uncompared else "",
         }
+        if self.missing_reference:
+            caveats[False] = (
+                f". The model has a reference, which its folder cannot hold; pass {self.missing_reference}"
+            )
         caveat = "" if self.verdict == "failed" else caveats[self.compared]
         return f"{self.verdict.upper()}: {self.summary}{caveat}"
 

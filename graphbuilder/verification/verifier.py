@@ -23,9 +23,9 @@ from graphbuilder.models import (
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT, World
 from graphbuilder.runtime.ranks.joining import together
 from graphbuilder.util.errors import DamageError, DeviceError, Error, InputError, OptionError, SourceError
-from graphbuilder.verification.checks import FUNCTION_CHECKS, SEQUENCE_CHECKS
 from graphbuilder.verification.checks.batches import unreached_padding
 from graphbuilder.verification.checks.functions import choose_samples
+from graphbuilder.verification.checks.order import checks_in_order
 from graphbuilder.verification.context import VerifyContext, VerifyOptions
 from graphbuilder.verification.opening import Opener, locate_graph
 from graphbuilder.verification.report import Check, Report, StepError
@@ -34,14 +34,8 @@ from graphbuilder.verification.under_test.base import CannotRunError
 Location = str | PathLike[str]
 # A place from an earlier check here says more about where a fault begins.
 _BEST_PLACES = (
-    "layers",
-    "weights",
-    "positions",
-    "far positions",
-    "last slot",
-    "prefill",
-    "last token",
-    "outputs",
+    *("wiring", "layers", "weights", "outputs", "one rank", "positions", "far positions", "last slot"),
+    *("long prompt", "prefill", "last token"),
 )
 
 
@@ -62,13 +56,14 @@ def verify(
     timeout: float = DEFAULT_TIMEOUT,
     kernels: Kernels = "auto",
     trust_library: bool = False,
+    strict: bool = False,
 ) -> Report:
     """Checks a build, or anyone's decoder or encoder. A fault fails a check and raises nothing.
 
-    `source` is what the graph was made from, if that is not where the build recorded it. `reference(tokens)`
-    gives one sequence's outputs, in place of the source's own reference. `attention` is what `build` was
-    given. A function is run on `inputs`, or on random ones. The other keywords are the flags of
-    `graphbuilder verify`.
+    `source` is what the graph was made from, if that is not where the build recorded it. A `reference` takes
+    the place of the source's own. `attention` is what `build` was given. `inputs` has arrays by name, as for
+    `Model.run`, and any outputs that they should give. The other keywords are the flags of `graphbuilder
+    verify`.
     """
     if max_kl is not None and (
         isinstance(max_kl, bool) or not isinstance(max_kl, Real) or not 0 <= max_kl < math.inf
@@ -81,7 +76,7 @@ def verify(
         opener = Opener(stack, device, threads, timeout, trust_library)
         try:
             if report := opener.packed_file(Path(path), source, inputs):
-                return report
+                return report.strictly() if strict else report
             subjects, world = opener.open(Path(path), source, comm, attention)
         except DamageError as error:
             if not locate_graph(Path(path)).is_dir():
@@ -94,11 +89,9 @@ def verify(
         has_library = together(world, "compiling the kernels", lambda: bool(choose_library(chosen, device)))
         native_kernels = all(world.exchange("comparing kernels", has_library))
         options = replace(options, native_kernels=native_kernels)
-        if model.signature.task == Task.FUNCTION:
-            if transformers or any(given is not None for given in (text, max_kl, against)):
-                raise OptionError("--text, --max-kl, --against and --transformers are not for a function")
-        elif inputs is not None:
-            raise OptionError("--input is for a build of an ONNX file or of a Function")
+        needs_sequences = transformers or any(given is not None for given in (text, max_kl, against))
+        if needs_sequences and model.signature.task == Task.FUNCTION:
+            raise OptionError("--text, --max-kl, --against and --transformers are not for a function")
         if reference is not None:
             definition = with_reference(definition, model.signature, reference)
         if against is not None:
@@ -115,7 +108,7 @@ def verify(
             context.build.unload()
             context = VerifyContext(model, definition, world, VerifyOptions(native_kernels=native_kernels))
             report = report.after(name, _run_checks(str(path), context, structure))
-        return report
+        return report.strictly() if strict else report
 
 
 def _checkpoint(source: Definition | None, world: World) -> Path:
@@ -155,7 +148,7 @@ def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -
     obstacle = f"the {broken[0]} check must pass first" if broken and context.is_build else None
     if context.is_function and not obstacle:
         choose_samples(context)
-    for definition in FUNCTION_CHECKS if context.is_function else SEQUENCE_CHECKS:
+    for definition in checks_in_order(of_function=context.is_function):
         try:
             if not definition.applies(context):
                 continue
@@ -179,18 +172,24 @@ def _run_checks(path: str, context: VerifyContext, structure: Sequence[Check]) -
             if finding.place and checks[-1].status == "failed":
                 places[definition.name] = finding.place
     is_alive = context.outputs_seen or context.is_function
+    lacks_reference = context.is_build and context.build.manifest.source.has_reference and not compared
     return Report(
         path,
         tuple(checks),
         _divergence(places),
         tuple(context.steps),
         context.quantization,
-        compared if context.source_info.has_reference else None if is_alive else False,
+        compared
+        if context.source_info.has_reference or lacks_reference or compared
+        else None
+        if is_alive
+        else False,
         (*context.coverage, *_caveats(context)),
         context.quality,
-        () if obstacle else (*context.unreached, *unreached_padding(context)),
+        () if obstacle else (*dict.fromkeys(context.unreached), *unreached_padding(context)),
         tuple(dict.fromkeys((*context.source_info.notes, *context.model.notes))),
         () if obstacle or any(check.status == "failed" for check in checks) else tuple(context.uncompared),
+        context.missing_reference if lacks_reference else None,
     )
 
 
@@ -199,6 +198,7 @@ def _divergence(places: dict[str, StepError]) -> StepError | None:
     # Inside another tool's graph only the caches can be seen, which may be a layer after the wrong weight.
     if "weights" in places and (
         ranked[0].rank is None
+        or math.isinf(places["weights"].error)
         or (ranked[0].layer, ranked[0].step) == (places["weights"].layer, places["weights"].step)
     ):
         return places["weights"]

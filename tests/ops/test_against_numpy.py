@@ -1,6 +1,8 @@
 """Every op and operator gives NumPy's result or is refused: with empty axes, and numbers on either side."""
 
+import math
 import operator
+from functools import partial
 
 import numpy as np
 import pytest
@@ -38,6 +40,36 @@ UNARY |= {
 }
 
 
+UNARY |= {
+    "rsqrt": (lambda x: ops.rsqrt(abs(x)), lambda x: abs(x) ** -0.5),
+    "erf": (ops.erf, lambda x: np.vectorize(math.erf, otypes="d")(x)),
+    "clip": (lambda x: ops.clip(x, -2, 3), lambda x: x.clip(-2, 3)),
+    "squeeze": (lambda x: ops.squeeze(ops.unsqueeze(x, 0), 0), np.asarray),
+    "onnx_node": (lambda x: ops.onnx_node("Floor", x), np.floor),
+    "onnx_node, with a shape": (lambda x: ops.onnx_node("Trilu", x, upper=0) + 0 * x.mT.mT, np.tril),
+    "tap": (lambda x: ops.tap("x", x), np.asarray),
+    "vector @": (lambda x: x.flatten() @ x.flatten(), lambda x: x.ravel() @ x.ravel()),
+    "array @": (lambda x: np.ones((2, 2)) @ x, lambda x: np.ones((2, 2)) @ x),
+    "unbind": (lambda x: ops.stack(list(x)), np.asarray),
+    "repeat_interleave": (lambda x: x.repeat_interleave(2, -1), lambda x: x.repeat(2, -1)),
+    "chunk": (lambda x: x.chunk(2, -1)[0], lambda x: np.array_split(x, 2, -1)[0]),
+}
+# These read the same in both.
+UNARY |= {
+    code: (eval(f"lambda x: {code}"),) * 2
+    for code in (
+        "x.T",
+        "x.mT",
+        "x @ x.mT",
+        "x.sum()",
+        "x.mean((0, -1))",
+        "x.min()",
+        "x.swapaxes(0, -1)",
+        "+x",
+    )
+}
+
+
 def _padded(x, axis):
     return np.pad(
         x, [(1, 6 - x.shape[axis]) if other == axis % x.ndim else (0, 0) for other in range(x.ndim)]
@@ -59,6 +91,19 @@ ALONG_AN_AXIS = {
         lambda x, axis: ops.gather(x, ops.constant([[-1, 0]]), axis),
         lambda x, axis: x.take([[-1, 0]], axis),
     ),
+}
+ALONG_AN_AXIS |= {
+    "min": (ops.reduce_min, lambda x, axis: x.min(axis, keepdims=True)),
+    "cumsum": (ops.cumsum, np.cumsum),
+    "log_softmax": (ops.log_softmax, lambda x, axis: x - np.log(np.exp(x).sum(axis, keepdims=True))),
+    "sort": (ops.sort, np.sort),
+    "argsort": (
+        lambda x, axis: ops.argsort(x, axis, descending=True),
+        lambda x, axis: np.argsort(-x, axis, stable=True),
+    ),
+    "stack": (lambda x, axis: ops.stack([x, x], axis), lambda x, axis: np.stack([x, x], axis)),
+    "take_along_axis": (lambda x, axis: ops.take_along_axis(x, ops.argsort(x, axis), axis), np.sort),
+    "max, dropping the axis": (lambda x, axis: x.amax(dim=axis), np.max),
 }
 SHAPES = st.lists(st.integers(0, 3), max_size=3).map(tuple)
 DTYPES = st.sampled_from(["float32", "float32", "int64", "int32", "bool"])
@@ -125,6 +170,129 @@ def test_one_operand(name):
 
     holds()
     assert any(taken)
+
+
+ENDS = st.one_of(st.none(), st.integers(-4, 4))
+INDICES = st.one_of(
+    st.builds(slice, ENDS, ENDS, st.sampled_from([None, None, 2, -1, -2])),
+    st.sampled_from([None, ..., 0, -1, [0, -1], [[0]]]),
+)
+
+
+def test_indexing():
+    taken = []
+
+    @settings(max_examples=150)
+    @given(
+        st.lists(st.integers(1, 4), min_size=1, max_size=3),
+        st.lists(INDICES, max_size=3).map(tuple),
+        st.booleans(),
+    )
+    def holds(shape, key, free):
+        taken.append(compare(lambda x: x[key], lambda x: x[key], array(shape, "float32", 0), free=free))
+
+    holds()
+    # Many of the keys have too many entries, which NumPy refuses too.
+    assert np.mean(taken) > 0.5
+    assert compare(*[lambda x: x[1:] - x[:-1]] * 2, array((3, 2), "float32", 0), free=True)
+
+
+def test_einsum():
+    sizes, taken = {"a": 2, "b": 3, "c": 1, "d": 4, "...": 2}, []
+    terms = st.lists(st.sampled_from(list(sizes)), unique=True, max_size=3)
+
+    @settings(max_examples=80)
+    @given(st.lists(terms, min_size=1, max_size=3), st.one_of(st.none(), terms), st.booleans())
+    def holds(operands, result, free):
+        equation = ",".join(map("".join, operands)) + ("" if result is None else "->" + "".join(result))
+        arrays = [
+            array([sizes[label] for label in term], "float32", seed) for seed, term in enumerate(operands)
+        ]
+        taken.append(compare(partial(ops.einsum, equation), partial(np.einsum, equation), *arrays, free=free))
+
+    holds()
+    assert np.mean(taken) > 0.5
+
+
+MISTAKES = [
+    *(
+        "x[0.5]",
+        "x[x > 0]",
+        "x[0, 0, 0, 0]",
+        "x[:, :, 9]",
+        "x.reshape(2.5, -1)",
+        "x.view(None)",
+        "x @ 'a'",
+        "x * 'seq'",
+    ),
+    *(
+        "float(x)",
+        "len(x)",
+        "np.asarray(x)",
+        "x.shape[1] - 1",
+        "range(x.shape[1])",
+        "x.shape[1] ** -0.5",
+        "x + None",
+    ),
+    *(
+        "ops.softmax(x, dim=-1)",
+        "ops.stack(x)",
+        "ops.concat(x, 0)",
+        "ops.split(x, 2)",
+        "ops.transpose(x, 1, 2)",
+    ),
+    *(
+        "ops.einsum(x, x)",
+        "ops.einsum('ab', x)",
+        "ops.linear(x, np.ones((4, 4)))",
+        "ops.parameter(np.ones(4))",
+    ),
+    *(
+        "ops.constant([x])",
+        "ops.onnx_node('Nothing', x)",
+        "ops.onnx_node('Relu', x, beta=1)",
+        "ops.tap(x, 'name')",
+    ),
+    *(
+        "ops.clip(1, x, x)",
+        "x.sum(axes=1)",
+        "x.__setitem__(0, 1)",
+        "layers.Linear(None, 4, 4)",
+        "ops.rotary(x, 3)",
+    ),
+]
+
+
+@pytest.mark.parametrize("code", MISTAKES)
+def test_an_ordinary_mistake_is_a_graph_error(code):
+    with gb.Graph() as graph, pytest.raises(gb.GraphError):
+        eval(code, {**globals(), "layers": gb.layers, "x": graph.input("x", "float32", ["batch", "seq", 4])})
+
+
+MIXING = [
+    *(
+        "x[:, 1:]",
+        "x[:, -1:]",
+        "x[:, ::-1]",
+        "x.cumsum(1)",
+        "ops.sort(x, 1)",
+        "x.min(1, True)",
+        "x.log_softmax(1)",
+    ),
+    *(
+        "x @ (x.mT @ x)",
+        "ops.einsum('bqd,bkd->bqd', x, x)",
+        "ops.einsum('bqd,bke,bkd->bqe', x, x, x)",
+        "x - x.mean()",
+    ),
+    *("ops.take_along_axis(x, x.astype('int64'), 1)", "ops.onnx_node('Softmax', x, axis=1)"),
+]
+
+
+@pytest.mark.parametrize("code", MIXING)
+def test_what_mixes_tokens_is_refused_in_a_causal_model(tmp_path, code):
+    with pytest.raises(gb.GraphError, match="mixes tokens"):
+        gb.build(gb.Block(eval(f"lambda _, x, *__: {code}"), 4, {}, causal=True), tmp_path)
 
 
 def test_narrow_past_a_free_axis_fails_when_it_runs(tmp_path):

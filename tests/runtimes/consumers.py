@@ -25,12 +25,17 @@ SCENARIOS = {
     "a mask with holes": [["11011011"], ["1"], ["0110"], ["1"]],
     "a batch of chunks": [["111111", "110000"], ["1100", "1111"], ["1", "1"]],
 }
+# For a build of one row of four tokens. The last step's padding reaches past a cache of 32.
+FIXED_SCENARIO = "steps of four"
+_FIXED_STEPS = [["1111"], ["1000"], *[["1111"]] * 6, ["1100"], ["1000"]]
 NEED_A_MASK = ("a batch padded on the left", "a mask with holes")
 
 
 def steps_of(scenario):
     random = np.random.default_rng(0)
-    masks = [np.array([list(map(int, row)) for row in step]) for step in SCENARIOS[scenario]]
+    masks = [
+        np.array([list(map(int, row)) for row in step]) for step in SCENARIOS.get(scenario, _FIXED_STEPS)
+    ]
     return [(random.integers(0, tiny.VOCAB, mask.shape), mask) for mask in masks]
 
 
@@ -45,6 +50,7 @@ def drive(runtime, folders):
     for folder in folders:
         manifest = read_manifest(folder)
         names = [s for s in SCENARIOS if manifest.options.cache == "growing" or s not in NEED_A_MASK]
+        names = [FIXED_SCENARIO] if manifest.options.shapes else names
         jobs.append((str(folder / manifest.main.ranks[0].graph), {name: steps_of(name) for name in names}))
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "jobs")).write_bytes(pickle.dumps(jobs))

@@ -31,7 +31,7 @@ def open_in_openvino(path):
     exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
     model = ov.Core().compile_model(path, "CPU", exact)
     inputs = {
-        i.any_name: (
+        min(i.names, key=lambda name: "/" in name): (
             [d.get_length() if d.is_static else None for d in i.partial_shape],
             i.element_type.to_dtype(),
         )
@@ -40,10 +40,14 @@ def open_in_openvino(path):
     return inputs, lambda feeds: {n: v.copy() for port, v in model(feeds).items() for n in port.names}
 
 
+def capacity_of(shape):
+    return shape[2] if isinstance(shape[2], int) else CAPACITY
+
+
 def logits_of(inputs, run, steps):
     batch, growing = len(steps[0][0]), "attention_mask" in inputs
     cache = {
-        name: np.zeros((batch, shape[1], 0 if growing else CAPACITY, shape[3]), dtype)
+        name: np.zeros((batch, shape[1], 0 if growing else capacity_of(shape), shape[3]), dtype)
         for name, (shape, dtype) in inputs.items()
         if name.startswith("past_key_values")
     }

@@ -28,6 +28,8 @@ def declines(problem: Problem) -> str | None:
         return "the target allows only standard ops"
     if cache is None or not mask.causal:
         return "it is for causal attention with a cache"
+    if cache.capacity in target.shapes:
+        return "a padded step may not fit in a cache of a fixed size"
     if cache.present:
         return "it would write a cache that another attention has written"
     if mask.dense is not None:

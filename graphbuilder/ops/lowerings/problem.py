@@ -61,7 +61,7 @@ class Problem:
         """Notes in the model which lowering took this problem."""
         self.graph.facts.lowerings.append(
             Lowering(
-                layer=self.graph.path, chosen=chosen, why=why, declined=declined, reach=self.mask.farthest
+                layer=self.graph.place, chosen=chosen, why=why, declined=declined, reach=self.mask.farthest
             )
         )
 

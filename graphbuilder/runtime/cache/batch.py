@@ -96,8 +96,9 @@ class BatchCache:
             )
 
         def resize() -> None:
+            rows = self._layout.rows + -self._layout.rows % self._executor.fixed_sizes.get("batch", 1)
             for kind, capacity in zip(self.kinds, self._layout.capacities, strict=True):
-                kind.resize(self._layout.rows, capacity, self.lengths, self._allocation_bytes)
+                kind.resize(rows, capacity, self.lengths, self._allocation_bytes)
 
         self._allocated, self.version = None, self.version + 1
         self._on_all_ranks("growing the cache", resize, size)

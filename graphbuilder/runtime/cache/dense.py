@@ -85,11 +85,13 @@ class DenseCache:
 
     def slots_needed(self, past: int, width: int) -> int:
         """The slots that a row needs for a step of `width` tokens, padding included, after `past` ones."""
-        return slots_needed(past, width, self._mesh)
+        return self._executor.fixed_sizes.get("capacity") or slots_needed(past, width, self._mesh)
 
     def capacity_for(self, past: int, width: int, expected: int) -> int:
         """The slots to allocate for such a step. `expected` more tokens are likely to follow it."""
         needed = self.slots_needed(past, width)
+        if "capacity" in self._executor.fixed_sizes:
+            return needed
         roomy = self._executor.device.cache_capacity(needed, expected)
         return max(needed, min(roomy, self._executor.signature.max_length + PADDING_SLACK))
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Protocol
 
+from graphbuilder.runtime.engine.fixed_shapes import runner_for
 from graphbuilder.runtime.engine.runner import ModelRunner
 from graphbuilder.runtime.engine.scheduler import S, Scheduler, SchedulerConfig
 from graphbuilder.runtime.engine.sequence import Output
@@ -28,7 +29,7 @@ class Engine(Generic[S]):
     """Runs requests, each of any number of sequences, a step at a time."""
 
     def __init__(self, task: EngineTask[S], config: SchedulerConfig | None = None) -> None:
-        self._task, self._runner = task, ModelRunner(task.executor)
+        self._task, self._runner = task, runner_for(task.executor)
         self.scheduler = Scheduler[S](task.executor, config or SchedulerConfig())
 
     def step(self) -> list[Output]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from operator import add
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -36,6 +36,13 @@ class Chunk:
     start: int = 0
 
 
+class PassResults(Protocol):
+    """What a forward pass gave."""
+
+    def output(self, role: str) -> NDArray[Any]:
+        """A whole result, which the next pass may overwrite."""
+
+
 class ModelRunner:
     """Makes a pass's inputs from the cache's lengths, runs it, and then advances those lengths."""
 
@@ -46,17 +53,19 @@ class ModelRunner:
         # Steps of one token come in long runs, so each batch keeps its last one, with what that was bound to.
         self._decode_steps: WeakKeyDictionary[BatchCache, tuple[object, BoundStep]] = WeakKeyDictionary()
 
-    def run(self, cache: BatchCache, chunk: Chunk, given: Inputs, shapes: object = None) -> BoundStep:
+    def run(self, cache: BatchCache, chunk: Chunk, given: Inputs, shapes: object = None) -> PassResults:
         """Runs a chunk, whose tokens and the like are `given`. `shapes` stands for any other sizes there."""
         rows, width, self.last_step = chunk.rows, chunk.width, None
         past = cache.lengths[rows.start : rows.stop]
         cache.prepare(rows, max(past), width)
         tables = cache.token_values.of_rows(rows, max(past) + width)
-        inputs = {**given, **tables, **self._length_inputs(cache, chunk, past)}
+        bound, inputs = self._as_declared(
+            rows, {**given, **tables, **self._length_inputs(cache, chunk, past)}
+        )
         if width > 1 or self._takes_mask or not any(past) or not self.executor.reuses_bindings:
-            step = BoundStep(self.executor, cache.buffers(rows), inputs)
+            step = BoundStep(self.executor, cache.buffers(bound), inputs)
         else:
-            step = self._decode_step(cache, rows, inputs, (shapes, *map(np.shape, tables.values())))
+            step = self._decode_step(cache, bound, inputs, (shapes, *map(np.shape, tables.values())))
         idle = self._idle_states(cache, chunk, past)
         if cache.states:
             cache.unsettled.update((row for _, row in idle), compress(rows, chunk.counts))
@@ -142,6 +151,10 @@ class ModelRunner:
             and not -math.inf < values.min() <= values.max() < math.inf
         ):
             raise self.executor.not_finite()
+
+    def _as_declared(self, rows: range, inputs: dict[str, Any]) -> tuple[range, dict[str, Any]]:
+        """A pass's rows of the cache and its inputs, in shapes that the graph takes."""
+        return rows, inputs
 
     def _idle_states(
         self, cache: BatchCache, chunk: Chunk, past: list[int]

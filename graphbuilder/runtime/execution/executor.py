@@ -64,7 +64,7 @@ class Executor:
             )
         self.manifest, self.world, self.check_finite = manifest, world, check_finite
         self.name, self.graph, self.mesh = name, manifest.graphs[name], manifest.options.mesh()
-        self.signature = self.graph.signature
+        self.signature, self.fixed_sizes = self.graph.signature, manifest.options.fixed_sizes
         self.threads = threads or world.cores_per_rank
         # Threads that share the model hold this for a step at a time.
         self.turn = threading.RLock()

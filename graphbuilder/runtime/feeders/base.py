@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from graphbuilder.core.dtypes import DType
 from graphbuilder.core.signature import Role
 from graphbuilder.runtime.cache.batch import BatchCache
-from graphbuilder.runtime.engine.runner import ModelRunner
+from graphbuilder.runtime.engine.fixed_shapes import runner_for
 from graphbuilder.runtime.engine.sequence import too_long
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.inputs.arrays import sequences
@@ -23,7 +23,7 @@ class Feeder:
     def __init__(
         self, executor: Executor, context: ArrayLike | None = None, context_lengths: ArrayLike | None = None
     ) -> None:
-        self.runner, self.signature = ModelRunner(executor), executor.signature
+        self.runner, self.signature = runner_for(executor), executor.signature
         self._context: dict[str, NDArray[Any]] = {}
         # The tokens of the context that a state's cache must have room for.
         self.context_length = 0

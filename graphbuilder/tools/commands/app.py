@@ -199,7 +199,7 @@ def verify(
     context: typer.Context,
     path: flags.FolderOrFile,
     source: Annotated[
-        str | None, Option(help="The checkpoint to compare with, if not the recorded one.")
+        str | None, Option(help="The checkpoint or model.py:NAME to compare with, if not the recorded one.")
     ] = None,
     transformers: Annotated[
         bool, Option("--transformers", help="Also compare with the transformers library.")
@@ -212,8 +212,10 @@ def verify(
         Path | None, Option(metavar="DIR|FILE.onnx", help="Also compare with this graph on the text.")
     ] = None,
     inputs: Annotated[
-        Path | None, Option("--input", metavar="IN.npz", help="Inputs for a build of an ONNX file.")
+        Path | None,
+        Option("--input", metavar="IN.npz", help="Inputs, and any outputs that they should give."),
     ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail if any check is skipped.")] = False,
     trust_library: Annotated[
         bool, Option("--trust-library", help="Run a packed folder's library, which is code.")
     ] = False,

@@ -58,7 +58,9 @@ Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-con
 # Those of `build`, which `plan` takes too.
 Source = Annotated[
     str,
-    Argument(help="A checkpoint folder, an .onnx file, an attention spec, a preset or a Hugging Face id."),
+    Argument(
+        help="A checkpoint's folder or Hugging Face id, model.py:NAME, an .onnx file, a spec or a preset."
+    ),
 ]
 Runtime = Annotated[
     str | None,
@@ -71,6 +73,8 @@ Target = Annotated[
     Option(metavar="cpu|cuda|webgpu|portable", help="Default cpu. portable uses only standard ONNX ops."),
 ]
 DType = Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="Default fp32; fp16 for cuda.")]
+Opset = Annotated[int | None, Option(metavar="17..24", help="The ONNX opset of a portable file.")]
+Shapes = Annotated[str | None, Option(metavar="AXIS=N,...", help="Fix free axes, as in batch=1,seq=4.")]
 Quantize = Annotated[str | None, Option(metavar="int8|int4", help="Store the weights in 8 or 4 bits.")]
 Cache = Annotated[
     str | None,

@@ -8,10 +8,11 @@ from typing import Any
 
 from graphbuilder.core.options import MAX_RANKS, Options
 from graphbuilder.core.sharding import AXES, deal_heads
-from graphbuilder.export.estimate import Estimator, SampledGraph
+from graphbuilder.export.estimate import Estimator, SampledGraph, WholeEstimator
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.requirements import options_for, options_of
 from graphbuilder.models import Definition, open_source
+from graphbuilder.models.python_file import named_model
 from graphbuilder.quantization.policy import with_storage
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.cache.dense import slots_needed
@@ -42,7 +43,7 @@ class Plan:
             raise OptionError(
                 f"--context {context} is past the model's {model.signature.max_length}; see --max-length"
             )
-        self._estimator = Estimator(model)
+        self._estimator = Estimator(model) if model.specs else WholeEstimator(model)
         self._upstream = {name: Estimator(each) for name, each in model.upstream.items()}
         self._head = {
             "model": model.name,
@@ -163,7 +164,7 @@ def _outline(source: str, flags: Mapping[str, Any]) -> tuple[Definition, Options
     named = {name: flags[name] for name in flags if name in Options.model_fields}
     options = Options.of_flags(**named | {"calibrate": flags["calibrate"] or bool(flags["calibration_text"])})
     model = open_source(
-        source,
+        named_model(source),
         has_weights=False,
         **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")},
     )

@@ -1,6 +1,7 @@
 """One self-contained HTML page about a graph: a layer across its ranks, and its error by layer."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
@@ -20,7 +21,7 @@ from graphbuilder.verification.opening import locate_graph
 from graphbuilder.verification.report import Report
 
 _MOST_RANKS = 8
-_FIRST_LAYER = "layers.0."
+_FIRST_LAYER = re.compile(r"(\w+\.)*?0(?=\.|$)")
 _ATTENTION = {"If", "Scan", "Attention", "GroupQueryAttention", "MultiHeadAttention", "Softmax"}
 _MATRICES = {"FusedMatMul", "MatMul", "MatMulNBits"}
 _NAMES = {
@@ -72,22 +73,21 @@ def write_page(page: Path, path: Path, report: Report | None) -> None:
 def _diagram(folder: Path, facts: Facts) -> dict[str, Any] | None:
     """The first layer on the ranks that hold it, or all of a model whose layers have no numbers."""
     holders = [rank for rank in facts["ranks"] if rank.get("layers", [0])[:1] == [0]]
-    has_layers = any(
-        entry["layer"].startswith(_FIRST_LAYER) for rank in holders for entry in rank["lowerings"]
-    )
+    scopes = (entry["layer"] for rank in holders for entry in rank["lowerings"])
+    first_layer = next((match[0] for scope in scopes if (match := _FIRST_LAYER.match(scope))), "")
     columns = [
         {
             "rank": rank["rank"],
             "heads": f"heads {tables.spans(rank['query_heads'])}, KV {tables.spans(rank['kv_heads'])}"
             if "kv_heads" in rank
             else "",
-            "stages": _stages(folder / rank["file"], _FIRST_LAYER if has_layers else "", rank["lowerings"]),
+            "stages": _stages(folder / rank["file"], first_layer, rank["lowerings"]),
         }
         for rank in holders[:_MOST_RANKS]
     ]
     places = {column["rank"]: index for index, column in enumerate(columns)}
     return {
-        "title": "One layer" if has_layers or facts["model"] == "attention" else "The whole model",
+        "title": "One layer" if first_layer or facts["model"] == "attention" else "The whole model",
         "columns": columns,
         "places": places,
         "ranks": len(holders),
@@ -100,7 +100,7 @@ def _stages(path: Path, prefix: str, lowerings: list[dict[str, Any]]) -> list[St
     stages: list[Stage] = []
     for node in read_model(path).graph.node:
         scope = node.name.rpartition("/")[0]
-        if not scope.startswith(prefix):
+        if prefix and not f"{scope}.".startswith(f"{prefix}."):
             continue
         if node.domain == COLLECTIVES:
             options = attributes(node)

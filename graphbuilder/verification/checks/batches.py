@@ -83,7 +83,8 @@ def _takes_a_mask(context: VerifyContext) -> bool:
 def _runs_in_a_plain_session(context: VerifyContext) -> bool:
     signature = context.signature
     takes_only_tokens = signature.takes_tokens and not (signature.is_conditioned or signature.embedding_size)
-    return _takes_a_mask(context) and context.world.size == 1 and takes_only_tokens
+    is_free = context.is_build and not context.build.manifest.options.shapes
+    return _takes_a_mask(context) and context.world.size == 1 and takes_only_tokens and is_free
 
 
 def unreached_padding(context: VerifyContext) -> list[str]:

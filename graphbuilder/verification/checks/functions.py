@@ -10,19 +10,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphbuilder.reference.encoders import SpeechReference
+from graphbuilder.reference.users import Steps, call_reference
 from graphbuilder.runtime.inputs.arrays import is_float
 from graphbuilder.runtime.tasks.function import Arrays, checked_inputs, free_sizes
 from graphbuilder.util.errors import Error, InputError
 from graphbuilder.verification.checks.definition import Finding, check, worst_of
+from graphbuilder.verification.checks.given import given_inputs
 from graphbuilder.verification.checks.kernels import (
     MOST_ROUNDING,
     ROUNDING_MARGIN,
     has_kernels,
     products_alone,
 )
+from graphbuilder.verification.checks.own_steps import in_the_build, judged, located, on_every_rank
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.instruments.samples import inputs_of_many_sizes, random_inputs
 from graphbuilder.verification.metrics.nodes import first_divergence
+from graphbuilder.verification.metrics.own_steps import OwnStep, as_steps, compare_steps
 from graphbuilder.verification.report import TOLERANCES, relative_error
 from graphbuilder.verification.under_test.base import Mode
 from graphbuilder.verification.under_test.original import OriginalFile
@@ -30,7 +34,7 @@ from graphbuilder.verification.under_test.original import OriginalFile
 
 def choose_samples(context: VerifyContext) -> None:
     """Sets the inputs that the checks run on: the user's, or random ones."""
-    ports, given = context.build.graph.inputs, context.options.inputs
+    ports, given = context.build.graph.inputs, given_inputs(context)
     context.function_samples = (
         context.on_first_process(lambda: _made_up(context))
         if given is None
@@ -57,6 +61,12 @@ def outputs(context: VerifyContext) -> Finding:
             worst,
             tolerance,
         )
+    if not context.source_info.is_a_file and context.source_info.is_opaque:
+        worst = samples[errors.index(max(errors))]
+        named = context.on_first_process(lambda: _steps(context, worst, rounded=True))
+        steps = on_every_rank(context, compare_steps(context.build.tapped(worst), named, range(0), tolerance))
+        place = judged(context, Finding(max(errors), tolerance, ""), steps).place
+        errors.append(place.error if place else 0)
     against = "the original file" if context.source_info.is_a_file else "the reference"
     if context.traits.bits:
         plain = context.on_first_process(lambda: _expected(context, samples[0], rounded=False))
@@ -77,8 +87,18 @@ def wiring(context: VerifyContext) -> Finding:
             context.unrounded.outputs_by_rank(inputs)[0], _expected(context, inputs, rounded=False)
         )
 
-    worst = context.on_first_process(lambda: max(map(error, context.function_samples)))
-    return Finding(worst, TOLERANCES["fp32"], "the same function, built in float32, against the reference")
+    def steps() -> list[OwnStep]:
+        named = _steps(context, worst, rounded=False)
+        return compare_steps(context.unrounded.tapped(worst), named, range(0), finding.tolerance)
+
+    errors = context.on_first_process(lambda: list(map(error, context.function_samples)))
+    finding = Finding(
+        max(errors), TOLERANCES["fp32"], "the same function, built in float32, against the reference"
+    )
+    if finding.error <= finding.tolerance:
+        return finding
+    worst = context.function_samples[errors.index(finding.error)]
+    return located(context, finding, in_the_build(context, context.on_first_process(steps)))
 
 
 @check(
@@ -92,7 +112,12 @@ def one_rank(context: VerifyContext) -> Finding:
     sample = context.function_samples[0]
     alone = context.on_first_process(lambda: context.twin.outputs_by_rank(sample)[0])
     error = _distance(_run(context, sample), alone)
-    return Finding(error, context.traits.usual_tolerance, "against the same function, built for one rank")
+    finding = Finding(error, context.traits.usual_tolerance, "against the same function, built for one rank")
+    if error <= finding.tolerance:
+        return finding
+    named = context.on_first_process(lambda: as_steps(context.twin.tapped(sample), 0))
+    steps = compare_steps(context.build.tapped(sample), named, range(0), finding.tolerance)
+    return located(context, finding, on_every_rank(context, steps))
 
 
 @check("kernels", applies=has_kernels)
@@ -140,12 +165,20 @@ def _expected(context: VerifyContext, inputs: Arrays, *, rounded: bool) -> Mappi
         if not isinstance(oracle, SpeechReference):
             return context.twin.outputs_by_rank(inputs)[0]
         oracle = replace(oracle, weights=context.stored_weights())
-    expected = oracle(
-        **{name: x.astype(np.float64) if is_float(x.dtype) else x.copy() for name, x in inputs.items()}
-    )
-    if not isinstance(expected, Mapping) or names - expected.keys():
-        raise InputError(f"the reference must return a dict of {', '.join(names)}")
-    return expected
+    return call_reference(oracle, list(names), None, **_in_float64(inputs))[0]
+
+
+def _steps(context: VerifyContext, inputs: Arrays, *, rounded: bool) -> Steps:
+    """The steps of the user's reference, or with `rounded` weights, those of the build's copy in floats."""
+    if rounded and context.traits.bits:
+        return as_steps(context.twin.tapped(inputs), 0)
+    assert context.source.oracle is not None
+    names = list(context.build.graph.outputs)
+    return call_reference(context.source.oracle, names, lambda step: step, **_in_float64(inputs))[1]
+
+
+def _in_float64(inputs: Arrays) -> Arrays:
+    return {name: x.astype(np.float64) if is_float(x.dtype) else x for name, x in inputs.items()}
 
 
 def _original(context: VerifyContext, *, rounded: bool) -> OriginalFile:

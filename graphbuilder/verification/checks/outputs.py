@@ -23,7 +23,7 @@ def prefill(context: VerifyContext) -> Finding:
     error = expectation.error_of(trace)
     # If no step inside is wrong, what follows the last layer is.
     last_step = StepError(None, None, "head" if context.signature.task == Task.GENERATE else "output", error)
-    sees_inside = expectation.step_tolerances and not context.traits.has_unknown_layout
+    sees_inside = (expectation.step_tolerances or context.steps) and not context.traits.has_unknown_layout
     detail = f"{len(context.sample.short)} tokens at once, against the reference"
     return Finding(error, expectation.tolerance, detail, last_step if sees_inside else None)
 

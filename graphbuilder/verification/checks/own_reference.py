@@ -1,4 +1,4 @@
-"""The checks against a reference that the user wrote, which gives only a whole sequence's outputs."""
+"""The checks against a reference that the user wrote."""
 
 import math
 
@@ -7,7 +7,9 @@ import numpy as np
 from graphbuilder.reference.interface import Array
 from graphbuilder.util.errors import summary
 from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.checks.own_steps import in_the_build, judged, located, on_every_rank, steps_of
 from graphbuilder.verification.context import VerifyContext
+from graphbuilder.verification.metrics.own_steps import OwnStep
 from graphbuilder.verification.report import TOLERANCES
 from graphbuilder.verification.under_test.base import CannotRunError, Mode, Trace, feed_in_steps
 
@@ -26,7 +28,32 @@ def wiring(context: VerifyContext) -> Finding:
     """Rounding would hide a mistake in the model, so the model is built again in float32."""
     row = context.sample.short
     error = _float_trace(context, row).error_from(context.source_output(row))
-    return Finding(error, TOLERANCES["fp32"], "the same model, built in float32, against the reference")
+    finding = Finding(error, TOLERANCES["fp32"], "the same model, built in float32, against the reference")
+    return _located_in_floats(context, finding, row) if error > finding.tolerance else finding
+
+
+@check("layers", applies=lambda context: context.source_info.is_opaque and _has_steps(context))
+def layers(context: VerifyContext) -> Finding:
+    """Holds each step to the reference's. A quantized build's are held to those of its copy in floats."""
+    expectation, row = context.expectation, context.sample.short
+    steps = on_every_rank(context, steps_of(context.model, row, expectation.expected, expectation.tolerance))
+    if not steps:
+        context.unreached.append(
+            "the steps inside, since no name in the reference is that of a scope or a tap"
+        )
+    trace = context.feed(row, range(len(row) - 2 * context.traits.has_cache, len(row) + 1), Mode.INSIDE)
+    return judged(context, Finding(expectation.error_of(trace), expectation.tolerance, ""), steps)
+
+
+def _has_steps(context: VerifyContext) -> bool:
+    return context.is_build and bool(context.expectation.expected.named)
+
+
+def _located_in_floats(context: VerifyContext, finding: Finding, row: Array) -> Finding:
+    def work() -> list[OwnStep]:
+        return steps_of(context.unrounded, row, context.users_steps(row), finding.tolerance)
+
+    return located(context, finding, in_the_build(context, context.on_first_process(work)))
 
 
 @check("long prompt", applies=lambda context: context.source_info.is_opaque)
@@ -47,7 +74,25 @@ def long_prompt(context: VerifyContext) -> Finding:
     tolerance = TOLERANCES["fp32"] + length * float(np.finfo(np.float32).eps)
     spread = slice(None, None, -math.ceil(trace.outputs.size / _COMPARED))
     compared = Trace(trace.positions[spread], trace.outputs[spread])
-    return Finding(compared.error_from(expected), tolerance, f"{length:,} tokens, against the reference")
+    finding = Finding(compared.error_from(expected), tolerance, f"{length:,} tokens, against the reference")
+    if (
+        finding.error <= tolerance
+        or math.isinf(finding.error)
+        or not context.is_build
+        or context.steps_are_blamed
+    ):
+        return finding
+    # A row that ends at the worst token shows where that went wrong.
+    worst = int(
+        compared.positions[np.abs(compared.outputs - expected[compared.positions]).max(axis=1).argmax()]
+    )
+    row = row[: worst + 1] if context.signature.causal else row
+    if context.traits.is_lossy:
+        return _located_in_floats(context, finding, row)
+    steps = steps_of(
+        context.model, row, context.on_first_process(lambda: context.users_steps(row)), tolerance
+    )
+    return located(context, finding, on_every_rank(context, steps))
 
 
 def _long_length(context: VerifyContext) -> int:

@@ -32,7 +32,7 @@ _KL_LIMITS = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, 8: 0.05, 4: 1.0}
 _COSINE_LIMITS = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 0.02, 8: 0.02, 4: 0.15}
 # A layer or an encoder has no distribution. Rounded activations may move its outputs by the first share of
 # the largest, and all rounding together by the second share of their length.
-_ACTIVATION_TOLERANCE, _DISTANCE_LIMITS = 0.2, {8: 0.2, 4: 0.5}
+_ACTIVATION_TOLERANCE, DISTANCE_LIMITS = 0.2, {8: 0.2, 4: 0.5}
 _DECODE_STEPS = 6
 WINDOW = 1024
 
@@ -55,10 +55,8 @@ def quantization(context: VerifyContext) -> Finding:
     if context.signature.task != Task.GENERATE:
         row = context.sample.short
         expected, actual = context.source_output(row), context.feed(row, [len(row)], Mode.AS_SHIPPED).outputs
-        limit = _DISTANCE_LIMITS[context.traits.bits or 8]
-        return Finding(
-            _distance(actual, expected), limit, "the relative distance from the unquantized source"
-        )
+        limit = DISTANCE_LIMITS[context.traits.bits or 8]
+        return Finding(distance(actual, expected), limit, "the relative distance from the unquantized source")
     figures = _compare(context, context.sample.long, context.source_output)
     context.quantization = {key: figures[key] for key in ("kl_divergence", "top1_agreement", "tokens")}
     tokens = "tokens of English" if context.sample.is_english else "random tokens"
@@ -104,7 +102,7 @@ def against(context: VerifyContext) -> Finding:
     return Finding(figures["kl_divergence"], limit, _describe(figures, "the other graph"))
 
 
-def _distance(actual: Array, expected: Array) -> float:
+def distance(actual: Array, expected: Array) -> float:
     """The length of the error over that of the expected outputs. A wrong shape or a NaN gives infinity."""
     if math.isinf(relative_error(actual, expected)):
         return math.inf

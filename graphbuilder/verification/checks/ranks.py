@@ -1,6 +1,7 @@
 """A build of several ranks against itself and against one rank, which needs no reference."""
 
 from graphbuilder.verification.checks.definition import Finding, check
+from graphbuilder.verification.checks.own_steps import located, on_every_rank, steps_of
 from graphbuilder.verification.context import VerifyContext
 from graphbuilder.verification.report import relative_error
 from graphbuilder.verification.under_test.base import CannotRunError, Mode, feed_in_steps
@@ -39,10 +40,17 @@ def _is_a_users_model(context: VerifyContext) -> bool:
 
 @check("one rank", applies=_is_a_users_model)
 def one_rank(context: VerifyContext) -> Finding:
+    """Holds a sharded model to itself on one rank, step by step."""
     if not context.source_info.can_be_traced:
-        raise CannotRunError("it needs the model itself, as in gb.verify(folder, source=model)")
+        raise CannotRunError("it needs the model itself: pass --source model.py:NAME, or source=model")
     row = context.sample.short
     cuts = [len(row) // 2, len(row) - 1, len(row)] if context.traits.has_cache else [len(row)]
     alone = context.on_first_process(lambda: feed_in_steps(context.twin.start(Mode.EXACT), row, cuts))
     error = context.feed(row, cuts).error_from(alone)
-    return Finding(error, context.self_tolerance, "against the same model, built for one rank")
+    finding = Finding(error, context.self_tolerance, "against the same model, built for one rank")
+    if error <= finding.tolerance:
+        return finding
+    expected = context.on_first_process(lambda: context.twins_results(row))
+    return located(
+        context, finding, on_every_rank(context, steps_of(context.model, row, expected, finding.tolerance))
+    )

@@ -2,7 +2,10 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+import numpy as np
 
 from graphbuilder.folder.protos import all_nodes, attributes, read_model
 from graphbuilder.verification.checks.definition import Finding, check
@@ -24,7 +27,7 @@ _STEPS = {
 @check(
     "weights",
     applies=lambda context: (
-        context.source_info.has_weights and (context.traits.bits or not context.is_function)
+        context.source_info.has_weights and (context.traits.bits or not context.source_info.is_a_file)
     ),
 )
 def weights(context: VerifyContext) -> Finding:
@@ -58,6 +61,9 @@ def _compare(context: VerifyContext) -> tuple[Finding, str]:
         ), covered
     if finding := _wrong_epsilon(context):
         return finding, covered
+    sees_all = len(context.model.graph_files()) == context.world.size and not traits.has_unknown_layout
+    if sees_all and context.world.size > 1 and (finding := _unstored_rows(context)):
+        return finding, covered
     if traits.has_unknown_layout:
         # A float graph may lay a matrix out in its own way, and its outputs will tell. One that takes
         # inputs_embeds has no embedding.
@@ -72,6 +78,25 @@ def _compare(context: VerifyContext) -> tuple[Finding, str]:
         raise CannotRunError("none of the source's matrices was found in the graph")
     detail = f"{len(areas)} weights against the source's, as a multiple of what rounding explains"
     return Finding(max((each.excess for each in errors), default=0), 1, detail), covered
+
+
+def _unstored_rows(context: VerifyContext) -> Finding | None:
+    """A weight that the ranks store only in part, as when their shares leave a gap."""
+    entries, parts = context.source.weights.entries, defaultdict(set)
+    for shard in (each.shard for each in context.weight_errors):
+        parts[shard.weight].add((shard.rows, shard.columns))
+    for name in sorted(parts, key=lambda name: _layer(name) or 0):
+        weight, own = entries[name], parts[name]
+        edges = sorted({0, weight.height, *(edge for rows, _ in own for edge in (rows.start, rows.stop))})
+        for start, stop in pairwise(edges):
+            is_stored = np.zeros(weight.width, bool)
+            for columns in (columns for rows, columns in own if start in rows):
+                is_stored[columns.start : columns.stop] = True
+            if not is_stored.all():
+                what = f"column {is_stored.argmin()} of rows" if is_stored.any() else "rows"
+                detail = f"no rank stores {what} {start} to {stop - 1} of '{weight.name}'"
+                return Finding(math.inf, 1, detail, _place(name, weight.name, None, math.inf))
+    return None
 
 
 def _wrong_epsilon(context: VerifyContext) -> Finding | None:

@@ -9,7 +9,7 @@ from graphbuilder.core.dtypes import FLOAT32, PRECISIONS
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.interface import EXACT, Arithmetic, Array, Expected, Reference, ReferenceInput
 from graphbuilder.verification.report import StepError, relative_error
-from graphbuilder.verification.under_test.base import Activation, Trace, Traits
+from graphbuilder.verification.under_test.base import Activation, Tapped, Trace, Traits
 
 # What a user calls each step, in the order of blame. Wrong values in the cache mean a wrong write, and wrong
 # keys alone a wrong rotation.
@@ -52,17 +52,17 @@ class Expectation:
     def error_of(self, trace: Trace) -> float:
         return trace.error_from(self.expected.outputs, self.near_ties)
 
-    def step_errors(self, activations: Sequence[Activation]) -> list[StepError]:
+    def step_errors(self, activations: Sequence[Activation | Tapped]) -> list[StepError]:
         """Each rank's worst error at each step."""
         worst: dict[tuple[int | None, str, int | None], StepError] = {}
-        for activation in activations:
+        for activation in (each for each in activations if isinstance(each, Activation)):
             if (step := (activation.layer, activation.step)) not in self.expected.inside or not len(
                 activation.positions
             ):
                 continue
             whole, rows = self.expected.inside[step], activation.positions - self.expected.start
             channels = slice(activation.first_channel, activation.first_channel + activation.values.shape[1])
-            sizes = _token_sizes(whole)[rows]
+            sizes = token_sizes(whole)[rows]
             near_ties = None if self.near_ties is None else self.near_ties[rows]
             error = relative_error(activation.values / sizes, whole[rows, channels] / sizes, 1, near_ties)
             found = StepError(
@@ -158,14 +158,14 @@ def _with_tolerances(
     so_far, by_layer = 0.0, {}
     for step, values in exact.inside.items():
         # One step's error is a matter of chance, so each layer takes the worst up to its end.
-        own = tolerance(values, rounded.inside[step], flipped.inside[step], _token_sizes(values))
+        own = tolerance(values, rounded.inside[step], flipped.inside[step], token_sizes(values))
         so_far = by_layer[step[0]] = max(so_far, own)
     largest = float(np.abs(exact.outputs).max(initial=0)) or 1
     of_outputs = tolerance(exact.outputs, rounded.outputs, flipped.outputs, largest)
     return Expectation(exact, of_outputs, {step: by_layer[step[0]] for step in exact.inside}, near_ties)
 
 
-def _token_sizes(values: Array) -> Array:
+def token_sizes(values: Array) -> Array:
     """The size by which each token's error is divided. One token's outliers can dwarf all the others."""
     sizes = np.abs(values).max(axis=1, keepdims=True)
     result: Array = np.maximum(sizes, np.median(sizes) or sizes.max() or 1)

@@ -50,7 +50,7 @@ def _errors(
     tolerance: float,
 ) -> Iterator[tuple[str, StepError]]:
     executor = build.exposing({rank: [probe.value for probe in own] for rank, own in probes.items()})
-    sizes = free_sizes(build.graph.inputs, inputs)
+    sizes = free_sizes(build.graph.inputs, inputs) | build.manifest.options.fixed_sizes
     for program, binding in zip(executor.programs, run_step(executor, inputs).bindings, strict=True):
         mesh = build.manifest.options.mesh(program.rank)
         for probe in (probe for probe in probes[program.rank] if probe.value in binding.values):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 
-from graphbuilder.core.annotations import RecordedMods
+from graphbuilder.core.annotations import RecordedMods, Tap
 from graphbuilder.core.signature import Signature
 from graphbuilder.core.weights import Weights
 from graphbuilder.kernels.library import Library
@@ -62,8 +62,25 @@ class Activation:
     values: Array
 
 
+@dataclass(frozen=True)
+class Tapped:
+    """A rank's result of a step in a model of one's own, without any batch axis.
+
+    If it has tokens, those come first, and are at `positions`. `order` counts the rank's steps.
+    """
+
+    rank: int
+    order: int
+    tap: Tap
+    values: Array
+    positions: Array | None = None
+
+
 class Run(Protocol):
     """A batch of rows in progress."""
+
+    # The most tokens of one feed whose activations it can show.
+    widest: int
 
     def feed(self, rows: Sequence[Array], token_types: Sequence[Array] | None = None) -> list[Array]:
         """The outputs of each row's new tokens, or of as many of the last ones as the graph gives."""
@@ -71,7 +88,7 @@ class Run(Protocol):
     def fill_cache(self, length: int, past: Past) -> None:
         """Starts one row at `length` tokens, with this in its cache."""
 
-    def activations(self) -> Iterator[Activation]:
+    def activations(self) -> Iterator[Activation | Tapped]:
         """The activations that the graph shows, for the tokens of the last feed."""
 
 
@@ -191,11 +208,10 @@ class Trace:
         return relative_error(self.outputs[mine], other.outputs[theirs], near_ties=ties)
 
 
-def feed_in_steps(
-    run: Run, row: Array, cuts: Sequence[int], activations: list[Activation] | None = None
-) -> Trace:
+def feed_in_steps(run: Run, row: Array, cuts: Sequence[int], activations: list[Any] | None = None) -> Trace:
     """Feeds the row up to each cut in turn, and adds what can be seen inside to `activations`."""
-    ends, outputs = sorted({0, *(max(cut, 0) for cut in cuts)}), []
+    finer = () if activations is None else range(0, max(cuts), run.widest)
+    ends, outputs = sorted({0, *finer, *(max(cut, 0) for cut in cuts)}), []
     for first, last in pairwise(ends):
         outputs += run.feed([row[first:last]])
         if activations is not None:

@@ -1,14 +1,17 @@
 """A batch in progress on one of our own builds, and what can be seen inside it."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphbuilder.core.annotations import Probe
+from graphbuilder.core.annotations import Annotations, ProbeTokens, Tap
 from graphbuilder.core.sharding import ring_position
+from graphbuilder.core.signature import WANTED_TOKENS
 from graphbuilder.reference.interface import Array, Past, by_token
 from graphbuilder.runtime.cache.dense import CacheTensor, DenseCache
+from graphbuilder.runtime.engine.runner import CHUNK
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.program import Binding, Program
 from graphbuilder.runtime.feeders.base import Feeder
@@ -22,22 +25,32 @@ from graphbuilder.verification.instruments.samples import (
     PADDING_VALUE,
     LayerInputs,
 )
-from graphbuilder.verification.under_test.base import Activation
+from graphbuilder.verification.under_test.base import Activation, Tapped
+
+
+def tapped_values(tap: Tap, binding: Binding) -> Array:
+    """A step's result in a pass that has run."""
+    values: Array = binding.values[tap.value].read()
+    return values if tap.channels is None else values[..., slice(*tap.channels)]
 
 
 class BuildRun:
-    """A batch on a build. `probes` say where each rank's graph shows its steps."""
+    """A batch on a build. `notes` say where each rank's graph shows its steps."""
 
     def __init__(
         self,
         executor: Executor,
         rows: int,
-        probes: Mapping[int, Sequence[Probe]],
+        notes: Mapping[int, Annotations],
         cache_scales: Mapping[str, Array],
         paths: PathCoverage,
     ) -> None:
         self._cache_scales, self._paths = cache_scales, paths
-        self._executor, self._probes, self._inputs = executor, probes, LayerInputs(executor.signature)
+        self._executor, self._notes, self._inputs = executor, notes, LayerInputs(executor.signature)
+        sizes, causal = executor.fixed_sizes, executor.signature.causal
+        self.widest = (
+            min(sizes.get(axis, CHUNK) for axis in ("seq", WANTED_TOKENS)) if causal else sys.maxsize
+        )
         self._feeder = self._new_feeder(rows)
         self._cache = self._feeder.new_cache()
         self._cache.layout = self._cache.layout._replace(rows=rows)
@@ -101,7 +114,7 @@ class BuildRun:
                 if not tensor.buffer.device.is_host:
                     tensor.buffer.write(held)
 
-    def activations(self) -> Iterator[Activation]:
+    def activations(self) -> Iterator[Activation | Tapped]:
         yield from self._probed()
         yield from self._cached()
         if self._probabilities is not None:
@@ -117,30 +130,47 @@ class BuildRun:
         assert step is not None
         return zip(self._executor.programs, step.bindings, strict=True)
 
-    def _probed(self) -> Iterator[Activation]:
+    def _probed(self) -> Iterator[Activation | Tapped]:
         for program, binding in self._last_step():
-            probes = [probe for probe in self._probes.get(program.rank, ()) if probe.value in binding.values]
-            values = {probe: binding.values[probe.value].read()[0] for probe in probes}
+            notes = self._notes.get(program.rank, Annotations())
+            values = {
+                probe: binding.values[probe.value].read()[0]
+                for probe in notes.probes
+                if probe.value in binding.values
+            }
             own_tokens = next((indices for probe, indices in values.items() if probe.step == "tokens"), None)
-            for probe, value in values.items():
-                if probe.step == "tokens":
-                    continue
-                indices = (
-                    own_tokens if probe.tokens == "rank" and own_tokens is not None else np.arange(len(value))
-                )
-                real = indices < (CONTEXT_LENGTH if probe.tokens == "context" else len(self._fed))
-                layer, positions = (
+            for probe, value in ((probe, value) for probe, value in values.items() if probe.step != "tokens"):
+                positions, real = self._real_tokens(probe.tokens, value, own_tokens)
+                layer, channels = (
                     None if probe.step == "embedding" else probe.layer,
-                    self._fed.start + indices[real],
+                    slice(probe.start, probe.stop),
                 )
                 yield Activation(
-                    program.rank,
-                    layer,
-                    probe.step,
-                    positions,
-                    probe.first_channel,
-                    value[real, probe.start : probe.stop],
+                    program.rank, layer, probe.step, positions, probe.first_channel, real[:, channels]
                 )
+            for order, tap in (
+                (order, tap) for order, tap in enumerate(notes.taps) if tap.value in binding.values
+            ):
+                value = np.array(tapped_values(tap, binding))
+                if tap.token_axis is None:
+                    yield Tapped(program.rank, order, tap, value[0] if tap.has_batch else value)
+                else:
+                    by_token = np.moveaxis(
+                        value[0] if tap.has_batch else value, tap.token_axis - tap.has_batch, 0
+                    )
+                    positions, real = self._real_tokens(tap.tokens, by_token, own_tokens)
+                    yield Tapped(program.rank, order, tap, real, positions)
+
+    def _real_tokens(
+        self, tokens: ProbeTokens, values: Array, own_tokens: Array | None
+    ) -> tuple[Array, Array]:
+        """The positions and the values of the tokens that are no padding.
+
+        `own_tokens` are a rank's, in the step.
+        """
+        indices = own_tokens if tokens == "rank" and own_tokens is not None else np.arange(len(values))
+        real = indices < (CONTEXT_LENGTH if tokens == "context" else len(self._fed))
+        return self._fed.start + indices[real], values[real]
 
     def _cached(self) -> Iterator[Activation]:
         for kind in (kind for kind in self._cache.kinds if not kind.is_state):

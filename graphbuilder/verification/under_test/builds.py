@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Placement, Probe
+from graphbuilder.core.annotations import METADATA_KEY, Annotations, NodeProbe, Placement
 from graphbuilder.core.options import Options
 from graphbuilder.core.sharding import SEQUENCE_AXES
 from graphbuilder.core.signature import MAIN_GRAPH
@@ -38,8 +38,8 @@ from graphbuilder.specs.layers import Precision
 from graphbuilder.util.errors import DamageError, Error
 from graphbuilder.verification.instruments import rewrites
 from graphbuilder.verification.instruments.control_flow import PathCoverage
-from graphbuilder.verification.under_test.base import CannotRunError, Mode, ModelUnderTest, Traits
-from graphbuilder.verification.under_test.build_run import BuildRun
+from graphbuilder.verification.under_test.base import CannotRunError, Mode, ModelUnderTest, Tapped, Traits
+from graphbuilder.verification.under_test.build_run import BuildRun, tapped_values
 from graphbuilder.verification.under_test.foreign import ForeignGraph
 from graphbuilder.verification.under_test.foreign_files import stated_stop_tokens
 from graphbuilder.verification.weights.panels import Panels, packed_tensors
@@ -86,12 +86,12 @@ class BuildUnderTest(ModelUnderTest):
         self._load = partial(Executor, folder, manifest, world, name=name, **self._options)
         self._loaded: dict[Mode, Executor] = {}
         self._scratch = ExitStack()
-        self._probes: dict[int, Sequence[Probe]] = {}
+        self._notes: dict[int, Annotations] = {}
         self._cache_scales: dict[str, Array] = {}
 
     def start(self, mode: Mode, rows: int = 1, *, pad_left: bool = False) -> BuildRun:
-        probes, paths = (self._probes, self.paths) if mode == Mode.INSIDE else ({}, PathCoverage())
-        return BuildRun(self.executor(mode), rows, probes, self._cache_scales, paths)
+        notes, paths = (self._notes, self.paths) if mode == Mode.INSIDE else ({}, PathCoverage())
+        return BuildRun(self.executor(mode), rows, notes, self._cache_scales, paths)
 
     def whole_model(self) -> Executor:
         """This graph and those that feed it, with exact activations."""
@@ -107,6 +107,21 @@ class BuildUnderTest(ModelUnderTest):
     def outputs_by_rank(self, inputs: Arrays, mode: Mode = Mode.EXACT) -> list[Arrays]:
         """A function's outputs on each rank of this process."""
         return run_step(self.executor(mode), inputs).outputs_by_rank()
+
+    def tapped(self, inputs: Arrays) -> list[Tapped]:
+        """The results of a function's steps, on each rank of this process."""
+        executor = self.executor(Mode.INSIDE)
+        return [
+            Tapped(program.rank, order, tap, np.array(tapped_values(tap, binding)))
+            for program, binding in zip(executor.programs, run_step(executor, inputs).bindings, strict=True)
+            for order, tap in enumerate(self._notes[program.rank].taps)
+            if tap.value in binding.values
+        ]
+
+    def rank_of(self, layer: int | None) -> int:
+        """The first rank that holds a layer."""
+        spans = (rank.layers or (0, 0) for rank in self.graph.ranks)
+        return next((rank for rank, span in enumerate(spans) if layer in range(*span)), 0)
 
     def exposing(self, names: Mapping[int, list[str]]) -> Executor:
         """The build, exact, with these values of each rank as outputs too."""
@@ -239,8 +254,10 @@ class BuildUnderTest(ModelUnderTest):
         for cache in (cache for cache in self.graph.ranks[rank].caches if cache.dtype == "int8"):
             self._cache_scales |= {name: np.array(tensors.array(name)[0]) for name in cache.scale_names()}
         if mode == Mode.INSIDE:
-            self._probes[rank] = self._annotations(model, {}).probes
-            rewrites.expose(model, [probe.value for probe in self._probes[rank]])
+            notes = self._notes[rank] = self._annotations(model, {})
+            rewrites.expose(
+                model, [probe.value for probe in notes.probes] + [tap.value for tap in notes.taps]
+            )
             # On a GPU, the nodes that count could fall to the host, which is refused.
             if self.device == "cpu":
                 self.paths.instrument(model, rank)

@@ -1,7 +1,6 @@
 """Anyone's decoder or encoder under test, if it has the ecosystem's input names."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +27,7 @@ from graphbuilder.verification.instruments.samples import LayerInputs
 from graphbuilder.verification.under_test.base import Activation, CannotRunError, Mode, ModelUnderTest, Traits
 from graphbuilder.verification.under_test.foreign_files import genai_model, side_folder, stated_stop_tokens
 from graphbuilder.verification.weights.errors import EMBEDDING
-from graphbuilder.verification.weights.matching import match_by_content, stored_matrices
+from graphbuilder.verification.weights.matching import commonest_bits, match_by_content, stored_matrices
 from graphbuilder.verification.weights.stored import WeightShard
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)")
@@ -96,7 +95,7 @@ class ForeignGraph(ModelUnderTest):
         dtypes |= {matrix.dtype for matrix in stored_matrices(self.model, path.parent) if matrix.dtype}
         self.traits = Traits(
             "bf16" if BFLOAT16 in dtypes else "fp16" if FLOAT16 in dtypes else "fp32",
-            self._commonest_bits(),
+            commonest_bits(self.model, path.parent),
             has_float32_angles=True,
             has_unknown_layout=True,
             has_resaved_text_files=True,
@@ -186,15 +185,6 @@ class ForeignGraph(ModelUnderTest):
             max_length=min(length, stated_length) if isinstance(stated_length, int) else length,
         )
 
-    def _commonest_bits(self) -> int | None:
-        sizes: Counter[int] = Counter()
-        for matrix in {
-            matrix.name: matrix for matrix in stored_matrices(self.model, self.path.parent)
-        }.values():
-            if matrix.bits:
-                sizes[matrix.bits] += matrix.shape[0] * matrix.shape[1]
-        return sizes.most_common(1)[0][0] if sizes else None
-
     def _cache_shape(self, name: str, layers: Mapping[int, AttentionSpec]) -> tuple[int, int]:
         """A cache's heads and their size. onnxruntime-genai leaves the second to a file beside the graph."""
         shape, index = shape_of(self.inputs[name]), int(self.pasts[name][1])
@@ -231,6 +221,7 @@ class _ForeignRun:
         self, graph: ForeignGraph, loaded: LoneGraph, rows: int, pad_left: bool, flags: list[str]
     ) -> None:
         self._graph, self._loaded, self._left, self._flags = graph, loaded, pad_left, flags
+        self.widest = graph.signature.max_length
         self._mask, self._fed = np.zeros((rows, 0), np.int64), 0
         # All that the last step gave, by name.
         self.outputs: dict[str, Array] = {}

@@ -1,6 +1,6 @@
 """Finds the source's matrices in another tool's graph by their content, whatever they are named."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -51,6 +51,15 @@ def stored_matrices(model: onnx.ModelProto, folder: Path) -> Iterator[StoredMatr
                 yield matrix
             elif scale in tensors and zero in tensors:
                 yield tensors.affine(name, scale, zero, axis=1, block_size=0, transposed=transposed)
+
+
+def commonest_bits(model: onnx.ModelProto, folder: Path) -> int | None:
+    """The bits in which most of a graph's quantized weights are stored, if it has any."""
+    sizes: Counter[int] = Counter()
+    for matrix in {matrix.name: matrix for matrix in stored_matrices(model, folder)}.values():
+        if matrix.bits:
+            sizes[matrix.bits] += matrix.shape[0] * matrix.shape[1]
+    return sizes.most_common(1)[0][0] if sizes else None
 
 
 def match_by_content(model: onnx.ModelProto, folder: Path, source: Weights) -> list[WeightShard]:

@@ -1,0 +1,75 @@
+"""The checks of each kind of model, in the order in which they run."""
+
+from graphbuilder.verification.checks import (
+    batches,
+    branches,
+    consistency,
+    exported,
+    functions,
+    given,
+    kernels,
+    outputs,
+    own_reference,
+    positions,
+    public_calls,
+    quality,
+    ranks,
+    text,
+    weights,
+)
+from graphbuilder.verification.checks.definition import CheckDefinition
+
+
+def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
+    """The checks of a function or of a model of sequences. This order loads the graph the fewest times."""
+    if of_function:
+        return (
+            weights.weights,
+            functions.outputs,
+            functions.wiring,
+            given.expected_outputs,
+            ranks.ranks_agree,
+            functions.one_rank,
+            functions.kernels,
+        )
+    return (
+        weights.weights,
+        positions.tables_and_windows,
+        text.tokenizer,
+        text.stop_tokens,
+        public_calls.text_settings,
+        public_calls.prompt_settings,
+        quality.quantization,
+        quality.activations,
+        quality.on_text,
+        quality.against,
+        own_reference.layers,
+        outputs.prefill,
+        outputs.decode,
+        given.against_the_reference,
+        given.expected_outputs,
+        own_reference.wiring,
+        own_reference.long_prompt,
+        exported.other_outputs,
+        outputs.transformers,
+        consistency.chunking,
+        batches.batching,
+        consistency.causality,
+        public_calls.last_token,
+        public_calls.generation,
+        public_calls.generation_from_context,
+        public_calls.embeddings,
+        public_calls.hidden_states,
+        public_calls.embed,
+        public_calls.rerank,
+        ranks.ranks_agree,
+        ranks.one_rank,
+        outputs.layers,
+        positions.far_positions,
+        positions.last_slot,
+        branches.branches,
+        kernels.kernels,
+        batches.padding,
+        exported.exported_graphs,
+        consistency.finite,
+    )
