@@ -14,10 +14,13 @@ C_FILES := $(sort $(wildcard $(C)/*.[ch] $(C)/*/*.[ch]))
 C_DIGEST = cat $(C_FILES) | sha256sum
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-all lint test-install test-kernels kernels-are-swept test-platforms runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
+.PHONY: demo docs test test-all lint test-install test-kernels kernels-are-swept test-platforms runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -q -n 2 --dist worksteal -m "not ($(SLOW)) and not ($(ELSEWHERE))" $(ARGS)

@@ -56,6 +56,7 @@ def all_to_all(x: Tensor, group: Group, send_sizes: Sequence[int], receive_sizes
 
 
 def send(x: Tensor, to: int) -> None:
+    """Sends `x` to the rank `to`, which must `receive` it."""
     graph_of("send", x).emit_many("Send", [_computed(x)], [], domain=COLLECTIVES, peer=to)
 
 

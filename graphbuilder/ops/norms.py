@@ -10,6 +10,7 @@ from graphbuilder.tracing.tensor import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """RMS norm over the last axis: `x / sqrt(mean(x ** 2) + eps) * weight`, with the mean in fp32."""
     graph = _check("rms_norm", x, weight)
     if (fused := _fused_with_sum(x, [weight], eps)) is not None:
         return fused
@@ -22,6 +23,7 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """Layer norm over the last axis: `(x - mean) / sqrt(variance + eps) * weight + bias`."""
     _check("layer_norm", x, weight, bias)
     if (fused := _fused_with_sum(x, [weight, bias], eps)) is not None:
         return fused

@@ -40,7 +40,7 @@ def quantize(rows: Floats, scheme: WeightFormat, importance: Floats | None = Non
     count = max(1, _BATCH // scales.shape[1])
     for part in (slice(first, first + count) for first in range(0, len(rows), count)):
         blocks = rows[part].reshape(-1, scales.shape[1], size).transpose(2, 0, 1).copy()
-        scales[part] = best_scales(blocks, scheme, weights)
+        scales[part] = _with_half_precision(best_scales(blocks, scheme, weights))
         codes[part] = (
             (steps(blocks, scales[part], scheme) + scheme.middle)
             .transpose(1, 2, 0)
@@ -67,6 +67,12 @@ def best_scales(blocks: Floats, scheme: WeightFormat, weights: Floats) -> Floats
         better = error_removed > best
         best, scales = np.where(better, error_removed, best), np.where(better, scale, scales)
     return np.asarray(scales)
+
+
+def _with_half_precision(scales: Floats) -> Floats:
+    """Scales with fp16's digits and fp32's range, so that our kernels, which keep 16 bits, lose nothing."""
+    fraction, exponent = np.frexp(scales)
+    return np.asarray(np.ldexp(fraction.astype(np.float16).astype(np.float32), exponent))
 
 
 def steps(values: Floats, scales: Floats, scheme: WeightFormat) -> Floats:

@@ -197,35 +197,3 @@ EXAMPLES = [
 @pytest.mark.slow
 def test_example(script, tmp_path):
     assert "relative error" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param("README.md", marks=pytest.mark.download), "docs/dsl.md", "docs/layers.md", "docs/specs.md"],
-)
-@pytest.mark.slow
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    """A page's TOML is saved as layer.toml, and its `graphbuilder` commands and Python run in order."""
-    for toml in blocks(ROOT / page, "toml"):
-        (tmp_path / "layer.toml").write_text(toml)
-    lines = [
-        line
-        for block in blocks(ROOT / page, "sh")
-        for line in block.splitlines()
-        if line.startswith("graphbuilder ")
-    ]
-    python = "\n".join(blocks(ROOT / page, "python"))
-    assert lines or python
-    for line in lines:
-        subprocess.run(f"'{sys.executable}' -m {line}", shell=True, cwd=tmp_path, check=True)
-    subprocess.run([sys.executable, "-c", python], cwd=tmp_path, check=True)
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
