@@ -16,6 +16,8 @@ theme:
   highlightjs: false
   navigation_depth: 2
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight:
       noclasses: true

@@ -99,7 +99,7 @@ class Graph:
         self._probes: list[tuple[ir.Value, Probe]] = []
         self._node_probes: list[tuple[ir.Value, NodeProbe]] = []
         self._body = _Body()
-        self._count = 0
+        self._count = self._open_scopes = 0
         self._tokens: list[Token[Graph]] = []
 
     def __enter__(self) -> Self:
@@ -141,23 +141,28 @@ class Graph:
     def scope(self, path: str) -> Iterator[None]:
         """Names the nodes, errors and lowerings inside the block."""
         outer, self.path = self.path, path
+        self._open_scopes += 1
         try:
             yield
         finally:
             self.path = outer
+            self._open_scopes -= 1
         self.note_weight(f"{path}.")
 
     @property
     def place(self) -> str:
         """The path that names a node which is emitted now."""
-        return self.path or self._surroundings
+        is_lone_layer = self._open_scopes and self.model.layer is None
+        return self.path if self.path or is_lone_layer else self._surroundings
 
     def enter(self, place: str) -> None:
         """Names the nodes that follow outside any scope, until a weight says more."""
         self._surroundings = place
 
     def note_weight(self, name: str) -> None:
-        """Names the nodes that follow by the module around this weight's own."""
+        """Names the nodes that follow by the module around this weight's own, unless a scope names them."""
+        if self._open_scopes:
+            return
         parts = name.partition("/")[0].split(".")[:-1]
         if (
             number := next((place for place, part in enumerate(parts) if part.isdecimal()), None)

@@ -59,14 +59,20 @@ def test_a_quantized_op_equals_floats_holding_the_dequantized_weights(mode, targ
 @pytest.mark.parametrize(("mode", "reach"), [("int4", 7), ("int8", 127)])
 def test_the_search_is_no_worse_than_rounding_to_nearest(mode, reach):
     blocks = MATRIX[:, :128].reshape(-1, FORMATS[mode].block_size)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / reach
+    step = np.float32(np.float16(np.abs(blocks).max(axis=1, keepdims=True) / reach))
     ours = values_of(quantize(blocks, FORMATS[mode]), mode)
     assert np.square(ours - blocks).sum() <= np.square(np.rint(blocks / step) * step - blocks).sum() * (
         1 + 1e-4
     )
 
 
-@pytest.mark.parametrize("value", [0.0, 3.0, -1e-20])
+@pytest.mark.parametrize("mode", ["int4", "int8"])
+def test_scales_have_the_digits_of_fp16_at_any_size(mode):
+    usual, tiny = (quantize(MATRIX * np.float32(size), FORMATS[mode]).scales for size in (1, 2**-40))
+    assert np.array_equal(usual, np.float16(usual)) and np.array_equal(usual, tiny * 2**40)
+
+
+@pytest.mark.parametrize("value", [0.0, 3.0, -(2.0**-66)])
 def test_flat_blocks_survive(value):
     rows = np.full((2, 64), value, np.float32)
     np.testing.assert_allclose(values_of(quantize(rows, FORMATS["int4"]), "int4"), rows, rtol=1e-5)

@@ -51,7 +51,7 @@ def test_a_function_runs_and_verifies(tmp_path, mesh):
         outputs = model.run(inputs)
     assert relative_error(outputs["y"], in_torch(**inputs)["y"]) < 1e-5 and outputs["next"].tolist() == [2, 0]
     assert gb.verify(tmp_path, source=FUNCTION).compared and gb.verify(tmp_path, source=FUNCTION).ok
-    assert gb.verify(tmp_path).compared is None
+    assert gb.verify(tmp_path).headline.startswith("UNVERIFIED")
     assert not gb.verify(tmp_path, reference=lambda image, timestep: in_torch(image, timestep + 1)).ok
 
 

@@ -86,7 +86,7 @@ def test_a_language_model_is_quantized_as_the_built_in_one_is(checkpoint, built,
 def test_verify_says_whether_it_had_a_reference(checkpoint, tmp_path):
     model = own_llama(*checkpoint("llama"))
     gb.build(model, tmp_path)
-    assert "only self-consistency" in gb.verify(tmp_path).headline
+    assert "pass --source model.py:NAME" in gb.verify(tmp_path).headline
     assert gb.verify(tmp_path, reference=model.reference).compared
     assert (
         gb.verify(tmp_path, reference=lambda ids: 1.01 * model.reference(ids))["prefill"].status == "failed"

@@ -53,7 +53,7 @@ def build(
     """Compile a model or an attention layer into a build folder."""
     from graphbuilder.tools.output.display import show_build
 
-    show_build(gb.build(**context.params))
+    show_build(gb.build(**context.params), source)
 
 
 def plan(

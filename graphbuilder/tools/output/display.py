@@ -37,7 +37,7 @@ def show_table(table: Table) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()) + "\n")
 
 
-def show_build(folder: Path) -> None:
+def show_build(folder: Path, source: str) -> None:
     manifest = read_manifest(folder)
     if (seed := manifest.source.seed) is not None:
         print(
@@ -55,7 +55,7 @@ def show_build(folder: Path) -> None:
         lines.append(f"{share} of its arithmetic is split by {what}")
     if penalties := manifest.penalties.model_dump(exclude_defaults=True):
         lines.append(f"It generates with its checkpoint's {', '.join(penalties)}")
-    print(printable("\n".join([*lines, *next_steps(folder, manifest)])))
+    print(printable("\n".join([*lines, *next_steps(folder, manifest, source)])))
 
 
 def show_packed(folder: Path) -> None:

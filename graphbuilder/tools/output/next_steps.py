@@ -23,7 +23,8 @@ def opens_in(manifest: Manifest) -> list[str]:
     return [*others, version, "graphbuilder"]
 
 
-def next_steps(folder: Path, manifest: Manifest) -> list[str]:
+def next_steps(folder: Path, manifest: Manifest, source: str) -> list[str]:
+    """The lines about a build that was just made from `source`."""
     options, path = manifest.options, shlex.quote(str(folder))
     gpu = "cuda" if options.dtype == "bf16" else options.target
     # Users of transformers.js need not have our plugin.
@@ -39,7 +40,7 @@ def next_steps(folder: Path, manifest: Manifest) -> list[str]:
         f"Opens in: {'; '.join(opens_in(manifest))}",
         f"Right on the providers: {TARGETS[options.target].providers}",
         "Next:",
-        f"  graphbuilder verify {path}{device}",
+        f"  graphbuilder verify {path}{device}{_source_flag(manifest, shlex.quote(source))}",
         f"  graphbuilder run {path}{device} {inputs}",
     ]
     if options.target == "cpu" or (options.ranks > 1 and not device):
@@ -61,7 +62,13 @@ def steps_after_packing(folder: Path, listing: Listing) -> list[str]:
         lines.append(f"In genai: onnxruntime_genai.Model({json.dumps(str(whole / subfolder))})")
     if ranks > 1:
         lines.append(f"Start it with mpiexec -n {ranks}, and let each process open its own rank")
-    return [*lines, "Next:", f"  graphbuilder verify {shlex.quote(str(folder))} --trust-library"]
+    source = _source_flag(listing, "FILE.py:NAME") if isinstance(listing, Manifest) else ""
+    return [*lines, "Next:", f"  graphbuilder verify {shlex.quote(str(folder))} --trust-library{source}"]
+
+
+def _source_flag(manifest: Manifest, source: str) -> str:
+    """What `verify` must be told to find the reference of a model of one's own."""
+    return f" --source {source}" if manifest.source.has_reference else ""
 
 
 def _opening_code(folder: Path, manifest: Manifest) -> str:
