@@ -1,7 +1,6 @@
 """Attention alone: a decode step beside GroupQueryAttention and torch, and a prompt under each mask."""
 
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -11,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import graphbuilder as gb
-from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
+from benchmarks.common import THREADS, Timer, in_turns, print_machine, print_table, seconds
 from graphbuilder.kernels.library import Kernels
 from graphbuilder.ops.lowerings import folded
 
@@ -40,7 +39,6 @@ PROMPTS: dict[str, tuple[dict[str, object], dict[str, object]]] = {
     "not causal": ({"causal": False}, {}),
     "latent": ({"latent": {"kv_rank": 128, "rotary_dim": 16}, "rotary": {}}, {}),
 }
-Timer = Callable[[], list[float]]
 
 
 def build_plain(spec: gb.AttentionSpec, folder: Path, **options: object) -> Path:

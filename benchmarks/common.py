@@ -18,6 +18,8 @@ from graphbuilder.kernels.library import choose_library
 SMOLLM, LARGER_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 THREADS = 2
 GRAPHBUILDER = [sys.executable, "-m", "graphbuilder"]
+# Runs one round, and gives its numbers.
+Timer = Callable[[], Sequence[float]]
 # onnxruntime's threads spin for a while after a run, and would take a core from the next contender.
 _SETTLE_SECONDS = 0.15
 _WATCH = """
@@ -47,7 +49,7 @@ class Figure:
         return f"{np.median(self.samples / other.samples):.2f}x"
 
 
-def in_turns(contenders: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[Figure]]:
+def in_turns(contenders: Mapping[str, Timer], rounds: int) -> dict[str, list[Figure]]:
     """Each call gives one or more numbers. The order flips each round, and a first round only warms up."""
     samples: dict[str, list[Sequence[float]]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):

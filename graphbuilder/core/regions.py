@@ -17,7 +17,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-_KEY = "graphbuilder.region"
+REGION_KEY = "graphbuilder.region"
 # From a node's output to an earlier value: which input to follow at each node.
 Path = list[int]
 
@@ -29,6 +29,11 @@ class Kind(StrEnum):
     ATTENTION_TILE = "attention tile"
     EQUAL_BRANCHES = "equal branches"
     ZEROED_PADDING = "zeroed padding"
+    UNROUNDED_PRODUCT = "unrounded product"
+    TILE_LOOP = "tile loop"
+    FINISHED_ATTENTION = "finished attention"
+    CACHE_WRITE = "cache write"
+    CACHE_READ = "cache read"
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Region:
         inputs, inner = (
             {role: paths[value] for role, value in each.items()} for each in (self.inputs, self.inner)
         )
-        self.last.metadata_props[_KEY] = json.dumps(
+        self.last.metadata_props[REGION_KEY] = json.dumps(
             [self.kind, inputs, inner, self.parameters, self._digest()]
         )
 
@@ -97,7 +102,7 @@ class Region:
 
 
 def _read(node: ir.Node) -> tuple[Region, str]:
-    kind, inputs, inner, parameters, digest = json.loads(node.metadata_props[_KEY])
+    kind, inputs, inner, parameters, digest = json.loads(node.metadata_props[REGION_KEY])
     inputs, inner = ({role: _follow(node, path) for role, path in each.items()} for each in (inputs, inner))
     return Region(Kind(kind), node, inputs, inner, parameters), digest
 

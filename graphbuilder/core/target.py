@@ -64,6 +64,10 @@ class Feature(Enum):
         self.description, self.since = description, since
 
 
+# At this accuracy_level, MatMulNBits and QMoE may round their activations to 8 bits, as our kernels do.
+INT8_ARITHMETIC = 4
+
+
 def features_of(version: Version) -> frozenset[Feature]:
     return frozenset(feature for feature in Feature if feature.since <= version)
 

@@ -12,13 +12,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from graphbuilder.checkpoint.quantized import Integers
-from graphbuilder.core.target import MICROSOFT
+from graphbuilder.core.target import INT8_ARITHMETIC, MICROSOFT
 from graphbuilder.core.weights import TRANSPOSED, Weight
 from graphbuilder.imported.graph import Constant, ImportedGraph, Node, Value
 from graphbuilder.imported.sizes import canonical
 
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
-_INT8_ARITHMETIC = 4
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ def _blockwise(graph: ImportedGraph, node: Node) -> _Product | None:
         lambda: steps.load().reshape(rows, blocks).astype(np.float32),
         partial(fields, zeros, blocks),
     )
-    rounds = options.get("accuracy_level") == _INT8_ARITHMETIC
+    rounds = options.get("accuracy_level") == INT8_ARITHMETIC
     return _Product(node.x, codes.constant.name, matrix, node.input(5), rounds)
 
 

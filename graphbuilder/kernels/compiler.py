@@ -76,8 +76,8 @@ class Compiler:
     def _flags_for(self, isa: InstructionSet | None) -> tuple[str, ...]:
         if isa is None:
             return ()
-        is_zig_on_arm = "ziglang" in self.command and isa.name == "neon"
-        return (*isa.defines, *(("-mcpu=baseline+dotprod",) if is_zig_on_arm else isa.compiler_flags))
+        own = isa.zig_flags if "ziglang" in self.command else ()
+        return (*isa.defines, *(own or isa.compiler_flags))
 
     def _run(self, *arguments: str, folder: Path) -> None:
         words = [*self.command, *arguments]

@@ -15,6 +15,8 @@ class Feature(IntFlag):
     AVX512 = 4
     AVX512_VNNI = 8
     ARM_DOT = 16
+    AMX = 32
+    ARM_I8MM = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class InstructionSet:
     name: str
     needs: Feature
     compiler_flags: tuple[str, ...]
+    # What ziglang takes in their place, if it differs.
+    zig_flags: tuple[str, ...] = ()
 
     @property
     def defines(self) -> tuple[str, ...]:
@@ -38,8 +42,17 @@ _X86 = (
     InstructionSet("avx_vnni", Feature.AVX_VNNI, (*_AVX2, "-mavxvnni")),
     InstructionSet("avx2", Feature.AVX2, _AVX2),
 )
-_ARM = (InstructionSet("neon", Feature.ARM_DOT, ("-march=armv8.2-a+dotprod",)),)
-INSTRUCTION_SETS = {isa.name: isa for isa in (*_X86, *_ARM)}
+_AMX = InstructionSet(
+    "amx", Feature.AMX, (*_AVX512, "-mavx512vnni", "-mamx-tile", "-mamx-int8", "-mamx-bf16")
+)
+_NEON, _I8MM = (
+    InstructionSet(name, needs, (f"-march=armv8.2-a+{extensions}",), (f"-mcpu=baseline+{extensions}",))
+    for name, needs, extensions in (
+        ("neon", Feature.ARM_DOT, "dotprod"),
+        ("neon_i8mm", Feature.ARM_I8MM, "dotprod+i8mm"),
+    )
+)
+INSTRUCTION_SETS = {isa.name: isa for isa in (_AMX, *_X86, _I8MM, _NEON)}
 
 
 @dataclass(frozen=True)
@@ -56,9 +69,9 @@ _ON_LINUX = ("-lm", "-ldl", "-pthread")
 PLATFORMS = {
     each.name: each
     for each in (
-        Platform("linux-x86_64", "libgraphbuilder.so", _X86, "x86_64-linux-gnu.2.17", _ON_LINUX),
-        Platform("linux-aarch64", "libgraphbuilder.so", _ARM, "aarch64-linux-gnu.2.17", _ON_LINUX),
-        Platform("macos-arm64", "libgraphbuilder.dylib", _ARM, "aarch64-macos"),
+        Platform("linux-x86_64", "libgraphbuilder.so", (_AMX, *_X86), "x86_64-linux-gnu.2.17", _ON_LINUX),
+        Platform("linux-aarch64", "libgraphbuilder.so", (_I8MM, _NEON), "aarch64-linux-gnu.2.17", _ON_LINUX),
+        Platform("macos-arm64", "libgraphbuilder.dylib", (_NEON,), "aarch64-macos"),
         Platform("windows-x86_64", "graphbuilder.dll", _X86, "x86_64-windows-gnu"),
     )
 }

@@ -23,6 +23,8 @@ from graphbuilder.kernels.swap.editing import Swap, refuse_packed
 from graphbuilder.util.errors import DeviceError, OptionError, summary
 
 Kernels = Literal["auto", "native", "stock"]
+# The names of each layer's cache inputs.
+Caches = tuple[tuple[str, ...], ...]
 # A model that a session can open, and what must outlive that session.
 Prepared = tuple[onnx.ModelProto, list[object]]
 
@@ -33,8 +35,11 @@ class Library:
     def __init__(self, path: Path) -> None:
         self.path, self.exports = path, _load(path)
 
-    def prepare(self, model: onnx.ModelProto, folder: Path, options: Any) -> Prepared:
-        """Lets a session with these `options` open the model, whose weights lie in `folder`."""
+    def prepare(self, model: onnx.ModelProto, folder: Path, options: Any, caches: Caches = ()) -> Prepared:
+        """Lets a session with these `options` open the model, whose weights lie in `folder`.
+
+        The inputs that `caches` names may get another type and width.
+        """
         options.register_custom_ops_library(str(self.path))
         return model, [self]
 
@@ -56,9 +61,9 @@ class HostLibrary(Library):
         super().__init__(cached_library(library_units([isa], sources_id()), "Compiling the kernels"))
         self.isa, self._adopt_mod = isa, cache(self._compile_mod)
 
-    def prepare(self, model: onnx.ModelProto, folder: Path, options: Any) -> Prepared:
+    def prepare(self, model: onnx.ModelProto, folder: Path, options: Any, caches: Caches = ()) -> Prepared:
         refuse_packed(model, folder)
-        swap = swap_nodes(Swap(model, folder, sources_id(), self._adopt_mod))
+        swap = swap_nodes(Swap(model, folder, sources_id(), self._adopt_mod), caches=caches)
         if not swap.native_ops:
             return model, []
         packed = list(map(ort.OrtValue.ortvalue_from_numpy, pack_all([*swap.matrices.values()])))

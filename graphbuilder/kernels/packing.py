@@ -15,7 +15,7 @@ from graphbuilder.util.cores import on_all_cores
 Array = NDArray[Any]
 # The inputs in a block of 4-bit codes, and the most in one of 8-bit codes.
 INT4_BLOCK, MAX_INT8_BLOCK = 32, 256
-_PANEL, _HALF_BLOCK, _HEADER_WORDS, _CACHE_LINE = 16, 16, 16, 64
+_PANEL, _FLOAT_BLOCK, _HEADER_WORDS, _CACHE_LINE = 16, 16, 16, 64
 # An output's largest block scale is brought to this power of two, which leaves fp16 the most room below it.
 _SCALE_EXPONENT = 15
 _CHECKED_AT_ONCE = 1 << 16
@@ -26,6 +26,7 @@ class Format(IntEnum):
     INT8 = 1
     BFLOAT16 = 2
     FLOAT16 = 3
+    FLOAT32 = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Matrix:
     outputs: int
     inputs: int
     read: Callable[[], Numbers]
-    block: int = _HALF_BLOCK
+    block: int = _FLOAT_BLOCK
     stack: int = 1
     has_zero_points: bool = False
     is_rotated: bool = False
@@ -65,16 +66,17 @@ class Matrix:
 
     @property
     def bits(self) -> int:
-        return {Format.INT4: 4, Format.INT8: 8}.get(self.format, 16)
+        return {Format.INT4: 4, Format.INT8: 8, Format.FLOAT32: 32}.get(self.format, 16)
 
 
-def half_format(flat: Array) -> Format | None:
-    """The 16-bit format that holds these float32 numbers exactly, if there is one."""
+def float_format(flat: Array) -> Format:
+    """The smallest format that holds these float32 numbers exactly."""
     parts = [flat[start : start + _CHECKED_AT_ONCE] for start in range(0, len(flat), _CHECKED_AT_ONCE)]
     if not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts):
         return Format.BFLOAT16
     with np.errstate(over="ignore"):
-        return Format.FLOAT16 if all((part.astype(np.float16) == part).all() for part in parts) else None
+        fits_fp16 = all((part.astype(np.float16) == part).all() for part in parts)
+    return Format.FLOAT16 if fits_fp16 else Format.FLOAT32
 
 
 def pack_all(matrices: Sequence[Matrix]) -> list[NDArray[np.uint8]]:
@@ -97,8 +99,8 @@ def pack(matrix: Matrix) -> NDArray[np.uint8]:
 
 def _layout(matrix: Matrix, width: int = _PANEL) -> np.dtype[Any]:
     block: list[tuple[Any, ...]]
-    if matrix.bits == 16:
-        block = [("weights", np.uint16, (matrix.block, width))]
+    if matrix.bits >= 16:
+        block = [("weights", np.uint16 if matrix.bits == 16 else np.float32, (matrix.block, width))]
     else:
         block = [("scales", np.float16, width)]
         block += [("offsets", np.float16, width)] if matrix.has_zero_points else []

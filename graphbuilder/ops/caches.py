@@ -1,5 +1,6 @@
 """The KV cache, and the description of a step that says where new tokens go in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Literal, cast
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from graphbuilder.core.dims import Dim, replaced
 from graphbuilder.core.dtypes import FLOAT32, FLOATS, INT8, INT32, INT64, PRECISIONS, as_dtype
+from graphbuilder.core.regions import Kind
 from graphbuilder.core.signature import LOCAL_TOKENS, REWIND_TOKENS, CacheEntry, Role
 from graphbuilder.core.target import Feature
 from graphbuilder.ops import arithmetic
@@ -265,10 +267,12 @@ class KVCache:
         """The inverse of `encoded`."""
         if not self.scales:
             return list(parts)
-        return [
-            arithmetic.cast(arithmetic.cast(part, FLOAT32) * scale, self.dtype)
-            for part, scale in zip(parts, cycle(self.scales))
-        ]
+        return list(map(self._scaled, parts, cycle(self.scales)))
+
+    def _scaled(self, codes: Tensor, scales: Tensor) -> Tensor:
+        floats = arithmetic.cast(codes, FLOAT32) * scales
+        self._graph.region(Kind.CACHE_READ, floats, {"codes": codes, "scales": scales})
+        return arithmetic.cast(floats, self.dtype)
 
     def _written(self, held: Tensor, new: Tensor) -> Tensor:
         if self.step.grows_to is None:
@@ -292,6 +296,17 @@ class KVCache:
         self.check_whole_step(keys)
         if (present := self.present) is None:
             present = self.written(*(without_padding(x, self.step.lengths) for x in (keys, values)))
+            self._record_writes(present, (keys, values))
             self.commit(*present)
         keys, values = self.decoded(*present)
         return keys, values
+
+    def _record_writes(self, present: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        if self.step.grows_to or self._graph.target.shapes:
+            return
+        for part, held in enumerate(self._held):
+            merged = before_split_heads(new[part])
+            inputs = {"cache": held, "new": new[part] if merged is None else merged}
+            inputs |= {"past": self.step.past, "lengths": self.step.lengths}
+            inputs |= {"scales": self.scales[part]} if self.scales else {}
+            self._graph.region(Kind.CACHE_WRITE, present[part], inputs)

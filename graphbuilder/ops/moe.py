@@ -8,7 +8,7 @@ from typing import Any
 
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.core.target import MICROSOFT, Capability, Feature
+from graphbuilder.core.target import INT8_ARITHMETIC, MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Weight
 from graphbuilder.ops.arithmetic import (
     ACTIVATIONS,
@@ -24,7 +24,7 @@ from graphbuilder.ops.arithmetic import (
 from graphbuilder.ops.checks import graph_of
 from graphbuilder.ops.control import Entry, branch, fold
 from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
-from graphbuilder.ops.projections import INT8_ARITHMETIC, linear, unpacked
+from graphbuilder.ops.projections import linear, unpacked
 from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
 from graphbuilder.quantization.formats import FORMATS, WeightFormat
 from graphbuilder.specs.models import ExpertsSpec

@@ -173,14 +173,18 @@ def _in_tiles(
     tiles = graph.define("tiles", turns)
     tile = graph.define("tile", (size(queries) + turns - 1).divide_towards_zero(turns))
     padded = product([tiles, tile])
-    q = reshape(pad(q, 2, padded), (batch, heads, tiles, tile, head_dim))
+    q_tiles = reshape(pad(q, 2, padded), (batch, heads, tiles, tile, head_dim))
     repeating_last = minimum(arange(padded), size_on_device(queries) - 1)
-    positions = reshape(
+    position_tiles = reshape(
         take(positions, expand(unsqueeze(repeating_last, 0), (batch, padded))), (batch, tiles, tile)
     )
-    result = scan(attend_tile, transpose(q, (2, 0, 1, 3, 4)), transpose(positions, (1, 0, 2)), arange(tiles))
-    result = reshape(transpose(result, (1, 2, 0, 3, 4)), (batch, heads, padded, -1))
-    return narrow(result, 2, 0, queries)
+    looped = scan(
+        attend_tile, transpose(q_tiles, (2, 0, 1, 3, 4)), transpose(position_tiles, (1, 0, 2)), arange(tiles)
+    )
+    result = narrow(reshape(transpose(looped, (1, 2, 0, 3, 4)), (batch, heads, padded, -1)), 2, 0, queries)
+    return graph.region(
+        Kind.TILE_LOOP, result, {"q": q, "positions": positions}, {"looped": looped, "tile": size(tile)}
+    )
 
 
 def merge_partials(a: Tensor, b: Tensor) -> Tensor:
@@ -211,7 +215,11 @@ def finished(partial: Tensor, sinks: Tensor | None) -> Tensor:
     """The output, once every block is merged in. A query that saw no key gives zeros."""
     output, log_sum = parts_of(partial)
     share = where(log_sum > HIDDEN / 2, 1, 0)
-    return output * (share if sinks is None else share * share_beside_sinks(log_sum, cast(sinks, FLOAT32)))
+    inputs = {"partial": partial}
+    if sinks is not None:
+        inputs["sinks"] = cast(sinks, FLOAT32)
+        share *= share_beside_sinks(log_sum, inputs["sinks"])
+    return current_graph().region(Kind.FINISHED_ATTENTION, output * share, inputs)
 
 
 def parts_of(partial: Tensor) -> list[Tensor]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
 from graphbuilder.core.regions import Kind
-from graphbuilder.core.target import MICROSOFT, Capability
+from graphbuilder.core.target import INT8_ARITHMETIC, MICROSOFT, Capability
 from graphbuilder.core.weights import Storage, Weight
 from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
@@ -15,8 +15,6 @@ from graphbuilder.quantization.formats import FORMATS, GRID, WeightFormat
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 
-# MatMulNBits then rounds activations to 8 bits too, which is its only fast path on the CPU.
-INT8_ARITHMETIC = 4
 # The two 4-bit codes in each possible byte, counted from the middle.
 _HALVES = [((byte & 15) - 8, (byte >> 4) - 8) for byte in range(256)]
 
@@ -92,7 +90,7 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         return cast(_on_integer_kernel(cast(x, FLOAT32), matrix.rotation, matrix), x.dtype)
     if not graph.target.has(Capability.CONTRIB_OPS):
         return matmul(x, cast(_dequantized(matrix, scheme), x.dtype), transpose_b=True)
-    # Without --quantize, a checkpoint's own codes give exactly its weights' results.
+    # Without --quantize, a checkpoint's own codes give exactly its weights' results on stock kernels.
     may_round = graph.quantize or weight.segments[0].rounding.rounds_inputs
     y = graph.emit(
         "MatMulNBits",
@@ -108,6 +106,8 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         if may_round and graph.target.has(Capability.INT8_ARITHMETIC)
         else None,
     )
+    if not may_round:
+        graph.region(Kind.UNROUNDED_PRODUCT, y, {})
     return cast(y, x.dtype)
 
 

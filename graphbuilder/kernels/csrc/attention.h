@@ -10,31 +10,19 @@
 // prompt has many blocks to share among threads. A decode step has few, so each block's keys are split too.
 #pragma once
 
+#include "heads.h"
 #include "mod.h"
-#include "op.h"
 
-enum { KEY_TILE = 64, BLOCK_ROWS = 144 };
-
-// Vectors of `size` elements, by sequence, head and token. The strides count elements.
-typedef struct {
-    ElementType type;
-    void *data;
-    size_t size, batch_stride, head_stride, token_stride;
-    // For int8 codes: a scale for each channel of each head.
-    const float *scales;
-} Heads;
+enum {
+    KEY_TILE = 64,
+    // A block meets a tile in bands of so many rows, whose scores stay in the L1 cache.
+    BAND_ROWS = 48,
+};
 
 // One sequence of the batch: how many of its queries and keys are real, and where the first query stands.
 typedef struct {
     size_t queries, keys, first_position;
 } Sequence;
-
-// Tables [positions, pairs]. Pair i is the channels (2i, 2i + 1) if interleaved, and else (i, i + pairs).
-typedef struct {
-    const float *cos, *sin;
-    size_t pairs;
-    bool is_interleaved;
-} Rotary;
 
 // A mod's operand. The strides count bytes, and are 0 where it broadcasts.
 typedef struct {
@@ -52,6 +40,8 @@ typedef struct {
     Rotary rotary;
     float scale, softcap;
     bool is_causal;
+    // The two products may round their operands to 16 bits.
+    bool is_narrow;
     // How many keys a causal query sees, itself included, or 0 for all.
     size_t window;
     // One more score for each head, which has no value.
@@ -62,31 +52,36 @@ typedef struct {
     OperandView operands[MAX_OPERANDS];
 } Attention;
 
-// Up to BLOCK_ROWS rows of one KV head.
+// The arithmetic of attention's two products, which micro/attention_tiles.h describes.
+typedef struct {
+    const struct KeyKernel *keys;
+    const struct ValueKernel *values;
+    // The fewest rows of a KV head for which it is the best.
+    size_t least_rows;
+} AttentionKernel;
+
+// Some rows of one KV head.
 typedef struct {
     size_t sequence, kv_head, first_row, rows;
+    const AttentionKernel *kernel;
     // Under a mod: for each tile of keys, whether any of these rows sees any of it.
     const bool *shows_tile;
 } RowBlock;
 
 // A block's softmax over some of its keys: each row's largest score, and its sums of exp(score - largest).
 typedef struct {
-    float peaks[BLOCK_ROWS], totals[BLOCK_ROWS];
+    // [rows, width], where the width is at least the values' size. The other two lie in its allocation.
+    float *values;
+    float *peaks, *totals;
     size_t width;
-    // [rows, width], where the width is at least the values' size.
-    alignas(CACHE_LINE) float values[];
 } Partial;
 
-typedef struct {
-    size_t first, end;
-} Span;
-
-INLINE void *vector_at(const Heads *heads, size_t sequence, size_t head, size_t token) {
-    size_t at = sequence * heads->batch_stride + head * heads->head_stride + token * heads->token_stride;
-    return (char *)heads->data + at * element_bytes(heads->type);
-}
-
 INLINE size_t group_size(const Attention *attention) { return attention->heads / attention->kv_heads; }
+
+// The rows that each KV head of a sequence has.
+INLINE size_t rows_per_head(const Attention *attention, size_t sequence) {
+    return attention->sequences[sequence].queries * group_size(attention);
+}
 
 // The keys that a query sees, before any mod.
 INLINE Span keys_in_reach(const Attention *attention, size_t sequence, size_t query) {
@@ -105,32 +100,8 @@ INLINE void operands_at(const Attention *attention, size_t sequence, size_t head
     }
 }
 
-// Sees a tensor [batch, heads, tokens, size], or [batch, tokens, heads * size], as Heads.
-INLINE Heads heads_of(const Tensor *tensor, size_t heads) {
-    const size_t *dims = tensor->dims;
-    if (tensor->rank == 4) {
-        return (Heads){tensor->type,      tensor->data, dims[3], heads * dims[2] * dims[3],
-                       dims[2] * dims[3], dims[3],      NULL};
-    }
-    return (Heads){tensor->type, tensor->data, dims[2] / heads, dims[1] * dims[2], dims[2] / heads,
-                   dims[2],      NULL};
-}
-
-// Whether `heads_of` can see the tensor as so many heads, of at least one channel each.
-INLINE bool has_heads(const Tensor *tensor, size_t batch, size_t heads) {
-    const size_t *dims = tensor->dims;
-    return heads > 0 && dims[0] == batch &&
-           (tensor->rank == 4 ? dims[1] == heads && dims[3] > 0
-                              : tensor->rank == 3 && dims[2] > 0 && dims[2] % heads == 0);
-}
-
-INLINE size_t tokens_of(const Tensor *tensor) { return tensor->dims[tensor->rank - 2]; }
-
-// Copies a vector of `size` floats, and turns it to a position that the tables hold.
-void rotate_vector(const Rotary *rotary, size_t position, const float *from, size_t size, float *restrict to);
-
-// A block's softmax over these keys, to be freed with `release`. It is NULL if the call has failed.
-typedef Partial *AttendBlock(const Attention *attention, const RowBlock *block, Span keys);
+// A block's softmax over these keys. Its `values` are to be freed with `release`, even if the call fails.
+typedef Partial AttendBlock(const Attention *attention, const RowBlock *block, Span keys);
 
 // Fills attention->output. The op has checked every length.
 void attend(const Attention *attention);

@@ -1,5 +1,5 @@
-// exp, sigmoid and tanh without branches or calls, so that the compiler vectorizes the loops that use them.
-// Each is within a few units in the last place, and passes NaN on.
+// exp, sigmoid, tanh and GELU without branches or calls, so that the compiler vectorizes the loops that use
+// them. Each is within a few units in the last place, and passes NaN on.
 #pragma once
 
 #include <math.h>
@@ -42,4 +42,17 @@ static inline float hyperbolic_tangent(float x) {
     float series = fmaf(square, fmaf(square, 62.0f / 2835, -17.0f / 315), 2.0f / 15);
     series = fmaf(x * square, fmaf(square, series, -1.0f / 3), x);
     return fabsf(x) < 0.25f ? series : copysignf((1 - small) / (1 + small), x);
+}
+
+// x times the normal distribution's share below x, by formula 7.1.26 of Abramowitz and Stegun, which is
+// within 1e-7 of that share.
+static inline float gelu(float x) {
+    float t = 1 / fmaf(fabsf(x), 0.3275911f * 0.70710678f, 1);
+    float series = fmaf(t, fmaf(t, fmaf(t, 1.061405429f, -1.453152027f), 1.421413741f), -0.284496736f);
+    float tail = 0.5f * t * fmaf(t, series, 0.254829592f) * exp_of_negative(-0.5f * x * x);
+    return x * (x > 0 ? 1 - tail : tail);
+}
+
+static inline float tanh_gelu(float x) {
+    return x * sigmoid(x * fmaf(x * x, 2 * 0.79788456f * 0.044715f, 2 * 0.79788456f));
 }

@@ -21,10 +21,10 @@ typedef struct {
 
 extern const Contents contents;
 
-extern const Op all_gather_op, all_reduce_op, all_to_all_op, attention_op, begin_step_op, causal_conv_op,
-    end_step_op, linear_attention_op, matmul_op, moe_op, receive_op, rms_norm_op, send_op, shift_start_op,
-    shift_wait_op, swiglu_op;
+extern const Op all_gather_op, all_reduce_op, all_to_all_op, attention_op, begin_step_op, cache_write_op,
+    causal_conv_op, end_step_op, linear_attention_op, matmul_op, moe_op, receive_op, layer_norm_op,
+    rms_norm_op, rotary_op, send_op, shift_start_op, shift_wait_op, swiglu_op;
 // One for each type of cache.
-extern const Op group_query_attention_ops[3];
+extern const Op group_query_attention_ops[4];
 
 EXPORT unsigned processor_features(void);

@@ -1,4 +1,4 @@
-// y = x @ weights.T + bias, for weights that packing.py has laid out in panels.
+// Products with weights that packing.py has laid out in panels.
 //
 // A panel holds the weights of PANEL outputs side by side, so each lane of a vector works on one output and
 // no sum ever crosses lanes. The layout is the same for every instruction set.
@@ -7,7 +7,7 @@
 //   panel    | scale[PANEL] | bias[PANEL] | block | block | ...
 //
 // An output is the sum over its blocks, times its scale, plus its bias. The last panel and the last block are
-// padded with zeros. A block of 16-bit floats, and one of integer codes:
+// padded with zeros. A block of floats, and one of integer codes:
 //
 //   block    | weight[PANEL] of input 0 | weight[PANEL] of input 1 | ...
 //   block    | scale[PANEL] | offset[PANEL] | word[PANEL] | word[PANEL] | ...
@@ -26,18 +26,29 @@ enum {
     HALVES_BYTES = sizeof(uint16_t[PANEL]),
     WORDS_BYTES = sizeof(uint32_t[PANEL]),
     // The inputs in a block of floats. A block of codes has whole chunks, and rotated ones whole rotations.
-    HALF_BLOCK = 16,
+    FLOAT_BLOCK = 16,
     CHUNK = 32,
     HADAMARD = 64,
     MAX_BLOCK = 256,
-    MAX_TILE_ROWS = 12,
+    MAX_TILE_ROWS = 32,
+    UNIT_MATMUL_ROWS = 32,
     // Reading several panels in turn keeps more cache misses in flight than one stream does.
     STREAMS = 4,
     PREFETCH_BYTES = 4096 / STREAMS,
     MAX_MATRICES = 4,
 };
 
-typedef enum { INT4_WEIGHTS, INT8_WEIGHTS, BFLOAT16_WEIGHTS, FLOAT16_WEIGHTS, FORMAT_COUNT } Format;
+typedef enum {
+    INT4_WEIGHTS,
+    INT8_WEIGHTS,
+    BFLOAT16_WEIGHTS,
+    FLOAT16_WEIGHTS,
+    FLOAT32_WEIGHTS,
+    FORMAT_COUNT,
+} Format;
+
+// As in swap/fusions.py.
+typedef enum { NO_ACTIVATION, RELU, SILU, GELU, TANH_GELU, ACTIVATION_COUNT } Activation;
 
 typedef struct {
     uint32_t format, stack, outputs, inputs, block_inputs;
@@ -55,8 +66,6 @@ typedef struct {
     size_t bits, panels, blocks, block_bytes, panel_bytes;
     // The scales and offsets at the start of a block.
     size_t scale_bytes;
-    // The size of one row of activations, once prepared.
-    size_t row_bytes;
     const uint8_t *data;
 } Matrix;
 
@@ -82,10 +91,19 @@ struct MatmulKernel {
     // Converts a tile to the order and the type in which `multiply` reads it.
     void (*prepare)(const Matrix *matrix, const float *x, size_t rows, void *tile);
     Multiply *multiply;
-    // Optional: a form of a panel that is up to twice its size, and quicker for many tiles to read.
+    // Optional: a form of a panel that is quicker for many tiles to read, and its bytes for those inputs.
+    size_t unpacked_bytes;
     void (*unpack)(const Matrix *matrix, const uint8_t *blocks, uint8_t *unpacked);
     Multiply *multiply_unpacked;
 };
+
+// How many times its kernel's `prepared_inputs` a matrix has.
+INLINE size_t count_steps(const Matrix *matrix) {
+    return divide_up(matrix->blocks * matrix->header.block_inputs, matrix->kernel->prepared_inputs);
+}
+
+// The size of one row of activations, once prepared.
+INLINE size_t row_bytes(const Matrix *matrix) { return count_steps(matrix) * matrix->kernel->prepared_bytes; }
 
 // Integer codes times activations that stay floats.
 extern const MatmulKernel unrounded_matmul;
@@ -96,7 +114,16 @@ bool open_matrix(Call *call, const Tensor *packed, bool is_unrounded, Matrix *ma
 // Matrix number `index` of a stack.
 Matrix matrix_in_stack(const Matrix *stack, size_t index);
 
-// Multiplies x [rows, inputs] by each of up to MAX_MATRICES matrices. Their outputs lie side by side in y.
-// Any `row_biases` have a number for each row, which is added to all of its outputs.
-void matmul(Call *call, const Matrix *matrices, size_t count, const float *x, size_t rows,
-            const float *row_biases, float *y);
+// y = activation(x @ weights.T + bias + row_biases) + residual, for x [rows, inputs].
+typedef struct {
+    Matrix matrix;
+    size_t rows;
+    // The last two may be NULL. The rows of `residual` and of `y` are `y_stride` apart.
+    const float *x, *row_biases, *residual;
+    Activation activation;
+    float *y;
+    size_t y_stride;
+} Product;
+
+// Computes products that do not depend on each other, with all threads at work on all of them.
+void multiply_all(Call *call, const Product *products, size_t count);

@@ -7,7 +7,12 @@
 
 typedef struct {
     const MatmulKernel *matmul[FORMAT_COUNT];
+    // Optional: kernels on a matrix unit, which pay from UNIT_MATMUL_ROWS rows.
+    const MatmulKernel *unit_matmul[FORMAT_COUNT];
     AttendBlock *attend_block;
+    AttentionKernel exact_attention;
+    // From the one for the most rows down to one for any number.
+    AttentionKernel narrow_attention[3];
     RecurHead *recur_head;
 } MicroKernels;
 

@@ -4,7 +4,7 @@
 #include "common.h"
 #include "onnxruntime.h"
 
-enum { MAX_RANK = 8, MAX_INPUTS = 32, MAX_OUTPUTS = 3 };
+enum { MAX_RANK = 8, MAX_INPUTS = 40, MAX_OUTPUTS = 3 };
 
 // An input that was left out has the type ANY_TYPE and no data.
 typedef struct {

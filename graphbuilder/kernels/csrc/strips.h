@@ -6,7 +6,13 @@
 #include "matmul.h"
 #include "vector.h"
 
-enum { STRIP_VECTORS = 2, STRIP = STRIP_VECTORS * LANES, STRIP_PANELS = STRIP > (int)PANEL ? 2 : 1 };
+enum {
+    STRIP_VECTORS = 2,
+    STRIP = STRIP_VECTORS * LANES,
+    STRIP_PANELS = STRIP > (int)PANEL ? 2 : 1,
+    MAX_STRIPS = STREAMS * PANEL / STRIP,
+    MAX_STRIP_ROWS = 12,
+};
 
 typedef struct {
     const uint8_t *blocks;
@@ -43,7 +49,7 @@ INLINE void prefetch_strip(Strip strip, const uint8_t *from, const size_t bytes)
 
 // A strip's sums for a tile, while they are in registers.
 typedef struct {
-    vfloat rows[MAX_TILE_ROWS][STRIP_VECTORS];
+    vfloat rows[MAX_STRIP_ROWS][STRIP_VECTORS];
 } StripSums;
 
 INLINE void clear_sums(const size_t rows, StripSums *sums) {

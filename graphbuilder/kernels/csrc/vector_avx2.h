@@ -36,11 +36,13 @@ INLINE vfloat odd_lanes(vfloat a, vfloat b) {
     return quarters_in_order(_mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1)));
 }
 
+INLINE vfloat zip_low(vfloat a, vfloat b) { return _mm256_unpacklo_ps(a, b); }
+INLINE vfloat zip_high(vfloat a, vfloat b) { return _mm256_unpackhi_ps(a, b); }
+INLINE vfloat load_quads(const float *from, size_t stride) { return _mm256_loadu2_m128(from + stride, from); }
+
 INLINE vfloat load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
-INLINE vfloat load_bfloat16(const void *from) {
-    return (vfloat)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
-}
+INLINE vint load_int16(const void *from) { return (vint)_mm256_cvtepi16_epi32(_mm_loadu_si128(from)); }
 
 INLINE vfloat load_int8(const void *from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
@@ -56,6 +58,10 @@ INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEARE
 #ifdef ISA_AVX_VNNI
 
 enum { BYTE_ZERO = 0 };
+
+INLINE vint dot_int16(vint sums, vint a, vint b) {
+    return (vint)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
 
 INLINE vint dot_bytes(vint sums, vint codes, vint activations) {
     return (vint)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)activations);
@@ -75,6 +81,10 @@ enum { BYTE_ZERO = 128 };
 INLINE vint in_order(vint sums) {
     __asm__ volatile("" : "+x"(sums));
     return sums;
+}
+
+INLINE vint dot_int16(vint sums, vint a, vint b) {
+    return in_order(sums + (vint)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
 
 // A lane holds two int16 sums. Sixteen products of at most 15 * 127 cannot overflow one.

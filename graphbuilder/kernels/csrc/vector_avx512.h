@@ -1,4 +1,4 @@
-// The primitives of vector.h for AVX-512, with or without VNNI.
+// The primitives of vector.h for AVX-512, with or without VNNI. amx.h has those of the tile unit.
 #pragma once
 
 #include <immintrin.h>
@@ -21,11 +21,18 @@ INLINE vfloat odd_lanes(vfloat a, vfloat b) {
     return _mm512_permutex2var_ps(a, (__m512i)(EVEN_INDICES + 1), b);
 }
 
+INLINE vfloat zip_low(vfloat a, vfloat b) { return _mm512_unpacklo_ps(a, b); }
+INLINE vfloat zip_high(vfloat a, vfloat b) { return _mm512_unpackhi_ps(a, b); }
+
+INLINE vfloat load_quads(const float *from, size_t stride) {
+    __m256 low = _mm256_loadu2_m128(from + stride, from);
+    __m256 high = _mm256_loadu2_m128(from + 3 * stride, from + 2 * stride);
+    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+}
+
 INLINE vfloat load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 
-INLINE vfloat load_bfloat16(const void *from) {
-    return (vfloat)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
-}
+INLINE vint load_int16(const void *from) { return (vint)_mm512_cvtepi16_epi32(_mm256_loadu_si256(from)); }
 
 INLINE vfloat load_int8(const void *from) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
@@ -34,9 +41,13 @@ INLINE vfloat load_int8(const void *from) {
 INLINE void store_low_bytes(void *to, vint x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
-#ifdef ISA_AVX512_VNNI
+#ifndef ISA_AVX512
 
 enum { BYTE_ZERO = 0 };
+
+INLINE vint dot_int16(vint sums, vint a, vint b) {
+    return (vint)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
 
 INLINE vint dot_bytes(vint sums, vint codes, vint activations) {
     return (vint)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)activations);
@@ -56,6 +67,10 @@ enum { BYTE_ZERO = 128 };
 INLINE vint in_order(vint sums) {
     __asm__("" : "+v"(sums));
     return sums;
+}
+
+INLINE vint dot_int16(vint sums, vint a, vint b) {
+    return in_order(sums + (vint)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 }
 
 INLINE vint dot_nibbles(vint sums, vint codes, vint activations) {

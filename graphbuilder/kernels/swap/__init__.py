@@ -4,7 +4,7 @@ A rule looks at one node, and either replaces it or does nothing. It declines an
 does not know, since ignoring one would be silently wrong.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -13,8 +13,17 @@ import onnx_ir as ir
 from graphbuilder.core.regions import Region
 from graphbuilder.core.target import MICROSOFT
 from graphbuilder.folder.migrations.regions import record_regions
-from graphbuilder.kernels.swap import attention, collectives, fusions, matmuls, recurrent, regions
-from graphbuilder.kernels.swap.editing import Swap, is_packed
+from graphbuilder.kernels.swap import (
+    attention,
+    collectives,
+    fusions,
+    layouts,
+    matmuls,
+    narrowing,
+    recurrent,
+    regions,
+)
+from graphbuilder.kernels.swap.editing import DOMAIN, Swap, is_packed
 
 Rules = Mapping[tuple[str, str], Callable[[Swap, ir.Node], None]]
 # Each round sees the nodes that the earlier ones made.
@@ -23,8 +32,9 @@ _ROUNDS: tuple[Rules, ...] = (
         ("", "Attention"): attention.swap_attention,
         ("", "Gemm"): matmuls.swap_gemm,
         ("", "MatMul"): matmuls.swap_float_matmul,
-        ("", "RMSNormalization"): fusions.swap_rms_norm,
-        ("", "SimplifiedLayerNormalization"): fusions.swap_rms_norm,
+        ("", "LayerNormalization"): fusions.swap_norm,
+        ("", "RMSNormalization"): fusions.swap_norm,
+        ("", "SimplifiedLayerNormalization"): fusions.swap_norm,
         (MICROSOFT, "CausalConvWithState"): recurrent.swap_causal_conv,
         (MICROSOFT, "FusedMatMul"): matmuls.swap_float_matmul,
         (MICROSOFT, "GroupQueryAttention"): attention.swap_group_query_attention,
@@ -33,29 +43,52 @@ _ROUNDS: tuple[Rules, ...] = (
         (MICROSOFT, "MoE"): matmuls.swap_moe,
         (MICROSOFT, "MultiHeadAttention"): attention.swap_multi_head_attention,
         (MICROSOFT, "QMoE"): matmuls.swap_moe,
-        (MICROSOFT, "SkipSimplifiedLayerNormalization"): fusions.swap_skip_rms_norm,
+        (MICROSOFT, "SkipLayerNormalization"): fusions.swap_skip_norm,
+        (MICROSOFT, "SkipSimplifiedLayerNormalization"): fusions.swap_skip_norm,
     },
     {("", "Concat"): fusions.join_matmuls, ("", "Mul"): fusions.fuse_swiglu},
-    {("", "Add"): fusions.fuse_row_bias},
+    {
+        ("", "Add"): fusions.fuse_addition,
+        **{("", op): fusions.fuse_activation for op in ("Gelu", "Mul", "Relu")},
+        **{(MICROSOFT, op): fusions.fuse_activation for op in ("FastGelu", "Gelu", "QuickGelu")},
+    },
 )
+_LAYOUTS: Rules = {
+    ("", "RotaryEmbedding"): layouts.swap_rotary,
+    (DOMAIN, "Attention"): layouts.read_attention_in_place,
+    (DOMAIN, "CacheWrite"): layouts.write_cache_in_place,
+}
 
 
-def swap_nodes(swap: Swap, packed_rank: collectives.PackedRank | None = None) -> Swap:
-    """Applies every rule, swaps any collectives, and returns `swap`."""
+def swap_nodes(
+    swap: Swap, packed_rank: collectives.PackedRank | None = None, caches: Iterable[Sequence[str]] = ()
+) -> Swap:
+    """Applies every rule, swaps any collectives, and returns `swap`.
+
+    `caches` names each layer's cache inputs, if the caller will hold those in whatever type they then have.
+    """
     record_regions(swap.model)
     # Each is checked against its nodes before any rule changes those.
     found = [region for node in swap.model.graph.all_nodes() if (region := Region.ending_at(node))]
     _swap_regions(swap, found, regions.FIRST)
     for rules in _ROUNDS:
-        for node in list(swap.model.graph.all_nodes()):
-            if node.graph is not None and (rule := rules.get((node.domain, node.op_type))):
-                rule(swap, node)
-        swap.remove_unused()
+        _apply(swap, rules)
     _swap_regions(swap, found, regions.LATER)
+    _apply(swap, _LAYOUTS)
+    if is_narrow := narrowing.is_narrow(swap.source):
+        narrowing.narrow_attention(swap)
+    narrowing.code_caches(swap, caches, narrows_floats=is_narrow)
     # A preview sees the whole file, and cannot know where its ranks will run.
     if not swap.is_preview:
         collectives.swap_collectives(swap, packed_rank)
     return swap
+
+
+def _apply(swap: Swap, rules: Rules) -> None:
+    for node in list(swap.model.graph.all_nodes()):
+        if node.graph is not None and (rule := rules.get((node.domain, node.op_type))):
+            rule(swap, node)
+    swap.remove_unused()
 
 
 def _swap_regions(swap: Swap, found: list[Region], rules: regions.Rules) -> None:

@@ -1,9 +1,13 @@
 """The rules for onnxruntime's three attention ops."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from graphbuilder.kernels.swap.editing import FLOAT, Swap, attributes_of, has_only, inputs_of
 
+# The inputs of our Attention after q, k, v and the key lengths. A mod's operands follow them.
+SINKS, KEY_SCALES, VALUE_SCALES, FIRST_OPERAND = range(4, 8)
 _HALF = ir.DataType.FLOAT16
 # As in csrc/mod.c.
 _MASK_MODS = {ir.DataType.BOOL: 1, FLOAT: 2}
@@ -11,6 +15,11 @@ _MASK_MODS = {ir.DataType.BOOL: 1, FLOAT: 2}
 # cache, seqlens_k and the total length, cos and sin, the sinks, the cache's scales, and query_seqlens.
 _GROUP_QUERY_INPUTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 12, 13, 16)
 _PAST_KEYS, _ROTARY, _SINKS = 3, (7, 8), 11
+
+
+def attention_inputs(*first: ir.Value | None, operands: Sequence[ir.Value | None]) -> list[ir.Value | None]:
+    """The inputs of our Attention, with a gap between the `first` ones and a mod's operands."""
+    return [*first, *[None] * (FIRST_OPERAND - len(first)), *operands]
 
 
 def swap_group_query_attention(swap: Swap, node: ir.Node) -> None:
@@ -68,8 +77,8 @@ def swap_multi_head_attention(swap: Swap, node: ir.Node) -> None:
         and _has_rank(k, 3, 4)
         and _has_rank(v, 3, 4)
     ):
-        heads = options["num_heads"]
-        swap.replace(node, "Attention", [q, k, v], heads=heads, kv_heads=heads, scale=options["scale"])
+        heads = dict.fromkeys(("heads", "kv_heads"), options["num_heads"])
+        swap.replace(node, "Attention", [q, k, v], scale=options["scale"], merges_output=True, **heads)
 
 
 def swap_attention(swap: Swap, node: ir.Node) -> None:
@@ -91,7 +100,8 @@ def swap_attention(swap: Swap, node: ir.Node) -> None:
     swap.replace(
         node,
         "Attention",
-        [q, k, v, key_lengths, mask],
+        attention_inputs(q, k, v, key_lengths, operands=[mask]),
+        merges_output=_has_rank(q, 3),
         heads=options["q_num_heads"],
         kv_heads=options["kv_num_heads"],
         scale=options["scale"] or 0.0,

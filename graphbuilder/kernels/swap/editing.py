@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphbuilder.core.graphs import bodies_of, live_nodes, operands, stored_numbers
+from graphbuilder.core.graphs import bodies_of, live_nodes, made_by, operands, stored_numbers
 from graphbuilder.core.target import KERNELS, MICROSOFT
 from graphbuilder.kernels.packing import Array, Matrix
 from graphbuilder.kernels.sources import ModSource, identifier
@@ -37,7 +37,8 @@ class Swap:
         *,
         is_preview: bool = False,
     ) -> None:
-        self.model, self.adopt_mod, self.is_preview = ir.from_proto(model), adopt_mod, is_preview
+        self.source, self.adopt_mod, self.is_preview = model, adopt_mod, is_preview
+        self.model = ir.from_proto(model)
         ir.external_data.set_base_dir(self.model.graph, folder)
         self._library = library
         self._packed: dict[str, tuple[ir.Value, Matrix]] = {}
@@ -76,10 +77,8 @@ class Swap:
 
     def node(self, op: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any) -> ir.Node:
         """One of our nodes, in no graph yet."""
-        attributes = {key: int(x) if isinstance(x, bool) else x for key, x in attributes.items()}
-        return ir.node(
-            op, inputs, attributes | {"library": self._library}, domain=DOMAIN, num_outputs=outputs
-        )
+        attributes = _as_integers(attributes) | {"library": self._library}
+        return ir.node(op, inputs, attributes, domain=DOMAIN, num_outputs=outputs)
 
     def replace(self, old: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Node:
         """Puts one of our nodes in the place of `old`, with the same outputs."""
@@ -90,6 +89,13 @@ class Swap:
         assert old.graph is not None
         ir.convenience.replace_nodes_and_values(old.graph, old, [old], [new], outputs, new.outputs)
         return new
+
+    def replace_like(
+        self, old: ir.Node, ours: ir.Node, inputs: Sequence[ir.Value | None], **changes: Any
+    ) -> ir.Node:
+        """Puts a changed copy of one of our nodes in the place of `old`."""
+        kept = {name: attribute.value for name, attribute in ours.attributes.items()}
+        return self.replace(old, ours.op_type, inputs, **kept | changes)
 
     def remove_unused(self) -> None:
         graphs = [self.model.graph, *self.model.graph.subgraphs()]
@@ -157,6 +163,21 @@ def remove(node: ir.Node) -> None:
             remove(inner)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
+
+
+def made_by_ours(value: ir.Value | None, op: str) -> ir.Node | None:
+    """The node of ours that makes the value, if it is this op."""
+    node = made_by(value, op)
+    return node if node and node.domain == DOMAIN else None
+
+
+def set_attributes(node: ir.Node, **attributes: Any) -> None:
+    for attribute in ir.convenience.convert_attributes(_as_integers(attributes)):
+        node.attributes[attribute.name] = attribute
+
+
+def _as_integers(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: int(x) if isinstance(x, bool) else x for name, x in attributes.items()}
 
 
 def is_constant(value: ir.Value | None, dtype: ir.DataType | None = None, size: int | None = None) -> bool:

@@ -7,13 +7,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphbuilder.core.graphs import made_by, only_user
+from graphbuilder.core.target import INT8_ARITHMETIC
 from graphbuilder.kernels.packing import (
     INT4_BLOCK,
     Array,
     Format,
     Matrix,
     Numbers,
-    half_format,
+    float_format,
 )
 from graphbuilder.kernels.swap.editing import (
     FLOAT,
@@ -26,9 +27,8 @@ from graphbuilder.kernels.swap.editing import (
 )
 
 _UINT8 = ir.DataType.UINT8
-# At this accuracy_level a node allows its activations to be rounded to 8 bits, as our kernel does.
-_INT8_ARITHMETIC = 4
 _PREVIEWED = 4096
+_HALF_FORMATS = {ir.DataType.BFLOAT16: Format.BFLOAT16, ir.DataType.FLOAT16: Format.FLOAT16}
 
 
 def swap_matmul_nbits(swap: Swap, node: ir.Node) -> None:
@@ -37,7 +37,7 @@ def swap_matmul_nbits(swap: Swap, node: ir.Node) -> None:
     x, codes, scales, zero_points, _, bias = inputs_of(node, 6)
     if (
         not options
-        or options["accuracy_level"] != _INT8_ARITHMETIC
+        or options["accuracy_level"] != INT8_ARITHMETIC
         or not has_only(node, inputs=(0, 1, 2, 3, 5))
     ):
         return
@@ -47,7 +47,7 @@ def swap_matmul_nbits(swap: Swap, node: ir.Node) -> None:
 
 
 def swap_float_matmul(swap: Swap, node: ir.Node) -> None:
-    """MatMul and FusedMatMul, where the weights lose nothing in 16 bits."""
+    """MatMul and FusedMatMul by float weights."""
     options = attributes_of(node, {"alpha": 1.0, "transB": 0}, transA=0, transBatchA=0, transBatchB=0)
     x, weights = inputs_of(node, 2)
     if options is None:
@@ -59,14 +59,14 @@ def swap_float_matmul(swap: Swap, node: ir.Node) -> None:
         [1, 0],
     ):
         weights, is_transposed = transpose.inputs[0], not is_transposed
-    matrix = _halves(swap, weights, 2, outputs_first=is_transposed, alpha=options["alpha"])
+    matrix = _floats(swap, weights, 2, outputs_first=is_transposed, alpha=options["alpha"])
     replace_product(swap, node, x, matrix, (weights, is_transposed, options["alpha"]))
 
 
 def swap_gemm(swap: Swap, node: ir.Node) -> None:
     x, weights, bias = inputs_of(node, 3)
     if options := attributes_of(node, {"alpha": 1.0, "transB": 0}, transA=0, beta=1.0):
-        matrix = _halves(swap, weights, 2, outputs_first=bool(options["transB"]), alpha=options["alpha"])
+        matrix = _floats(swap, weights, 2, outputs_first=bool(options["transB"]), alpha=options["alpha"])
         replace_product(swap, node, x, matrix, (weights, bool(options["transB"]), options["alpha"]), bias)
 
 
@@ -84,8 +84,8 @@ def swap_moe(swap: Swap, node: ir.Node) -> None:
     for weights, *scales, bias in (operands[:each], operands[each:]):
         matrix = None
         if not scales:
-            matrix = _halves(swap, weights, 3, outputs_first=True)
-        elif weights and is_constant(weights) and options["accuracy_level"] == _INT8_ARITHMETIC:
+            matrix = _floats(swap, weights, 3, outputs_first=True)
+        elif weights and is_constant(weights) and options["accuracy_level"] == INT8_ARITHMETIC:
             bits, (*leading, row_bytes) = options["expert_weight_bits"], shape_of_constant(weights)
             shape = (*leading, row_bytes * 8 // max(bits, 1))
             matrix = _blockwise(swap, shape, bits, options["block_size"], weights, scales[0], None)
@@ -131,14 +131,19 @@ def _with_bias(swap: Swap, matrix: Matrix, bias: ir.Value | None) -> Matrix:
     return replace(matrix, read=lambda: replace(matrix.read(), bias=swap.read(bias)), bias=str(bias.name))
 
 
-def _halves(
+def _floats(
     swap: Swap, weights: ir.Value | None, rank: int, *, outputs_first: bool, alpha: float = 1.0
 ) -> Matrix | None:
-    if not (weights and is_constant(weights, FLOAT) and len(shape := shape_of_constant(weights)) == rank):
+    """Weights that are float32, or 16-bit floats that are cast to it, in the fewest bits that hold them."""
+    cast = made_by(weights, "Cast") if weights and weights.dtype == FLOAT else None
+    weights = cast.inputs[0] if cast else weights
+    if not (weights and is_constant(weights) and len(shape := shape_of_constant(weights)) == rank):
         return None
-    if (
-        half := half_format(swap.read(weights).reshape(-1)[: _PREVIEWED if swap.is_preview else None])
-    ) is None:
+    if weights.dtype in _HALF_FORMATS and cast:
+        kind = _HALF_FORMATS[weights.dtype]
+    elif weights.dtype == FLOAT:
+        kind = float_format(swap.read(weights).reshape(-1)[: _PREVIEWED if swap.is_preview else None])
+    else:
         return None
     *stack, outputs, inputs = shape if outputs_first else shape[::-1]
 
@@ -147,7 +152,7 @@ def _halves(
         return Numbers(numbers.reshape(-1, inputs) if outputs_first else numbers.T, output_scales=alpha)
 
     return Matrix(
-        half,
+        kind,
         outputs,
         inputs,
         read,

@@ -7,9 +7,27 @@ import onnx_ir as ir
 
 from graphbuilder.core.graphs import bodies_of, made_by
 from graphbuilder.core.regions import Kind, Region
+from graphbuilder.core.target import INT8_ARITHMETIC
 from graphbuilder.kernels.mods import write_mod
 from graphbuilder.kernels.packing import MAX_INT8_BLOCK, Format, Matrix, Numbers
-from graphbuilder.kernels.swap.editing import DOMAIN, FLOAT, Swap, is_constant, remove, shape_of_constant
+from graphbuilder.kernels.swap.attention import (
+    FIRST_OPERAND,
+    KEY_SCALES,
+    SINKS,
+    VALUE_SCALES,
+    attention_inputs,
+)
+from graphbuilder.kernels.swap.editing import (
+    DOMAIN,
+    FLOAT,
+    Swap,
+    inputs_of,
+    is_constant,
+    made_by_ours,
+    remove,
+    set_attributes,
+    shape_of_constant,
+)
 from graphbuilder.kernels.swap.matmuls import replace_product
 from graphbuilder.quantization.formats import GRID
 from graphbuilder.quantization.rounding import hadamard
@@ -47,19 +65,79 @@ def swap_attention_tile(swap: Swap, region: Region) -> None:
     mod = write_mod(inner["scores"], inner["masked"], inner["mask"]) if is_float else None
     if mod and (scale := region.parameters["scale"]) and swap.adopt_mod(mod.source):
         # The mod's operands are cut to the keys that the tile sees, which spares the copies of K and V.
-        inputs = [q, k, v, None, *mod.operands]
+        inputs = attention_inputs(q, k, v, operands=mod.operands)
         swap.replace(region.last, "Attention", inputs, scale=scale, mod=mod.source.id, gives_log_sum_exp=True)
+
+
+def allow_rounding(swap: Swap, region: Region) -> None:
+    """Lets a product with a checkpoint's own codes round its activations, so that our kernel can take it."""
+    set_attributes(region.last, accuracy_level=INT8_ARITHMETIC)
+
+
+def swap_cache_write(swap: Swap, region: Region) -> None:
+    """Swaps the writing of `new` to `cache`: each row's first `lengths` tokens go to the slots from `past`.
+
+    An int8 cache has `scales`.
+    """
+    inputs = list(map(region.inputs.get, ("cache", "new", "past", "lengths", "scales")))
+    if region.inputs["new"].dtype == FLOAT and region.inputs["cache"].dtype in (FLOAT, ir.DataType.INT8):
+        swap.replace(region.last, "CacheWrite", inputs)
+
+
+def read_codes_directly(swap: Swap, region: Region) -> None:
+    """Gives our Attention the `codes` of an int8 cache and their `scales`, in place of their product."""
+    for user, index in list(region.last.outputs[0].uses()):
+        if (user.domain, user.op_type) == (DOMAIN, "Attention") and index in (1, 2):
+            user.resize_inputs(max(len(user.inputs), FIRST_OPERAND))
+            user.replace_input_with(index, region.inputs["codes"])
+            user.replace_input_with((KEY_SCALES, VALUE_SCALES)[index - 1], region.inputs["scales"])
+
+
+def take_one_tile(swap: Swap, region: Region) -> None:
+    """Flattens a loop over tiles of `q` and their `positions`, where our Attention can take them all at once.
+
+    `looped` is the loop's result, and `tile` the number of queries in a tile.
+    """
+    loop, positions = made_by(region.inner["looped"], "Scan"), region.inputs["positions"]
+    if loop is None or not made_by_ours((body := bodies_of(loop)[0]).outputs[0], "Attention"):
+        return
+    tile = ir.node("Shape", [positions], {"start": 1})
+    turn = ir.node("Constant", [], {"value_int": 0})
+    for role, node in (("tile", tile), ("turn", turn)):
+        node.name = node.outputs[0].name = f"{region.last.outputs[0].name}/{role}"
+    whole = dict(zip(body.inputs, (region.inputs["q"], positions, turn.outputs[0]), strict=True))
+    whole[region.inner["tile"]] = tile.outputs[0]
+    for node in body:
+        for index, value in enumerate(node.inputs):
+            node.replace_input_with(index, whole.get(value, value) if value else None)
+        for value in node.outputs:
+            value.shape = None
+    region.last.prepend([tile, turn])
+    _inline(body, region.last)
+
+
+def finish_in_kernel(swap: Swap, region: Region) -> None:
+    """Lets our Attention give its finished output, with any `sinks`, if nothing else needs its `partial`."""
+    partial = region.inputs["partial"]
+    if (node := made_by_ours(partial, "Attention")) and len(partial.uses()) == 1:
+        inputs = inputs_of(node, max(len(node.inputs), FIRST_OPERAND))
+        inputs[SINKS] = region.inputs.get("sinks")
+        swap.replace_like(region.last, node, inputs, gives_log_sum_exp=False)
 
 
 def keep_one_branch(swap: Swap, region: Region) -> None:
     """Flattens an If whose branches compute the same, each at the sizes where its stock kernel is quick."""
     node = region.last
     branches = sorted(bodies_of(node), key=lambda body: body is not node.attributes["then_branch"].value)
-    if (kept := next(filter(_takes_every_size, branches), None)) is None:
-        return
-    results, nodes = list(kept.outputs), list(kept)
-    kept.outputs.clear()
-    kept.remove(nodes)
+    if (kept := next(filter(_takes_every_size, branches), None)) is not None:
+        _inline(kept, node)
+
+
+def _inline(body: ir.Graph, node: ir.Node) -> None:
+    """Puts the nodes of a branch or a loop in the place of a node that has the same results."""
+    results, nodes = list(body.outputs), list(body)
+    body.outputs.clear()
+    body.remove(nodes)
     node.prepend(nodes)
     for old, new in zip(node.outputs, results, strict=True):
         old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -79,12 +157,23 @@ def skip_zeroing_of_padding(swap: Swap, region: Region) -> None:
 def _takes_every_size(branch: ir.Graph) -> bool:
     return any(
         node.domain == DOMAIN
-        and (node.op_type == "GroupQueryAttention" or "gives_log_sum_exp" in node.attributes)
+        and (node.op_type == "GroupQueryAttention" or node.attributes.get_int("gives_log_sum_exp"))
         for node in branch.all_nodes()
     )
 
 
 # The first are swapped before the rules for nodes could take their parts, and the others once those have run.
 Rules = dict[Kind, Callable[[Swap, Region], None]]
-FIRST: Rules = {Kind.ROTATED_MATMUL: swap_rotated_matmul, Kind.ATTENTION_TILE: swap_attention_tile}
-LATER: Rules = {Kind.EQUAL_BRANCHES: keep_one_branch, Kind.ZEROED_PADDING: skip_zeroing_of_padding}
+FIRST: Rules = {
+    Kind.ROTATED_MATMUL: swap_rotated_matmul,
+    Kind.UNROUNDED_PRODUCT: allow_rounding,
+    Kind.ATTENTION_TILE: swap_attention_tile,
+}
+LATER: Rules = {
+    Kind.EQUAL_BRANCHES: keep_one_branch,
+    Kind.ZEROED_PADDING: skip_zeroing_of_padding,
+    Kind.CACHE_WRITE: swap_cache_write,
+    Kind.CACHE_READ: read_codes_directly,
+    Kind.TILE_LOOP: take_one_tile,
+    Kind.FINISHED_ATTENTION: finish_in_kernel,
+}

@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from graphbuilder.core.dtypes import DType
-from graphbuilder.kernels.library import Library
+from graphbuilder.kernels.library import Caches, Library
 from graphbuilder.util.errors import DeviceError
 
 Shape = tuple[int, ...]
@@ -78,6 +78,8 @@ class Load:
     capture: bool = False
     # The session is one of a rank's several, which take turns.
     is_segment: bool = False
+    # The caches whose type and width a pass may change.
+    caches: Caches = ()
     # A session does not keep the tensors that it was given alive.
     keep_alive: list[object] = field(default_factory=list)
 

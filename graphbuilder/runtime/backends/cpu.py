@@ -91,5 +91,5 @@ HOST = CPU()
 
 def swap_kernels(library: Library, load: Load) -> None:
     """The load pass that puts our kernels in place of the nodes that they can run."""
-    load.model, packed = library.prepare(load.model, load.path.parent, load.options)
+    load.model, packed = library.prepare(load.model, load.path.parent, load.options, load.caches)
     load.keep_alive += packed

@@ -81,7 +81,9 @@ class DenseCache:
         self.entries = [
             [each for each in rank.caches if each.pool == self.pool] for rank in executor.graph.ranks
         ]
-        self.slot_bytes = sum(entry.bytes_per_token for entries in self.entries for entry in entries)
+        self.slot_bytes = sum(
+            self._token_bytes(rank, entry) for rank, entries in enumerate(self.entries) for entry in entries
+        )
 
     def slots_needed(self, past: int, width: int) -> int:
         """The slots that a row needs for a step of `width` tokens, padding included, after `past` ones."""
@@ -207,13 +209,19 @@ class DenseCache:
     def _share(self, tensor: CacheTensor, tokens: int) -> int:
         return ring_count(tokens, tensor.ring_member, self._mesh.ring)
 
+    def _token_bytes(self, rank: int, entry: CacheEntry) -> int:
+        coded = self._executor.coded_caches[rank]
+        held = [coded[name] for name, _ in entry.names() if name in coded]
+        return entry.heads * sum(dtype.itemsize * width for dtype, width in held) or entry.bytes_per_token
+
     def _tensors_of(self, program: Program) -> Iterator[CacheTensor]:
         member = self._executor.manifest.options.mesh(program.rank).index("ring")
+        coded = self._executor.coded_caches[program.rank]
         for entry in self._executor.graph.ranks[program.rank].caches:
             for part, (names, width) in enumerate(zip(entry.names(), entry.sizes.values(), strict=True)):
                 if entry.pool == self.pool:
-                    dtype = program.input_dtypes[names[0]]
-                    yield CacheTensor(program, entry, part, names, dtype, width, member)
+                    dtype, held_width = coded.get(names[0], (program.input_dtypes[names[0]], width))
+                    yield CacheTensor(program, entry, part, names, dtype, held_width, member)
 
 
 DenseCache.by_pool[DenseCache.pool] = DenseCache

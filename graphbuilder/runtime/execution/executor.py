@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import ChainMap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,10 @@ class Executor:
             rank, backend = communicator.rank, choose_device(device, world.host_rank + local)
             model, entry = self._read_graph(folder, rank, rewrite), self.graph.ranks[rank]
             shares_weights = backend.is_host and data_files.count(entry.data) > 1
-            settings = Settings(backend, self.threads, passes, capture, profile, shares_weights)
+            caches = tuple(tuple(name for name, _ in each.names()) for each in entry.caches if not each.slots)
+            settings = Settings(
+                backend, self.threads, passes, capture, profile, shares_weights, caches=caches
+            )
             return Program(model, folder / entry.graph, settings, communicator, sessions, links.get(rank))
 
         def load_all(capture: bool) -> list[Program]:
@@ -109,6 +113,9 @@ class Executor:
             self._programs = together(world, "loading", lambda: load_all(may_capture and not profile))
         except CannotCaptureError:
             self._programs = load_all(capture=False)
+        coded = {program.rank: program.coded_caches() for program in self._programs}
+        # By rank and input: the type and the width of each cache that our kernels hold as codes.
+        self.coded_caches = ChainMap(*world.exchange("describing the caches", coded))
         self.side_files = read_side_files(folder, manifest)
         self._upstream: dict[str, Executor] = {}
 

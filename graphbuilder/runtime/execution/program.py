@@ -15,7 +15,9 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from graphbuilder.core.dtypes import DType
 from graphbuilder.folder.protos import dtype_of, value_types
+from graphbuilder.kernels.swap.narrowing import is_narrow, mark_as_narrow
 from graphbuilder.runtime.backends.base import Buffer
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.collectives import Call, Collective, prepare, prepare_ring
@@ -29,6 +31,7 @@ from graphbuilder.util.errors import DamageError, summary
 
 _graph_ids = count(1)
 _NO_CAPTURE = -1
+_CODES: dict[str, DType] = {"tensor(int8)": np.dtype(np.int8), "tensor(int16)": np.dtype(np.int16)}
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,10 @@ class Program:
         )
         self.uncaptured = _capturing(_NO_CAPTURE) if self.captures else None
         self.allocate_cache = self.device.cache_allocator(captured=self.captures)
-        settings = replace(settings, capture=self.captures, is_segment=len(pieces) > 1)
+        # A cache may pass from one segment to another, so only a whole graph can change its type.
+        self._caches = settings.caches if len(pieces) == 1 else ()
+        settings = replace(settings, capture=self.captures, is_segment=len(pieces) > 1, caches=self._caches)
+        narrows = is_narrow(model)
         opener = sessions or Sessions()
         movable = movable_weights(model.graph) if settings.is_segment and not self.device.is_host else []
         # The weights that its segments take as inputs.
@@ -95,6 +101,8 @@ class Program:
         def parse(piece: onnx.ModelProto | onnx.NodeProto) -> _Segment | Collective:
             if isinstance(piece, onnx.NodeProto):
                 return Collective.parse(piece, self.rank, types)
+            if narrows:
+                mark_as_narrow(piece)
             make_inputs(piece, self.weights)
             drop_unused_inputs(piece.graph)
             given, made = ([value.name for value in each] for each in (piece.graph.input, piece.graph.output))
@@ -110,6 +118,12 @@ class Program:
     @property
     def bytes_sent(self) -> int:
         return self.link.bytes_sent if self.link else self.bytes_sent_between_segments
+
+    def coded_caches(self) -> dict[str, tuple[DType, int]]:
+        """The type and the width of each cache input that the session takes as codes."""
+        names = {name for layer in self._caches for name in layer}
+        taken = (each for session in self.sessions for each in session.get_inputs() if each.name in names)
+        return {each.name: (_CODES[each.type], each.shape[-1]) for each in taken if each.type in _CODES}
 
     @property
     def sessions(self) -> list[Any]:

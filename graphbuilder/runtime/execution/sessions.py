@@ -12,6 +12,7 @@ import onnx
 import onnxruntime as ort
 
 from graphbuilder.folder.protos import with_links_followed
+from graphbuilder.kernels.library import Caches
 from graphbuilder.runtime.backends.base import Backend, Load, LoadPass
 from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.util.cores import usable_cores
@@ -40,6 +41,8 @@ class Settings:
     is_segment: bool = False
     # Compute nodes may run on the CPU beside a GPU.
     falls_back: bool = False
+    # The caches that will be held in whatever type and width the session takes them.
+    caches: Caches = ()
 
 
 def open_session(
@@ -62,7 +65,7 @@ def open_session(
     if settings.profile:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.profile / f"{path.stem}-{model.graph.name}")
-    load = Load(model, path, options, settings.capture, settings.is_segment)
+    load = Load(model, path, options, settings.capture, settings.is_segment, settings.caches)
     for load_pass in settings.passes:
         load_pass(load)
 

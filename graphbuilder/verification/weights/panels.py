@@ -16,7 +16,7 @@ from graphbuilder.reference.interface import Array
 from graphbuilder.util.errors import DamageError
 from graphbuilder.verification.weights.stored import StoredMatrix, rotated_by
 
-_PANEL, _HEADER_BYTES, _BITS, _BFLOAT16 = 16, 64, (4, 8, 16, 16), 2
+_PANEL, _HEADER_BYTES, _BITS, _BFLOAT16 = 16, 64, (4, 8, 16, 16, 32), 2
 _HADAMARD = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6) / 8
 
 
@@ -53,7 +53,7 @@ class Panels:
             return StoredMatrix(
                 self.name, shape[::-1], lambda a, b: self._weights(0, shape[0]).T[a:b], FLOAT32
             )
-        if self.bits == 16:
+        if self.bits >= 16:
             return StoredMatrix(self.name, shape, self._weights, FLOAT32)
         matrix = StoredMatrix(self.name, shape, self._weights, None, self.bits, block_size)
         return rotated_by(_HADAMARD, matrix) if self.is_rotated else matrix
@@ -76,14 +76,14 @@ class Panels:
         panels, lanes = self._holding(start, stop)
         count = len(panels)
         blocks = panels[:, 8 * _PANEL :].reshape(count, math.ceil(self.inputs / self._block), -1)
-        values = self._floats(blocks) if self.bits == 16 else self._decoded(blocks)
+        values = self._floats(blocks) if self.bits >= 16 else self._decoded(blocks)
         scaled = values.reshape(count, -1, _PANEL) * panels[:, None, : 4 * _PANEL].view(np.float32)
         return np.asarray(scaled.transpose(0, 2, 1).reshape(count * _PANEL, -1)[lanes, : self.inputs])
 
     def _floats(self, blocks: Array) -> Array:
         if self._format == _BFLOAT16:
             return (blocks.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        return blocks.view(np.float16).astype(np.float32)
+        return blocks.view(np.float16 if self.bits == 16 else np.float32).astype(np.float32)
 
     def _decoded(self, blocks: Array) -> Array:
         """The weights [panels, blocks, inputs of a block, lanes]."""

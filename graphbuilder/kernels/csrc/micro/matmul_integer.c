@@ -1,19 +1,11 @@
 // 4-bit and 8-bit weights, times activations that are rounded to 8 bits with one scale for each block.
 //
 // One dot instruction takes a vector of words, and the same four activations in every lane.
+#include "matmul_integer.h"
+
 #include "elementary.h"
-#include "strips.h"
 
-enum { TILE_ROWS = REGISTERS == 32 ? 6 : 4, CHUNK_WORDS = CHUNK / 4, MAX_STRIPS = STREAMS * PANEL / STRIP };
-
-// CHUNK activations of one row. In a tile, the rows' chunks alternate. Only a block's first has its numbers.
-typedef struct {
-    // For 4-bit weights, the even inputs and then the odd ones.
-    int8_t codes[CHUNK];
-    float scale;
-    // The sum of the block's rounded activations, and what the weights' middle code makes of that.
-    float sum, correction;
-} Chunk;
+enum { TILE_ROWS = REGISTERS == 32 ? 6 : 4 };
 
 typedef enum { NIBBLES, UNPACKED_NIBBLES, BYTES } Codes;
 
@@ -61,8 +53,7 @@ INLINE vint load_codes(const Codes codes, const uint8_t *words, size_t word) {
     return (word < CHUNK_WORDS / 2 ? both : both >> 4) & 0x0F0F0F0F;
 }
 
-// Spreads a panel's 4-bit codes to a byte each.
-static void unpack_int4(const Matrix *matrix, const uint8_t *blocks, uint8_t *unpacked) {
+void unpack_int4(const Matrix *matrix, const uint8_t *blocks, uint8_t *unpacked) {
     size_t head = matrix->scale_bytes;
     for (size_t block = 0; block < matrix->blocks; block++, blocks += matrix->block_bytes) {
         prefetch(blocks, (size_t)STREAMS * PREFETCH_BYTES, HALVES_BYTES + CHUNK_WORDS / 2 * WORDS_BYTES);
@@ -77,6 +68,36 @@ static void unpack_int4(const Matrix *matrix, const uint8_t *blocks, uint8_t *un
     }
 }
 
+// How many of these rows are multiplied in pairs, on Arm's matrix instruction.
+INLINE size_t paired_rows(const size_t rows) {
+#ifdef ISA_NEON_I8MM
+    return rows / 2 * 2;
+#else
+    return 0;
+#endif
+}
+
+// Adds a chunk to the paired rows' sums. If it is a block's last, the sums then go back to their own rows.
+INLINE void dot_pairs(const Codes codes, const size_t rows, Strip strip, const uint8_t *words,
+                      const Chunk *chunks, bool is_last, vint dots[TILE_ROWS][STRIP_VECTORS]) {
+#ifdef ISA_NEON_I8MM
+    const int32_t centring = codes == BYTES ? (int32_t)0x80808080 : 0;
+    UNROLL for (size_t word = 0; word < CHUNK_WORDS; word += 2) {
+        UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) {
+            const uint8_t *own = words + vector_offset(strip, v, sizeof(uint32_t));
+            UNROLL for (size_t row = 0; row < paired_rows(rows); row += 2) {
+                dot_squares(&dots[row][v], &dots[row + 1][v], chunks[row].codes + 4 * word,
+                            chunks[row + 1].codes + 4 * word, load_codes(codes, own, word) ^ centring,
+                            load_codes(codes, own, word + 1) ^ centring);
+                if (is_last && word + 2 == CHUNK_WORDS) {
+                    squares_to_rows(&dots[row][v], &dots[row + 1][v]);
+                }
+            }
+        }
+    }
+#endif
+}
+
 INLINE void dot_chunk(const Codes codes, const size_t rows, Strip strip, const uint8_t *words,
                       const Chunk *chunks, vint dots[TILE_ROWS][STRIP_VECTORS]) {
     UNROLL for (size_t step = 0; step < CHUNK_WORDS; step++) {
@@ -86,7 +107,7 @@ INLINE void dot_chunk(const Codes codes, const size_t rows, Strip strip, const u
         UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) {
             weights[v] = load_codes(codes, words + vector_offset(strip, v, sizeof(uint32_t)), word);
         }
-        UNROLL for (size_t row = 0; row < rows; row++) {
+        UNROLL for (size_t row = paired_rows(rows); row < rows; row++) {
             vint activations = splat_word(chunks[row].codes + 4 * word);
             UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) {
                 dots[row][v] = codes == BYTES ? dot_bytes(dots[row][v], weights[v], activations)
@@ -116,15 +137,15 @@ INLINE void add_block(const Codes codes, const size_t rows, const bool prefetche
             prefetch_strip(strip, words,
                            CHUNK_WORDS / (codes == NIBBLES ? 2 : 1) * WORDS_BYTES + HALVES_BYTES);
         }
+        dot_pairs(codes, rows, strip, words, chunks + chunk * rows, chunk + 1 == shape.chunks, dots);
         dot_chunk(codes, rows, strip, words, chunks + chunk * rows, dots);
     }
     UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) {
         const uint8_t *halves = block + vector_offset(strip, v, sizeof(uint16_t));
         vfloat scales = load_float16(halves);
         UNROLL for (size_t row = 0; row < rows; row++) {
-            vfloat dot = to_floats(codes == BYTES ? dots[row][v] : total_of_nibbles(dots[row][v]));
-            dot = multiply_add(dot, splat(chunks[row].scale), splat(chunks[row].correction));
-            sums->rows[row][v] = multiply_add(dot, scales, sums->rows[row][v]);
+            vint totals = codes == BYTES ? dots[row][v] : total_of_nibbles(dots[row][v]);
+            sums->rows[row][v] = add_dots(sums->rows[row][v], totals, &chunks[row], scales);
         }
         if (shape.scale_bytes > HALVES_BYTES) {
             vfloat offsets = load_float16(halves + HALVES_BYTES) * scales;
@@ -176,11 +197,11 @@ INLINE void multiply(const Codes codes, const Matrix *matrix, Panels panels, con
     }
 }
 
-static void prepare_for_int4(const Matrix *matrix, const float *x, size_t rows, void *tile) {
+void prepare_for_int4(const Matrix *matrix, const float *x, size_t rows, void *tile) {
     prepare(true, matrix, x, rows, tile);
 }
 
-static void prepare_for_int8(const Matrix *matrix, const float *x, size_t rows, void *tile) {
+void prepare_for_int8(const Matrix *matrix, const float *x, size_t rows, void *tile) {
     prepare(false, matrix, x, rows, tile);
 }
 
@@ -204,6 +225,7 @@ const MatmulKernel FOR_ISA(int4_matmul) = {
     .prepared_bytes = sizeof(Chunk),
     .prepare = prepare_for_int4,
     .multiply = multiply_int4,
+    .unpacked_bytes = UNPACKED_CHUNK_BYTES,
     .unpack = unpack_int4,
     .multiply_unpacked = multiply_unpacked,
 };

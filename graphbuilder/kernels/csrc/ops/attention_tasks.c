@@ -1,7 +1,7 @@
 // Cuts an attention problem into tasks for the threads, and merges their partial results.
 //
-// A sequence's tasks depend on that sequence alone, so neither its batch nor the number of threads can change
-// its result.
+// A row's result does not depend on its block, and a sequence's splits depend on that sequence alone. So
+// neither its batch nor the number of threads can change its result.
 #include <float.h>
 #include <stdatomic.h>
 
@@ -9,9 +9,16 @@
 #include "micro_kernels.h"
 
 enum {
-    // A sequence with fewer blocks than this splits their keys, to make about so many tasks.
-    WANTED_TASKS = 16,
-    MIN_SPLIT_TILES = 2,
+    // A block loads each tile once, so larger ones load less.
+    MAX_BLOCK_ROWS = 11 * BAND_ROWS,
+    BLOCKS_PER_THREAD = 4,
+    // A head of up to so many rows is one block, whose keys are split. A mask too is known for blocks this
+    // small.
+    SHORT_ROWS = 3 * BAND_ROWS,
+    // A sequence's splits make about so many tasks.
+    WANTED_TASKS = 128,
+    MAX_SPLITS = 32,
+    MIN_SPLIT_TILES = 4,
     // One mask may serve every job, so its tiles are dealt out to so many tasks.
     MASK_PARTS = 8,
 };
@@ -22,7 +29,7 @@ typedef struct {
     Span keys;
     size_t splits;
     atomic_size_t unfinished;
-    Partial *partials[WANTED_TASKS];
+    Partial *partials;
 } Job;
 
 typedef struct {
@@ -32,17 +39,43 @@ typedef struct {
 
 typedef struct {
     const Attention *attention;
-    size_t job_count, key_tiles;
+    size_t block_rows, job_count, key_tiles;
     // The KV heads of one run of rows are consecutive.
     Job *jobs;
+    // Each task has a partial result.
     Task *tasks;
+    Partial *partials;
     // [job, tile]: the block mask. The jobs of one run of rows share one, unless it differs by head.
     // As much scratch follows it.
     bool *shows_tile, mask_differs_by_head;
 } Plan;
 
-static size_t blocks_per_head(const Attention *attention, size_t sequence) {
-    return divide_up(attention->sequences[sequence].queries * group_size(attention), BLOCK_ROWS);
+static size_t choose_block_rows(const Attention *attention) {
+    size_t rows = 0;
+    for (size_t sequence = 0; sequence < attention->batch; sequence++) {
+        rows += rows_per_head(attention, sequence) * attention->kv_heads;
+    }
+    size_t share = round_up(rows / (BLOCKS_PER_THREAD * attention->call->threads) + 1, BAND_ROWS);
+    return min_size(share, attention->mod ? SHORT_ROWS : MAX_BLOCK_ROWS);
+}
+
+static size_t blocks_per_head(const Plan *plan, size_t sequence) {
+    size_t rows = rows_per_head(plan->attention, sequence);
+    return divide_up(rows, rows <= SHORT_ROWS ? SHORT_ROWS : plan->block_rows);
+}
+
+// Few rows read a cache of floats faster than they could round it.
+static const AttentionKernel *choose_kernel(const Attention *attention, size_t sequence) {
+    bool has_codes = attention->k.type == INT16 || attention->k.type == INT8;
+    size_t rows = rows_per_head(attention, sequence);
+    if (!attention->is_narrow || (!has_codes && rows < BAND_ROWS)) {
+        return &micro_kernels->exact_attention;
+    }
+    const AttentionKernel *kernel = micro_kernels->narrow_attention;
+    while (rows < kernel->least_rows) {
+        kernel++;
+    }
+    return kernel;
 }
 
 static void list_jobs(Plan *plan) {
@@ -50,16 +83,18 @@ static void list_jobs(Plan *plan) {
     size_t group = group_size(attention), index = 0;
     for (size_t sequence = 0; sequence < attention->batch; sequence++) {
         // From the end, since under a causal mask the last rows take longest.
-        for (size_t run = blocks_per_head(attention, sequence); run-- > 0;) {
-            size_t first = run * BLOCK_ROWS;
-            size_t end = min_size(first + BLOCK_ROWS, attention->sequences[sequence].queries * group);
+        for (size_t runs = blocks_per_head(plan, sequence), run = runs; run-- > 0;) {
+            size_t rows = rows_per_head(attention, sequence);
+            size_t each = round_up(divide_up(rows, runs), BAND_ROWS);
+            size_t first = run * each, end = min_size(first + each, rows);
             Span keys = {keys_in_reach(attention, sequence, first / group).first / KEY_TILE * KEY_TILE,
                          keys_in_reach(attention, sequence, (end - 1) / group).end};
             for (size_t kv_head = 0; kv_head < attention->kv_heads; kv_head++, index++) {
                 size_t owner = plan->mask_differs_by_head ? index : index - kv_head;
                 const bool *mask = attention->mod ? plan->shows_tile + owner * plan->key_tiles : NULL;
-                plan->jobs[index] =
-                    (Job){.block = {sequence, kv_head, first, end - first, mask}, .keys = keys};
+                RowBlock block = {sequence, kv_head, first, end - first, choose_kernel(attention, sequence),
+                                  mask};
+                plan->jobs[index] = (Job){.block = block, .keys = keys};
             }
         }
     }
@@ -142,38 +177,40 @@ static void split_job(const Attention *attention, Job *job) {
     }
     job->keys.end = min_size(job->keys.end, tiles.end * KEY_TILE);
     job->keys.first = min_size(job->keys.end, tiles.first * KEY_TILE);
-    size_t wanted =
-        divide_up(WANTED_TASKS, blocks_per_head(attention, job->block.sequence) * attention->kv_heads);
+    bool is_short = rows_per_head(attention, job->block.sequence) <= SHORT_ROWS;
+    size_t wanted = is_short ? min_size(divide_up(WANTED_TASKS, attention->kv_heads), MAX_SPLITS) : 1;
     job->splits = max_size(min_size(wanted, (tiles.end - tiles.first) / MIN_SPLIT_TILES), 1);
     atomic_init(&job->unfinished, job->splits);
 }
 
 static void write_row(const Attention *attention, const Job *job, size_t row) {
     const RowBlock *block = &job->block;
-    size_t group = group_size(attention), size = attention->v.size;
-    size_t query = (block->first_row + row) / group,
-           head = block->kv_head * group + (block->first_row + row) % group;
-    float peak = attention->sinks ? attention->sinks[head] : -FLT_MAX, weights[WANTED_TASKS];
-    for (size_t split = 0; split < job->splits; split++) {
-        peak = job->partials[split]->peaks[row] > peak ? job->partials[split]->peaks[row] : peak;
+    const Partial *partials = job->partials;
+    size_t group = group_size(attention), size = attention->v.size, splits = job->splits;
+    size_t query = (block->first_row + row) / group;
+    size_t head = block->kv_head * group + (block->first_row + row) % group;
+    float peak = attention->sinks ? attention->sinks[head] : -FLT_MAX, weights[MAX_SPLITS];
+    for (size_t split = 0; split < splits; split++) {
+        weights[split] = partials[split].peaks[row];
+        peak = weights[split] > peak ? weights[split] : peak;
+    }
+    for (size_t split = 0; split < splits; split++) {
+        weights[split] = exp_of_negative(weights[split] - peak);
     }
     float total = attention->sinks ? exp_of_negative(attention->sinks[head] - peak) : 0;
-    for (size_t split = 0; split < job->splits; split++) {
-        weights[split] = job->splits == 1 && !attention->sinks
-                             ? 1
-                             : exp_of_negative(job->partials[split]->peaks[row] - peak);
-        total += weights[split] * job->partials[split]->totals[row];
+    for (size_t split = 0; split < splits; split++) {
+        total += weights[split] * partials[split].totals[row];
     }
     float *restrict output = vector_at(&attention->output, block->sequence, head, query);
-    for (size_t split = 0; split < job->splits; split++) {
-        const float *values = job->partials[split]->values + row * job->partials[split]->width;
+    for (size_t split = 0; split < splits; split++) {
+        const float *values = partials[split].values + row * partials[split].width;
         float share = total == 0 ? 0 : weights[split] / total;
         for (size_t i = 0; i < size; i++) {
             output[i] = (split > 0 ? output[i] : 0) + share * values[i];
         }
     }
-    for (size_t i = 0; attention->v.scales && i < size; i++) {
-        output[i] *= attention->v.scales[block->kv_head * size + i];
+    for (size_t i = 0; attention->v.channel_scales && i < size; i++) {
+        output[i] *= attention->v.channel_scales[block->kv_head * size + i];
     }
     if (attention->gives_log_sum_exp) {
         output[size] = total == 0 ? HIDDEN : peak + logf(total);
@@ -195,7 +232,7 @@ static void run_task(void *given, size_t index) {
         write_row(plan->attention, job, row);
     }
     for (split = 0; split < job->splits; split++) {
-        release(job->partials[split]);
+        release(job->partials[split].values);
     }
 }
 
@@ -219,17 +256,24 @@ static void run_plan(Plan *plan) {
     size_t count = 0;
     for (Job *job = plan->jobs; job < plan->jobs + plan->job_count && !attention->call->failure; job++) {
         split_job(attention, job);
+        count += job->splits;
+    }
+    plan->tasks = allocate(attention->call, count, sizeof(Task));
+    plan->partials = allocate(attention->call, count, sizeof(Partial));
+    size_t index = 0;
+    for (Job *job = plan->jobs; job < plan->jobs + plan->job_count && !attention->call->failure; job++) {
+        job->partials = plan->partials + index;
         for (size_t split = 0; split < job->splits; split++) {
-            plan->tasks[count++] = (Task){job, split};
+            plan->tasks[index++] = (Task){job, split};
         }
     }
     parallel_for(attention->call, count, run_task, plan);
 }
 
 void attend(const Attention *attention) {
-    Plan plan = {.attention = attention};
+    Plan plan = {.attention = attention, .block_rows = choose_block_rows(attention)};
     for (size_t sequence = 0; sequence < attention->batch; sequence++) {
-        plan.job_count += blocks_per_head(attention, sequence) * attention->kv_heads;
+        plan.job_count += blocks_per_head(&plan, sequence) * attention->kv_heads;
         plan.key_tiles = max_size(plan.key_tiles, divide_up(attention->sequences[sequence].keys, KEY_TILE));
     }
     for (size_t i = 0; attention->mod && i < attention->mod->operand_count; i++) {
@@ -237,7 +281,6 @@ void attend(const Attention *attention) {
         plan.mask_differs_by_head |= is_in_mask && attention->operands[i].head_stride > 0;
     }
     plan.jobs = allocate(attention->call, plan.job_count, sizeof(Job));
-    plan.tasks = allocate(attention->call, plan.job_count, sizeof(Task[WANTED_TASKS]));
     plan.shows_tile = allocate(attention->call, attention->mod ? 2 * plan.job_count : 0, plan.key_tiles);
     if (!attention->call->failure) {
         zero_padding(attention);
@@ -245,5 +288,6 @@ void attend(const Attention *attention) {
     }
     release(plan.jobs);
     release(plan.tasks);
+    release(plan.partials);
     release(plan.shows_tile);
 }

@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "attention.h"
-#include "vector.h"
 
 enum {
     QUERIES,
@@ -25,7 +24,7 @@ typedef struct {
     size_t heads, kv_heads, window;
     // A scale of 0 stands for 1 / sqrt(head size).
     float scale, softcap;
-    bool is_interleaved;
+    bool is_interleaved, is_narrow, has_token_scales;
 } Attributes;
 
 // The step's new keys and values, and the cache as it came in. attention.k and attention.v are what goes out.
@@ -43,24 +42,9 @@ static void read_attributes(const OrtKernelInfo *node, void *attributes) {
                                              .window = size_attribute(node, "window"),
                                              .scale = float_attribute(node, "scale"),
                                              .softcap = float_attribute(node, "softcap"),
+                                             .is_narrow = size_attribute(node, "is_narrow"),
+                                             .has_token_scales = size_attribute(node, "has_token_scales"),
                                              .is_interleaved = size_attribute(node, "is_interleaved")};
-}
-
-static void store_vector(const Heads *cache, size_t sequence, size_t head, size_t slot, const float *vector) {
-    void *to = vector_at(cache, sequence, head, slot);
-    if (cache->type == FLOAT32) {
-        memcpy(to, vector, cache->size * sizeof(float));
-    } else if (cache->type == FLOAT16) {
-        for (size_t i = 0; i < cache->size; i++) {
-            ((uint16_t *)to)[i] = float_to_half(vector[i]);
-        }
-    } else {
-        const float *scales = cache->scales + head * cache->size;
-        for (size_t i = 0, size = cache->size; i < size; i++) {
-            float code = rintf(vector[i] / scales[i]);
-            ((int8_t *)to)[i] = (int8_t)(code > INT8_MAX ? INT8_MAX : code > INT8_MIN ? code : INT8_MIN);
-        }
-    }
 }
 
 static size_t tokens_cached(const Step *step, const Sequence *sequence) {
@@ -71,7 +55,7 @@ static size_t tokens_cached(const Step *step, const Sequence *sequence) {
 static void carry_over(const Step *step, const Heads *past, const Heads *present, size_t sequence,
                        size_t head) {
     if (past->data != present->data) {
-        size_t bytes = present->size * element_bytes(present->type);
+        size_t bytes = token_bytes(present);
         size_t kept = tokens_cached(step, &step->attention.sequences[sequence]);
         char *to = vector_at(present, sequence, head, 0);
         if (kept > 0) {
@@ -81,15 +65,24 @@ static void carry_over(const Step *step, const Heads *past, const Heads *present
     }
 }
 
-static void write_head(const void *job, size_t task) {
+static void carry_head_over(const void *job, size_t index) {
+    const Step *step = job;
+    size_t sequence = index / step->attention.kv_heads, head = index % step->attention.kv_heads;
+    carry_over(step, &step->past_keys, &step->attention.k, sequence, head);
+    carry_over(step, &step->past_values, &step->attention.v, sequence, head);
+}
+
+static size_t runs_per_head(const Attention *attention) { return divide_up(attention->queries, KEY_TILE); }
+
+// Writes up to KEY_TILE new tokens of one head.
+static void write_run(const void *job, size_t index) {
     const Step *step = job;
     const Attention *attention = &step->attention;
-    size_t sequence = task / attention->kv_heads, head = task % attention->kv_heads, size = attention->k.size;
+    size_t runs = runs_per_head(attention), first = index % runs * KEY_TILE, size = attention->k.size;
+    size_t sequence = index / runs / attention->kv_heads, head = index / runs % attention->kv_heads;
     const Sequence *own = &attention->sequences[sequence];
     float *turned = allocate(attention->call, size, sizeof(float));
-    carry_over(step, &step->past_keys, &attention->k, sequence, head);
-    carry_over(step, &step->past_values, &attention->v, sequence, head);
-    for (size_t token = 0; token < own->queries && turned && !step->shares_cache; token++) {
+    for (size_t token = first; token < min_size(first + KEY_TILE, own->queries) && turned; token++) {
         size_t slot = own->first_position + token;
         rotate_vector(&attention->rotary, slot, vector_at(&step->new_keys, sequence, head, token), size,
                       turned);
@@ -102,9 +95,14 @@ static void write_head(const void *job, size_t task) {
 
 static void write_cache(const Step *step) {
     const Attention *attention = &step->attention;
-    size_t tokens = step->past_keys.data == attention->k.data ? attention->queries : step->capacity;
-    for_each_row(attention->call, attention->batch * attention->kv_heads, tokens * attention->k.size,
-                 write_head, step);
+    size_t heads = attention->batch * attention->kv_heads, size = attention->k.size;
+    if (step->past_keys.data != attention->k.data || step->past_values.data != attention->v.data) {
+        for_each_row(attention->call, heads, step->capacity * size, carry_head_over, step);
+    }
+    if (!step->shares_cache) {
+        for_each_row(attention->call, heads * runs_per_head(attention),
+                     2 * min_size(attention->queries, KEY_TILE) * size, write_run, step);
+    }
 }
 
 // Without k and v, q holds all three side by side.
@@ -113,14 +111,15 @@ static bool read_projections(Call *call, Step *step) {
     Tensor q = input(call, QUERIES), k = input(call, KEYS), v = input(call, VALUES);
     size_t batch = attention->batch = q.dims[0], heads = attention->heads, kv_heads = attention->kv_heads;
     bool is_packed = !is_given(&k) && !is_given(&v);
-    if (!require(call,
-                 kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && q.rank == 3 &&
-                     has_heads(&q, batch, is_packed ? heads + 2 * kv_heads : heads) && q.count > 0,
-                 "q does not divide into its heads")) {
+    if (!require(
+            call,
+            kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && q.rank == 3 && q.count > 0 &&
+                view_heads(&q, batch, is_packed ? heads + 2 * kv_heads : heads, (Span){0}, &attention->q),
+            "q does not divide into its heads")) {
         return false;
     }
     attention->queries = q.dims[1];
-    attention->q = step->new_keys = step->new_values = heads_of(&q, is_packed ? heads + 2 * kv_heads : heads);
+    step->new_keys = step->new_values = attention->q;
     if (is_packed) {
         step->new_keys.data = vector_at(&attention->q, 0, heads, 0);
         step->new_values.data = vector_at(&attention->q, 0, heads + kv_heads, 0);
@@ -128,26 +127,27 @@ static bool read_projections(Call *call, Step *step) {
     }
     step->shares_cache = k.count == 0;
     size_t dims[MAX_RANK] = {batch, step->shares_cache ? 0 : q.dims[1], kv_heads * attention->q.size};
-    step->new_keys = heads_of(&k, kv_heads);
-    step->new_values = heads_of(&v, kv_heads);
+    view_heads(&k, batch, kv_heads, (Span){0}, &step->new_keys);
+    view_heads(&v, batch, kv_heads, (Span){0}, &step->new_values);
     return require(call, has_dims(&k, 3, dims) && has_dims(&v, 3, dims), "k and v do not fit q");
 }
 
 static bool open_cache(Call *call, const Step *step, size_t which, Heads *past, Heads *present) {
     const Attention *attention = &step->attention;
     Tensor cache = input(call, PAST_KEYS + which), scales = input(call, KEY_SCALES + which);
-    size_t dims[MAX_RANK] = {attention->batch, attention->kv_heads, step->past_capacity, attention->q.size};
-    bool has_scales = scales.count == attention->kv_heads * attention->q.size;
-    if (!require(call, has_dims(&cache, 4, dims), "the cache does not fit q") ||
-        !require(call, cache.type != INT8 || has_scales, "an int8 cache needs a scale for each channel")) {
+    const Attributes *attributes = call->attributes;
+    size_t batch = attention->batch, heads = attention->kv_heads;
+    if (!require(call,
+                 cache.rank == 4 && cache.dims[2] == step->past_capacity &&
+                     view_heads(&cache, batch, heads, (Span){0}, past),
+                 "the cache does not fit q")) {
         return false;
     }
-    *past = heads_of(&cache, attention->kv_heads);
     cache.dims[2] = step->capacity;
     cache.data = output(call, 1 + which, &cache);
-    *present = heads_of(&cache, attention->kv_heads);
-    present->scales = cache.type == INT8 ? scales.data : NULL;
-    return !call->failure;
+    view_heads(&cache, batch, heads, (Span){0}, present);
+    return scale_cache(call, present, heads, &scales, attributes->has_token_scales) &&
+           require(call, present->size == attention->q.size, "the cache does not fit q");
 }
 
 // Returns how many positions the tables hold.
@@ -194,6 +194,7 @@ static void run(Call *call) {
                                .rotary.is_interleaved = attributes->is_interleaved,
                                .softcap = attributes->softcap,
                                .is_causal = true,
+                               .is_narrow = attributes->is_narrow,
                                .window = attributes->window}};
     Attention *attention = &step.attention;
     Tensor total = input(call, TOTAL_LENGTH), sinks = input(call, SINKS);
@@ -215,7 +216,7 @@ static void run(Call *call) {
     Tensor y = {
         .type = FLOAT32, .rank = 3, .dims = {attention->batch, attention->queries, attention->heads * size}};
     y.data = output(call, 0, &y);
-    attention->output = heads_of(&y, attention->heads);
+    view_heads(&y, attention->batch, attention->heads, (Span){0}, &attention->output);
     if (read_lengths(call, &step, total_length, read_rotary(call, attention), sequences) &&
         open_cache(call, &step, 0, &step.past_keys, &attention->k) &&
         open_cache(call, &step, 1, &step.past_values, &attention->v)) {
@@ -238,4 +239,4 @@ static void run(Call *call) {
      .run = run}
 
 const Op group_query_attention_ops[] = {OP_FOR_CACHE_OF(FLOAT32), OP_FOR_CACHE_OF(FLOAT16),
-                                        OP_FOR_CACHE_OF(INT8)};
+                                        OP_FOR_CACHE_OF(INT16), OP_FOR_CACHE_OF(INT8)};

@@ -7,7 +7,7 @@ enum { TILE_ROWS = 4 };
 
 static void prepare(const Matrix *matrix, const float *x, size_t rows, void *tile) {
     size_t inputs = matrix->header.inputs, size = matrix->header.block_inputs;
-    float *to = memset(tile, 0, TILE_ROWS * matrix->row_bytes);
+    float *to = memset(tile, 0, TILE_ROWS * row_bytes(matrix));
     for (size_t row = 0; row < rows; row++) {
         for (size_t first = 0; first < inputs; first += size) {
             vfloat copy[MAX_BLOCK / LANES];

@@ -1,4 +1,4 @@
-// The RMSNorm op, which can first add a residual.
+// The RMSNorm and LayerNorm ops, which can first add a residual.
 #include <math.h>
 
 #include "op.h"
@@ -10,7 +10,8 @@ typedef struct {
 } Attributes;
 
 typedef struct {
-    const float *x, *residual, *weight;
+    // Only a layer norm has a bias.
+    const float *x, *residual, *weight, *bias;
     float *y, *sum, epsilon;
     size_t width;
 } Norm;
@@ -18,19 +19,6 @@ typedef struct {
 static void read_attributes(const OrtKernelInfo *node, void *attributes) {
     *(Attributes *)attributes =
         (Attributes){float_attribute(node, "epsilon"), size_attribute(node, "gives_sum")};
-}
-
-static float mean_square(const float *x, size_t width) {
-    vfloat squares = splat(0);
-    size_t whole = width / LANES * LANES;
-    for (size_t i = 0; i < whole; i += LANES) {
-        squares = multiply_add(load(x + i), load(x + i), squares);
-    }
-    float total = sum_of_lanes(squares);
-    for (size_t i = whole; i < width; i++) {
-        total += x[i] * x[i];
-    }
-    return total / (float)width;
 }
 
 static void normalize_row(const void *job, size_t row) {
@@ -45,17 +33,26 @@ static void normalize_row(const void *job, size_t row) {
         }
         x = sum;
     }
-    float factor = 1 / sqrtf(mean_square(x, width) + norm->epsilon);
+    if (norm->bias) {
+        float mean = sum_of(x, width) / (float)width;
+        for (size_t i = 0; i < width; i++) {
+            y[i] = x[i] - mean;
+        }
+        x = y;
+    }
+    float factor = 1 / sqrtf(sum_of_squares(x, width) / (float)width + norm->epsilon);
     for (size_t i = 0; i < width; i++) {
-        y[i] = x[i] * factor * norm->weight[i];
+        y[i] = x[i] * factor * norm->weight[i] + (norm->bias ? norm->bias[i] : 0);
     }
 }
 
 static void run(Call *call) {
     const Attributes *attributes = call->attributes;
-    Tensor x = input(call, 0), weight = input(call, 1), residual = input(call, 2);
+    Tensor x = input(call, 0), weight = input(call, 1), residual = input(call, 2), bias = input(call, 3);
     if (!require(call, x.rank > 0 && weight.count > 0 && weight.count == x.dims[x.rank - 1],
                  "the norm's weight does not have the width of x") ||
+        !require(call, !is_given(&bias) || bias.count == weight.count,
+                 "the norm's bias does not have the width of x") ||
         !require(call, is_given(&residual) ? has_dims(&residual, x.rank, x.dims) : !attributes->gives_sum,
                  "the residual does not have the shape of x")) {
         return;
@@ -63,6 +60,7 @@ static void run(Call *call) {
     Norm norm = {.x = x.data,
                  .residual = residual.data,
                  .weight = weight.data,
+                 .bias = bias.data,
                  .y = output(call, 0, &x),
                  .sum = attributes->gives_sum ? output(call, 1, &x) : NULL,
                  .epsilon = attributes->epsilon,
@@ -70,14 +68,16 @@ static void run(Call *call) {
     for_each_row(call, x.count / norm.width, norm.width, normalize_row, &norm);
 }
 
-// RMSNorm(x, weight, residual) gives the norm of x + residual over the last axis, and that sum if asked.
-const Op rms_norm_op = {
-    .name = "RMSNorm",
-    .input_count = 3,
-    .inputs = {FLOAT32, FLOAT32, FLOAT32},
-    .output_count = 2,
-    .outputs = {FLOAT32, FLOAT32},
-    .attribute_bytes = sizeof(Attributes),
-    .read_attributes = read_attributes,
-    .run = run,
-};
+// RMSNorm(x, weight, residual) and LayerNorm(x, weight, residual, bias) give the norm of x + residual over
+// the last axis, and that sum if asked.
+#define NORM_OP(op_name, inputs_taken) \
+    {.name = (op_name), \
+     .input_count = (inputs_taken), \
+     .inputs = {FLOAT32, FLOAT32, FLOAT32, FLOAT32}, \
+     .output_count = 2, \
+     .outputs = {FLOAT32, FLOAT32}, \
+     .attribute_bytes = sizeof(Attributes), \
+     .read_attributes = read_attributes, \
+     .run = run}
+
+const Op rms_norm_op = NORM_OP("RMSNorm", 3), layer_norm_op = NORM_OP("LayerNorm", 4);
