@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest $(if $(COVERING),--covering)
 ON_WEBGPU := bash tests/webgpu/on_device.sh $(BIN)/python $(VENV)/webgpu
 C := graphbuilder/kernels/csrc
-KERNEL_SWEEPS := $(addprefix test-kernels-,neon sanitized avx512_vnni avx512 avx_vnni header)
+KERNEL_SWEEPS := $(addprefix test-kernels-,neon neon_i8mm sanitized amx avx512_vnni avx512 avx_vnni header)
 RUNTIMES := $(VENV)/runtimes/.installed$(if $(COVERING),-covering)
 SLOW := slow or download
 # These have targets of their own.

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from graphbuilder.core.dtypes import DType
 from graphbuilder.util.errors import GraphError, SourceError
 
 Floats = NDArray[np.float32]
@@ -62,7 +63,7 @@ class Rounding:
 
     `importance` weighs the errors of each column. With `column_scales` and `mean_row`, what is quantized is
     (matrix - mean_row) / column_scales. `prepared` gives rows that are already rounded, as `prepared_as`.
-    With `rounds_inputs`, the source already rounded what it multiplied them by to 8 bits.
+    `rounds_inputs` is whether the source rounds what it multiplies them by to 8 bits, if it says.
     """
 
     importance: "Weight | None" = None
@@ -70,14 +71,14 @@ class Rounding:
     mean_row: "Weight | None" = None
     prepared: Callable[[range], Rounded] | None = None
     prepared_as: Storage | None = None
-    rounds_inputs: bool = False
+    rounds_inputs: bool | None = None
 
 
 @dataclass(frozen=True)
 class Segment:
     """Consecutive rows of a Weight: where in the model's weight `name` they lie, and how they are stored.
 
-    A `storage` of None leaves that to the graph's `quantize`.
+    A `storage` of None leaves that to the graph's `quantize`. Floats are kept as `half`, if that is set.
     """
 
     name: str
@@ -85,6 +86,7 @@ class Segment:
     columns: range
     storage: Storage | None = None
     rounding: Rounding = field(default_factory=Rounding)
+    half: DType | None = None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
 from graphbuilder.models.definition import TaskSettings
 from graphbuilder.models.python_file import named_model
-from graphbuilder.quantization.policy import needs_purposes, with_storage
+from graphbuilder.quantization.policy import needs_purposes, with_halves, with_storage
 from graphbuilder.tracing.graph import Graph
 from graphbuilder.tracing.model_scope import CacheScales, MaskMod, ModelFacts, ScoreMod
 from graphbuilder.util.errors import OptionError
@@ -165,7 +165,7 @@ def _stored_weights(model: Definition, options: Options) -> Weights:
             trace_rank(
                 model, declared, options.replace(quantize=None, calibrate=False, cache_dtype=None), rank
             )
-    return with_storage(declared, options, declared.taken)
+    return with_halves(with_storage(declared, options, declared.taken), options, model.saved_as)
 
 
 def _warn(notes: Sequence[str]) -> None:

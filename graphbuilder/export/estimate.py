@@ -17,7 +17,7 @@ from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.runtimes.genai import require_usual_caches
 from graphbuilder.models import Definition
-from graphbuilder.quantization.policy import with_storage
+from graphbuilder.quantization.policy import with_halves, with_storage
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import DecoderSpec, EncoderSpec, MixerSpec
 from graphbuilder.tracing.graph import Graph
@@ -100,6 +100,7 @@ class Estimator:
             if options.cache_dtype and index in layers and isinstance(layer, AttentionSpec)
         }
         weights = with_storage(self._weights, options, self._purposes)
+        weights = with_halves(weights, options, self._model.saved_as, reads=False)
         graph = trace_rank(self._model, weights, options, rank, scales, layers)
         if options.runtime_generates and self._model.signature.task == Task.GENERATE:
             require_usual_caches(graph.facts.caches, options.runtime)

@@ -33,7 +33,7 @@ class Format(IntEnum):
 class Numbers:
     """A matrix's numbers. Each array has one row for each output of each matrix in the stack.
 
-    `weights` are float32, or codes in uint32 words. `scales` and `zero_points` have a column for each block.
+    `weights` are floats, or codes in uint32 words. `scales` and `zero_points` have a column for each block.
     """
 
     weights: Array
@@ -121,7 +121,7 @@ def _pack(matrix: Matrix, record: Array) -> None:
     weights = numbers.weights
     output_scales = np.broadcast_to(np.float32(numbers.output_scales), len(weights))
     if matrix.format == Format.BFLOAT16:
-        weights = weights[..., None].view(np.uint16)[..., 1]
+        weights = weights[..., None].view(np.uint16)[..., -1]
     elif matrix.format == Format.FLOAT16:
         weights = weights.astype(np.float16).view(np.uint16)
     fill(panels["blocks"]["weights"], weights)

@@ -11,6 +11,7 @@ from graphbuilder.checkpoint.diffusers import refuse_diffusers
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.opening import Checkpoint, Location, open_checkpoint, outline_checkpoint
+from graphbuilder.core.dtypes import BFLOAT16, FLOAT16
 from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.source import Origin
 from graphbuilder.core.weights import Weight, Weights
@@ -32,6 +33,8 @@ from graphbuilder.specs.models import (
 from graphbuilder.tracing.tensor import Tensor
 from graphbuilder.util.errors import OptionError, SourceError
 from graphbuilder.util.records import Record
+
+_HALVES = {"bfloat16": BFLOAT16, "float16": FLOAT16}
 
 
 def define_checkpoint(
@@ -86,8 +89,11 @@ def define_checkpoint(
     else:
         assert isinstance(spec, DecoderSpec)
         definition = with_text(define_decoder(spec, renamer.weights, origin, make, ends), checkpoint.folders)
+    saved_as = _HALVES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")))
     definition = replace(
         definition,
+        saved_as=saved_as,
+        upstream={name: replace(each, saved_as=saved_as) for name, each in definition.upstream.items()},
         notes=(*checkpoint.notes, *renamer.notes, *definition.notes),
         may_overflow_fp16=getattr(family, "MAY_OVERFLOW_FP16", False),
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from graphbuilder.core.dtypes import DType
 from graphbuilder.core.signature import MAIN_GRAPH, Port, Signature, Wire
 from graphbuilder.core.source import Origin, Penalties
 from graphbuilder.core.weights import Weight, Weights
@@ -79,6 +80,8 @@ class Definition:
     # The keys of the checkpoint's configs that other runtimes read, such as pad_token_id and id2label.
     runtime_config: Mapping[str, Any] = field(default_factory=dict)
     may_overflow_fp16: bool = False
+    # The 16-bit type in which its checkpoint says that it was saved.
+    saved_as: DType | None = None
     stop_tokens: tuple[int, ...] = ()
     penalties: Penalties = field(default_factory=Penalties)
     # What was merged into the source, left out of it, or not applied.

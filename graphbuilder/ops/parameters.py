@@ -14,6 +14,8 @@ from graphbuilder.core.dtypes import FLOAT32, DType, as_dtype
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import Capability
 from graphbuilder.core.weights import Floats, Rounded, Segment, Weight
+from graphbuilder.ops.arithmetic import cast
+from graphbuilder.ops.shapes import gather
 from graphbuilder.quantization.formats import FORMATS, GRID, WeightFormat
 from graphbuilder.quantization.rounding import hadamard, pack, quantize
 from graphbuilder.tracing.data_file import Stored
@@ -38,10 +40,22 @@ def stacked_parameter(weight: Weight, count: int, dtype: DType | None = None) ->
     return _parameter(weight, (count, weight.height // count, weight.width), dtype)
 
 
-def _parameter(weight: Weight, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
+def stored_rows(weight: Weight, ids: Tensor) -> Tensor:
+    """The rows `ids` of a table of floats. One that is kept in 16 bits is not widened whole."""
     graph = current_graph()
-    kind = graph.dtype if dtype is None else dtype
-    name = weight.name if kind == graph.dtype else f"{weight.name}.{kind}"
+    graph.note_weight(weight.segments[0].name)
+    return cast(gather(_as_stored(weight, weight.shape, graph.dtype), ids), graph.dtype)
+
+
+def _parameter(weight: Weight, shape: tuple[int, ...], dtype: DType | None) -> Tensor:
+    dtype = current_graph().dtype if dtype is None else dtype
+    return cast(_as_stored(weight, shape, dtype), dtype)
+
+
+def _as_stored(weight: Weight, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    graph, (half, *others) = current_graph(), {segment.half for segment in weight.segments}
+    kind = half if half is not None and not others and dtype == FLOAT32 else dtype
+    name = weight.name if dtype == graph.dtype else f"{weight.name}.{dtype}"
 
     def chunks() -> Iterator[NDArray[Any]]:
         return (_narrowed(weight, chunk, kind) for chunk in weight.chunks())

@@ -8,7 +8,7 @@ from graphbuilder.core.target import INT8_ARITHMETIC, MICROSOFT, Capability
 from graphbuilder.core.weights import Storage, Weight
 from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
 from graphbuilder.ops.checks import graph_of, require, require_type
-from graphbuilder.ops.parameters import Quantized, parameter, quantized
+from graphbuilder.ops.parameters import Quantized, parameter, quantized, stored_rows
 from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, transpose, unsqueeze
 from graphbuilder.ops.taps import record_step
 from graphbuilder.quantization.formats import FORMATS, GRID, WeightFormat
@@ -92,9 +92,10 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         return matmul(x, cast(_dequantized(matrix, scheme), x.dtype), transpose_b=True)
     # Without --quantize, a checkpoint's own codes give exactly its weights' results on stock kernels.
     may_round = graph.quantize or weight.segments[0].rounding.rounds_inputs
+    given = cast(x, matrix.scales.dtype)
     y = graph.emit(
         "MatMulNBits",
-        [cast(x, matrix.scales.dtype), matrix.codes, matrix.scales, matrix.zeros],
+        [given, matrix.codes, matrix.scales, matrix.zeros],
         matrix.scales.dtype,
         (*x.shape[:-1], weight.height),
         domain=MICROSOFT,
@@ -106,8 +107,8 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         if may_round and graph.target.has(Capability.INT8_ARITHMETIC)
         else None,
     )
-    if not may_round:
-        graph.region(Kind.UNROUNDED_PRODUCT, y, {})
+    if may_round is None:
+        graph.region(Kind.UNROUNDED_PRODUCT, y, {"x": given})
     return cast(y, x.dtype)
 
 
@@ -135,7 +136,7 @@ def _on_integer_kernel(x: Tensor, rotation: Tensor, matrix: Quantized) -> Tensor
 
 def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
     if storage == "float":
-        return gather(parameter(weight), ids)
+        return stored_rows(weight, ids)
     graph, scheme = graph_of("embedding", ids), FORMATS[storage]
     in_words = not graph.target.has(Capability.BYTE_TENSORS)
     table = quantized(

@@ -7,15 +7,19 @@ from functools import cache, partial
 
 import numpy as np
 
+from graphbuilder.core.dtypes import DType
 from graphbuilder.core.options import Options
 from graphbuilder.core.weights import Floats, Purpose, Rounded, Rounding, Segment, Storage, Weight, Weights
 from graphbuilder.quantization.formats import FORMATS
+from graphbuilder.util.cores import on_all_cores
 
 # With this many layers, one of them is a small part of the whole.
 _DEEP = 12
 # These are small and sensitive.
 _IN_FLOATS: set[Purpose] = {"positions", "router", "gate", "convolution", "classifier"}
 _VOCABULARY: set[Purpose] = {"embedding", "head"}
+# Stock onnxruntime widens a matrix once, as it loads, only if that makes at most a gigabyte.
+_MOST_WIDENED = 1 << 28
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 # The norm whose result a matrix multiplies, by their names. A miss only makes the rounding a little coarser.
 _NORMS = {
@@ -53,6 +57,32 @@ def with_storage(weights: Weights, options: Options, purposes: Mapping[str, set[
         return replace(weight, segments=tuple(segments))
 
     return Weights({name: decided(name, weight) for name, weight in weights.entries.items()})
+
+
+def with_halves(weights: Weights, options: Options, half: DType | None, *, reads: bool = True) -> Weights:
+    """Marks the matrices that an fp32 build can keep in 16 bits. If it `reads`, those must lose nothing."""
+    is_for_our_runtime = (options.target, options.dtype, options.runtime) == ("cpu", "fp32", None)
+    if half is None or options.quantize or not is_for_our_runtime:
+        return weights
+
+    def fits(weight: Weight) -> bool:
+        is_matrix = len(weight.shape) == 2 and weight.segments[0].storage == "float"
+        with np.errstate(over="ignore"):
+            return (
+                is_matrix
+                and weight.height * weight.width <= _MOST_WIDENED
+                and not (reads and any((x.astype(half).astype(x.dtype) != x).any() for x in weight.chunks()))
+            )
+
+    fitting = on_all_cores(partial(fits, weight) for weight in weights.entries.values())
+    return Weights(
+        {
+            name: replace(weight, segments=tuple(replace(each, half=half) for each in weight.segments))
+            if is_half
+            else weight
+            for (name, weight), is_half in zip(weights.entries.items(), fitting, strict=True)
+        }
+    )
 
 
 def _layer_of(name: str) -> int:

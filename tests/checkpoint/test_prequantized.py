@@ -7,12 +7,14 @@ import torch
 
 import graphbuilder as gb
 from graphbuilder.folder.reading import read_manifest
+from graphbuilder.kernels.swap import preview_swap
 from tests.support.checkpoints import assert_same_logits, edit
 from tests.support.prequantized import FORMATS, awq, integers, write
 
 
 @pytest.mark.parametrize("options", [{}, {"target": "portable", "tp": 2}], ids=["cpu", "portable-tp"])
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_the_logits_are_those_of_codes_times_scales(tmp_path, name, options):
     pack, storage = FORMATS[name]
     folder = assert_same_logits(tmp_path / "source", write(tmp_path / "source", pack), **options)
@@ -32,6 +34,8 @@ def test_the_codes_are_kept_and_verify(tmp_path, options):
     codes = integers((192, 320), 4, 32)[0]
     assert np.array_equal(octets, codes[:, ::2] + 16 * codes[:, 1::2])
     assert gb.verify(folder, threads=1).ok
+    swapped = preview_swap(onnx.load(folder / "model.onnx", load_external_data=False), folder).model.graph
+    assert all(node.op_type != "MatMulNBits" for node in swapped.all_nodes())
 
 
 @pytest.mark.parametrize(

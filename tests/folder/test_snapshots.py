@@ -120,6 +120,7 @@ def test_a_closed_stdout_is_not_a_fault_of_the_graph(built, verb):
     assert done.returncode == 2 and b"Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_control_codes_never_reach_the_terminal(sources, tmp_path):
     out = tmp_path / "out\x1b[31m"
     said = succeeds("build", sources[0], "-o", out) + succeeds("inspect", out)

@@ -195,6 +195,7 @@ def test_a_local_function_with_a_default_and_an_opset_of_its_own(tmp_path):
     assert_as_onnxruntime(tmp_path / "m.onnx", g.weight(4, 6))
 
 
+@pytest.mark.slow
 def test_formulas_do_not_grow_with_nested_crops(tmp_path):
     g = Builder()
     x = g.input("x", [1, 2, "n"])

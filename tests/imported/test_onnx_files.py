@@ -42,6 +42,7 @@ def gathers(folder):
 @pytest.mark.parametrize(
     "block", [graphs.convolution, graphs.attention, graphs.gated_mlp], ids=lambda f: f.__name__
 )
+@pytest.mark.slow
 def test_an_op_with_a_rule_needs_no_gather(tmp_path, block, seed):
     g, is_image = Builder(seed), block is graphs.convolution
     x = g.input("x", ["batch", WIDTH, "rows", 2] if is_image else ["batch", "tokens", WIDTH])

@@ -59,10 +59,10 @@ def swapped_ops(library, model):
     return native_ops(library.prepare(model, Path(), session_options())[0])
 
 
-def run_native(library, model, feeds, *, ops, threads=1, folder=Path()):
+def run_native(library, model, feeds, *, ops, threads=1, folder=Path(), caches=()):
     """The model's outputs, after checking that exactly these `ops` of ours compute them."""
     options = session_options(threads)
-    swapped, _packed = library.prepare(model, folder, options)
+    swapped, _packed = library.prepare(model, folder, options, caches)
     assert native_ops(swapped) == ops
     return ort.InferenceSession(swapped.SerializeToString(), options).run(None, feeds)
 

@@ -13,16 +13,22 @@ case $way in
       TEST_ISA=$isa LD_PRELOAD=$preload "$python" "${pytest[@]}" --capture=sys
     done
     ;;
-  avx_vnni | avx512_vnni)
+  amx | avx_vnni | avx512_vnni)
     CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATOR=simde "$python" "${pytest[@]}"
     ;;
   avx512)
     # Only its integer products differ from those of avx512_vnni.
-    CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATOR=simde "$python" "${pytest[@]}" -k test_matmul
+    CPATH=$folder/headers/include TEST_ISA=$way TEST_EMULATOR=simde "$python" "${pytest[@]}" -k 'test_matmul or narrow'
     ;;
   neon)
     export CC=aarch64-linux-gnu-gcc TEST_EMULATOR=qemu OMP_NUM_THREADS=1
     qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/arm/bin/python3.11" "${pytest[@]}"
+    ;;
+  neon_i8mm)
+    # Only these differ from neon. The processor has no SVE, which is slow to emulate.
+    export CC=aarch64-linux-gnu-gcc TEST_EMULATOR=qemu TEST_ISA=$way OMP_NUM_THREADS=1
+    qemu-aarch64 -cpu max,sve=off,sme=off,pauth=off -L "$folder/root" "$folder/arm/bin/python3.11" "${pytest[@]}" \
+      -k '(test_matmul and not float) or narrow'
     ;;
   header)
     CPATH=$folder/headers/include/onnxruntime/core/session "$python" "${pytest[@]}" -m header

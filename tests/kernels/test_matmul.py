@@ -27,7 +27,7 @@ from tests.kernels.graphs import (
 # On both sides of a tile, of the switch from streaming to sweeping, and of a task.
 ROWS = st.integers(0, 40) | st.sampled_from([1, 73, 265])
 BITS, BLOCKS = st.sampled_from([4, 8]), st.sampled_from([32, 32, 64, 128, 256])
-HALVES = st.sampled_from([ml_dtypes.bfloat16, np.float16])
+FLOATS = st.sampled_from([ml_dtypes.bfloat16, np.float16, np.float32])
 
 
 def pack(codes, bits):
@@ -74,7 +74,7 @@ def test_integer_weights(library, random, rows, inputs, outputs, bits, block, ha
     assert (np.abs(y - (x @ weights.T + bias)) <= 1e-5 * (np.abs(x) @ (np.abs(weights.T) + 1) + 4)).all()
 
 
-@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("rows", [1, 30, 40])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_codes_do_not_saturate(library, bits, rows):
     x = np.outer(np.resize([127, -127], rows), np.ones(512)).astype(np.float32)
@@ -120,10 +120,10 @@ def test_a_row_depends_on_neither_its_batch_nor_the_threads(library, bits):
 
 
 @examples(80)
-@given(RANDOM, ROWS, st.integers(1, 100), st.integers(1, 150), HALVES, st.booleans(), THREADS)
-def test_float_weights_that_fit_16_bits(library, random, rows, inputs, outputs, half, is_gemm, threads):
+@given(RANDOM, ROWS, st.integers(1, 100), st.integers(1, 150), FLOATS, st.booleans(), THREADS)
+def test_float_weights(library, random, rows, inputs, outputs, dtype, is_gemm, threads):
     x, bias = normal(random, rows, inputs), normal(random, outputs)
-    weights = normal(random, outputs, inputs).astype(half).astype(np.float32)
+    weights = normal(random, outputs, inputs).astype(dtype).astype(np.float32)
     if is_gemm:
         nodes, stored = [node("Gemm", ["x", "w", "bias"], transB=1, alpha=0.3)], weights
     else:
@@ -133,10 +133,23 @@ def test_float_weights_that_fit_16_bits(library, random, rows, inputs, outputs, 
     assert_close(y, x.astype(np.float64) @ weights.T * (0.3 if is_gemm else 1) + bias)
 
 
-def test_one_weight_that_needs_32_bits_keeps_its_matrix_on_stock_kernels(library):
-    weights, x = np.ones((300, 300), np.float32), np.ones((1, 300), np.float32)
+def test_one_float_weight_that_needs_32_bits_keeps_them(library):
+    weights, feeds = np.ones((300, 300), np.float32), {"x": np.eye(300, dtype=np.float32)[-1:]}
     weights[-1, -1] = 1.0001
-    assert not swapped_ops(library, model_of([node("MatMul", ["x", "w"])], {"x": x}, {"w": weights}))
+    model = model_of([node("MatMul", ["x", "w"])], feeds, {"w": weights})
+    assert np.array_equal(run_native(library, model, feeds, ops=["MatMul"])[0], weights[-1:])
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize("half", [ml_dtypes.bfloat16, np.float16])
+def test_float_weights_that_are_stored_in_16_bits(library, half, rows):
+    random = np.random.default_rng(0)
+    weights, feeds = normal(random, 50, 37).astype(half), {"x": normal(random, rows, 50)}
+    nodes = [node("Cast", ["w"], ["wide"], to=onnx.TensorProto.FLOAT), node("MatMul", ["x", "wide"])]
+    model = onnx.shape_inference.infer_shapes(model_of(nodes, feeds, {"w": weights}))
+    assert_close(
+        run_native(library, model, feeds, ops=["MatMul"])[0], feeds["x"] @ weights.astype(np.float64)
+    )
 
 
 @pytest.mark.parametrize(

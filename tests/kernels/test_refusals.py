@@ -32,7 +32,8 @@ def sound_node(op):
     cached |= {"last": np.int32([8, 4]), "total": np.int32([9]), "cos": ones(9, 4), "sin": ones(9, 4)}
     cached |= {"sinks": ones(2), "k_scale": ones(8), "v_scale": ones(8), "counts": np.int32([3, 1])}
     whole = {"q": ones(2, 4, 3, 8), "k": ones(2, 2, 5, 8), "v": ones(2, 2, 5, 6)}
-    whole |= {"lengths": np.int64([5, 2]), "mask": ones(2, 1, 3, 5, dtype=bool)}
+    whole |= {"lengths": np.int64([5, 2]), "sinks": ones(4), "k_scale": ones(16), "v_scale": ones(12)}
+    whole |= {"mask": ones(2, 1, 3, 5, dtype=bool)}
     experts = {
         "x": ones(2, 32),
         "logits": ones(2, 3),
@@ -42,6 +43,28 @@ def sound_node(op):
     return {
         "GroupQueryAttention": (cached, {"heads": 2, "kv_heads": 1}),
         "Attention": (whole, {"mod": 1}),
+        "CacheWrite": (
+            {
+                "cache": ones(2, 2, 9, 6, dtype=np.int16),
+                "new": ones(2, 3, 11),
+                "past": np.int64([6, 0]),
+                "lengths": np.int64([3, 1]),
+            },
+            {"has_token_scales": 1, "channels": [3, 11]},
+        ),
+        "Rotary": (
+            {
+                "x": ones(2, 3, 8),
+                "cos": ones(9, 2),
+                "sin": ones(9, 2),
+                "positions": ones(2, 3, dtype=np.int64),
+            },
+            {"heads": 2},
+        ),
+        "LayerNorm": (
+            {"x": ones(2, 5), "weight": ones(5), "residual": ones(2, 5), "bias": ones(5)},
+            {"epsilon": 0.1},
+        ),
         "CausalConv": ({"x": ones(2, 3, 5), "w": ones(5, 1, 4), "b": ones(5), "earlier": ones(2, 3, 5)}, {}),
         "LinearAttention": (
             {
@@ -105,6 +128,16 @@ def run(library, op, feeds, attributes):
         ("Attention", {"mask": ones(2, 3, 3, 5, dtype=bool)}, "does not broadcast"),
         ("Attention", {"mod": 2}, "wrong type"),
         ("Attention", {"mod": 4000}, "not registered"),
+        ("Attention", {"sinks": ones(3)}, "one sink for each head"),
+        ("Attention", {"k": ones(2, 2, 5, 8, dtype=np.int16)}, "no room for its tokens' scales"),
+        ("Attention", {"k": ones(2, 2, 5, 8, dtype=np.int64)}, "wrong type"),
+        ("Attention", {"q": ones(2, 3, 32), "heads": 4, "q_channels": [8, 40]}, "do not fit together"),
+        ("CacheWrite", {"past": np.int64([7, 0])}, "longer than the cache"),
+        ("CacheWrite", {"past": np.int64([-1, 0])}, "longer than the cache"),
+        ("CacheWrite", {"channels": [-5, 3]}, "do not fit the cache"),
+        ("Rotary", {"positions": np.full((2, 3), 9)}, "outside the rotary tables"),
+        ("Rotary", {"positions": np.full((2, 3), -1)}, "outside the rotary tables"),
+        ("MatMul", {"activation": 9}, "activation is unknown"),
         ("MatMul", {"x": ones(2, 63)}, "the weights' width"),
         ("MatMul", {"weights": ones(3, dtype=np.uint8)}, "weights are missing"),
         ("MoE", {"top_k": 4}, "out of range"),
@@ -136,7 +169,10 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
     [
         "GroupQueryAttention",
         "Attention",
+        "CacheWrite",
         "CausalConv",
+        "LayerNorm",
+        "Rotary",
         "LinearAttention",
         "MatMul",
         "MoE",

@@ -15,6 +15,7 @@ BOTH = {"inputs_embeds": True, "hidden_states": True}
     [("gemma2", {"pp": 2, "tp": 2}), ("granitemoehybrid", {"ring": 2}), ("gpt2", {"cache": "growing"})],
     ids=str,
 )
+@pytest.mark.slow
 def test_embeddings_in_and_hidden_states_out(checkpoint, built, family, options):
     import torch
 

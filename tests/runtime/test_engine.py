@@ -43,6 +43,7 @@ def test_a_long_prompt_stalls_nobody_and_a_prefix_is_read_once(model, fed):
 
 @pytest.mark.parametrize("mesh", [{}, {"ring": 3}], ids=label)
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+@pytest.mark.slow
 def test_a_prefix_is_shared_under_a_window(built, checkpoint, fed, family, mesh):
     system, *questions = tiny.rows(1001, 300, 301, 302)
     with gb.load(built(family, max_length=1500, **mesh), threads=1) as model:
@@ -84,7 +85,7 @@ def test_a_finished_row_is_not_computed_and_a_long_prompt_shortens_no_other(buil
     with gb.load(built("llama"), threads=1) as model:
         (expected,) = model.generate_tokens([[1, 2]], stop_tokens=[])
         fed.clear()
-        short, long = model.generate_tokens([[1, 2], [3] * 249], stop_tokens=[])
+        short, long = model.generate_tokens([[1, 2], [3] * 249], stop_tokens=[], lookup=False)
     assert (short, len(short), len(long)) == (expected, 255, 8)
     assert sum(fed) == 2 + 254 + 249 + 7
 

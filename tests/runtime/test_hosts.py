@@ -34,6 +34,7 @@ def test_the_default_follows_affinity_physical_cores_and_quotas(tmp_path, monkey
 
 
 @pytest.mark.parametrize("options", [{"tp": 2}, {"ulysses": 2}, {"ring": 2}], ids=str)
+@pytest.mark.slow
 def test_threads_do_not_grow_with_the_layers(tmp_path, options):
     def threads(layers):
         oracle = tiny.make_model("llama", **tiny.CONFIGS["llama"][1] | {"num_hidden_layers": layers})

@@ -69,9 +69,11 @@ def test_a_feed_that_fails_after_it_has_run_leaves_the_state(hybrid, monkeypatch
 
 def test_lookup_gives_the_same_tokens(hybrid, fed):
     model, prompts = hybrid[0], [[*range(tiny.VOCAB - 1), *range(20)], [3, 4, 5] * 9]
-    plain = model.generate_tokens(prompts, max_new_tokens=90)
+    # Among so few tokens, runs come again and go on differently.
+    options = {"max_new_tokens": 90, "logit_bias": dict.fromkeys((3, 4, 5), 100)}
+    plain = model.generate_tokens(prompts, **options)
     steps = sum(fed)
-    assert model.generate_tokens(prompts, max_new_tokens=90, lookup=True) == plain
+    assert model.generate_tokens(prompts, lookup=True, **options) == plain
     # Some drafts were rejected.
     assert sum(fed) > 2 * steps
 

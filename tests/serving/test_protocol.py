@@ -60,6 +60,7 @@ def chat(client, messages, stream, **options):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_parallel_calls_go_there_and_back(client, stream):
     (first,) = chat(client, QUESTION, stream, tools=[WEATHER], tool_choice="auto").choices
     calls = first.message.tool_calls

@@ -200,6 +200,7 @@ def test_one_request_may_have_more_prompts_than_the_queue(client):
     assert texts == texts[:2] * 100 and texts[0] != texts[1]
 
 
+@pytest.mark.slow
 def test_a_window_is_charged_for_what_it_holds(talker):
     with serving(talker("mistral", max_length=8192), "--cache-memory", 1) as client:
         assert client.completions.create(model="tiny", prompt=[1] * 3000, max_tokens=1).choices[0].text

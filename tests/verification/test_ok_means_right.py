@@ -141,6 +141,7 @@ def test_another_tools_pooled_output(checkpoint, built, tmp_path, pooling, verdi
         ("whisper", "transformers.js", "onnx/decoder_model_merged.onnx"),
     ],
 )
+@pytest.mark.slow
 def test_the_graphs_that_another_runtime_opens(built, tmp_path, family, runtime, file):
     folder = shutil.copytree(built(family, runtime=runtime), tmp_path / "copy")
     assert gb.verify(folder, threads=1)["exported graphs"].status == "passed"
@@ -152,6 +153,7 @@ def test_the_graphs_that_another_runtime_opens(built, tmp_path, family, runtime,
 
 
 @pytest.mark.parametrize(("family", "quantize"), [("llama", "int4"), ("llama", "int8"), ("mixtral", "int4")])
+@pytest.mark.slow
 def test_the_kernels_check_can_fail_where_a_model_magnifies_rounding(built, monkeypatch, family, quantize):
     monkeypatch.setattr("graphbuilder.verification.checks.kernels.MOST_ROUNDING", 0)
     check = gb.verify(built(family, quantize=quantize), threads=1)["kernels"]

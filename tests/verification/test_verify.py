@@ -40,6 +40,7 @@ MORE = [
 
 
 @pytest.mark.parametrize(("family", "options"), matrix(tiny.FAMILIES, PRECISIONS, quick=1))
+@pytest.mark.slow
 def test_no_false_alarm_in_any_family(built, family, options):
     assert_all_passed(gb.verify(built(family, **options), threads=1))
 

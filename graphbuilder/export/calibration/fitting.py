@@ -90,7 +90,7 @@ def cache_scales(model: Definition, scratch: Path) -> CacheScales:
             english = np.array(
                 tokenizer_from(model.text_files).encode_prompt(sample_text(), chat=False)[:length]
             )
-            rows = [english, rows[0][: length // 4]] if english.max() < signature.input_vocabulary else rows
+            rows = [english, rows[0]] if english.max() < signature.input_vocabulary else rows
     scales = {}
     for stats in collect_stats(model, rows, scratch, moments=False):
         for place, seen in stats.caches.items():

@@ -37,7 +37,7 @@ def join_matmuls(swap: Swap, node: ir.Node) -> None:
 def fuse_addition(swap: Swap, node: ir.Node) -> None:
     """An Add to a product: of a residual, or of one number for each row, as after a centred head."""
     for y, other in (node.inputs, node.inputs[::-1]):
-        if not (y and y.shape and other and (product := _open_product(y, node))):
+        if not (y and y.shape and other and other is not y and (product := _open_product(y, node))):
             continue
         is_row_bias = other.shape == ir.Shape([*y.shape[:-1], 1]) and not y.shape.has_unknown_dim()
         if _have_one_shape(y, other):

@@ -16,7 +16,7 @@ from graphbuilder.runtime.cache.prefix import BLOCK_TOKENS, BlockHashes
 from graphbuilder.runtime.engine.grammar import Constraint
 from graphbuilder.runtime.engine.sampler import Logprob, Sampler, penalized, repeating, without
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
-from graphbuilder.runtime.engine.speculative import NgramProposer
+from graphbuilder.runtime.engine.speculative import NgramProposer, drafts_by_default
 from graphbuilder.text.formats import ToolCall
 from graphbuilder.text.output import OutputProcessor
 from graphbuilder.text.parser import Message
@@ -142,7 +142,8 @@ class GenerationSequence(Sequence):
         self._stop_tokens = list(own_stops if params.stop_tokens is None else params.stop_tokens)
         penalties = manifest.penalties.replace(**params.given(*Penalties.model_fields))
         self._penalties = None if dict(penalties) == dict(Penalties()) else penalties
-        self._proposer = NgramProposer(prompt.tokens) if params.lookup else None
+        by_default = params.lookup is None and self._sampler.greedy and drafts_by_default(manifest)
+        self._proposer = NgramProposer(prompt.tokens) if params.lookup or by_default else None
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
         self._reasoning_tokens = 0
@@ -232,12 +233,15 @@ class GenerationSequence(Sequence):
             self.request_id, self.index, text, logprobs, result, delta, self._prompt_logprobs * is_first
         )
 
-    def propose(self, accepted: int) -> None:
-        """Replaces the draft, of which `accepted` tokens were right."""
+    def propose(self, accepted: int, *, is_alone: bool) -> None:
+        """Replaces the draft, of which `accepted` tokens were right.
+
+        A draft widens the pass of any other sequences, so beside those it is made only on request.
+        """
         if self._proposer:
             if self.draft:
                 self._proposer.learn(len(self.draft), accepted)
-            self.draft = self._proposer.propose(self.remaining - 1)
+            self.draft = self._proposer.propose(self.remaining - 1) if is_alone or self._params.lookup else []
 
     def _completion(self, reason: FinishReason) -> Completion:
         message = self._processor.message if self._processor else Message()

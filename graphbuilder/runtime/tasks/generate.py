@@ -110,7 +110,7 @@ class GenerationTask:
                     outputs.append(_append(sequence, token, result))
                     if outputs[-1].result is None and sequence.draft[position : position + 1] == [token]:
                         continue
-                    _settle_draft(sequence, position)
+                    _settle_draft(sequence, position, is_alone=len(group) == 1)
                 del results[sequence]
             position += 1
         return outputs
@@ -182,11 +182,11 @@ def _append(sequence: GenerationSequence, token: int, result: NDArray[Any]) -> O
         return sequence.output(error)
 
 
-def _settle_draft(sequence: GenerationSequence, accepted: int) -> None:
+def _settle_draft(sequence: GenerationSequence, accepted: int, *, is_alone: bool) -> None:
     """Takes the rejected tokens of a draft out of the cache, and proposes the next draft."""
     if sequence.draft:
         _cache(sequence).trim(sequence.computed - len(sequence.draft) + accepted)
-    sequence.propose(accepted)
+    sequence.propose(accepted, is_alone=is_alone)
     if not sequence.is_decoding:
         # A recurrent state went back to before the draft, and must take the accepted tokens again.
         sequence.draft = []

@@ -93,8 +93,12 @@ def run(
         Option("--stop-token", metavar="ID", help="Stop at this token, not at the model's own."),
     ] = None,
     lookup: Annotated[
-        bool, Option("--lookup", help="Draft ahead from earlier text. It is faster where the answer quotes.")
-    ] = False,
+        bool | None,
+        Option(
+            "--lookup/--no-lookup",
+            help="Draft ahead from earlier text. Default: where that leaves the text the same.",
+        ),
+    ] = None,
     token_input: flags.TokenInput = None,
     device: flags.Device = "cpu",
     threads: flags.Threads = None,

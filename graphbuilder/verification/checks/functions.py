@@ -18,8 +18,11 @@ from graphbuilder.verification.checks.definition import Finding, check, worst_of
 from graphbuilder.verification.checks.given import given_inputs
 from graphbuilder.verification.checks.kernels import (
     MOST_ROUNDING,
+    NARROW_DETAIL,
     ROUNDING_MARGIN,
     has_kernels,
+    narrow_tolerance,
+    narrows_attention,
     products_alone,
 )
 from graphbuilder.verification.checks.own_steps import in_the_build, judged, located, on_every_rank
@@ -133,6 +136,14 @@ def kernels(context: VerifyContext) -> Finding:
         return Finding(_distance(native, exact), tolerance + rounding, detail)
     unrounded = _distance(_run(context, sample, Mode.NATIVE_EXACT), exact)
     return worst_of([products_alone(context), Finding(unrounded, tolerance, detail)])
+
+
+@check("narrow attention", applies=narrows_attention)
+def narrow_attention(context: VerifyContext) -> Finding:
+    exact, narrow = (
+        _run(context, context.function_samples[0], mode) for mode in (Mode.EXACT, Mode.NARROW_ATTENTION)
+    )
+    return Finding(_distance(narrow, exact), narrow_tolerance(context), NARROW_DETAIL)
 
 
 def _made_up(context: VerifyContext) -> list[Arrays]:

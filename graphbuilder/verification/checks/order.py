@@ -31,6 +31,7 @@ def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
             ranks.ranks_agree,
             functions.one_rank,
             functions.kernels,
+            functions.narrow_attention,
         )
     return (
         weights.weights,
@@ -68,6 +69,7 @@ def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
         positions.far_positions,
         positions.last_slot,
         branches.branches,
+        kernels.narrow_attention,
         kernels.kernels,
         batches.padding,
         exported.exported_graphs,

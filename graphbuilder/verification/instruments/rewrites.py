@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 
 from graphbuilder.core.target import KERNELS
 from graphbuilder.folder.protos import all_graphs, all_nodes, attributes, value_types
+from graphbuilder.kernels.swap.narrowing import ATTENTION_OPS, mark_as_narrow
 
 _FLOAT_ARITHMETIC = 1
 # For each op that multiplies by 8-bit weights: which inputs are the activations' scale and zero, and the
@@ -38,10 +39,11 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
         convolved = {node.input[0] for node in graph.node if node.op_type == "ConvInteger"}
         for node in graph.node:
             if node.op_type in ("MatMulNBits", "QMoE"):
-                for attribute in (a for a in node.attribute if a.name == "accuracy_level"):
-                    attribute.i = _FLOAT_ARITHMETIC
+                _set(node, "accuracy_level", _FLOAT_ARITHMETIC)
             if node.domain == KERNELS and node.op_type in ("MatMul", "MoE"):
-                node.attribute.append(helper.make_attribute("is_unrounded", 1))
+                _set(node, "is_unrounded", 1)
+            if node.domain == KERNELS and node.op_type in ATTENTION_OPS:
+                _set(node, "is_narrow", 0)
             if node.op_type == "DynamicQuantizeLinear" and node.output[0] not in convolved:
                 unrounded.update(node.output)
                 nodes += [helper.make_node("Identity", node.input, node.output[:1])]
@@ -72,6 +74,19 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
             replace_items(graph, "node", nodes)
         for value in (value for value in graph.value_info if value.name in unrounded):
             value.type.tensor_type.elem_type = TensorProto.FLOAT
+
+
+def narrow_attention(model: onnx.ModelProto) -> None:
+    """Makes our kernels multiply attention in 16 bits, in a graph whose other products are exact."""
+    mark_as_narrow(model)
+    for node in all_nodes(model.graph.node):
+        if node.domain == KERNELS and node.op_type in ATTENTION_OPS:
+            _set(node, "is_narrow", 1)
+
+
+def _set(node: onnx.NodeProto, name: str, value: int) -> None:
+    given = next((attribute for attribute in node.attribute if attribute.name == name), None)
+    (given or node.attribute.add()).CopyFrom(helper.make_attribute(name, value))
 
 
 def _in_floats(node: onnx.NodeProto) -> list[onnx.NodeProto]:

@@ -38,12 +38,14 @@ class Mode(Enum):
     EXACT = auto()
     # The same on our kernels, but for those that round.
     NATIVE_EXACT = auto()
+    # As NATIVE_EXACT, but attention multiplies in 16 bits, on a 16-bit cache.
+    NARROW_ATTENTION = auto()
     # As EXACT, with the results inside each layer as outputs too, and flags for the branches that ran.
     INSIDE = auto()
 
     @property
     def is_native(self) -> bool:
-        return self in (Mode.NATIVE, Mode.NATIVE_EXACT)
+        return self in (Mode.NATIVE, Mode.NATIVE_EXACT, Mode.NARROW_ATTENTION)
 
     @property
     def is_exact(self) -> bool:
@@ -115,6 +117,8 @@ class Traits:
     # It is bf16, and runs here as a float32 copy.
     is_widened: bool = False
     has_int8_cache: bool = False
+    # It keeps a checkpoint's codes, whose products only our kernels round.
+    keeps_codes: bool = False
     # It runs on WebGPU, whose matmuls add up in the graph's own precision.
     is_on_webgpu: bool = False
     is_calibrated: bool = False
@@ -126,6 +130,10 @@ class Traits:
     def is_lossy(self) -> bool:
         """True if it rounds anything more coarsely than float32 does."""
         return bool(self.bits) or self.has_int8_cache or self.precision != "fp32"
+
+    @property
+    def rounds_on_our_kernels(self) -> bool:
+        return bool(self.bits) or self.keeps_codes
 
     @property
     def usual_tolerance(self) -> float:
@@ -182,6 +190,8 @@ class ModelUnderTest(ABC):
         """Changes a graph as the mode asks, before it is loaded."""
         if mode.is_exact:
             rewrites.keep_activations_exact(model)
+        if mode == Mode.NARROW_ATTENTION:
+            rewrites.narrow_attention(model)
         if self.traits.is_widened:
             rewrites.widen(model)
 

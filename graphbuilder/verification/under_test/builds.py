@@ -75,6 +75,7 @@ class BuildUnderTest(ModelUnderTest):
             FORMATS[options.quantize].bits if options.quantize else None,
             has_cache=self.signature.causal,
             has_int8_cache="int8" in dtypes,
+            keeps_codes=bool(self.graph.storage) and not options.quantize,
             is_on_webgpu=device == "webgpu",
             is_calibrated=options.calibrate,
             has_only_configs_stops=manifest.format_version == 1,
@@ -229,7 +230,7 @@ class BuildUnderTest(ModelUnderTest):
     def executor(self, mode: Mode) -> Executor:
         """The graph, loaded in a mode."""
         # An imported file may have been quantized before.
-        may_round = self.traits.bits or self.manifest.source.kind == "onnx"
+        may_round = self.traits.rounds_on_our_kernels or self.manifest.source.kind == "onnx"
         mode = Mode.AS_SHIPPED if mode == Mode.EXACT and not may_round else mode
         if mode not in self._loaded:
             self.unload()
