@@ -1,4 +1,6 @@
-"""whisper-small in int4, beside transformers in fp32 and served to several clients. It needs espeak-ng.
+"""whisper-small in int8, beside faster-whisper and served to several clients.
+
+It needs espeak-ng, and `pip install faster-whisper`.
 
 python -m benchmarks.whisper [CHECKPOINT]
 """
@@ -9,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
+import numpy as np
+from ctranslate2.converters import TransformersConverter
+from faster_whisper import WhisperModel
 
 import graphbuilder as gb
 from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
@@ -22,7 +25,15 @@ TEXT = (
     "The weather is very nice today, and I want to go for a walk in the park. "
     "After that, we can have lunch together and talk about our plans for the summer."
 )
-ROUNDS, CLIENTS = 5, 8
+ROUNDS, CLIENTS, SAMPLES = 3, 8, 60 * 16000
+STORY = (
+    "In the morning we took the train to the coast, and watched the fields go by. My sister read a book about "
+    "the history of ships. When we arrived, the sun was shining and the market was full of people. We bought "
+    "bread, cheese and apples, and carried them down to the beach. In the afternoon a strong wind came from "
+    "the west, so we went to a small museum near the harbour. There an old man told us how the town was built, "
+    "and why the church has no tower. On the way home everyone was tired, and nobody said a word until we saw "
+    "the lights of the city. The next day it rained from morning to night, and we stayed in the kitchen."
+)
 
 
 def served(folder: Path, recording: Path) -> None:
@@ -42,32 +53,36 @@ def served(folder: Path, recording: Path) -> None:
 
 def main(name: str, work: Path) -> None:
     print_machine()
-    torch.set_num_threads(THREADS)
-    samples, processor = samples_of(spoken(work / "speech.wav", TEXT)), AutoProcessor.from_pretrained(name)
-    peer, texts = AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype=torch.float32), {}
-
-    def in_transformers() -> str:
-        features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
-        return str(
-            processor.batch_decode(peer.generate(features, language="en"), skip_special_tokens=True)[0]
-        )
-
-    ours = gb.load(gb.build(name, work / "int4", quantize="int4"), threads=THREADS)
-    ways = {"transformers": in_transformers, "ours in int4": partial(ours.transcribe, samples, language="en")}
+    samples = np.resize(samples_of(spoken(work / "story.wav", f"{TEXT} {STORY}")), SAMPLES)
+    TransformersConverter(name, copy_files=["tokenizer.json"]).convert(work / "theirs", quantization="int8")
+    peer, texts = WhisperModel(str(work / "theirs"), "cpu", compute_type="int8", cpu_threads=THREADS), {}
+    # Its quickest settings, which are also the nearest to ours.
+    greedy = {
+        "beam_size": 1,
+        "temperature": 0,
+        "condition_on_previous_text": False,
+        "without_timestamps": True,
+    }
+    ours = gb.load(gb.build(name, work / "ours", quantize="int8"), threads=THREADS)
+    ways = {
+        "faster-whisper": lambda: "".join(part.text for part in peer.transcribe(samples, "en", **greedy)[0]),
+        "graphbuilder": partial(ours.transcribe, samples, language="en"),
+    }
 
     def timed(way: str) -> list[float]:
         return [seconds(lambda: texts.update({way: ways[way]().strip()}))]
 
     figures = in_turns({way: partial(timed, way) for way in ways}, ROUNDS)
     rows = [
-        (way, each[0], figures["transformers"][0].over(each[0]), texts[way]) for way, each in figures.items()
+        (way, each[0], figures["faster-whisper"][0].over(each[0]), len(texts[way].split()))
+        for way, each in figures.items()
     ]
     print_table(
         f"{name}, {len(samples) / 16000:.0f} seconds of speech",
-        ("", "seconds", "times as fast", "text"),
+        ("", "seconds", "times as fast", "words"),
         rows,
     )
-    served(work / "int4", work / "speech.wav")
+    served(work / "ours", spoken(work / "speech.wav", TEXT))
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from graphbuilder.util.errors import PROGRAMMING_ERRORS, summary
 
 Prepare = Callable[[onnx.ModelProto, Path, Any], tuple[onnx.ModelProto, list[object]]]
 _WIDTH, _HEADS, _FATAL_ONLY = 64, 4, 4
-# Few rows and many take different paths through each kernel.
-_ROWS = (1, 41)
+# Few rows and many take different paths through each kernel. The most have attention in 16 bits.
+_ROWS, _NARROW_TOLERANCE = (1, 41, 65), 2e-3
 # The quantized products round their activations, and stock kernels on Arm do that more coarsely.
 _TOLERANCES = {"int4": 5e-2, "int8": 5e-2, "bf16": 1e-4, "attention": 1e-4}
 
@@ -34,7 +34,9 @@ def self_test(prepare: Prepare) -> str | None:
             for name, got, wanted in zip(
                 _TOLERANCES, ours.run(None, feeds), stock.run(None, feeds), strict=True
             ):
-                if not np.abs(got - wanted).max() <= _TOLERANCES[name] * np.abs(wanted).max():
+                is_narrow = (name, rows) == ("attention", max(_ROWS))
+                tolerance = _NARROW_TOLERANCE if is_narrow else _TOLERANCES[name]
+                if not np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max():
                     return f"its {name} kernel gave a wrong result"
     except (MemoryError, *PROGRAMMING_ERRORS):
         raise

@@ -31,7 +31,7 @@ enum {
     HADAMARD = 64,
     MAX_BLOCK = 256,
     MAX_TILE_ROWS = 32,
-    UNIT_MATMUL_ROWS = 32,
+    MANY_ROWS = 32,
     // Reading several panels in turn keeps more cache misses in flight than one stream does.
     STREAMS = 4,
     PREFETCH_BYTES = 4096 / STREAMS,

@@ -7,8 +7,8 @@
 
 typedef struct {
     const MatmulKernel *matmul[FORMAT_COUNT];
-    // Optional: kernels on a matrix unit, which pay from UNIT_MATMUL_ROWS rows.
-    const MatmulKernel *unit_matmul[FORMAT_COUNT];
+    // Optional: kernels on a matrix unit, which pay only from MANY_ROWS rows.
+    const MatmulKernel *matmul_of_many_rows[FORMAT_COUNT];
     AttendBlock *attend_block;
     AttentionKernel exact_attention;
     // From the one for the most rows down to one for any number.

@@ -77,20 +77,19 @@ INLINE vint total_of_nibbles(vint sums) { return sums; }
 
 enum { BYTE_ZERO = 128 };
 
-// Without this the compiler reorders a chain of integer sums into a tree, and runs out of registers.
-INLINE vint in_order(vint sums) {
-    __asm__ volatile("" : "+x"(sums));
-    return sums;
-}
+// Adds in place. Left to itself, gcc copies the sums, or reorders them into a tree and runs out of registers.
+#define ADD_TO(sums, instruction, addends) \
+    __asm__ volatile(instruction " %1, %0, %0" : "+x"(sums) : "x"(addends))
 
 INLINE vint dot_int16(vint sums, vint a, vint b) {
-    return in_order(sums + (vint)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+    ADD_TO(sums, "vpaddd", _mm256_madd_epi16((__m256i)a, (__m256i)b));
+    return sums;
 }
 
 // A lane holds two int16 sums. Sixteen products of at most 15 * 127 cannot overflow one.
 INLINE vint dot_nibbles(vint sums, vint codes, vint activations) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)activations);
-    return in_order((vint)_mm256_add_epi16((__m256i)sums, pairs));
+    ADD_TO(sums, "vpaddw", _mm256_maddubs_epi16((__m256i)codes, (__m256i)activations));
+    return sums;
 }
 
 INLINE vint total_of_nibbles(vint sums) {
@@ -102,7 +101,8 @@ INLINE vint dot_bytes(vint sums, vint codes, vint activations) {
     __m256i centred = (__m256i)codes ^ _mm256_set1_epi8(INT8_MIN);
     __m256i pairs =
         _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)activations, centred));
-    return in_order(sums + total_of_nibbles((vint)pairs));
+    ADD_TO(sums, "vpaddd", total_of_nibbles((vint)pairs));
+    return sums;
 }
 
 #endif

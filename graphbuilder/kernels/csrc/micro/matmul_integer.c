@@ -5,7 +5,7 @@
 
 #include "elementary.h"
 
-enum { TILE_ROWS = REGISTERS == 32 ? 6 : 4 };
+enum { TILE_ROWS = 6 };
 
 typedef enum { NIBBLES, UNPACKED_NIBBLES, BYTES } Codes;
 

@@ -20,9 +20,9 @@ const MicroKernels FOR_ISA(micro_kernels) = {
     .exact_attention = ATTENTION(float, float, 0),
     .recur_head = FOR_ISA(recur_head),
 #if defined(ISA_AMX)
-    .unit_matmul = {[INT4_WEIGHTS] = &int4_on_tiles,
-                    [INT8_WEIGHTS] = &int8_on_tiles,
-                    [BFLOAT16_WEIGHTS] = &bfloat16_on_tiles},
+    .matmul_of_many_rows = {[INT4_WEIGHTS] = &int4_on_tiles,
+                            [INT8_WEIGHTS] = &int8_on_tiles,
+                            [BFLOAT16_WEIGHTS] = &bfloat16_on_tiles},
     .narrow_attention = {ATTENTION(byte, byte, 32), ATTENTION(int16, int16, 7), FOR_FEW_ROWS},
 #elif defined(ISA_NEON_I8MM)
     .narrow_attention = {ATTENTION(byte, byte, 7), FOR_FEW_ROWS},

@@ -70,7 +70,13 @@ static size_t first_output_of(const Part *part, size_t panel, size_t tile) {
     return first_row_of(part, tile) * part->product->y_stride + panel * PANEL;
 }
 
-INLINE void write_row(const size_t count, const float *sums, const float *residual, float *restrict y) {
+INLINE void write_row(size_t count, const float *sums, const float *residual, float *y) {
+    if (count == PANEL) {
+        UNROLL for (size_t i = 0; i < PANEL; i += LANES) {
+            store(y + i, residual ? load(sums + i) + load(residual + i) : load(sums + i));
+        }
+        return;
+    }
     for (size_t i = 0; i < count; i++) {
         y[i] = residual ? sums[i] + residual[i] : sums[i];
     }
@@ -94,12 +100,7 @@ static void write_outputs(const Part *part, size_t panel, size_t tile, Sums *sum
     }
     for (size_t row = 0, at = first_output_of(part, panel, tile); row < rows;
          row++, at += product->y_stride) {
-        const float *residual = product->residual ? product->residual + at : NULL;
-        if (count == PANEL) {
-            write_row(PANEL, sums->rows[row], residual, product->y + at);
-        } else {
-            write_row(count, sums->rows[row], residual, product->y + at);
-        }
+        write_row(count, sums->rows[row], product->residual ? product->residual + at : NULL, product->y + at);
     }
 }
 
@@ -196,11 +197,10 @@ static Part plan_part(Call *call, const Product *product) {
     Part part = {
         .product = product, .matrix = product->matrix, .row_runs = divide_up(product->rows, TASK_ROWS)};
     Matrix *matrix = &part.matrix;
-    const MatmulKernel *on_unit = micro_kernels->unit_matmul[matrix->header.format];
+    const MatmulKernel *for_many = micro_kernels->matmul_of_many_rows[matrix->header.format];
     part.has_few_rows = product->rows <= FEW_TILES * matrix->kernel->tile_rows;
-    if (on_unit && matrix->kernel != &unrounded_matmul && !part.has_few_rows &&
-        product->rows >= UNIT_MATMUL_ROWS) {
-        matrix->kernel = on_unit;
+    if (for_many && matrix->kernel != &unrounded_matmul && !part.has_few_rows && product->rows >= MANY_ROWS) {
+        matrix->kernel = for_many;
     }
     part.tiles = divide_up(product->rows, matrix->kernel->tile_rows);
     part.tile_bytes = matrix->kernel->tile_rows * row_bytes(matrix);
