@@ -27,12 +27,13 @@ TEXT = (
 )
 ROUNDS, CLIENTS, SAMPLES = 3, 8, 60 * 16000
 STORY = (
-    "In the morning we took the train to the coast, and watched the fields go by. My sister read a book about "
-    "the history of ships. When we arrived, the sun was shining and the market was full of people. We bought "
-    "bread, cheese and apples, and carried them down to the beach. In the afternoon a strong wind came from "
-    "the west, so we went to a small museum near the harbour. There an old man told us how the town was built, "
-    "and why the church has no tower. On the way home everyone was tired, and nobody said a word until we saw "
-    "the lights of the city. The next day it rained from morning to night, and we stayed in the kitchen."
+    "In the morning we took the train to the coast, and watched the fields go by. My sister read a book "
+    "about the history of ships. When we arrived, the sun was shining and the market was full of people. We"
+    " bought bread, cheese and apples, and carried them down to the beach. In the afternoon a strong wind "
+    "came from the west, so we went to a small museum near the harbour. There an old man told us how the "
+    "town was built, and why the church has no tower. On the way home everyone was tired, and nobody said a"
+    " word until we saw the lights of the city. The next day it rained from morning to night, and we stayed"
+    " in the kitchen."
 )
 
 

@@ -107,4 +107,5 @@ def test_silence_gives_no_words(tmp_path):
     with gb.load(gb.build("openai/whisper-tiny", tmp_path / "out")) as model:
         assert [model.transcribe(each) for each in (np.zeros(160_000), hiss, hiss[:800])] == [""] * 3
         assert "walk in the park" in model.transcribe(speech / 100)
-        assert model.transcribe(np.concatenate([np.zeros(600_000), speech])).startswith("The weather")
+        # In transformers the first window gives "you", and the second what the speech gives alone.
+        assert model.transcribe(np.concatenate([np.zeros(600_000), speech])) == model.transcribe(speech)

@@ -79,9 +79,9 @@ bool ancestor_program(int generation, char *path, size_t room) {
     }
     char link[64];
     snprintf(link, sizeof link, "/proc/%ld/exe", process);
-    ssize_t length = readlink(link, path, room - 1);
-    path[length < 0 ? 0 : length] = 0;
-    return length > 0;
+    // readlink writes no terminator.
+    memset(path, 0, room);
+    return readlink(link, path, room - 1) > 0;
 }
 
 static void stay_loaded(void) {

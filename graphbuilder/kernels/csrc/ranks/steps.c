@@ -32,9 +32,10 @@ static uint64_t digest(const Tensor *tokens) {
 static Greeting *greet(Call *call, Link *link, Greeting own, const char *label) {
     snprintf(link->label, sizeof link->label, "%s", label);
     Greeting *greetings = allocate(call, link->ranks, sizeof(Greeting));
-    if (greetings) {
-        tell_everyone(call, link, &own, sizeof own, greetings);
+    if (!greetings) {
+        return NULL;
     }
+    tell_everyone(call, link, &own, sizeof own, greetings);
     for (size_t rank = 0; rank < link->ranks && !call->failure; rank++) {
         if (greetings[rank].is_leaving != own.is_leaving) {
             fail(call, "rank %zu has ended, while rank %zu runs another step",
