@@ -1,6 +1,7 @@
 """A simulation of 64 threads: each task of a step is timed on one, and then scheduled on paper.
 
-Everything outside a task counts as serial. The memory's bandwidth and the threads' waking are left out.
+The second figure counts all that lies outside a task as serial, Python included, which weighs far more on
+two layers than on a whole model. The memory's bandwidth and the threads' waking are left out of both.
 """
 
 import ctypes
@@ -27,7 +28,7 @@ SHAPES = {
         {"num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128},
     ),
 }
-LAYERS, CHUNK, CACHED, STEPS = 2, 512, 4096, 9
+LAYERS, CHUNK, CACHED, STEPS = 2, 512, 4096, 31
 
 
 def timed_library() -> library.HostLibrary:
@@ -61,15 +62,15 @@ def build(work: Path, kind: str, hidden: int, heads: int, more: dict[str, int]) 
     return gb.build(work / "source", work / "out", quantize="int4", max_length=2 * CACHED)
 
 
-def speed_up(timed: library.HostLibrary, state: gb.State, tokens: int) -> tuple[float, float]:
-    """The milliseconds of a step on one thread, and how many times as fast 64 would be."""
+def speed_up(timed: library.HostLibrary, state: gb.State, tokens: int) -> tuple[float, float, float]:
+    """A step's milliseconds on one thread, and how many times as fast 64 make its tasks, and all of it."""
     tasks, scheduled = (
         ctypes.c_double.in_dll(timed.exports, f"{name}_seconds") for name in ("task", "scheduled")
     )
     tasks.value = scheduled.value = 0
     ids = np.random.default_rng(state.lengths[0]).integers(0, 2048, (1, tokens))
     whole = seconds(lambda: state.feed(ids))
-    return 1e3 * whole, whole / (whole - tasks.value + scheduled.value)
+    return 1e3 * whole, tasks.value / scheduled.value, whole / (whole - tasks.value + scheduled.value)
 
 
 if __name__ == "__main__":
@@ -79,9 +80,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             state = gb.load(build(Path(scratch), *shape), threads=1, kernels=timed).start()
             state.feed(np.ones((1, CACHED), np.int64))
-            for step, tokens, count in (("decode", 1, STEPS), (f"prefill of {CHUNK}", CHUNK, 1)):
+            for step, tokens, count in (("decode", 1, STEPS), (f"prefill of {CHUNK}", CHUNK, 3)):
                 figures = np.median([speed_up(timed, state, tokens) for _ in range(count)], axis=0)
-                rows.append((name, step, f"{figures[0]:.1f}", f"{figures[1]:.0f}x"))
-    print_table(
-        f"{LAYERS} layers in int4, after {CACHED} tokens", ("widths", "step", "ms", "on 64 threads"), rows
-    )
+                rows.append((name, step, f"{figures[0]:.1f}", *(f"{each:.0f}x" for each in figures[1:])))
+    columns = ("widths", "step", "ms", "its tasks on 64 threads", "the whole step")
+    print_table(f"{LAYERS} layers in int4, after {CACHED} tokens", columns, rows)

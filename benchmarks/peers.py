@@ -43,7 +43,8 @@ def ours(folder: Path, device: str = "cpu", kernels: Kernels = "auto") -> Start:
 
     def start(prompt: NDArray[np.int64], steps: int) -> Callable[[], object]:
         # The loop behind `generate`, a step at a time.
-        task, params = model._generation, SamplingParams(max_new_tokens=steps + 2, stop_tokens=[])
+        task = model._generation
+        params = SamplingParams(max_new_tokens=steps + 2, stop_tokens=[], lookup=False)
         tokens = Engine(task).run([task.sequence(Prompt(prompt.tolist()), params, with_text=False)])
         next(tokens)
         return tokens.__next__

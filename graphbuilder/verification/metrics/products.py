@@ -59,20 +59,19 @@ def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, 
         **{name: Panels(name, tensors.array(name)) for name in packed_tensors(model.graph)},
     }
     for node in swap.model.graph.all_nodes():
-        names = [str(value.name) for value in node.inputs if value]
-        # A mixture of experts takes its router's logits too, and a product may take a bias for each row.
-        is_mixture = node.op_type == "MoE"
-        matrices = [known[name] for name in names if name in known]
+        matrices = [known[value.name] for value in node.inputs if value and value.name in known]
         kind = tuple((each.bits, each.outputs, each.inputs, each.is_rotated) for each in matrices)
         if any(each.bits < 16 for each in matrices) and kind not in seen:
             seen.add(kind)
-            operands = (name for name in names if name not in known)
             outer = [1] * (len(x.shape) - 2 if (x := node.inputs[0]) and x.shape else 0)
-            shapes = (
-                [*outer, "rows", width]
-                for width in (matrices[0].inputs, matrices[0].stack if is_mixture else 1)
-            )
-            yield dict(zip(operands, shapes, strict=False)), str(node.outputs[0].name)
+            # By place: x, a mixture's router logits, and a product's row biases and residual.
+            widths = {0: matrices[0].inputs, 1: matrices[0].stack, 5: 1, 6: sum(m.outputs for m in matrices)}
+            shapes = {
+                str(value.name): [*outer, "rows", widths[place]]
+                for place, value in enumerate(node.inputs)
+                if value and value.name not in known
+            }
+            yield shapes, str(node.outputs[0].name)
 
 
 def _extracted(model: onnx.ModelProto, shapes: Mapping[str, Shape], result: str) -> onnx.ModelProto:
