@@ -20,7 +20,7 @@ WORK = {
     "layer-fp32": (LAYER, None, 8192, 7),
     "layer-int8": (LAYER, "int8", 8192, 7),
     "135M-int4": (SMOLLM, "int4", 4096, 5),
-    "1.7B-int4": (LARGER_SMOLLM, "int4", 2048, 3),
+    "1.7B-int4": (LARGER_SMOLLM, "int4", 2048, 2),
 }
 # It uses only names that every release has. Each line of input asks for one round.
 WORKER = """

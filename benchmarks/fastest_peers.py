@@ -21,7 +21,7 @@ from benchmarks import gguf_peer, peers
 from benchmarks.builds import Builds
 from benchmarks.common import THREADS, Timer, in_turns, print_machine, print_table, seconds
 
-PROMPT, STEPS, ROUNDS = 2048, 32, 3
+PROMPT, STEPS, ROUNDS = 2048, 32, 2
 _random = np.random.default_rng(0)
 Prompts = Iterator[NDArray[np.int64]]
 

@@ -32,16 +32,22 @@ static void multiply_strip(const Matrix *matrix, Strip strip, const float *x) {
             scales[v] = load_float16(halves);
             bases[v] = (offsets - (float)middle) * scales[v];
         }
+        // Each block is summed alone, or a long row would round more than `verify` allows.
+        StripSums own;
+        clear_sums(TILE_ROWS, &own);
         for (size_t at = matrix->scale_bytes; at < matrix->block_bytes; at += WORDS_BYTES) {
             for (int shift = 0; shift < 32; shift += bits, x += TILE_ROWS) {
                 UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) {
                     vint words = load_ints(block + at + vector_offset(strip, v, sizeof(uint32_t)));
                     vfloat weights = multiply_add(to_floats(words >> shift & highest), scales[v], bases[v]);
                     UNROLL for (size_t row = 0; row < TILE_ROWS; row++) {
-                        sums.rows[row][v] = multiply_add(splat(x[row]), weights, sums.rows[row][v]);
+                        own.rows[row][v] = multiply_add(splat(x[row]), weights, own.rows[row][v]);
                     }
                 }
             }
+        }
+        UNROLL for (size_t row = 0; row < TILE_ROWS; row++) {
+            UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) { sums.rows[row][v] += own.rows[row][v]; }
         }
     }
     store_sums(TILE_ROWS, &sums, strip, 0);
