@@ -21,6 +21,7 @@ _RENAMED = {
     "gate.weight": "router.weight",
     "router.layer.weight": "router.weight",
     "gate.e_score_correction_bias": "router.choice_bias",
+    "e_score_correction_bias": "router.choice_bias",
     "input_linear.weight": "experts.gate_up_proj",
     "output_linear.weight": "experts.down_proj",
 }
@@ -49,7 +50,7 @@ class _Layer:
         for old, new in _RENAMED.items():
             if self._has(old) and not self._has(new):
                 self._weights[self._scope + new] = self._weights.pop(self._scope + old)
-        if self._spec.clamped:
+        if self._spec.mlp.bias:
             gate_up, down = self._of_gpt_oss()
         else:
             gate_up, down = self._stacked() if self._has("experts.gate_up_proj") else self._one_by_one()
@@ -66,7 +67,7 @@ class _Layer:
         rank = self._weights[f"{self._scope}experts.{name}.lora_A"].height // count
         a = self._take(f"experts.{name}.lora_A", count * rank, columns)
         b = self._take(f"experts.{name}.lora_B", rows, rank * count)
-        is_in_halves = name == "gate_up_proj" and not self._spec.clamped
+        is_in_halves = name == "gate_up_proj" and not self._spec.mlp.bias
 
         def merged(index: int) -> Floats:
             # A has each expert's ranks together, and B each rank's experts.

@@ -19,16 +19,15 @@ from graphbuilder.util.errors import SourceError
 
 _ORIGINAL = "original_max_position_embeddings"
 QUERY_GROWTH = "llama_4_scaling_beta"
-# On text, the sections of a multimodal rotary all have one position. `long_factor` is for longer contexts
-# than a build takes.
+# On text, the sections of a multimodal rotary all have one position.
 _KEYS = Keys(
     honoured=f"""
         rope_type rope_theta partial_rotary_factor factor {_ORIGINAL} low_freq_factor high_freq_factor
         attention_factor attn_factor apply_yarn_scaling beta_fast beta_slow mscale mscale_all_dim truncate
-        short_factor short_mscale extrapolation_factor {QUERY_GROWTH}
+        short_factor short_mscale long_factor long_mscale extrapolation_factor {QUERY_GROWTH}
     """,
     harmless="""
-        mrope_section mrope_interleaved interleaved long_factor long_mscale max_position_embeddings finetuned
+        mrope_section mrope_interleaved interleaved max_position_embeddings finetuned
     """,
 )
 
@@ -120,6 +119,8 @@ def _scaling(kind: str, rope: Config, original: int, length: int) -> Scaling | N
                 short_factor=rope.typed("short_factor", list),
                 original_length=original,
                 attention_factor=rope.number("attention_factor", rope.number("short_mscale", usual)),
+                long_factor=rope.typed("long_factor", list, []) or None,
+                long_attention_factor=rope.number("attention_factor", rope.number("long_mscale", usual)),
             )
         case "dynamic":
             raise SourceError(

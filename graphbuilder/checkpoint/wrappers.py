@@ -17,7 +17,7 @@ _TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _TRAINING_HEADS = re.compile(r"^(model\.)?(v_head|value_head|medusa_head|mtp|mtp_layers)\.")
 _OTHER_SENSES = re.compile(
     r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|image_newline"
-    r"|audio_tower|embed_vision|embed_audio)\b"
+    r"|patch_merge_mlp|audio_tower|embed_vision|embed_audio)\b"
 )
 # The multimodal models that compute on text exactly what their text model does, and that model's usual type.
 _MULTIMODAL = {
@@ -28,12 +28,15 @@ _MULTIMODAL = {
     "llava": "llama",
     "llava_next": "llama",
     "llava_onevision": "qwen2",
+    "minimax_m3_vl": "minimax_m3_vl_text",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2",
     "qwen2_vl": "qwen2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3",
+    "qwen4": "qwen4_text",
+    "qwen4_moe": "qwen4_moe_text",
     "smolvlm": "llama",
 }
 # A nested config leaves out the sizes that are its type's defaults.

@@ -12,7 +12,9 @@ from graphbuilder.util.records import Record
 # The key of an ONNX model's metadata that holds its Annotations, as JSON.
 METADATA_KEY = "graphbuilder.annotations"
 # "tokens" holds the indices of a rank's own tokens in the step. The others are results inside a layer.
-ProbeStep = Literal["tokens", "embedding", "q", "k", "v", "attended", "output", "cross attention", "mlp"]
+ProbeStep = Literal[
+    "tokens", "embedding", "q", "k", "v", "chosen", "attended", "output", "cross attention", "mlp"
+]
 ProbeTokens = Literal["step", "rank", "context"]
 
 
@@ -25,6 +27,8 @@ class Lowering(Record):
     declined: dict[str, str] = Field(default_factory=dict)
     # The farthest key that a window shows, counted from the query.
     reach: int | None = None
+    # The most keys that a query sees, if it chooses them.
+    chosen_keys: int | None = None
 
 
 class RecordedMods(Record):

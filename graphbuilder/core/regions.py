@@ -27,6 +27,7 @@ class Kind(StrEnum):
 
     ROTATED_MATMUL = "rotated matmul"
     ATTENTION_TILE = "attention tile"
+    CHOICE_TILE = "choice tile"
     EQUAL_BRANCHES = "equal branches"
     ZEROED_PADDING = "zeroed padding"
     UNROUNDED_PRODUCT = "unrounded product"

@@ -143,6 +143,14 @@ def ring_count(length: Index, member: Index | int, ring: int) -> Index:
     return count
 
 
+def ring_member(position: Index, ring: int) -> Index:
+    """The member that holds a position."""
+    laps = _whole(position, ring)
+    place = position - laps * ring
+    member: Index = place + (laps - _whole(laps, 2) * 2) * (ring - 1 - 2 * place)
+    return member
+
+
 def ring_position(slot: Index, member: Index | int, ring: int) -> Index:
     """The position of the token in `member`'s `slot`."""
     position: Index = slot * ring + member + (slot - _whole(slot, 2) * 2) * (ring - 1 - 2 * member)

@@ -184,7 +184,7 @@ class CacheEntry(Record):
     """
 
     index: int
-    # "self", "cross", "conv" or "recurrent".
+    # "self", "cross", "index", "conv" or "recurrent".
     kind: str
     first_head: int
     heads: int
@@ -205,6 +205,8 @@ class CacheEntry(Record):
         """The head size of each tensor that it has."""
         if self.slots:
             return {self.kind: self.head_dim}
+        if self.kind == "index":
+            return {"index_key": self.head_dim}
         if self.value_dim == 0:
             return {"key": self.head_dim}
         return {"key": self.head_dim, "value": self.value_dim or self.head_dim}
@@ -228,6 +230,10 @@ class CacheEntry(Record):
     @property
     def bytes_per_token(self) -> int:
         return 0 if self.slots else self._slot_bytes
+
+    def bytes_in_ring(self, ring: int) -> int:
+        """What a token of the row itself takes, on all ranks of a ring together."""
+        return self.bytes_per_token * {"self": 1, "index": ring}.get(self.kind, 0)
 
     @property
     def state_bytes(self) -> int:

@@ -10,6 +10,7 @@ from functools import cache
 
 import onnx_ir as ir
 
+from graphbuilder.core.graphs import made_by
 from graphbuilder.kernels.sources import ModSource, identifier
 
 # As in csrc/mod.h.
@@ -96,29 +97,29 @@ class _CannotCompileError(Exception):
     pass
 
 
-def write_mod(scores: ir.Value, result: ir.Value, mask: ir.Value) -> Mod | None:
+def write_mod(scores: ir.Value, result: ir.Value, mask: ir.Value | None = None) -> Mod | None:
     """The mod that turns `scores` into `result`, or None if some op on the way has no C.
 
     `mask` does not depend on the scores, and is false, or at most HIDDEN, only where `result` is.
     """
     operands: dict[tuple[ir.Value, str], int] = {}
     # A user's mask_mod comes last, after the conditions on positions.
-    both = mask.producer()
-    conditions = [*filter(None, both.inputs[1:] if both and both.op_type == "And" else ()), mask]
+    both = made_by(mask, "And")
+    conditions = [*filter(None, (*(both.inputs[1:] if both else ()), mask))]
     tests, scoring = [_Function(scores, operands) for _ in conditions], _Function(scores, operands)
     try:
         shown = [test.variable(each) for test, each in zip(tests, conditions, strict=True)]
         final = scoring.variable(result)
     except (_CannotCompileError, RecursionError):
         return None
-    if len(operands) > MAX_OPERANDS or scoring.depends_on_scores(mask):
+    if len(operands) > MAX_OPERANDS or (mask and scoring.depends_on_scores(mask)):
         return None
     test_functions = (
         _TEST.format(
             index=index,
             setup="\n".join(test.setup),
             steps="\n".join(test.steps),
-            shown=shown[index] + ("" if mask.dtype == _BOOL else " > HIDDEN"),
+            shown=shown[index] + ("" if conditions[-1].dtype == _BOOL else " > HIDDEN"),
         )
         for index, test in enumerate(tests)
     )

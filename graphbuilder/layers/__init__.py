@@ -4,11 +4,13 @@ from graphbuilder.core.sharding import HeadPlan
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.layers.attention import Attention
 from graphbuilder.layers.attention_core import Context, attend
+from graphbuilder.layers.choice import choose_keys
 from graphbuilder.layers.dense import MLP, Linear, Norm
 from graphbuilder.layers.recurrent import LinearAttention, ShortConv
 from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
+from graphbuilder.ops.choice import Index
 from graphbuilder.tracing.mistakes import explaining_mistakes
 
 __all__ = [
@@ -18,6 +20,7 @@ __all__ = [
     "Embedding",
     "Head",
     "HeadPlan",
+    "Index",
     "Linear",
     "LinearAttention",
     "Norm",
@@ -26,6 +29,7 @@ __all__ = [
     "Weight",
     "Weights",
     "attend",
+    "choose_keys",
     "pipeline",
 ]
 

@@ -6,14 +6,16 @@ from graphbuilder.core.sharding import deal_heads, scaled
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.attention_core import AttentionCore
 from graphbuilder.layers.attention_core import Context as Context
+from graphbuilder.layers.choice import Choose, LayerInputs
 from graphbuilder.layers.dense import Linear
 from graphbuilder.layers.heads import LatentProjections, Projections
+from graphbuilder.layers.indexer import Indexer
 from graphbuilder.layers.relative_bias import relative_bias
 from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.mods import in_turn
 from graphbuilder.ops.taps import record_step
-from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec, IndexerSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
 from graphbuilder.tracing.tensor import Tensor
@@ -28,6 +30,9 @@ class Attention:
     `index` numbers its cache; by default, that is the layer's number, or the next one free. `score_mod` and
     `mask_mod` are those of `ops.attention`. The build's own apply after them. A layer that
     `shares` an earlier one's keys, values and cache has no weights for them.
+
+    With `choose`, a query sees only some keys. That function is given the layer's `x`, `q`, `k` and `tokens`,
+    and returns an `Index`, or what an earlier layer has left in its attribute `chosen`.
     """
 
     def __init__(
@@ -39,6 +44,7 @@ class Attention:
         shares: "Attention | None" = None,
         score_mod: ScoreMod | None = None,
         mask_mod: MaskMod | None = None,
+        choose: Choose | None = None,
     ) -> None:
         self._graph, self._spec, self._path = current_graph(), spec.as_cached, weights.path
         self._index: int | None = shares._index if shares else index
@@ -51,7 +57,13 @@ class Attention:
             self._graph.refuse(
                 "Attention", "it can share only a layer that has been called, and has its kind of cache"
             )
-        self._shares = shares
+        self._shares, self._choose = shares, choose
+        if choose is None and isinstance(spec.indexer, IndexerSpec):
+            self._choose = Indexer(spec.indexer, weights.scope("indexer"), spec.max_length)
+        if not (callable(self._choose) or (choose is None and spec.indexer is None)):
+            self._graph.refuse("Attention", "`choose` must be a function, such as `lambda _: earlier.chosen`")
+        # The keys that it chose, once it has been called.
+        self.chosen: Tensor | None = None
         # Its keys and values, once it has been called.
         self._kv: list[Tensor] | None = None
         self._projections = (
@@ -122,8 +134,11 @@ class Attention:
         q, *kv = self._projections(x, context.states if context else None)
         k, v = self._kv = (self._shares and self._shares._kv) or kv
         sinks = ops.parameter(self._sinks, FLOAT32) if self._sinks else None
+        if self._choose:
+            choice = self._choose(LayerInputs(x, self._projections.query_input(x), tokens, self._spec, q, k))
+            self.chosen = self._core.chosen(choice, q, tokens)
         call, k, v = self._core.prepare(
-            tokens, k, v, context, dense, sinks, sees_whole_cache=sees_whole_cache
+            tokens, k, v, context, dense, sinks, self.chosen, sees_whole_cache=sees_whole_cache
         )
         return call, self._core.grown(q, tokens), k, v
 

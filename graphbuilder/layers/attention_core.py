@@ -12,10 +12,12 @@ from graphbuilder.core.dims import Dim
 from graphbuilder.core.sharding import PADDING_SLACK, HeadPlan, Heads, Mesh
 from graphbuilder.layers import strategies
 from graphbuilder.layers.alibi import alibi
+from graphbuilder.layers.choice import Choice, choose_keys
 from graphbuilder.layers.ring import ring, ring_step
 from graphbuilder.layers.strategies import AttentionCall, Strategy
 from graphbuilder.layers.tokens import Tokens, model_tokens
 from graphbuilder.ops.checks import require_type
+from graphbuilder.ops.masks import check_chosen
 from graphbuilder.ops.mods import Mods, both, in_turn
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
@@ -55,19 +57,20 @@ def attend(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
+    chosen: Choice | None = None,
 ) -> Tensor:
     """What `Attention` does between its projections, on any mesh. Its keywords are as there.
 
     q, k, v and the result are [batch, heads, tokens, size], with this rank's tokens, and the heads of
     `HeadPlan.for_rank(spec, mesh).projected`. `sinks` has all of the layer's heads. Calls that are given the
-    same k and v read one cache.
+    same k and v read one cache. `chosen` is an `Index`, or what `choose_keys` gave.
     """
     graph, core = (
         require_type("attend", q, k, v, rank=4),
         AttentionCore(spec, score_mod=score_mod, mask_mod=mask_mod),
     )
-    if spec.latent or spec.relative_bias:
-        graph.refuse("attend", "latent attention and a relative bias need weights; use layers.Attention")
+    if spec.latent or spec.relative_bias or spec.indexer:
+        graph.refuse("attend", "a latent, a relative bias and an indexer need weights; use layers.Attention")
     heads, own = core.plan.projected, core.plan.attended.query
     sizes = [(heads.query, spec.head_dim), (heads.kv, spec.head_dim), (heads.kv, spec.value_dim)]
     for name, x, (share, size) in zip("qkv", (q, k, v), sizes, strict=True):
@@ -80,7 +83,8 @@ def attend(
     with graph.mixing_tokens():
         tokens = core.checked_tokens(q, q.shape[2], tokens, context, mask)
         sinks = None if sinks is None else ops.cast(ops.narrow(sinks, 0, own.start, len(own)), "float32")
-        call, k, v = core.prepare(tokens, k, v, context, mask, sinks)
+        chosen = None if chosen is None else core.chosen(chosen, q, tokens)
+        call, k, v = core.prepare(tokens, k, v, context, mask, sinks, chosen)
         return core.strategy(call, core.grown(q, tokens), k, v)
 
 
@@ -128,6 +132,14 @@ class AttentionCore:
             raise OptionError("--ring takes no dense mask; use --ulysses or --patch")
         return tokens
 
+    def chosen(self, choice: Choice, q: Tensor, tokens: Tokens) -> Tensor:
+        """The positions of the keys that the queries `q` have chosen."""
+        if self._spec.context_size or not isinstance(choice, Choice):
+            self._graph.refuse("Attention", "only self attention chooses, by an Index or an earlier choice")
+        chosen = choice if isinstance(choice, Tensor) else choose_keys(self._spec, choice, tokens)
+        check_chosen(chosen, q, len(self.plan.projected.kv))
+        return chosen
+
     def prepare(
         self,
         tokens: Tokens,
@@ -136,6 +148,7 @@ class AttentionCore:
         context: Context | None,
         dense: Tensor | None,
         sinks: Tensor | None,
+        chosen: Tensor | None,
         *,
         sees_whole_cache: bool = False,
     ) -> tuple[AttentionCall, Tensor, Tensor]:
@@ -153,7 +166,7 @@ class AttentionCore:
             if isinstance(context, LentContext):
                 return call(mask), *context.kv(self._index, k, v)
             return call(mask), *(self._cached_context_kv(context, k, v) if context.cached else (k, v))
-        mask = ops.Mask(causal=spec.causal, window=spec.window, dense=dense)
+        mask = ops.Mask(causal=spec.causal, window=spec.window, dense=dense, chosen=chosen)
         rotary = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None
         if not spec.causal:
             return call(replace(mask, key_lengths=tokens.lengths), rotary=rotary), k, v

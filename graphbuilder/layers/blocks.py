@@ -7,6 +7,7 @@ from graphbuilder import ops
 from graphbuilder.core.dtypes import DType
 from graphbuilder.core.weights import Weights
 from graphbuilder.layers.dense import Norm
+from graphbuilder.layers.streams import Streams
 from graphbuilder.specs.models import DecoderSpec
 from graphbuilder.tracing.tensor import Tensor
 
@@ -85,7 +86,19 @@ class ParallelBlock(Block):
         return self.add(mixed, self.feed_forward(self.input_norm(second_norm, self.kept(x))))
 
 
+class StreamsBlock(Block):
+    """Each part reads several streams and adds to them, as in Qwen4."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        streams = Streams(self.spec, self.weights.scope("attn_hyper_connection"), x)
+        x = self.kept(streams.added(self.mixer(streams.read())))
+        streams = Streams(self.spec, self.weights.scope("mlp_hyper_connection"), x)
+        return streams.added(self.feed_forward(streams.read()))
+
+
 def block_type(spec: DecoderSpec) -> type[Block]:
+    if spec.streams:
+        return StreamsBlock
     if spec.parallel:
         return ParallelBlock
     if spec.output_norms:

@@ -12,7 +12,8 @@ from graphbuilder.layers.dense import MLP, Norm
 from graphbuilder.layers.experts import Experts
 from graphbuilder.layers.layer_embeddings import layer_embeddings, with_layer_embedding
 from graphbuilder.layers.recurrent import LinearAttention, ShortConv
-from graphbuilder.layers.stages import pipeline
+from graphbuilder.layers.stages import Carried, pipeline
+from graphbuilder.layers.streams import Streams
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.layers.vocabulary import Embedding, Head
 from graphbuilder.ops.lowerings.primitive import cap
@@ -49,6 +50,9 @@ class Decoder:
         self._vectors: Tensor | None = None
         self._layer_embeddings: Tensor | None = None
         self._attentions: dict[int, Callable[[Tensor, Tokens], Tensor]] = {}
+        self._streams = spec.streams.count if spec.streams else 1
+        # The keys that a later layer shares.
+        self._chosen: Tensor | None = None
         # Output norms have gains that take Gemma's residual stream past float16's range.
         self._residual = FLOAT32 if spec.output_norms and self._dtype == FLOAT16 else self._dtype
 
@@ -68,17 +72,35 @@ class Decoder:
         return ops.split(self._run(ids, both, sum(sizes)), sizes)
 
     def _run(self, ids: Tensor, head: Callable[[Tensor], Tensor], result_size: int) -> Tensor:
-        return pipeline(
+        spec = self._spec
+        run = partial(
+            pipeline,
             ids,
             self._tokens,
-            partial(self._layer, ids),
-            layers=len(self._spec.layers),
-            hidden_size=self._spec.hidden_size,
-            embed=self._embed,
-            head=head,
+            layers=len(spec.layers),
+            hidden_size=self._streams * spec.hidden_size,
             dtype=self._residual,
             result_size=result_size,
         )
+        if not any(layer.indexer == "shared" for layer in spec.attention):
+            return run(partial(self._layer, ids), embed=self._embed, head=head)
+        return run(
+            partial(self._layer_beside_choice, ids),
+            embed=lambda ids: (self._embed(ids), None),
+            head=lambda carried: head(carried[0]),
+        )
+
+    def _layer_beside_choice(self, ids: Tensor, index: int, carried: Carried) -> Carried:
+        """Runs a layer, and passes its choice of keys on while a later layer needs that."""
+        x, self._chosen = carried
+        x = self._layer(ids, index, x)
+        later = [each.indexer for each in self._spec.layers[index + 1 :] if isinstance(each, AttentionSpec)]
+        following = next(filter(None, later), None)
+        # An estimate skips layers, so there any may come next.
+        if following != "shared" and not (following and current_graph().model.sampled_layers):
+            return x, None
+        own = getattr(self._attentions.get(index), "chosen", None)
+        return x, self._chosen if own is None else own
 
     def _known(self, ids: Tensor) -> Tensor:
         """The ids, with 0 where an embedding stands in."""
@@ -104,7 +126,7 @@ class Decoder:
         if spec.embedding_norm:
             x = Norm(spec.norm, weights.scope("embedding_norm"), hidden)(x)
         current_graph().probe(x, "embedding")
-        return ops.cast(x, self._residual)
+        return ops.cast(ops.concat([x] * self._streams) if spec.streams else x, self._residual)
 
     def _layer(self, ids: Tensor, index: int, x: Tensor) -> Tensor:
         block = self._block(index)
@@ -127,6 +149,10 @@ class Decoder:
             return ShortConv(spec, weights.scope("mixer"))
         if isinstance(spec, LinearAttentionSpec):
             return LinearAttention(spec, weights.scope("mixer"))
+        if spec.indexer == "shared":
+            if (chosen := self._chosen) is None or self._attention is not Attention:
+                raise OptionError("this model's layers share their keys, so its attention cannot be replaced")
+            return Attention(spec, weights.scope("self_attn"), choose=lambda _: chosen)
         if (source := self._spec.shared_kv.get(index)) is None:
             self._attentions[index] = self._attention(spec, weights.scope("self_attn"))
             return self._attentions[index]
@@ -169,6 +195,8 @@ class Decoder:
 
     def _final_norm(self, x: Tensor) -> Tensor:
         spec = self._spec
+        if spec.streams:
+            return Streams(spec, self._weights.scope("hyper_connection_mixer"), x).read()
         return Norm(spec.norm, self._weights.scope("norm"), spec.hidden_size)(x) if spec.final_norm else x
 
     def _head(self, x: Tensor) -> Tensor:

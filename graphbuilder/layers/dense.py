@@ -8,6 +8,7 @@ import numpy as np
 from graphbuilder import ops
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.ops.arithmetic import ACTIVATIONS
+from graphbuilder.ops.moe import clamped_gating
 from graphbuilder.ops.projections import is_quantized
 from graphbuilder.ops.taps import record_step
 from graphbuilder.quantization.formats import GRID
@@ -102,6 +103,7 @@ class MLP:
         share = current_graph().mesh.tp_share(inner, "MLP channels", multiple=GRID)
         widen = partial(Linear, in_size=hidden, out_size=inner, bias=spec.bias, rows=share, purpose="mlp")
         self._path, self._activation = weights.path, ACTIVATIONS[spec.activation]
+        self._clamped = spec.clamped
         self._gate = widen(weights.scope("gate_proj")) if spec.gated else None
         self._up = widen(weights.scope("up_proj"))
         self._down = Linear(
@@ -129,4 +131,4 @@ class MLP:
             if is_quantized(self._up._weight)
             else (self._gate(x), self._up(x))
         )
-        return self._activation(gate) * up
+        return clamped_gating(gate, up, self._clamped) if self._clamped else self._activation(gate) * up

@@ -64,6 +64,9 @@ class Projections:
         by_head, ones = ops.reshape(v, (*v.shape[:2], -1, size)), ops.constant([1] * size, v.dtype)
         return ops.reshape(ops.rms_norm(by_head, ones, eps=self._spec.qk_norm_eps), v.shape)
 
+    def query_input(self, x: Tensor) -> Tensor:
+        return x
+
     def values(self, attended: Tensor) -> Tensor:
         return attended
 
@@ -128,14 +131,18 @@ class LatentProjections:
         self._to_values = expand.rows_of_each(self._count, range(self._nope_dim, each))
 
     def __call__(self, x: Tensor, context: Tensor | None) -> list[Tensor]:
-        latent, q = self._latent, x
-        for step in self._query_steps:
-            q = step(q)
+        latent, q = self._latent, self._query_steps[-1](self.query_input(x))
         unturned, turned = ops.split(ops.split_heads(q, self._count), [self._nope_dim, latent.rotary_dim])
         absorbed = ops.matmul(unturned, stacked_parameter(self._to_keys, self._count, x.dtype))
         compressed, turned_key = ops.split(self._compress(x), [latent.kv_rank, latent.rotary_dim])
         key = ops.split_heads(ops.concat([turned_key, self._norm(compressed)]), 1)
         return [ops.concat([turned, absorbed]), key, key]
+
+    def query_input(self, x: Tensor) -> Tensor:
+        """What the last of the queries' projections takes."""
+        for step in self._query_steps[:-1]:
+            x = step(x)
+        return x
 
     def values(self, attended: Tensor) -> Tensor:
         mixed = ops.narrow(attended, 3, self._latent.rotary_dim, self._latent.kv_rank)

@@ -84,7 +84,8 @@ class LinearAttention:
             v = ops.reshape(v, (*v.shape[:2], -1, spec.value_dim))
             gates = ops.cast(tokens.join(packed_whole(x, self._gates)), FLOAT32)
             mix = self._delta_rule if spec.rule == "gated_delta" else self._mamba
-            mixed = mix(q, k, v, gates, ops.silu(ops.cast(self._z(x), FLOAT32)), tokens)
+            z = ops.cast(self._z(x), FLOAT32)
+            mixed = mix(q, k, v, gates, ops.silu(z) if spec.gate == "silu" else ops.sigmoid(z), tokens)
             y = self._out(ops.cast(mixed, x.dtype))
             graph.probe(y, "output")
             return y

@@ -4,7 +4,7 @@ from functools import partial
 
 from graphbuilder import ops
 from graphbuilder.core.annotations import Lowering
-from graphbuilder.core.sharding import Mesh, ring_count, ring_position
+from graphbuilder.core.sharding import Mesh, ring_count, ring_member, ring_position
 from graphbuilder.layers.strategies import AttentionCall
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.collectives import fold_around_ring
@@ -34,7 +34,13 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     positions = _within_step(tokens, tokens.member_positions(mesh.index("ring")))
     why = "blocks of K and V are attended to in tiles, and merged by their log-sum-exp"
     graph.facts.lowerings.append(
-        Lowering(layer=graph.place, chosen="ring", why=why, reach=call.mask.farthest)
+        Lowering(
+            layer=graph.place,
+            chosen="ring",
+            why=why,
+            reach=call.mask.farthest,
+            chosen_keys=call.mask.chosen_keys,
+        )
     )
     if call.rotary:
         q, k = (ops.rotary(x, positions, call.rotary) for x in (q, k))
@@ -49,7 +55,8 @@ def ring(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     def attend_to_block(block: Tensor, member: Tensor, so_far: Tensor) -> Tensor:
         held = ops.narrow(tokens.member_positions(member), 1, 0, block.shape[2])
         block_k, block_v = ops.split(block, sizes)
-        keys = Keys(block_k, block_v, held, held < tokens.end)
+        chosen = _slots(call.mask.chosen, member, ring_count(tokens.past, member, mesh.ring))
+        keys = Keys(block_k, block_v, held, held < tokens.end, chosen)
         return merge_partials(
             so_far, attend(q, positions, keys, lead=_CAUSAL_LEAD if call.mask.causal else None)
         )
@@ -77,21 +84,36 @@ def _attend_to_past(
     me, members, group = mesh.index("ring"), mesh.ring, mesh.group("ring")
     cached_k, cached_v = cache.write(k, v)
     positions = ops.unsqueeze(ring_position(ops.arange(cache.capacity), me, members), 0)
+    evicted = ops.constant([[0]])
     if cache.step.evicted is not None:
-        positions = positions + ops.unsqueeze(cache.step.evicted, 1)
+        evicted = ops.unsqueeze(cache.step.evicted, 1)
+        positions = positions + evicted
     end = ops.where(size_on_device(tokens.seq) > 1, tokens.past, tokens.end)
-    keys = Keys(cached_k, cached_v, positions, positions < end)
-
     asking = asking_queries(tokens.step.total, tokens.seq, tokens.per_member)
-    everyones = ops.all_gather(ops.narrow(q, 2, 0, asking), group, axis=2)
+
+    def everyones(x: Tensor) -> Tensor:
+        return ops.all_gather(ops.narrow(x, 2, 0, asking), group, axis=2)
+
+    chosen = None if call.mask.chosen is None else everyones(call.mask.chosen)
+    chosen = _slots(chosen, me, evicted.divide_towards_zero(members))
+    keys = Keys(cached_k, cached_v, positions, positions < end, chosen)
     answers = attend(
-        everyones, _within_step(tokens, tokens.first_positions_of_all_members(asking)), keys, lead=None
+        everyones(q), _within_step(tokens, tokens.first_positions_of_all_members(asking)), keys, lead=None
     )
 
     batch, heads, _, width = answers.shape
     by_member = ops.transpose(ops.reshape(answers, (batch, heads, members, asking, width)), (2, 0, 1, 3, 4))
     mine = ops.all_to_all(by_member, group, [1] * members, [1] * members)
     return for_every_query(merge_stacked(mine), tokens.per_member)
+
+
+def _slots(chosen: Tensor | None, member: Tensor | int, skipped: Tensor) -> Tensor | None:
+    """Where chosen positions lie among a member's tokens after the first `skipped` [batch, 1], or below 0."""
+    if chosen is None:
+        return None
+    ring = chosen.graph.mesh.ring
+    is_held = (chosen >= 0) & ops.equal(ring_member(chosen, ring), member)
+    return ops.where(is_held, chosen.divide_towards_zero(ring) - ops.unsqueeze(skipped, 2, 3), -1)
 
 
 def _within_step(tokens: Tokens, positions: Tensor) -> Tensor:

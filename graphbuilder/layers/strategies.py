@@ -65,7 +65,20 @@ def ulysses(
     inner: Strategy, plan: Sequence[Heads], call: AttentionCall, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     """Trades tokens for heads, attends by the `inner` strategy, and trades back."""
+    if call.mask.chosen is not None:
+        call = replace(
+            call, mask=replace(call.mask, chosen=_choice_of_my_heads(call.tokens, plan, call.mask.chosen))
+        )
     return _to_tokens(call.tokens, plan, inner(call, *_to_heads(call.tokens, plan, q, k, v)))
+
+
+def _choice_of_my_heads(tokens: Tokens, plan: Sequence[Heads], chosen: Tensor) -> Tensor:
+    """What all of a Ulysses group's tokens chose, for the KV heads that this rank attends with."""
+    mesh = chosen.graph.mesh
+    chosen, mine = ops.all_gather(chosen, mesh.group("ulysses"), 2), plan[mesh.index("ulysses")].kv
+    if mesh.ring == 1:
+        chosen = ops.narrow(chosen, 2, 0, tokens.seq)
+    return chosen if chosen.shape[1] == 1 else ops.narrow(chosen, 1, mine.start - plan[0].kv.start, len(mine))
 
 
 def _to_heads(tokens: Tokens, plan: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from graphbuilder import ops
 from graphbuilder.core.dims import Dim, product
-from graphbuilder.core.sharding import SEQUENCE_AXES, ring_count, ring_position, tokens_per_rank
+from graphbuilder.core.sharding import SEQUENCE_AXES, ring_count, ring_member, ring_position, tokens_per_rank
 from graphbuilder.core.signature import LOCAL_TOKENS, WANTED_TOKENS
 from graphbuilder.ops.shapes import iota, size_on_device
 from graphbuilder.tracing.graph import current_graph
@@ -164,8 +164,7 @@ class Tokens:
         if ring == 1:
             return indices
         position = self.past + indices
-        phase = position - position.divide_towards_zero(2 * ring) * (2 * ring)
-        member = ops.minimum(phase, 2 * ring - 1 - phase)
+        member = ring_member(position, ring)
         return (
             member * size_on_device(self.per_member)
             + position.divide_towards_zero(ring)

@@ -46,7 +46,8 @@ def attention(
     problem = _problem(q, k, v, mask, scale, softcap, rotary, cache, score_mod, mask_mod, sinks, first_head)
     declined: dict[str, str] = {}
     for lowering in _LOWERINGS:
-        if (reason := lowering.declines(problem)) is None:
+        lacks_choice = problem.mask.chosen is not None and lowering not in (tiled, primitive)
+        if (reason := "the keys are chosen" if lacks_choice else lowering.declines(problem)) is None:
             break
         declined[lowering.NAME] = reason
     problem.record(lowering.NAME, lowering.WHY, declined)
@@ -94,7 +95,7 @@ def _problem(
     mods = Mods(score_mod, mask_mod, first_head)
     mask = Mask() if mask is None else mask
     require("attention", isinstance(mask, Mask), "the mask must be an ops.Mask, such as Mask(dense=...)", q)
-    mask.check(q, k.shape[2] if cache is None else cache.keys.shape[2])
+    mask.check(q, k.shape[2] if cache is None else cache.keys.shape[2], k.shape[1])
     require("attention", softcap is None or softcap > 0, "softcap must be above 0", q)
     if rotary:
         check_table("attention", q, rotary)

@@ -34,7 +34,12 @@ from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.origins import before_split_heads
 from graphbuilder.tracing.tensor import Tensor
 
-_CAPACITIES = {"self": "capacity", "window": "window_capacity", "cross": "context_capacity"}
+_CAPACITIES = {
+    "self": "capacity",
+    "index": "capacity",
+    "window": "window_capacity",
+    "cross": "context_capacity",
+}
 
 
 @dataclass(frozen=True)
@@ -171,7 +176,7 @@ class KVCache:
         index: int | None = None,
         dtype: DTypeLike | None = None,
         first_head: int = 0,
-        kind: Literal["self", "cross"] = "self",
+        kind: Literal["self", "cross", "index"] = "self",
         value_dim: int | None = None,
         window: int | None = None,
     ) -> None:
@@ -180,7 +185,8 @@ class KVCache:
         self.dtype = graph.dtype if dtype is None else as_dtype(dtype)
         if self.dtype not in PRECISIONS.values():
             graph.refuse("KVCache", f"it holds floats, not {self.dtype}")
-        index = graph.facts.free_cache_index("self", "cross") if index is None else index
+        if index is None:
+            index = graph.facts.free_cache_index(*([kind] if kind == "index" else ["self", "cross"]))
         scales = graph.model.cache_scales.get(graph.facts.place_cache(index)) if kind == "self" else None
         precision = next(cast(Precision, name) for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         entry = CacheEntry(
@@ -195,6 +201,8 @@ class KVCache:
         )
         self.entry = entry = graph.model.for_runtime(entry)
         capacity = "past" if step.grows_to else _CAPACITIES[entry.pool]
+        if kind == "index" and graph.mesh.ring > 1:
+            capacity = "index_capacity"
         self._held = [
             graph.inputs[name]
             if name == graph.model.first_past

@@ -9,7 +9,8 @@ from graphbuilder.core.dims import Dim, Shape, broadcast
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64
 from graphbuilder.ops.arithmetic import cast, where
 from graphbuilder.ops.checks import require, require_type
-from graphbuilder.ops.shapes import expand, iota, pad, unsqueeze
+from graphbuilder.ops.shapes import expand, gather, iota, narrow, pad, size, size_on_device, unsqueeze
+from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
 Reach = tuple[int | None, int | None]
@@ -23,6 +24,9 @@ class Mask:
     for no limit. `key_lengths[b]` keys are real. `dense` broadcasts to [batch, heads, queries, keys], and is
     boolean (true is visible) or added to the scores; keys past its end are hidden. A query that sees no key
     gives zeros.
+
+    `chosen` [batch, 1 or kv_heads, queries, n] lists the positions of the only keys that each query may see,
+    in any order. A negative entry stands for none.
     """
 
     causal: bool = False
@@ -30,6 +34,7 @@ class Mask:
     key_lengths: Tensor | None = None
     query_offset: Tensor | None = None
     dense: Tensor | None = None
+    chosen: Tensor | None = None
 
     @property
     def reach(self) -> Reach:
@@ -38,11 +43,17 @@ class Mask:
 
     @property
     def farthest(self) -> int | None:
-        """The distance of the farthest key that the window shows, if there is a window."""
-        return max(filter(None, self.reach), default=None)
+        """The distance up to which a window shows keys, or twice the number that are chosen."""
+        return max(filter(None, (*self.reach, 2 * (self.chosen_keys or 0))), default=None)
 
-    def check(self, q: Tensor, keys: Dim) -> None:
+    @property
+    def chosen_keys(self) -> int | None:
+        return None if self.chosen is None else int(self.chosen.shape[3])
+
+    def check(self, q: Tensor, keys: Dim, kv_heads: Dim) -> None:
         batch, heads, queries, _ = q.shape
+        if (chosen := self.chosen) is not None:
+            check_chosen(chosen, q, kv_heads)
         limits = [limit for limit in Mask(window=self.window).reach if limit is not None]
         require("attention", min(limits, default=0) >= 0, f"the window {self.window} shows no key", q)
         for name, rows in (("key_lengths", self.key_lengths), ("query_offset", self.query_offset)):
@@ -84,3 +95,32 @@ class Mask:
         if self.key_lengths is not None:
             rules.append(key < unsqueeze(self.key_lengths, 1, 2, 3))
         return reduce(and_, rules) if rules else None
+
+
+def check_chosen(chosen: Tensor, q: Tensor, kv_heads: Dim) -> None:
+    require_type("attention", chosen, dtypes=(INT64,), rank=4)
+    batch, groups, queries, count = chosen.shape
+    fits = (
+        (batch, queries) == q.shape[::2] and groups in (1, kv_heads) and isinstance(count, int) and count > 0
+    )
+    require("attention", fits, f"the chosen keys must be [batch, 1 or {kv_heads}, queries, n]", q, chosen)
+
+
+def only_chosen(scores: Tensor, slots: Tensor, hidden: float) -> Tensor:
+    """The scores [batch, heads, queries, keys], with `hidden` for each key that `slots` does not list."""
+    graph, (_, heads, _, keys), groups = current_graph(), scores.shape, int(slots.shape[1])
+    # The entries that stand for no key mark one more column.
+    spare = size_on_device(keys)
+    blank = expand(
+        graph.constant([[[[0]]]], FLOAT32), (*slots.shape[:3], graph.define("marked", size(keys) + 1))
+    )
+    columns, ones = (
+        where((slots >= 0) & (slots < spare), slots, spare),
+        expand(graph.constant([[[[1]]]], FLOAT32), slots.shape),
+    )
+    marks = narrow(
+        graph.emit("ScatterElements", [blank, columns, ones], FLOAT32, blank.shape, axis=3), 3, 0, keys
+    )
+    if groups not in (1, heads):
+        marks = gather(marks, graph.constant([head * groups // int(heads) for head in range(int(heads))]), 1)
+    return where(marks > 0, scores, hidden)

@@ -27,7 +27,7 @@ from graphbuilder.ops.parameters import parameter, quantized, stacked_parameter
 from graphbuilder.ops.projections import linear, unpacked
 from graphbuilder.ops.shapes import expand, gather, pad, reshape, size, split, transpose, unsqueeze
 from graphbuilder.quantization.formats import FORMATS, WeightFormat
-from graphbuilder.specs.models import ExpertsSpec
+from graphbuilder.specs.models import ClampedGate, ExpertsSpec
 from graphbuilder.tracing.graph import Graph, current_graph
 from graphbuilder.tracing.tensor import Tensor
 from graphbuilder.util.errors import OptionError
@@ -203,5 +203,9 @@ def _gated(both: Tensor, spec: ExpertsSpec) -> Tensor:
     gate, up = (reshape(half, shape) for half in split(reshape(both, (*shape, 2)), [1, 1]))
     if (clamped := spec.clamped) is None:
         return ACTIVATIONS[spec.mlp.activation](gate) * up
+    return clamped_gating(gate, up, clamped)
+
+
+def clamped_gating(gate: Tensor, up: Tensor, clamped: ClampedGate) -> Tensor:
     gate, up = minimum(gate, clamped.limit), maximum(minimum(up, clamped.limit), -clamped.limit)
     return gate * sigmoid(gate * clamped.alpha) * (up + 1)

@@ -6,12 +6,12 @@ from graphbuilder.core.dims import Dim, product, replaced
 from graphbuilder.core.dtypes import FLOAT32, INT64
 from graphbuilder.core.regions import Kind
 from graphbuilder.core.target import MICROSOFT, Capability
-from graphbuilder.ops.arithmetic import cast, exp, log, matmul, maximum, minimum, reduce_max, softmax, where
+from graphbuilder.ops.arithmetic import cast, exp, log, matmul, maximum, reduce_max, softmax, where
 from graphbuilder.ops.checks import graph_of, require, require_type
-from graphbuilder.ops.control import branch, scan
+from graphbuilder.ops.control import branch
 from graphbuilder.ops.lowerings.primitive import cap, grouped_matmul, log_sum_exp, weighted_values
 from graphbuilder.ops.lowerings.problem import check_operands
-from graphbuilder.ops.masks import Reach
+from graphbuilder.ops.masks import Reach, only_chosen
 from graphbuilder.ops.mods import Mods, share_beside_sinks
 from graphbuilder.ops.shapes import (
     arange,
@@ -23,18 +23,16 @@ from graphbuilder.ops.shapes import (
     pad,
     reshape,
     size,
-    size_on_device,
     sizes,
     split,
     split_heads,
-    take,
     transpose,
     unsqueeze,
 )
+from graphbuilder.ops.tiles import over_query_tiles
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
-TILE = 128
 # Finite, so that a block in which a query sees nothing merges with no weight instead of as NaN.
 HIDDEN = -1e30
 # A probability that float32 still holds with all its digits.
@@ -43,12 +41,16 @@ _LEAST_SHARE = 1e-25
 
 @dataclass(frozen=True)
 class Keys:
-    """Keys and values [batch, kv_heads, n, head_dim], with `positions` and `real` [batch, n]."""
+    """Keys and values [batch, kv_heads, n, head_dim], with `positions` and `real` [batch, n].
+
+    `chosen` [batch, groups, queries, count] lists by their slots the only ones that each query may see.
+    """
 
     k: Tensor
     v: Tensor
     positions: Tensor
     real: Tensor
+    chosen: Tensor | None = None
 
 
 def partial_attention(
@@ -76,7 +78,7 @@ def partial_attention(
     def in_tiles() -> list[Tensor]:
         return [_in_tiles(q, positions, keys, reach, scale, softcap, lead, mods)]
 
-    unmasked = reach == (None, None) and not softcap and not mods
+    unmasked = reach == (None, None) and not softcap and not mods and keys.chosen is None
     if not (unmasked and target.has(Capability.TILED_MULTI_HEAD) and q.dtype == keys.k.dtype == FLOAT32):
         return in_tiles()[0]
     weighted, mass, first_share, first_score = _through_fused_kernel(q, keys, scale)
@@ -123,14 +125,17 @@ def _in_tiles(
     lead: int | None,
     mods: Mods,
 ) -> Tensor:
-    graph, (batch, heads, queries, head_dim) = graph_of("partial_attention", q), q.shape
+    graph = graph_of("partial_attention", q)
     q, key_bias = cast(q, keys.k.dtype), unsqueeze(where(keys.real, 0, HIDDEN), 1, 2)
     # A mod may look its keys up in a table, which the spare slots' positions would run past.
     key_positions = unsqueeze(where(keys.real, keys.positions, 0) if mods else keys.positions, 1, 2)
 
-    def attend(q: Tensor, positions: Tensor, visible: Dim | None = None) -> Tensor:
+    def attend(q: Tensor, positions: Tensor, end: Tensor | None, chosen: Tensor | None = None) -> Tensor:
         k, v, bias, key = keys.k, keys.v, key_bias, key_positions
-        if visible is not None:
+        # On a GPU, the end would have to be copied to the host to cut by it.
+        if end is not None and lead is not None and chosen is None and not graph.target.is_gpu:
+            # Slice stops at the end of an axis, so this bound may overshoot.
+            visible = graph.define("visible", end + lead)
             k, v, bias, key = (
                 narrow(x, axis, 0, visible) for x, axis in ((k, 2), (v, 2), (bias, 3), (key, 3))
             )
@@ -149,42 +154,20 @@ def _in_tiles(
             scores = where(mask, maximum(mods.scores(scores, *places), HIDDEN), HIDDEN)
         else:
             scores, mask = scores + bias, bias
+        inputs, inner = (
+            {"q": q, "k": keys.k, "v": keys.v},
+            {"scores": products, "masked": scores, "mask": mask},
+        )
+        if chosen is not None:
+            scores, inputs["chosen"] = only_chosen(scores, chosen, HIDDEN), chosen
         probabilities = softmax(scores)
         log_sum = log_sum_exp(scores, probabilities)
         result = concat([cast(weighted_values(probabilities, v), FLOAT32), log_sum])
         if not graph.target.has(Capability.CONTROL_FLOW):
             return result
-        inner = {"scores": products, "masked": scores, "mask": mask}
-        return graph.region(
-            Kind.ATTENTION_TILE, result, {"q": q, "k": keys.k, "v": keys.v}, inner, scale=float(scale)
-        )
+        return graph.region(Kind.ATTENTION_TILE, result, inputs, inner, scale=float(scale))
 
-    def attend_tile(q: Tensor, positions: Tensor, turn: Tensor) -> Tensor:
-        # On a GPU, the turn would have to be copied to the host to cut by it.
-        if lead is None or graph.target.is_gpu:
-            return attend(q, positions)
-        # Slice stops at the end of an axis, so this bound may overshoot.
-        return attend(q, positions, graph.define("visible", (turn + 1) * size(tile) + lead))
-
-    if not graph.target.has(Capability.CONTROL_FLOW):
-        return attend(q, positions)
-    # Tiles are equal, and no longer than the queries: a decode step is one short tile.
-    turns = (size(queries) + (TILE - 1)).divide_towards_zero(TILE)
-    tiles = graph.define("tiles", turns)
-    tile = graph.define("tile", (size(queries) + turns - 1).divide_towards_zero(turns))
-    padded = product([tiles, tile])
-    q_tiles = reshape(pad(q, 2, padded), (batch, heads, tiles, tile, head_dim))
-    repeating_last = minimum(arange(padded), size_on_device(queries) - 1)
-    position_tiles = reshape(
-        take(positions, expand(unsqueeze(repeating_last, 0), (batch, padded))), (batch, tiles, tile)
-    )
-    looped = scan(
-        attend_tile, transpose(q_tiles, (2, 0, 1, 3, 4)), transpose(position_tiles, (1, 0, 2)), arange(tiles)
-    )
-    result = narrow(reshape(transpose(looped, (1, 2, 0, 3, 4)), (batch, heads, padded, -1)), 2, 0, queries)
-    return graph.region(
-        Kind.TILE_LOOP, result, {"q": q, "positions": positions}, {"looped": looped, "tile": size(tile)}
-    )
+    return over_query_tiles(attend, q, positions, chosen=keys.chosen)
 
 
 def merge_partials(a: Tensor, b: Tensor) -> Tensor:

@@ -57,13 +57,14 @@ def rotary_table(
 ) -> RotaryTable:
     """The table that all layers share. Its angles are computed in float64, whatever the dtype.
 
-    In a model, the table is at least as long as the model's own `max_length`, where the spec allows that.
+    In a model, the table is at least as long as the model's own `max_length`.
     """
     spec, model, facts = spec or RotarySpec(), current_graph().model, current_graph().facts
-    if model.signature and not spec.problem(head_dim, model.signature.max_length):
+    spec = spec.for_context(max_length)
+    if model.signature and spec.for_context(model.signature.max_length) == spec:
         max_length = max(max_length, model.signature.max_length)
     facts.position_limit = min(facts.position_limit or max_length, max_length)
-    if problem := spec.problem(head_dim, max_length):
+    if problem := spec.problem(head_dim):
         current_graph().refuse("rotary_table", problem)
     frequencies, factor = rotary_frequencies(spec, head_dim)
     pairs, length = len(frequencies), max_length + PADDING_SLACK

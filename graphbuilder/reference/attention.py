@@ -1,7 +1,9 @@
 """The reference's attention layer."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from graphbuilder.util.errors import InputError
 # One sequence's results, each [tokens, channels]: "q", "k" and "v" as projected; "keys" and "values" as a
 # cache holds them; "attended" before the output projection, and "output" after it.
 Steps = dict[str, Array]
+# The scores of a long prompt would not fit at once.
+_QUERIES_AT_ONCE = 512
 
 
 def attention(
@@ -26,11 +30,12 @@ def attention(
     arithmetic: Arithmetic,
     layer: int = 0,
     projections: dict[int, list[Projected]] | None = None,
+    chosen: Sequence[Array] | None = None,
 ) -> list[Steps]:
     """Each of `inputs` [tokens, hidden] attends to its sequence's context, or else to its past and itself.
 
     `projections` has the keys and values of earlier layers. If `layer` is among them, those are used, and
-    otherwise this layer's are added.
+    otherwise this layer's are added. `chosen` masks each sequence's keys, as [groups, queries, keys].
     """
     if spec.context_size and any(sequence.context is None for sequence in sequences):
         raise InputError("cross attention needs a context")
@@ -51,7 +56,7 @@ def attention(
     )
     sinks = weights.take("sinks", (spec.heads,)).numpy() if spec.sinks else np.full(spec.heads, -np.inf)
     results = []
-    for new, sequence in zip(projected, sequences, strict=True):
+    for number, (new, sequence) in enumerate(zip(projected, sequences, strict=True)):
         keys, values, count = new.keys, new.values, new.keys.shape[1]
         if sequence.past and not spec.context_size:
             past_keys, past_values = map(arithmetic.round, sequence.past(layer))
@@ -62,16 +67,19 @@ def attention(
             "values": by_token(values[:, -count:]).copy(),
         }
         keys, values = heads.from_cache(keys, values)
-        probabilities = arithmetic.round(
-            _softmax(_scores(spec, new.queries, keys, sequence, biases), arithmetic.round(sinks))
-        )
-        if sequence.head_mask is not None:
-            probabilities *= np.reshape(sequence.head_mask, (spec.heads, 1, 1))
-        if spec.probabilities:
-            steps["probabilities"] = by_token(probabilities.transpose(2, 1, 0))
-        results.append(
-            steps | {"attended": arithmetic.round(by_token(_grouped_matmul(probabilities, values)))}
-        )
+        parts: dict[str, list[Array]] = defaultdict(list)
+        for first in range(0, max(new.queries.shape[1], 1), _QUERIES_AT_ONCE):
+            rows = slice(first, first + _QUERIES_AT_ONCE)
+            scores = _scores(spec, new.queries[:, rows], keys, _part_of(sequence, rows), biases)
+            if chosen:
+                scores[~chosen[number][:, rows].repeat(spec.heads // len(chosen[number]), axis=0)] = -np.inf
+            probabilities = arithmetic.round(_softmax(scores, arithmetic.round(sinks)))
+            if sequence.head_mask is not None:
+                probabilities *= np.reshape(sequence.head_mask, (spec.heads, 1, 1))
+            if spec.probabilities:
+                parts["probabilities"].append(by_token(probabilities.transpose(2, 1, 0)))
+            parts["attended"].append(arithmetic.round(by_token(_grouped_matmul(probabilities, values))))
+        results.append(steps | {step: np.concatenate(each) for step, each in parts.items()})
     attended = np.concatenate([steps["attended"] for steps in results])
     if spec.gate:
         gate = linear(
@@ -85,6 +93,17 @@ def attention(
     output = linear(weights.scope("o_proj"), attended, spec.hidden_size, arithmetic, bias=spec.out_bias)
     outputs = unstack(output, [len(x) for x in inputs])
     return [steps | {"output": output} for steps, output in zip(results, outputs, strict=True)]
+
+
+def _part_of(sequence: ReferenceInput, rows: slice) -> ReferenceInput:
+    """The sequence, as a run of its queries sees it."""
+    mask = sequence.mask
+    by_query = mask is not None and mask.ndim > 1 and mask.shape[-2] > 1
+    return replace(
+        sequence,
+        start=sequence.start + rows.start,
+        mask=mask[..., rows, :] if mask is not None and by_query else mask,
+    )
 
 
 def _scores(

@@ -8,7 +8,7 @@ import numpy as np
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.reference.interface import Arithmetic, Array
 from graphbuilder.specs.layers import Activation
-from graphbuilder.specs.models import MLPSpec, NormSpec
+from graphbuilder.specs.models import ClampedGate, MLPSpec, NormSpec
 from graphbuilder.util.errors import InputError
 
 
@@ -41,12 +41,24 @@ def mlp(spec: MLPSpec, weights: Weights, x: Array, arithmetic: Arithmetic) -> Ar
     up = linear(weights.scope("up_proj"), x, spec.inner_size, arithmetic, bias=spec.bias)
     if spec.gated:
         gate = linear(weights.scope("gate_proj"), x, spec.inner_size, arithmetic, bias=spec.bias)
-        inner = arithmetic.round(activate(spec.activation, gate)) * up
+        inner = gated(spec.activation, spec.clamped, gate, up, arithmetic)
     else:
         inner = activate(spec.activation, up)
     return linear(
         weights.scope("down_proj"), arithmetic.round(inner), spec.hidden_size, arithmetic, bias=spec.bias
     )
+
+
+def gated(
+    activation: Activation, clamped: ClampedGate | None, gate: Array, up: Array, arithmetic: Arithmetic
+) -> Array:
+    if clamped:
+        gate = activate("silu", clamped.alpha * gate.clip(max=clamped.limit)) / clamped.alpha
+        up = up.clip(-clamped.limit, clamped.limit) + 1
+    else:
+        gate = activate(activation, gate)
+    product: Array = arithmetic.round(gate) * up
+    return product
 
 
 def activate(activation: Activation, x: Array) -> Array:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.dense import activate, affine, linear, mlp, sigmoid
+from graphbuilder.reference.dense import affine, gated, linear, mlp, sigmoid
 from graphbuilder.reference.interface import Arithmetic, Array, Routing
 from graphbuilder.specs.models import ExpertsSpec
 
@@ -17,7 +17,7 @@ def experts(
     """The mixture's result, and what its router decided."""
     scores, merits = _scores(spec, weights.scope("router"), x, arithmetic)
     routing = Routing(merits, _best(spec, merits), partial(_best, spec))
-    chosen = routing.nudged(arithmetic.router_nudges.get(layer, 0))
+    chosen = routing.nudged(arithmetic.router_nudges.get((layer, "experts"), 0))
     shares = spec.scale * scores / ((scores * chosen).sum(axis=1, keepdims=True) if spec.normalize else 1)
     y = np.zeros_like(x)
     for expert in np.flatnonzero(chosen.any(axis=0)).tolist():
@@ -61,10 +61,5 @@ def _expert(spec: ExpertsSpec, weights: Weights, index: int, x: Array, arithmeti
         return affine(x, weights.take(f"{name}.weight", (height, x.shape[1])).rows(rows), bias, arithmetic)
 
     both = project("gate_up_proj", x, 2 * spec.mlp.inner_size)
-    gate, up = both[:, 0::2], both[:, 1::2]
-    if clamped := spec.clamped:
-        gate = activate("silu", clamped.alpha * gate.clip(max=clamped.limit)) / clamped.alpha
-        up = up.clip(-clamped.limit, clamped.limit) + 1
-    else:
-        gate = activate(spec.mlp.activation, gate)
-    return project("down_proj", arithmetic.round(gate * up), spec.mlp.hidden_size)
+    inner = gated(spec.mlp.activation, spec.clamped, both[:, 0::2], both[:, 1::2], arithmetic)
+    return project("down_proj", arithmetic.round(inner), spec.mlp.hidden_size)

@@ -16,6 +16,8 @@ from graphbuilder.specs.layers import AttentionSpec
 Array = NDArray[Any]
 # Given a layer's number, its cached keys (after rotary) and values, each [kv_heads, tokens, head_dim].
 Past = Callable[[int], tuple[Array, Array]]
+# A layer, and what it chooses: its "experts" or its "keys".
+Router = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Arithmetic:
     angle_dtype: DType = field(default_factory=lambda: np.dtype(np.float64))
     # Keys and values are rounded to 8 bits, with a scale for each channel.
     int8_cache: bool = False
-    # By layer, how far each router's favourites are set back, so that every near tie goes the other way.
-    router_nudges: Mapping[int, float] = field(default_factory=dict)
+    # How far each router's favourites are set back, so that every near tie goes the other way.
+    router_nudges: Mapping[Router, float] = field(default_factory=dict)
     # A matmul rounds its running sums to `precision` too, each time it has added this many terms.
     terms_per_rounding: int | None = None
     # The results inside each layer are kept too.
@@ -84,6 +86,8 @@ class ReferenceInput:
     mods: RecordedMods | None = None
     # The padding tokens before it, which BERT's positions count.
     left_padding: int = 0
+    # By layer, a mask [groups, n, n] of the keys that a graph chose. They are judged, and then attended to.
+    choices: Mapping[int, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,9 @@ class Expected:
     outputs: Array
     start: int = 0
     inside: dict[tuple[int | None, str], Array] = field(default_factory=dict)
-    routing: dict[int, Routing] = field(default_factory=dict)
+    routing: dict[Router, Routing] = field(default_factory=dict)
+    # By layer, how wrong each token's given choice of keys is.
+    choice_errors: dict[int, Array] = field(default_factory=dict)
     # The steps of a user's reference by name, in whatever shapes it gave them, with an array for each call.
     named: dict[str, list[Array]] = field(default_factory=dict)
 

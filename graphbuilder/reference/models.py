@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.attention import attention
 from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm
 from graphbuilder.reference.experts import experts
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, Reference, ReferenceInput
 from graphbuilder.reference.stack import Stack
-from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.reference.streams import Streams
+from graphbuilder.specs.layers import AttentionSpec, IndexerSpec
 from graphbuilder.specs.models import DecoderSpec, MixerSpec
 from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 
@@ -27,10 +27,10 @@ class DecoderReference(Reference):
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        # A recurrent state or a context's cache cannot be made up.
+        # A recurrent state, an index or a context's cache cannot be made up.
         layers = self.attention_layers
         is_plain = len(layers) == len(self.spec.layers) and not self.spec.cross_attention
-        return [*layers.values()] if is_plain else []
+        return [*layers.values()] if is_plain and not any(each.indexer for each in layers.values()) else []
 
     @property
     def norm_epsilons(self) -> Collection[float]:
@@ -53,6 +53,8 @@ class DecoderReference(Reference):
         """All tokens' hidden states, after the final norm."""
         spec = self.spec
         x = stack.recorded(None, "embedding", self._embed(weights, stack, arithmetic))
+        if spec.streams:
+            return self._through_streams(weights, np.tile(x, spec.streams.count), stack, arithmetic)
         embeddings = self._layer_embeddings(weights, stack.tokens, x, arithmetic)
         for layer in range(len(spec.layers)):
             scope = weights.scope(f"layers.{layer}")
@@ -68,11 +70,7 @@ class DecoderReference(Reference):
             return norm(spec.norm, weights.scope(name), x, arithmetic) if is_there else x
 
         attention_input = normed("input_layernorm", x, spec.input_norms)
-        if isinstance(mixer := spec.layers[layer], AttentionSpec):
-            kv_layer = spec.shared_kv.get(layer, layer if layer in spec.shared_kv.values() else None)
-            y = stack.attend(mixer, weights.scope("self_attn"), attention_input, layer, kv_layer)
-        else:
-            y = stack.mix(mixer, weights.scope("mixer"), attention_input, layer)
+        y = self._mix(layer, weights, attention_input, stack)
         total = arithmetic.round(
             x + spec.residual_scale * normed("attention_output_norm", y, spec.output_norms)
         )
@@ -84,13 +82,35 @@ class DecoderReference(Reference):
             mlp_input = attention_input
         else:
             mlp_input = normed("post_attention_layernorm", x if spec.parallel else total, spec.input_norms)
-        if mixture := spec.experts_in(layer):
-            y, routing = experts(mixture, weights.scope("mlp"), mlp_input, arithmetic, layer)
+        y = self._feed_forward(layer, weights, mlp_input, stack, arithmetic)
+        return arithmetic.round(total + spec.residual_scale * normed("mlp_output_norm", y, spec.output_norms))
+
+    def _mix(self, layer: int, weights: Weights, x: Array, stack: Stack) -> Array:
+        spec = self.spec
+        if not isinstance(mixer := spec.layers[layer], AttentionSpec):
+            return stack.mix(mixer, weights.scope("mixer"), x, layer)
+        kv_layer = spec.shared_kv.get(layer, layer if layer in spec.shared_kv.values() else None)
+        return stack.attend(mixer, weights.scope("self_attn"), x, layer, kv_layer)
+
+    def _feed_forward(
+        self, layer: int, weights: Weights, x: Array, stack: Stack, arithmetic: Arithmetic
+    ) -> Array:
+        if mixture := self.spec.experts_in(layer):
+            y, routing = experts(mixture, weights.scope("mlp"), x, arithmetic, layer)
             stack.record_routing(layer, routing)
         else:
-            y = mlp(spec.mlp_in(layer), weights.scope("mlp"), mlp_input, arithmetic)
-        stack.recorded(layer, "mlp", y)
-        return arithmetic.round(total + spec.residual_scale * normed("mlp_output_norm", y, spec.output_norms))
+            y = mlp(self.spec.mlp_in(layer), weights.scope("mlp"), x, arithmetic)
+        return stack.recorded(layer, "mlp", y)
+
+    def _through_streams(self, weights: Weights, x: Array, stack: Stack, arithmetic: Arithmetic) -> Array:
+        """The hidden states of a model with hyper-connections."""
+        for layer in range(len(self.spec.layers)):
+            scope = weights.scope(f"layers.{layer}")
+            streams = Streams(self.spec, scope.scope("attn_hyper_connection"), x, arithmetic)
+            x = streams.added(self._mix(layer, scope, streams.read(), stack))
+            streams = Streams(self.spec, scope.scope("mlp_hyper_connection"), x, arithmetic)
+            x = streams.added(self._feed_forward(layer, scope, streams.read(), stack, arithmetic))
+        return Streams(self.spec, weights.scope("hyper_connection_mixer"), x, arithmetic).read()
 
     def _layer_embeddings(
         self, weights: Weights, ids: Sequence[int], x: Array, arithmetic: Arithmetic
@@ -140,7 +160,7 @@ class AttentionReference(Reference):
 
     @property
     def cached_layers(self) -> Sequence[AttentionSpec]:
-        return [self.spec.as_cached] if self.spec.causal else []
+        return [self.spec.as_cached] if self.spec.causal and not self.spec.indexer else []
 
     @property
     def norm_epsilons(self) -> Collection[float]:
@@ -149,13 +169,9 @@ class AttentionReference(Reference):
     def run(
         self, weights: Weights, sequences: Sequence[ReferenceInput], arithmetic: Arithmetic
     ) -> list[Expected]:
-        results = attention(
-            self.spec, weights, [arithmetic.round(p.tokens) for p in sequences], sequences, arithmetic
-        )
-        return [
-            Expected(steps["output"], sequence.start, {(0, step): values for step, values in steps.items()})
-            for steps, sequence in zip(results, sequences, strict=True)
-        ]
+        stack = Stack(sequences, arithmetic)
+        x = arithmetic.round(np.concatenate([sequence.tokens for sequence in sequences]))
+        return stack.expected(stack.attend(self.spec, weights, x, 0))
 
 
 def _epsilons(layer: MixerSpec) -> list[float]:
@@ -164,4 +180,6 @@ def _epsilons(layer: MixerSpec) -> list[float]:
     if isinstance(layer, LinearAttentionSpec):
         # The second makes an RMS norm of the delta rule's unit vectors.
         return [layer.eps, 1e-6 / layer.key_dim]
-    return [layer.latent.eps] if layer.latent else [layer.qk_norm_eps] * (layer.qk_norm or layer.v_norm)
+    index = (layer.indexer.q_norm, layer.indexer.k_norm) if isinstance(layer.indexer, IndexerSpec) else ()
+    own = [layer.latent.eps] if layer.latent else [layer.qk_norm_eps] * (layer.qk_norm or layer.v_norm)
+    return own + [each.eps for each in index if each]

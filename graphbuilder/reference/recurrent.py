@@ -30,7 +30,8 @@ def linear_attention(spec: LinearAttentionSpec, weights: Weights, x: Array, arit
         activate("silu", _convolved(weights, projected, spec.kernel, spec.conv_bias)), [keys, 2 * keys]
     )
     q, k = (y.reshape(len(x), -1, spec.key_dim).repeat(spec.heads // spec.key_heads, axis=1) for y in (q, k))
-    v, gate = v.reshape(len(x), spec.heads, -1), activate("silu", project("z", values))
+    v, z = v.reshape(len(x), spec.heads, -1), project("z", values)
+    gate = activate("silu", z) if spec.gate == "silu" else sigmoid(z)
     steps = np.logaddexp(0, project("a", spec.heads) + of_heads("dt_bias"))
     decay = np.exp(-np.exp(of_heads("A_log")) * steps)
     if spec.rule == "gated_delta":

@@ -20,7 +20,8 @@ Doubles = NDArray[np.float64]
 
 def turns(spec: RotarySpec, head_dim: int, positions: Array, arithmetic: Arithmetic = EXACT) -> Array:
     """[positions, pairs]: the complex number that multiplies each pair of channels."""
-    gain = spec.scaling.attention_factor if isinstance(spec.scaling, YarnScaling | LongRopeScaling) else 1.0
+    gain = spec.scaling.attention_factor if isinstance(spec.scaling, YarnScaling) else 1.0
+    gain = spec.scaling.gain if isinstance(spec.scaling, LongRopeScaling) else gain
     frequencies = _frequencies(spec, spec.size(head_dim)).astype(arithmetic.angle_dtype)
     angles = np.outer(positions.astype(arithmetic.angle_dtype), frequencies).astype(np.float64)
     result: Array = arithmetic.round(gain * np.cos(angles)) + 1j * arithmetic.round(gain * np.sin(angles))
@@ -59,7 +60,7 @@ def _frequencies(spec: RotarySpec, size: int) -> Doubles:
             plain[math.floor(scaling.share * size / 2) :] = 0
             return plain / scaling.factor
         case LongRopeScaling():
-            return plain / np.array(scaling.short_factor, np.float64)
+            return plain / np.array(scaling.factors, np.float64)
         # These two keep the pairs that turned many times within the original context, and slow the others.
         case Llama3Scaling():
             turns = plain * scaling.original_length / math.tau

@@ -34,7 +34,7 @@ def rotary_frequencies(spec: RotarySpec, head_dim: int) -> tuple[NDArray[np.floa
             stretched = _ramp(np.arange(size // 2, dtype=np.float64), *_yarn_band(scaling, spec.theta, size))
             return plain * (1 - stretched + stretched / scaling.factor), scaling.attention_factor
         case LongRopeScaling():
-            return plain / np.array(scaling.short_factor), scaling.attention_factor
+            return plain / np.array(scaling.factors), scaling.gain
 
 
 def _ramp(x: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from graphbuilder.util.records import Record
 
@@ -13,6 +13,7 @@ MAX_LAYERS = 1 << 10
 MAX_EXPERTS = 1 << 12
 MAX_LENGTH = 1 << 24
 MAX_VOCABULARY = 1 << 22
+MAX_CHOSEN_KEYS = 1 << 18
 MAX_MATRIX_ELEMENTS = 1 << 33
 DEFAULT_MAX_LENGTH = 8192
 # A long context's rotary tables hold every position up to this, and from there only its multiples.
@@ -81,12 +82,31 @@ class YarnScaling(Record):
 
 
 class LongRopeScaling(Record):
-    """LongRoPE up to its switch point: frequency `j` is divided by `short_factor[j]`."""
+    """LongRoPE: frequency `j` is divided by `short_factor[j]`, and `attention_factor` multiplies the tables.
+
+    A context past `original_length` has the two `long_` values instead, at every position, as in vLLM.
+    """
 
     type: Literal["longrope"] = "longrope"
     short_factor: tuple[Positive, ...]
     original_length: Length
     attention_factor: Positive
+    long_factor: tuple[Positive, ...] | None = None
+    long_attention_factor: Positive | None = None
+    # The layer's `max_length` sets it.
+    is_long: bool = False
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        return self.long_factor or () if self.is_long else self.short_factor
+
+    @property
+    def gain(self) -> float:
+        return (
+            self.long_attention_factor
+            if self.is_long and self.long_attention_factor
+            else self.attention_factor
+        )
 
 
 Scaling = Annotated[
@@ -107,19 +127,22 @@ class RotarySpec(Record):
         """How many channels of a head are turned."""
         return int(head_dim * self.fraction + 1e-9)
 
-    def problem(self, head_dim: int, max_length: int) -> str | None:
-        """Why this rotary does not suit such a head and context, if it does not."""
+    def for_context(self, max_length: int) -> Self:
+        """The rotary of a layer that takes so many tokens."""
+        if not isinstance(scaling := self.scaling, LongRopeScaling):
+            return self
+        return self.replace(scaling=scaling.replace(is_long=max_length > scaling.original_length))
+
+    def problem(self, head_dim: int) -> str | None:
+        """Why this rotary does not suit such a head, if it does not."""
         size = self.size(head_dim)
         if size < 2 or size % 2:
             return f"rotary turns pairs of channels, but {self.fraction:g} of head_dim {head_dim} is {size}"
-        if isinstance(self.scaling, LongRopeScaling):
-            if len(self.scaling.short_factor) != size // 2:
-                return f"longrope needs {size // 2} short factors, not {len(self.scaling.short_factor)}"
-            if max_length > (switch := self.scaling.original_length):
-                return (
-                    f"longrope changes its frequencies after {switch} tokens, which a KV cache cannot "
-                    f"follow; build with --max-length {switch} or less"
-                )
+        if isinstance(scaling := self.scaling, LongRopeScaling) and len(scaling.factors) != size // 2:
+            kind = (
+                f"long factors past {scaling.original_length} tokens" if scaling.is_long else "short factors"
+            )
+            return f"longrope needs {size // 2} {kind}, not {len(scaling.factors)}"
         return None
 
 
@@ -141,6 +164,50 @@ class LatentSpec(Record):
     rotary_dim: Width
     q_rank: Width | None = None
     eps: Positive = 1e-6
+
+
+class NormSpec(Record):
+    """RMS norm has a `weight`; layer norm has a `weight` and, with `bias`, a `bias`."""
+
+    kind: Literal["rms", "layer"] = "rms"
+    eps: Annotated[float, Field(ge=0)] = 1e-5
+    bias: bool = True
+
+    @property
+    def has_bias(self) -> bool:
+        return self.kind == "layer" and self.bias
+
+
+class IndexerSpec(Record):
+    """A learned `layers.Index`, whose `heads` share one key.
+
+    Queries and keys are projected, normed and turned. A `pooled` block's key is the mean of the projected
+    ones, and is then normed, and turned to the block's start. A product may go through `relu`, and be
+    `weighted` by a projection of the layer's input.
+    """
+
+    heads: HeadCount
+    head_dim: Width
+    top_k: Width
+    rotary: RotarySpec
+    q_norm: NormSpec | None = None
+    k_norm: NormSpec | None = None
+    relu: bool = False
+    weighted: bool = False
+    block: Width = 1
+    pooled: bool = False
+    recent: Annotated[int, Field(ge=0)] = 0
+    per_kv_head: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_k * self.block > MAX_CHOSEN_KEYS or self.recent > self.top_k:
+            raise ValueError(f"an indexer keeps at most {MAX_CHOSEN_KEYS} keys, its recent blocks among them")
+        if self.heads * self.head_dim > MAX_WIDTH:
+            raise ValueError(f"the indexer's heads x head_dim is past the limit of {MAX_WIDTH}")
+        if problem := self.rotary.problem(self.head_dim):
+            raise ValueError(problem)
+        return self
 
 
 def _default_head_dim(fields: dict[str, Any]) -> int:
@@ -187,6 +254,9 @@ class AttentionSpec(Record):
     cache_dtype: Precision | None = None
     rotary: RotarySpec | None = None
     latent: LatentSpec | None = None
+    # A query sees only the keys that this chooses. In a decoder, "shared" is the choice of the last one
+    # before.
+    indexer: IndexerSpec | Literal["shared"] | None = None
 
     @property
     def value_dim(self) -> int:
@@ -216,6 +286,11 @@ class AttentionSpec(Record):
     def _all_or_no_biases(cls, value: Any) -> Any:
         return {True: ("q", "k", "v"), False: ()}[value] if isinstance(value, bool) else value
 
+    @field_validator("rotary")
+    @classmethod
+    def _for_its_context(cls, rotary: RotarySpec | None, info: ValidationInfo) -> RotarySpec | None:
+        return rotary and rotary.for_context(info.data.get("max_length", 1))
+
     @field_validator("mask", mode="before")
     @classmethod
     def _additive_by_default(cls, value: Any) -> Any:
@@ -238,12 +313,14 @@ class AttentionSpec(Record):
             raise ValueError(
                 "cross attention (context_size) cannot be causal, or have rotary or a window or a bias"
             )
+        if self.indexer and not self.causal:
+            raise ValueError("an indexer is for causal attention")
         if self.qk_norm_over != "head" and not self.qk_norm:
             raise ValueError("qk_norm_over needs qk_norm = true")
         if self.latent:
             self._check_latent(self.latent)
         turned = self.latent.rotary_dim if self.latent else self.head_dim
-        if self.rotary and (problem := self.rotary.problem(turned, self.max_length)):
+        if self.rotary and (problem := self.rotary.problem(turned)):
             raise ValueError(problem)
         return self
 

@@ -17,6 +17,7 @@ from graphbuilder.specs.layers import (
     Width,
     check_matrix,
 )
+from graphbuilder.specs.layers import NormSpec as NormSpec
 from graphbuilder.specs.recurrent import LinearAttentionSpec, ShortConvSpec
 from graphbuilder.util.records import Record
 
@@ -26,16 +27,11 @@ SAMPLE_RATE, FRAME_SAMPLES, FFT_SAMPLES = 16_000, 160, 400
 MixerSpec = AttentionSpec | LinearAttentionSpec | ShortConvSpec
 
 
-class NormSpec(Record):
-    """RMS norm has a `weight`; layer norm has a `weight` and, with `bias`, a `bias`."""
+class ClampedGate(Record):
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), with g at most `limit`, and u within ±`limit`."""
 
-    kind: Literal["rms", "layer"] = "rms"
-    eps: Annotated[float, Field(ge=0)] = 1e-5
-    bias: bool = True
-
-    @property
-    def has_bias(self) -> bool:
-        return self.kind == "layer" and self.bias
+    alpha: Positive
+    limit: Positive
 
 
 class MLPSpec(Record):
@@ -46,6 +42,7 @@ class MLPSpec(Record):
     activation: Activation = "silu"
     gated: bool = True
     bias: bool = False
+    clamped: ClampedGate | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -53,11 +50,14 @@ class MLPSpec(Record):
         return self
 
 
-class ClampedGate(Record):
-    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), with g at most `limit`, and u within ±`limit`."""
+class StreamsSpec(Record):
+    """Hyper-connections: `count` residual streams, which a layer's parts read and add to through gates.
 
-    alpha: Positive
-    limit: Positive
+    The reading gates come through a narrow vector of `rank`.
+    """
+
+    count: Annotated[int, Field(ge=2, le=64)]
+    rank: Width
 
 
 class ExpertsSpec(Record):
@@ -118,6 +118,8 @@ class DecoderSpec(Record):
     output_norms: bool = False
     parallel: Literal["one norm", "two norms"] | None = None
     residual_scale: Positive = 1.0
+    # They take the place of every norm on the residual stream.
+    streams: StreamsSpec | None = None
     final_norm: bool = True
     tied: bool
     logit_scale: Positive = 1.0
@@ -163,6 +165,8 @@ class DecoderSpec(Record):
         check_matrix(self.vocab_size, self.hidden_size)
         if (self.parallel and self.output_norms) or not (self.input_norms or self.output_norms):
             raise ValueError("a block needs norms, and a parallel one has them only before its parts")
+        if next((layer.indexer for layer in self.attention if layer.indexer), None) == "shared":
+            raise ValueError("the first layer that chooses its keys has no earlier choice to share")
         if self.learned_positions and self.max_length > self.learned_positions:
             raise ValueError(
                 f"max_length {self.max_length} is past the model's {self.learned_positions} learned positions"

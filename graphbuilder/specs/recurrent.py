@@ -39,6 +39,8 @@ class LinearAttentionSpec(Record):
     # On the projections.
     bias: bool = False
     eps: Positive = 1e-6
+    # The function of the output's gate.
+    gate: Literal["silu", "sigmoid"] = "silu"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

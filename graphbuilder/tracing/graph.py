@@ -361,16 +361,16 @@ class Graph:
         return name
 
     def probe(self, tensor: Tensor, step: ProbeStep, first_channel: int = 0) -> None:
-        """Marks a tensor [batch, tokens, ...] so that `verify` can say where a fault begins."""
+        """Marks a tensor [batch, tokens, ...] or [batch, heads, tokens, size], for `verify` to look at."""
         # A fused kernel may take the whole that this was split from, and then the split is never emitted.
         (whole, start), width = channels_within(tensor), tensor.shape[-1]
         probe = Probe(
             value="",
             layer=self.facts.layer,
             step=step,
-            tokens=probed_tokens(tensor.shape[min(tensor.rank, 2) - 1]),
+            tokens=probed_tokens(tensor.shape[2 if tensor.rank == 4 else min(tensor.rank, 2) - 1]),
             start=start,
-            stop=start + width if isinstance(width, int) else None,
+            stop=start + width if isinstance(width, int) and tensor.rank < 4 else None,
             first_channel=first_channel,
         )
         self._probes.append((whole.value, probe))

@@ -70,7 +70,8 @@ class SourceInfo:
     text_files: Mapping[str, bytes] = field(default_factory=dict)
     stop_tokens: tuple[int, ...] = ()
     encoding: Encoding | None = None
-    has_experts: bool = False
+    # It chooses its experts or its keys.
+    has_routers: bool = False
     notes: tuple[str, ...] = ()
     attention_layers: Mapping[int, AttentionSpec] = field(default_factory=dict)
 
@@ -81,6 +82,8 @@ class SourceInfo:
             return SourceInfo()
         reference, oracle, decoder = source.reference, source.oracle, source.specs.get("decoder")
         is_opaque = reference.is_opaque if reference else not isinstance(oracle, SpeechReference | None)
+        has_experts = isinstance(decoder, DecoderSpec) and bool(decoder.expert_layers)
+        layers = [*source.specs.values(), *(decoder.layers if isinstance(decoder, DecoderSpec) else ())]
         is_a_file = source.origin.kind == "onnx" and oracle is None
         return SourceInfo(
             has_weights=bool(source.weights.entries),
@@ -92,7 +95,8 @@ class SourceInfo:
             text_files=source.text_files,
             stop_tokens=source.stop_tokens,
             encoding=source.signature.encoding,
-            has_experts=not is_opaque and isinstance(decoder, DecoderSpec) and bool(decoder.expert_layers),
+            has_routers=not is_opaque
+            and (has_experts or any(isinstance(x, AttentionSpec) and x.indexer for x in layers)),
             notes=source.notes,
             attention_layers=dict(reference.attention_layers) if reference else {},
         )
@@ -221,8 +225,8 @@ class VerifyContext:
         )
 
     def near_ties(self, rows: Sequence[Array]) -> list[Array | None]:
-        """For each row, a mask of the tokens whose experts rounding may change. None without experts."""
-        if not self.source_info.has_experts:
+        """For each row, a mask of the tokens whose experts or keys rounding may change, if it chooses any."""
+        if not self.source_info.has_routers:
             return [None] * len(rows)
         if len(rows) == 1:
             return [self.expectation_of(rows[0]).near_ties]

@@ -34,8 +34,8 @@ from graphbuilder.verification.under_test.base import CannotRunError
 Location = str | PathLike[str]
 # A place from an earlier check here says more about where a fault begins.
 _BEST_PLACES = (
-    *("wiring", "layers", "weights", "outputs", "one rank", "positions", "far positions", "last slot"),
-    *("long prompt", "prefill", "last token"),
+    *("wiring", "layers", "weights", "outputs", "one rank", "positions", "choice", "far positions"),
+    *("last slot", "long prompt", "prefill", "last token"),
 )
 
 
@@ -202,6 +202,8 @@ def _divergence(places: dict[str, StepError]) -> StepError | None:
         or (ranked[0].layer, ranked[0].step) == (places["weights"].layer, places["weights"].step)
     ):
         return places["weights"]
+    if "choice" in places and (ranked[0].layer, ranked[0].step) == (places["choice"].layer, "attention"):
+        return places["choice"]
     return ranked[0] if ranked else None
 
 

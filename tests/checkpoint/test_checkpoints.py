@@ -184,7 +184,6 @@ def test_what_cannot_be_followed_is_refused_by_name(source, name, changes, messa
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("phi3", {"max_length": 257}, "longrope changes its frequencies after 256"),
         ("gpt2", {"max_length": 257}, "256 learned positions"),
         ("llama", {"tp": 7}, "6 query heads"),
         ("llama", {"tp": 0}, "tp"),

@@ -49,7 +49,7 @@ def assert_placed_and_runs(folder):
 
 
 @pytest.mark.parametrize("options", [*PRECISIONS, {"cache": "growing"}, {"dtype": "fp32"}], ids=label)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.SPARSE])
 def test_family(built, family, options):
     assert_placed_and_runs(built(family, target="cuda", **options))
 

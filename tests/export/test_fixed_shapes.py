@@ -17,7 +17,8 @@ QUICK = ("llama", "gpt_oss", "qwen3_5_text")
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in tiny.FAMILIES]
+    "family",
+    [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in [*tiny.FAMILIES, *tiny.SPARSE]],
 )
 def test_each_family_matches_transformers_to_the_last_slot(checkpoint, built, family):
     folder, (row,) = built(family, **FIXED), tiny.rows(32)

@@ -19,7 +19,7 @@ from tests.support import exports, mods, tiny
 from tests.support.commands import in_process, refuses
 
 pytestmark = pytest.mark.slow
-LIGHT = ["llama", "gemma3_text", "mixtral", "deepseek_v3", "qwen3_5_text"]
+LIGHT = ["llama", "gemma3_text", "mixtral", "deepseek_v3", "qwen3_5_text", "qwen4_text"]
 
 
 def our_nodes(path):
@@ -28,7 +28,10 @@ def our_nodes(path):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[] if name in LIGHT else [pytest.mark.full]) for name in tiny.FAMILIES],
+    [
+        pytest.param(name, marks=[] if name in LIGHT else [pytest.mark.full])
+        for name in [*tiny.FAMILIES, *tiny.SPARSE]
+    ],
 )
 def test_each_family(built, packed, checkpoint, tmp_path, family):
     ((results,),) = in_host(tmp_path, [task(packed(built(family)), decoder_steps())])

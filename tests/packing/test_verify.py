@@ -18,6 +18,7 @@ BUILDS = [
     ("qwen2", {"quantize": "int8", "tp": 2}),
     ("gpt_oss", {"quantize": "int4", "pp": 2}),
     ("mistral", {"ring": 2}),
+    ("glm_moe_dsa", {"pp": 2}),
     ("llama", {"runtime": "genai"}),
     ("whisper", {"runtime": "genai", "quantize": "int8"}),
     ("bert", {"quantize": "int8"}),

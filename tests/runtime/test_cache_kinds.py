@@ -11,7 +11,13 @@ import graphbuilder as gb
 from graphbuilder.runtime.cache.dense import DenseCache
 from tests.support import tiny
 
-HOLDERS = {"self": "llama", "window": "mistral", "state": "qwen3_5_text", "cross": "t5"}
+HOLDERS = {
+    "self": "llama",
+    "window": "mistral",
+    "state": "qwen3_5_text",
+    "cross": "t5",
+    "index": "qwen4_text",
+}
 
 
 def test_each_kind_has_a_model_here():

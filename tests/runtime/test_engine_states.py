@@ -34,6 +34,8 @@ BUILDS = [
     ("granitemoehybrid", {"tp": 2, "ring": 2}),
     ("lfm2", {"runtime": "onnxruntime-1.22"}),
     ("gemma4_text", {}),
+    ("qwen4_text", {}),
+    ("minimax_m3_vl_text", {"ring": 2, "tp": 2}),
 ]
 CASES = [
     pytest.param(

@@ -39,7 +39,7 @@ def test_any_number_of_rows(built, fed, family, sampling):
     assert any(len(rows) < tokens < 60 for tokens in fed)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.SPARSE])
 @pytest.mark.slow
 def test_the_default_leaves_every_familys_text_the_same(built, family):
     options = {"max_new_tokens": 100, "logit_bias": dict.fromkeys((3, 4, 5), 100)}

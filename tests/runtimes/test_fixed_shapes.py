@@ -12,9 +12,9 @@ pytestmark = pytest.mark.runtimes
 
 @pytest.mark.parametrize("runtime", [CURRENT, "openvino"])
 def test_every_family_matches_transformers(checkpoint, built, runtime):
-    results, _ = drive(runtime, [built(family, **FIXED) for family in tiny.FAMILIES])
+    results, _ = drive(runtime, [built(family, **FIXED) for family in [*tiny.FAMILIES, *tiny.SPARSE]])
     errors = {}
-    for family, result in zip(tiny.FAMILIES, results, strict=True):
+    for family, result in zip([*tiny.FAMILIES, *tiny.SPARSE], results, strict=True):
         logits, oracle = result if isinstance(result, str) else result[FIXED_SCENARIO], checkpoint(family)[1]
         assert not isinstance(logits, str), f"{family}: {logits}"
         with torch.no_grad():

@@ -41,11 +41,15 @@ def required_checks(path):
     takes_only_ids = (signature["vocab_size"] or signature["encoding"]) and not (
         signature["context_length"] or signature["embedding_size"]
     )
-    has_state = any(cache.get("slots") for rank in manifest["ranks"] for cache in rank["caches"])
+    has_state = any(
+        cache.get("slots") or cache.get("kind") == "index"
+        for rank in manifest["ranks"]
+        for cache in rank["caches"]
+    )
     further = [
         (True, {"files", "target", "kernels"}),
         (signature["causal"], causal - {"last slot"}),
-        # A recurrent state cannot be made up, so a long prompt stands in for a full cache.
+        # A recurrent state or an index cannot be made up, so a long prompt stands in for a full cache.
         (signature["causal"] and not (has_state or signature["context_length"]), {"last slot"}),
         (signature["vocab_size"], {"last token", "generation", "stop tokens"}),
         (signature["encoding"], {"text settings"}),

@@ -193,11 +193,40 @@ CONFIGS |= {
         {key: value for key, value in _FALCON.items() if "ffn" not in key} | {"intermediate_size": 136},
     ),
 }
+# With many index heads, a score is never exactly 0, whose ties torch would break in its own way.
+_DSA = _DEEPSEEK | {"index_topk": 5, "index_head_dim": 16, "index_n_heads": 32}
+_QWEN4 = _DELTA | {"hc_count": 3, "hc_lowrank": 8, "indexer_n_heads": 32, "indexer_head_dim": 24}
+_QWEN4 |= {"indexer_budget": 6, "indexer_compress_ratio": 3} | _rope("default", partial_rotary_factor=0.5)
+_MINIMAX = _MOE | {"num_local_experts": 5, "dense_intermediate_size": 96, "shared_intermediate_size": 64}
+_MINIMAX |= {"index_n_heads": 2, "index_head_dim": 24, "index_block_size": 3, "index_topk_blocks": 3}
+_MINIMAX |= {"swiglu_limit": 1.5, "mlp_layer_types": ["dense", "sparse"], "bos_token_id": None}
+# Those that choose their keys.
+SPARSE = {
+    "deepseek_v32": (
+        "deepseek_v32",
+        _DSA | _rope("yarn", factor=4.0, mscale=0.7, mscale_all_dim=1.1, **_OLD),
+    ),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        _DSA
+        | {
+            "num_hidden_layers": 4,
+            "indexer_types": ["full", "shared", "full", "shared"],
+            "rms_norm_eps": 1e-2,
+        },
+    ),
+    "qwen4_text": ("qwen4_text", _TWO | _QWEN4 | {"output_gate_type": "sigmoid"}),
+    "minimax_m3_vl_text": (
+        "minimax_m3_vl_text",
+        _MINIMAX | {"layer_types": ["indexed_attention"] * 2} | _rope("default", partial_rotary_factor=0.5),
+    ),
+}
 FAMILIES = list(CONFIGS)
 # Those with a recurrent state.
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid"]
 # Other settings of the same families, which need no run on every mesh.
 VARIANTS = {
+    "qwen4_moe_text": ("qwen4_moe_text", _MOE | _QWEN4 | _QWEN_EXPERTS),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", _MOE | _DELTA | _QWEN_EXPERTS),
     "granite-4-dense": (
         "granitemoehybrid",
@@ -298,7 +327,7 @@ def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
             else:
                 # These add one to a norm's weight.
                 adds_one = (
-                    kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+                    kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4", "minimax"))
                     and "linear_attn" not in name
                 )
                 parameter.normal_(0 if name.endswith("bias") or adds_one else 1, 0.2)
@@ -317,7 +346,7 @@ def oracle(name):
     if name in (with_heads := ENCODERS | ENCODER_DECODERS):
         kind, head, config = with_heads[name]
         return make_model(kind, f"AutoModel{head}", **json.loads(json.dumps(config)))
-    kind, config = (CONFIGS | VARIANTS)[name]
+    kind, config = (CONFIGS | VARIANTS | SPARSE)[name]
     return make_model(kind, **json.loads(json.dumps(config)))
 
 

@@ -64,6 +64,8 @@ def test_every_family_and_scheme(checkpoint, built, tmp_path, family, options):
     [
         ("qwen2", {"pp": "0,1,1,1,0"}),
         ("deepseek_v3", {"cache_dtype": "int8"}),
+        ("glm_moe_dsa", {"pp": "1,3", "ring": 2}),
+        ("minimax_m3_vl_text", {"tp": 2}),
         ("llama", {"cache": "growing", "tp": 2}),
     ],
     ids=str,

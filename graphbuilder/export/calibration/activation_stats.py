@@ -42,17 +42,19 @@ class _Relay:
 
     takes_device_buffers = False
 
-    def __init__(self, rank: int, incoming: NDArray[np.uint8] | None) -> None:
-        self.rank, self.incoming, self.outgoing = rank, incoming, None
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        # One row's tensors, oldest first.
+        self.queue: list[NDArray[np.uint8]] = []
 
     def start_send(self, label: str, peer: int, buffer: Any) -> "_Relay":
         if peer > self.rank:
-            self.outgoing = buffer.copy()
+            self.queue.append(buffer.copy())
         return self
 
     def start_receive(self, label: str, peer: int, buffer: Any) -> "_Relay":
         if peer < self.rank:
-            buffer[:] = self.incoming
+            buffer[:] = self.queue.pop(0)
         return self
 
     def wait(self) -> None:
@@ -67,22 +69,21 @@ def collect_stats(
     layers = trace_rank(model, weights, Options(), 0).facts.layers
     # The embedding and the head are as large as a layer, so they get stages too.
     options = Options(pp=len(layers) + 2, stage_layers=(0, *[1] * len(layers), 0)) if layers else Options()
-    relayed: list[NDArray[np.uint8] | None] = [None] * len(rows)
+    relayed: list[list[NDArray[np.uint8]]] = [[] for _ in rows]
     with progress("Calibrating", options.pp) as advance:
         for stage in range(options.pp):
             graph = trace_rank(model, weights, options, stage)
             taps = _tap_matrix_inputs(graph) if moments else {}
             graph.save(path := scratch / "stage.onnx")
-            relay: Any = _Relay(stage, None)
+            relay: Any = _Relay(stage)
             program, stats = (
                 Program(read_model(path), path, Settings(), relay),
                 LayerStats(rotary_pairs=graph.facts.rotary_pairs),
             )
             waiting: dict[str, list[Floats]] = {name: [] for name in taps}
             for index, row in enumerate(rows):
-                relay.incoming = relayed[index]
+                relay.queue = relayed[index]
                 values = _run(program, graph, row, every_position=moments)
-                relayed[index] = relay.outgoing
                 for cache in (cache for cache in graph.facts.caches if cache.kind == "self" and not moments):
                     stats.caches.setdefault(graph.facts.cache_places[cache.index], []).append(
                         [values[name].read()[0] for name, _ in cache.names()]

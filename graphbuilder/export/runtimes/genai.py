@@ -23,6 +23,10 @@ def require_lone_whisper(signature: Signature, options: Options) -> None:
 
 def require_usual_caches(caches: Sequence[CacheEntry], runtime: str | None) -> None:
     """Refuses keys and values of different sizes, and for genai, layers whose caches differ."""
+    if any(cache.kind == "index" for cache in caches):
+        raise OptionError(
+            "this runtime has no cache for the index by which keys are chosen; use --runtime onnxruntime-X.Y"
+        )
     shapes = {(cache.heads, cache.head_dim, cache.value_dim) for cache in caches if cache.kind == "self"}
     if {value_dim for *_, value_dim in shapes} != {None} or (len(shapes) > 1 and runtime == "genai"):
         raise OptionError(

@@ -30,6 +30,13 @@ typedef struct {
     size_t batch_stride, head_stride, query_stride;
 } OperandView;
 
+// [batch, groups, queries, count]: the slots of the only keys that each query may see. The groups are the KV
+// heads, or one for all. Slots come in any order, and may repeat or lie outside the keys.
+typedef struct {
+    const int64_t *slots;
+    size_t groups, count;
+} Chosen;
+
 typedef struct {
     Call *call;
     // `queries` counts the padding too, whose outputs are zero.
@@ -48,6 +55,8 @@ typedef struct {
     const float *sinks;
     // Each output is followed by the log-sum-exp of its scores, or by HIDDEN if it saw no key.
     bool gives_log_sum_exp;
+    // Without any, its count is 0.
+    Chosen chosen;
     const Mod *mod;
     OperandView operands[MAX_OPERANDS];
 } Attention;
@@ -102,6 +111,20 @@ INLINE void operands_at(const Attention *attention, size_t sequence, size_t head
 
 // A block's softmax over these keys. Its `values` are to be freed with `release`, even if the call fails.
 typedef Partial AttendBlock(const Attention *attention, const RowBlock *block, Span keys);
+
+// The same for the rows of one query, over those of the keys that it has chosen.
+AttendBlock attend_to_chosen;
+
+// Adds each row's scores, times its weight in `weights` [batch, heads, queries] or else 1, to its query's
+// `sums`. Those are `stride` apart, start at the block's first query, and have room for whole tiles.
+typedef void ScoreBlock(const Attention *attention, const RowBlock *block, Span keys, const float *weights,
+                        float *sums, size_t stride);
+
+// The best kernel for so many rows of a KV head.
+const AttentionKernel *choose_kernel(const Attention *attention, size_t rows);
+
+// Checks the operands of any mod, which are the inputs from `first` on. Lowers `keys` to what they cover.
+void view_operands(Attention *attention, size_t first, size_t *keys);
 
 // Fills attention->output. The op has checked every length.
 void attend(const Attention *attention);

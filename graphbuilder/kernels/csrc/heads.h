@@ -34,6 +34,11 @@ INLINE void *vector_at(const Heads *heads, size_t sequence, size_t head, size_t 
 
 INLINE size_t token_bytes(const Heads *heads) { return heads->token_stride * element_bytes(heads->type); }
 
+// A vector's own bytes, with its scale.
+INLINE size_t vector_bytes(const Heads *heads) {
+    return heads->size * element_bytes(heads->type) + (heads->has_token_scales ? sizeof(float) : 0);
+}
+
 INLINE float token_scale(const Heads *heads, const void *vector) {
     float scale = 1;
     if (heads->has_token_scales) {

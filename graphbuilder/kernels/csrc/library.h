@@ -22,8 +22,8 @@ typedef struct {
 extern const Contents contents;
 
 extern const Op all_gather_op, all_reduce_op, all_to_all_op, attention_op, begin_step_op, cache_write_op,
-    causal_conv_op, end_step_op, linear_attention_op, matmul_op, moe_op, receive_op, layer_norm_op,
-    rms_norm_op, rotary_op, send_op, shift_start_op, shift_wait_op, swiglu_op;
+    causal_conv_op, choose_keys_op, end_step_op, linear_attention_op, matmul_op, moe_op, receive_op,
+    layer_norm_op, rms_norm_op, rotary_op, send_op, shift_start_op, shift_wait_op, swiglu_op;
 // One for each type of cache.
 extern const Op group_query_attention_ops[4];
 

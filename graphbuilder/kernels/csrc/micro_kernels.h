@@ -10,6 +10,7 @@ typedef struct {
     // Optional: kernels on a matrix unit, which pay only from MANY_ROWS rows.
     const MatmulKernel *matmul_of_many_rows[FORMAT_COUNT];
     AttendBlock *attend_block;
+    ScoreBlock *score_block;
     AttentionKernel exact_attention;
     // From the one for the most rows down to one for any number.
     AttentionKernel narrow_attention[3];

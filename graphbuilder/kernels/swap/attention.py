@@ -7,7 +7,7 @@ import onnx_ir as ir
 from graphbuilder.kernels.swap.editing import FLOAT, Swap, attributes_of, has_only, inputs_of
 
 # The inputs of our Attention after q, k, v and the key lengths. A mod's operands follow them.
-SINKS, KEY_SCALES, VALUE_SCALES, FIRST_OPERAND = range(4, 8)
+SINKS, KEY_SCALES, VALUE_SCALES, CHOSEN, FIRST_OPERAND = range(4, 9)
 _HALF = ir.DataType.FLOAT16
 # As in csrc/mod.c.
 _MASK_MODS = {ir.DataType.BOOL: 1, FLOAT: 2}

@@ -13,12 +13,13 @@ from graphbuilder.kernels.swap.editing import DOMAIN, FLOAT, Swap, set_attribute
 # A model with this entry in its metadata is narrow whatever its nodes are, as a segment of a larger one is.
 _NARROW_KEY = "graphbuilder.narrow"
 _INTEGER_PRODUCTS = ("DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QLinearMatMul")
-ATTENTION_OPS = ("Attention", "GroupQueryAttention")
+ATTENTION_OPS = ("Attention", "ChooseKeys", "GroupQueryAttention")
 # For each input of our ops that may be a cache, the output that is the same cache after the step.
 _CACHE_PORTS = {
     ("Attention", 1): None,
     ("Attention", 2): None,
     ("CacheWrite", 0): 0,
+    ("ChooseKeys", 1): None,
     ("GroupQueryAttention", 3): 1,
     ("GroupQueryAttention", 4): 2,
 }

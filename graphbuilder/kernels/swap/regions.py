@@ -11,6 +11,7 @@ from graphbuilder.core.target import INT8_ARITHMETIC
 from graphbuilder.kernels.mods import write_mod
 from graphbuilder.kernels.packing import MAX_INT8_BLOCK, Format, Matrix, Numbers
 from graphbuilder.kernels.swap.attention import (
+    CHOSEN,
     FIRST_OPERAND,
     KEY_SCALES,
     SINKS,
@@ -58,7 +59,8 @@ def swap_rotated_matmul(swap: Swap, region: Region) -> None:
 def swap_attention_tile(swap: Swap, region: Region) -> None:
     """Swaps attention of `q` to `k` and `v` that gives its log-sum-exp too.
 
-    The nodes from its `scores` to `masked` become a mod, in which `mask` hides keys.
+    The nodes from its `scores` to `masked` become a mod, in which `mask` hides keys. A query may see only the
+    keys that it has `chosen`.
     """
     (q, k, v), inner = (region.inputs[name] for name in "qkv"), region.inner
     is_float = q.dtype == k.dtype == v.dtype == FLOAT
@@ -66,7 +68,24 @@ def swap_attention_tile(swap: Swap, region: Region) -> None:
     if mod and (scale := region.parameters["scale"]) and swap.adopt_mod(mod.source):
         # The mod's operands are cut to the keys that the tile sees, which spares the copies of K and V.
         inputs = attention_inputs(q, k, v, operands=mod.operands)
+        inputs[CHOSEN] = region.inputs.get("chosen")
         swap.replace(region.last, "Attention", inputs, scale=scale, mod=mod.source.id, gives_log_sum_exp=True)
+
+
+def swap_choice_tile(swap: Swap, region: Region) -> None:
+    """Swaps the choice among `keys`, up to each row's `end`, by `q` at `positions` with any `weights`.
+
+    Any nodes from its `scores` to `changed` become a mod. Its parameters are the op's attributes.
+    """
+    inputs, inner = list(map(region.inputs.get, ("q", "keys", "positions", "end", "weights"))), region.inner
+    if region.inputs["keys"].dtype not in (FLOAT, ir.DataType.FLOAT16):
+        return
+    if not inner:
+        swap.replace(region.last, "ChooseKeys", inputs, **region.parameters)
+    elif (mod := write_mod(inner["scores"], inner["changed"])) and swap.adopt_mod(mod.source):
+        swap.replace(
+            region.last, "ChooseKeys", [*inputs, *mod.operands], mod=mod.source.id, **region.parameters
+        )
 
 
 def allow_rounding(swap: Swap, region: Region) -> None:
@@ -94,18 +113,21 @@ def read_codes_directly(swap: Swap, region: Region) -> None:
 
 
 def take_one_tile(swap: Swap, region: Region) -> None:
-    """Flattens a loop over tiles of `q` and their `positions`, where our Attention can take them all at once.
+    """Flattens a loop over tiles of `q`, their `positions` and any more, where our op can take all at once.
 
     `looped` is the loop's result, and `tile` the number of queries in a tile.
     """
     loop, positions = made_by(region.inner["looped"], "Scan"), region.inputs["positions"]
-    if loop is None or not made_by_ours((body := bodies_of(loop)[0]).outputs[0], "Attention"):
+    if loop is None or not any(
+        made_by_ours(bodies_of(loop)[0].outputs[0], op) for op in ("Attention", "ChooseKeys")
+    ):
         return
+    body = bodies_of(loop)[0]
     tile = ir.node("Shape", [positions], {"start": 1})
     turn = ir.node("Constant", [], {"value_int": 0})
     for role, node in (("tile", tile), ("turn", turn)):
         node.name = node.outputs[0].name = f"{region.last.outputs[0].name}/{role}"
-    whole = dict(zip(body.inputs, (region.inputs["q"], positions, turn.outputs[0]), strict=True))
+    whole = dict(zip(body.inputs, (*region.inputs.values(), turn.outputs[0]), strict=True))
     whole[region.inner["tile"]] = tile.outputs[0]
     for node in body:
         for index, value in enumerate(node.inputs):
@@ -168,6 +190,7 @@ FIRST: Rules = {
     Kind.ROTATED_MATMUL: swap_rotated_matmul,
     Kind.UNROUNDED_PRODUCT: allow_rounding,
     Kind.ATTENTION_TILE: swap_attention_tile,
+    Kind.CHOICE_TILE: swap_choice_tile,
 }
 LATER: Rules = {
     Kind.EQUAL_BRANCHES: keep_one_branch,

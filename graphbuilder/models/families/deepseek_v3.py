@@ -6,7 +6,7 @@ from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.experts import with_experts
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.rotary import read_rotary, rope_settings
-from graphbuilder.models.families.llama import llama_like
+from graphbuilder.models.families.llama import by_layer_type, llama_like
 from graphbuilder.specs.layers import LatentSpec
 from graphbuilder.specs.models import DecoderSpec, ExpertsSpec
 
@@ -50,9 +50,15 @@ def describe(config: Config, weights: Renamer) -> DecoderSpec:
         chosen_groups=config.integer("topk_group", 4),
         shared_size=inner * config.integer("n_shared_experts", 1),
     )
-    return with_experts(
-        spec, weights, experts, range(config.integer("first_k_dense_replace", 3, least=0), count)
-    )
+    dense = config.integer("first_k_dense_replace", 3, least=0)
+    return with_experts(spec, weights, experts, expert_layers(config, [i >= dense for i in range(count)]))
+
+
+def expert_layers(config: Config, usual: list[bool]) -> list[int]:
+    """The layers that `mlp_layer_types` calls sparse, or else those that are true in `usual`."""
+    names = ["sparse" if is_sparse else "dense" for is_sparse in usual]
+    kinds = by_layer_type(config, {"sparse": True, "dense": False}, names, "mlp_layer_types")
+    return [index for index, is_sparse in enumerate(kinds) if is_sparse]
 
 
 def _yarn_gain(config: Config) -> float:

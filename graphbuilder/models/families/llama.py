@@ -72,11 +72,13 @@ def sliding_windows(config: Config, *, slides: Callable[[int], bool] = lambda _:
     return by_layer_type(config, {"sliding_attention": window, "full_attention": None}, usual)
 
 
-def by_layer_type(config: Config, choices: Mapping[str, T], usual: list[str]) -> list[T]:
-    """Each layer's choice, by its entry in `layer_types`, or else in `usual`."""
-    kinds = config.typed("layer_types", list, usual)
+def by_layer_type(
+    config: Config, choices: Mapping[str, T], usual: list[str], key: str = "layer_types"
+) -> list[T]:
+    """Each layer's choice, by its entry in the config's list `key`, or else in `usual`."""
+    kinds = config.typed(key, list, usual)
     if len(kinds) != len(config.layers("num_hidden_layers")) or any(
         str(kind) not in choices for kind in kinds
     ):
-        raise SourceError(f"layer_types must give each layer as {' or '.join(choices)}")
+        raise SourceError(f"{key} must give each layer as {' or '.join(choices)}")
     return [choices[kind] for kind in kinds]

@@ -8,6 +8,7 @@ from graphbuilder.core.dtypes import FLOAT32
 from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import cast, log, matmul, reduce_max, softmax, tanh, where
 from graphbuilder.ops.lowerings.problem import Problem
+from graphbuilder.ops.masks import only_chosen
 from graphbuilder.ops.mods import share_beside_sinks
 from graphbuilder.ops.shapes import reshape, unsqueeze
 from graphbuilder.tracing.tensor import Tensor
@@ -34,6 +35,8 @@ def lower_with_scores(problem: Problem, stage: Stage) -> tuple[Tensor, Tensor]:
     masked = capped if bias is None else capped + bias
     if plain.mods:
         masked = bias = _with_mods(plain, capped, bias)
+    if (slots := plain.chosen_slots()) is not None:
+        masked = bias = only_chosen(masked, slots, -math.inf)
     probabilities = softmax(masked)
     if plain.sinks is not None:
         probabilities = probabilities * share_beside_sinks(log_sum_exp(masked, probabilities), plain.sinks)

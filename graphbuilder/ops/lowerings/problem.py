@@ -34,7 +34,7 @@ class Problem:
 
     @property
     def changes_scores(self) -> bool:
-        return bool(self.mods) or self.sinks is not None
+        return bool(self.mods) or self.sinks is not None or self.mask.chosen is not None
 
     @property
     def graph(self) -> Graph:
@@ -61,7 +61,12 @@ class Problem:
         """Notes in the model which lowering took this problem."""
         self.graph.facts.lowerings.append(
             Lowering(
-                layer=self.graph.place, chosen=chosen, why=why, declined=declined, reach=self.mask.farthest
+                layer=self.graph.place,
+                chosen=chosen,
+                why=why,
+                declined=declined,
+                reach=self.mask.farthest,
+                chosen_keys=self.mask.chosen_keys,
             )
         )
 
@@ -72,6 +77,12 @@ class Problem:
             queries = queries + unsqueeze(self.mask.query_offset, 1)
         first = 0 if self.first_position is None else unsqueeze(self.first_position, 1)
         return queries + first, keys + first
+
+    def chosen_slots(self) -> Tensor | None:
+        """Where the chosen keys lie among those of a `plain` problem."""
+        if self.mask.chosen is None or self.first_position is None:
+            return self.mask.chosen
+        return self.mask.chosen - unsqueeze(self.first_position, 1, 2, 3)
 
     def rotated(self) -> "Problem":
         """The same problem, with the rotary done."""

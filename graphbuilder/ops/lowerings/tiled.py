@@ -1,4 +1,4 @@
-"""Attention with a score_mod, a mask_mod or sinks, a tile of queries at a time."""
+"""Attention with a score_mod, a mask_mod, sinks or chosen keys, a tile of queries at a time."""
 
 from graphbuilder.core.target import Capability
 from graphbuilder.ops.arithmetic import cast
@@ -30,7 +30,7 @@ def lower(problem: Problem) -> Tensor:
     partial = partial_attention(
         plain.q,
         queries,
-        Keys(plain.k, plain.v, keys, real),
+        Keys(plain.k, plain.v, keys, real, plain.chosen_slots()),
         reach=mask.reach,
         scale=plain.scale,
         softcap=plain.softcap,

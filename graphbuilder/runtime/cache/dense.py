@@ -65,6 +65,8 @@ class DenseCache:
 
     by_pool: ClassVar[dict[str, type["DenseCache"]]] = {}
     pool: ClassVar[str] = "self"
+    # The ranks of a ring each hold only a share of a row.
+    is_dealt: ClassVar[bool] = True
     # A row drops its oldest tokens, so any of its slots may be in use.
     evicts: ClassVar[bool] = False
     # Each step overwrites a row, which can therefore go back only to a checkpoint.
@@ -74,7 +76,8 @@ class DenseCache:
         cls.by_pool[cls.pool] = cls
 
     def __init__(self, executor: Executor, context_length: int) -> None:
-        self._executor, self._mesh, self._context_length = executor, executor.mesh, context_length
+        self._executor, self._context_length = executor, context_length
+        self._mesh = executor.mesh if self.is_dealt else Mesh()
         self.tensors = [tensor for program in executor.programs for tensor in self._tensors_of(program)]
         self.evicted: list[int] = []
         # These count every process's ranks, so that all come to the same decisions.
@@ -215,7 +218,7 @@ class DenseCache:
         return entry.heads * sum(dtype.itemsize * width for dtype, width in held) or entry.bytes_per_token
 
     def _tensors_of(self, program: Program) -> Iterator[CacheTensor]:
-        member = self._executor.manifest.options.mesh(program.rank).index("ring")
+        member = self._executor.manifest.options.mesh(program.rank).index("ring") if self.is_dealt else 0
         coded = self._executor.coded_caches[program.rank]
         for entry in self._executor.graph.ranks[program.rank].caches:
             for part, (names, width) in enumerate(zip(entry.names(), entry.sizes.values(), strict=True)):

@@ -87,7 +87,6 @@ def _entry_facts(folder: Path, graph: GraphEntry, options: Options) -> Facts:
 def _rank_facts(folder: Path, graph: GraphEntry, mesh: Mesh) -> Facts:
     entry = graph.ranks[mesh.rank]
     model = read_model(folder / entry.graph)
-    own = [cache for cache in entry.caches if cache.kind == "self"]
     facts = {
         "rank": mesh.rank,
         "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
@@ -96,7 +95,9 @@ def _rank_facts(folder: Path, graph: GraphEntry, mesh: Mesh) -> Facts:
         "lowerings": [lowering.model_dump() for lowering in entry.lowerings],
     }
     if graph.signature.task != Task.FUNCTION:
-        facts["cache_bytes_per_token"] = sum(cache.bytes_per_token for cache in own) // mesh.ring
+        facts["cache_bytes_per_token"] = (
+            sum(cache.bytes_in_ring(mesh.ring) for cache in entry.caches) // mesh.ring
+        )
         facts |= traffic(model.graph, mesh, graph.signature.causal)
     spans = {"layers": entry.layers, "query_heads": entry.query_heads, "kv_heads": entry.kv_heads}
     return facts | {name: list(range(*span)) for name, span in spans.items() if span}

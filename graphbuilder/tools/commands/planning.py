@@ -77,12 +77,13 @@ class Plan:
 
     def _rank(self, rank: int) -> Facts:
         mesh, sample = self._options.mesh(rank), self._estimator.sample(self._options, rank)
-        caches = [cache for cache in sample.caches if cache.kind == "self"]
         return {
             "rank": rank,
             "mesh": {axis: mesh.index(axis) for axis in AXES if mesh.size(axis) > 1},
             "weight_bytes": self._weight_bytes(sample, self._options, rank),
-            "cache_bytes_per_token": sum(c.bytes_per_token * sample.counts[c.index] for c in caches)
+            "cache_bytes_per_token": sum(
+                cache.bytes_in_ring(mesh.ring) * sample.times_cached(cache) for cache in sample.caches
+            )
             // mesh.ring,
             "cache_bytes": self._cache_bytes(sample, self._options) // mesh.ring,
             **traffic(sample.graph, self._options.mesh(sample.rank), self._signature.causal, sample.times),
@@ -137,8 +138,10 @@ class Plan:
             for cache in sample.caches
         )
         return self._batch * states + self._batch * sum(
-            (windowed if cache.window else self._context) * cache.bytes_per_token * sample.counts[cache.index]
-            for cache in caches
+            (windowed if cache.window else self._context)
+            * cache.bytes_in_ring(mesh.ring)
+            * sample.times_cached(cache)
+            for cache in sample.caches
         )
 
 

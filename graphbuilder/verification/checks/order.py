@@ -3,6 +3,7 @@
 from graphbuilder.verification.checks import (
     batches,
     branches,
+    choices,
     consistency,
     exported,
     functions,
@@ -66,6 +67,7 @@ def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
         ranks.ranks_agree,
         ranks.one_rank,
         outputs.layers,
+        choices.choice,
         positions.far_positions,
         positions.last_slot,
         branches.branches,

@@ -7,7 +7,15 @@ import numpy as np
 
 from graphbuilder.core.dtypes import FLOAT32, PRECISIONS
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.interface import EXACT, Arithmetic, Array, Expected, Reference, ReferenceInput
+from graphbuilder.reference.interface import (
+    EXACT,
+    Arithmetic,
+    Array,
+    Expected,
+    Reference,
+    ReferenceInput,
+    Router,
+)
 from graphbuilder.verification.report import StepError, relative_error
 from graphbuilder.verification.under_test.base import Activation, Tapped, Trace, Traits
 
@@ -20,6 +28,7 @@ STEP_NAMES = {
     "v": "projection",
     "values": "cache",
     "keys": "rotary",
+    "chosen": "choice of keys",
     "probabilities": "attention",
     "attended": "attention",
     "output": "output projection",
@@ -41,7 +50,7 @@ Step = tuple[int | None, str]
 class Expectation:
     """The reference's results for one row, and the tolerances of its outputs and of each step inside.
 
-    `near_ties` marks the tokens whose experts rounding may change. It is None for a model without experts.
+    `near_ties` marks the tokens whose experts or keys rounding may change. It is None if nothing is chosen.
     """
 
     expected: Expected
@@ -95,7 +104,7 @@ def expect(
     with np.errstate(all="ignore"):
         rounded = flipped = reference.run(weights, inputs, arithmetic)
         margin, _ = _margin(traits)
-        if nudges := {layer: margin * _router_noise(exact, rounded, layer) for layer in exact[0].routing}:
+        if nudges := {router: margin * _router_noise(exact, rounded, router) for router in exact[0].routing}:
             flipped = reference.run(weights, inputs, Arithmetic(FLOAT32, router_nudges=nudges))
     return [_with_tolerances(*runs, nudges, traits) for runs in zip(exact, rounded, flipped, strict=True)]
 
@@ -122,31 +131,30 @@ def _margin(traits: Traits) -> tuple[float, float]:
     return _MARGINS["fp16" if traits.has_int8_cache else traits.precision]
 
 
-def _router_noise(exact: Sequence[Expected], rounded: Sequence[Expected], layer: int) -> float:
+def _router_noise(exact: Sequence[Expected], rounded: Sequence[Expected], router: Router) -> float:
     """How far rounding moves a typical token's most affected merit."""
-    moved = [
-        np.abs(a.routing[layer].merits - b.routing[layer].merits) for a, b in zip(exact, rounded, strict=True)
-    ]
-    return float(np.median(np.concatenate(moved).max(axis=1)))
+    pairs = zip(exact, rounded, strict=True)
+    moved = [np.abs(a.routing[router].merits - b.routing[router].merits).max(axis=1) for a, b in pairs]
+    return float(np.median(np.concatenate(moved)))
 
 
 def _with_tolerances(
-    exact: Expected, rounded: Expected, flipped: Expected, nudges: Mapping[int, float], traits: Traits
+    exact: Expected, rounded: Expected, flipped: Expected, nudges: Mapping[Router, float], traits: Traits
 ) -> Expectation:
     margin, least = _margin(traits)
     # Kernels sum over the cached keys in turn, and a synthetic cache repeats them, so that errors add up.
     least += exact.start * float(np.finfo(np.float32).eps) / 2
     # A tie can come from rounding alone, or from a flip at an earlier token or layer.
     changes = [
-        chosen != own.chosen
-        for layer, own in exact.routing.items()
+        (chosen != own.chosen).any(axis=1)
+        for router, own in exact.routing.items()
         for chosen in (
-            own.nudged(nudges[layer]),
-            rounded.routing[layer].chosen,
-            flipped.routing[layer].chosen,
+            own.nudged(nudges[router]),
+            rounded.routing[router].chosen,
+            flipped.routing[router].chosen,
         )
     ]
-    near_ties = np.any(changes, axis=(0, 2)) if changes else None
+    near_ties = np.any(changes, axis=0) if changes else None
 
     def tolerance(expected: Array, after_rounding: Array, after_flips: Array, sizes: Array | float) -> float:
         rounding, flips = (

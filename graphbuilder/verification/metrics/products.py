@@ -1,13 +1,14 @@
 """Runs each kind of quantized product in a graph alone, as our kernel rounds it, and unrounded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
 
 from graphbuilder.folder.protos import all_nodes, model_like, read_model
 from graphbuilder.kernels.library import Library, choose_library
@@ -74,15 +75,26 @@ def _products(model: onnx.ModelProto, folder: Path) -> Iterator[tuple[dict[str, 
             yield shapes, str(node.outputs[0].name)
 
 
+def _for_any_rows(dims: Sequence[onnx.TensorShapeProto.Dimension]) -> NDArray[np.int64]:
+    """A Reshape's sizes for a batch of one. A rank's share of the tokens is not the size of any input."""
+    sizes = np.array([dim.dim_value for dim in dims], np.int64)
+    sizes[np.flatnonzero(sizes == 0)[-1:]] = -1
+    return np.where(sizes == 0, 1, sizes)
+
+
 def _extracted(model: onnx.ModelProto, shapes: Mapping[str, Shape], result: str) -> onnx.ModelProto:
     """The nodes that lead from these inputs to the result."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    declared = {value.name: value.type.tensor_type.shape.dim for value in model.graph.value_info}
     needed, nodes = {result}, list[onnx.NodeProto]()
     for original in reversed(list(all_nodes(model.graph.node))):
         if needed.intersection(original.output) - shapes.keys():
             nodes.insert(0, node := deepcopy(original))
             if node.op_type == "Shape":
                 node.input[0] = next(iter(shapes))
+            if node.op_type == "Reshape" and node.input[1] not in constants and node.output[0] in declared:
+                node.input[1] = name = f"{node.output[0]}/shape"
+                constants[name] = numpy_helper.from_array(_for_any_rows(declared[node.output[0]]), name)
             needed.update(filter(None, node.input))
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     graph = helper.make_graph(

@@ -54,7 +54,7 @@ class Mode(Enum):
 
 @dataclass(frozen=True)
 class Activation:
-    """Part of what the first row made inside the model: `values` is [len(positions), channels]."""
+    """Part of what the first row made inside the model: `values` is [len(positions), channels, ...]."""
 
     rank: int | None
     layer: int | None

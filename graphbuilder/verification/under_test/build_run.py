@@ -140,7 +140,8 @@ class BuildRun:
             }
             own_tokens = next((indices for probe, indices in values.items() if probe.step == "tokens"), None)
             for probe, value in ((probe, value) for probe, value in values.items() if probe.step != "tokens"):
-                positions, real = self._real_tokens(probe.tokens, value, own_tokens)
+                by_position = value.swapaxes(0, 1) if value.ndim == 3 else value
+                positions, real = self._real_tokens(probe.tokens, by_position, own_tokens)
                 layer, channels = (
                     None if probe.step == "embedding" else probe.layer,
                     slice(probe.start, probe.stop),
@@ -155,10 +156,10 @@ class BuildRun:
                 if tap.token_axis is None:
                     yield Tapped(program.rank, order, tap, value[0] if tap.has_batch else value)
                 else:
-                    by_token = np.moveaxis(
+                    by_position = np.moveaxis(
                         value[0] if tap.has_batch else value, tap.token_axis - tap.has_batch, 0
                     )
-                    positions, real = self._real_tokens(tap.tokens, by_token, own_tokens)
+                    positions, real = self._real_tokens(tap.tokens, by_position, own_tokens)
                     yield Tapped(program.rank, order, tap, real, positions)
 
     def _real_tokens(
@@ -173,7 +174,7 @@ class BuildRun:
         return self._fed.start + indices[real], values[real]
 
     def _cached(self) -> Iterator[Activation]:
-        for kind in (kind for kind in self._cache.kinds if not kind.is_state):
+        for kind in (kind for kind in self._cache.kinds if not kind.is_state and kind.pool != "index"):
             for tensor in kind.tensors:
                 entry, (slots, positions) = tensor.entry, self._held(kind, tensor, self._fed)
                 held = tensor.buffer.read()[0][:, slots]

@@ -133,8 +133,8 @@ static Upcoming upcoming(const Workspace *work, const Heads *heads, size_t first
     size_t end = work->places[block->rows - 1].reach.end;
     size_t tokens = first < end ? min_size(end - first, most) : 0, stride = token_bytes(heads);
     const char *start = tokens ? vector_at(heads, block->sequence, block->kv_head, first) : NULL;
-    if (heads->head_stride < heads->token_stride) {
-        return (Upcoming){start, tokens, stride, heads->size * element_bytes(heads->type)};
+    if (vector_bytes(heads) < stride) {
+        return (Upcoming){start, tokens, stride, vector_bytes(heads)};
     }
     return (Upcoming){start, divide_up(tokens * stride, PREFETCHED_AT_ONCE), PREFETCHED_AT_ONCE,
                       PREFETCHED_AT_ONCE};
@@ -158,6 +158,16 @@ static Span rows_in_reach(const Workspace *work, Span tile) {
     return rows;
 }
 
+// The rows from `first` on that fit a band, short of `end`.
+static Band band_from(const Workspace *work, size_t first, size_t end, const float *kept) {
+    return (Band){.rows = min_size(BAND_ROWS, end - first),
+                  .queries = work->queries + first * work->keys.width,
+                  .query_scales = work->query_scales + first,
+                  .scores = work->scores,
+                  .sums = work->partial.values + first * work->values.width,
+                  .kept = kept};
+}
+
 static void attend_tile(Workspace *work, Span tile) {
     const Attention *attention = work->attention;
     const RowBlock *block = work->block;
@@ -170,12 +180,7 @@ static void attend_tile(Workspace *work, Span tile) {
     kernel->keys->load(placed_at(&work->keys, block, tile));
     for (size_t first = rows.first; first < rows.end; first += BAND_ROWS, next += share) {
         float kept[BAND_ROWS];
-        Band band = {.rows = min_size(BAND_ROWS, rows.end - first),
-                     .queries = work->queries + first * work->keys.width,
-                     .query_scales = work->query_scales + first,
-                     .scores = work->scores,
-                     .sums = work->partial.values + first * work->values.width,
-                     .kept = kept};
+        Band band = band_from(work, first, rows.end, kept);
         kernel->keys->score(&band, &work->keys, upcoming(work, &attention->k, next, share));
         const RowPlace *places = work->places + first;
         bool sees_all =
@@ -241,4 +246,41 @@ Partial FOR_ISA(attend_block)(const Attention *attention, const RowBlock *block,
     }
     release(work.queries);
     return work.partial;
+}
+
+static void score_tile(Workspace *work, Span tile, const float *weights, float *sums, size_t stride) {
+    const Attention *attention = work->attention;
+    const RowBlock *block = work->block;
+    size_t share = divide_up(KEY_TILE, divide_up(block->rows, BAND_ROWS)), next = tile.end;
+    block->kernel->keys->load(placed_at(&work->keys, block, tile));
+    for (size_t first = 0; first < block->rows; first += BAND_ROWS, next += share) {
+        Band band = band_from(work, first, block->rows, NULL);
+        block->kernel->keys->score(&band, &work->keys, upcoming(work, &attention->k, next, share));
+        for (size_t row = 0; row < band.rows; row++) {
+            RowPlace place = work->places[first + row];
+            float *scores = work->scores + row * KEY_TILE;
+            float *own = sums + (place.query - work->places[0].query) * stride + tile.first;
+            size_t at = (block->sequence * attention->heads + place.head) * attention->queries + place.query;
+            vfloat weight = splat(weights ? weights[at] : 1);
+            if (attention->mod) {
+                finish_scores(work, place, tile, scores);
+            }
+            UNROLL for (size_t i = 0; i < KEY_TILE; i += LANES) {
+                store(own + i, multiply_add(load(scores + i), weight, load(own + i)));
+            }
+        }
+    }
+}
+
+void FOR_ISA(score_block)(const Attention *attention, const RowBlock *block, Span keys, const float *weights,
+                          float *sums, size_t stride) {
+    Workspace work = {.attention = attention, .block = block};
+    if (allocate_workspace(&work)) {
+        load_queries(&work);
+        for (size_t first = keys.first; first < keys.end; first += KEY_TILE) {
+            score_tile(&work, (Span){first, min_size(first + KEY_TILE, keys.end)}, weights, sums, stride);
+        }
+    }
+    release(work.queries);
+    release(work.partial.values);
 }

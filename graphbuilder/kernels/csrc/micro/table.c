@@ -5,6 +5,7 @@
 extern const MatmulKernel FOR_ISA(int4_matmul), FOR_ISA(int8_matmul), FOR_ISA(bfloat16_matmul),
     FOR_ISA(float16_matmul), FOR_ISA(float32_matmul), int4_on_tiles, int8_on_tiles, bfloat16_on_tiles;
 AttendBlock FOR_ISA(attend_block);
+ScoreBlock FOR_ISA(score_block);
 RecurHead FOR_ISA(recur_head);
 
 #define ATTENTION(keys, values, least_rows) {&FOR_ISA(keys##_keys), &FOR_ISA(values##_values), least_rows}
@@ -17,6 +18,7 @@ const MicroKernels FOR_ISA(micro_kernels) = {
                [FLOAT16_WEIGHTS] = &FOR_ISA(float16_matmul),
                [FLOAT32_WEIGHTS] = &FOR_ISA(float32_matmul)},
     .attend_block = FOR_ISA(attend_block),
+    .score_block = FOR_ISA(score_block),
     .exact_attention = ATTENTION(float, float, 0),
     .recur_head = FOR_ISA(recur_head),
 #if defined(ISA_AMX)

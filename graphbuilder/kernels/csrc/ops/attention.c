@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { QUERIES, KEYS, VALUES, KEY_LENGTHS, SINKS, KEY_SCALES, VALUE_SCALES, FIRST_OPERAND };
+enum { QUERIES, KEYS, VALUES, KEY_LENGTHS, SINKS, KEY_SCALES, VALUE_SCALES, CHOSEN, FIRST_OPERAND };
 
 typedef struct {
     // These are needed only for tensors whose heads are merged. q, k and v may be channels of wider ones.
@@ -37,10 +37,9 @@ static void read_attributes(const OrtKernelInfo *node, void *attributes) {
 }
 
 // Checks one operand of the mod, and lowers `keys` to the number that it covers.
-static bool view_operand(Attention *attention, size_t index, size_t *keys) {
+static bool view_operand(Attention *attention, size_t index, Tensor tensor, size_t *keys) {
     Call *call = attention->call;
     OperandSpec spec = attention->mod->operands[index];
-    Tensor tensor = input(call, FIRST_OPERAND + index);
     OperandView *view = &attention->operands[index];
     *view = (OperandView){.whole = {tensor.data, tensor.count}};
     if (!require(call, tensor.type == spec.type && tensor.rank <= 4,
@@ -61,6 +60,24 @@ static bool view_operand(Attention *attention, size_t index, size_t *keys) {
     }
     *keys = spec.kind == PER_KEY ? min_size(*keys, dims[3]) : *keys;
     return require(call, fits, "a mask or a mod's operand does not broadcast to the scores");
+}
+
+void view_operands(Attention *attention, size_t first, size_t *keys) {
+    for (size_t i = 0; attention->mod && i < attention->mod->operand_count; i++) {
+        view_operand(attention, i, input(attention->call, first + i), keys);
+    }
+}
+
+static void view_chosen(Call *call, Attention *attention) {
+    Tensor chosen = input(call, CHOSEN);
+    size_t groups = chosen.dims[1], count = chosen.dims[3];
+    if (is_given(&chosen) &&
+        require(call,
+                has_dims(&chosen, 4, (size_t[]){attention->batch, groups, attention->queries, count}) &&
+                    count > 0 && (groups == 1 || groups == attention->kv_heads) && !attention->is_causal,
+                "the chosen keys do not fit the queries")) {
+        attention->chosen = (Chosen){chosen.data, groups, count};
+    }
 }
 
 // Sees q, k and v as heads, and gives the number of keys.
@@ -118,9 +135,8 @@ static void run(Call *call) {
     require(call, !is_given(&key_lengths) || key_lengths.count == batch,
             "there must be one key length for each row");
     require(call, attention.mod || !attributes->names_mod, "the mod is not registered");
-    for (size_t i = 0; attention.mod && i < attention.mod->operand_count; i++) {
-        view_operand(&attention, i, &keys);
-    }
+    view_operands(&attention, FIRST_OPERAND, &keys);
+    view_chosen(call, &attention);
 
     Sequence *sequences = allocate(call, batch, sizeof(Sequence));
     for (size_t row = 0; row < batch && !call->failure; row++) {
@@ -141,7 +157,7 @@ static void run(Call *call) {
 const Op attention_op = {
     .name = "Attention",
     .input_count = FIRST_OPERAND + MAX_OPERANDS,
-    .inputs = {FLOAT32, ANY_TYPE, ANY_TYPE, INT64, FLOAT32, FLOAT32, FLOAT32},
+    .inputs = {FLOAT32, ANY_TYPE, ANY_TYPE, INT64, FLOAT32, FLOAT32, FLOAT32, INT64},
     .output_count = 1,
     .outputs = {FLOAT32},
     .attribute_bytes = sizeof(Attributes),

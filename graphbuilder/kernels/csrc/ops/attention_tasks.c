@@ -47,7 +47,7 @@ typedef struct {
     Partial *partials;
     // [job, tile]: the block mask. The jobs of one run of rows share one, unless it differs by head.
     // As much scratch follows it.
-    bool *shows_tile, mask_differs_by_head;
+    bool *shows_tile, has_block_mask, mask_differs_by_head;
 } Plan;
 
 static size_t choose_block_rows(const Attention *attention) {
@@ -60,14 +60,17 @@ static size_t choose_block_rows(const Attention *attention) {
 }
 
 static size_t blocks_per_head(const Plan *plan, size_t sequence) {
+    if (plan->attention->chosen.count > 0) {
+        // Each query has keys of its own.
+        return plan->attention->sequences[sequence].queries;
+    }
     size_t rows = rows_per_head(plan->attention, sequence);
     return divide_up(rows, rows <= SHORT_ROWS ? SHORT_ROWS : plan->block_rows);
 }
 
 // Few rows read a cache of floats faster than they could round it.
-static const AttentionKernel *choose_kernel(const Attention *attention, size_t sequence) {
+const AttentionKernel *choose_kernel(const Attention *attention, size_t rows) {
     bool has_codes = attention->k.type == INT16 || attention->k.type == INT8;
-    size_t rows = rows_per_head(attention, sequence);
     if (!attention->is_narrow || (!has_codes && rows < BAND_ROWS)) {
         return &micro_kernels->exact_attention;
     }
@@ -85,15 +88,16 @@ static void list_jobs(Plan *plan) {
         // From the end, since under a causal mask the last rows take longest.
         for (size_t runs = blocks_per_head(plan, sequence), run = runs; run-- > 0;) {
             size_t rows = rows_per_head(attention, sequence);
-            size_t each = round_up(divide_up(rows, runs), BAND_ROWS);
+            bool has_chosen = attention->chosen.count > 0;
+            size_t each = has_chosen ? group : round_up(divide_up(rows, runs), BAND_ROWS);
+            const AttentionKernel *kernel = choose_kernel(attention, has_chosen ? group : rows);
             size_t first = run * each, end = min_size(first + each, rows);
             Span keys = {keys_in_reach(attention, sequence, first / group).first / KEY_TILE * KEY_TILE,
                          keys_in_reach(attention, sequence, (end - 1) / group).end};
             for (size_t kv_head = 0; kv_head < attention->kv_heads; kv_head++, index++) {
                 size_t owner = plan->mask_differs_by_head ? index : index - kv_head;
-                const bool *mask = attention->mod ? plan->shows_tile + owner * plan->key_tiles : NULL;
-                RowBlock block = {sequence, kv_head, first, end - first, choose_kernel(attention, sequence),
-                                  mask};
+                const bool *mask = plan->has_block_mask ? plan->shows_tile + owner * plan->key_tiles : NULL;
+                RowBlock block = {sequence, kv_head, first, end - first, kernel, mask};
                 plan->jobs[index] = (Job){.block = block, .keys = keys};
             }
         }
@@ -179,7 +183,9 @@ static void split_job(const Attention *attention, Job *job) {
     job->keys.first = min_size(job->keys.end, tiles.first * KEY_TILE);
     bool is_short = rows_per_head(attention, job->block.sequence) <= SHORT_ROWS;
     size_t wanted = is_short ? min_size(divide_up(WANTED_TASKS, attention->kv_heads), MAX_SPLITS) : 1;
-    job->splits = max_size(min_size(wanted, (tiles.end - tiles.first) / MIN_SPLIT_TILES), 1);
+    size_t work = min_size(tiles.end - tiles.first,
+                           attention->chosen.count > 0 ? attention->chosen.count / KEY_TILE : SIZE_MAX);
+    job->splits = max_size(min_size(wanted, work / MIN_SPLIT_TILES), 1);
     atomic_init(&job->unfinished, job->splits);
 }
 
@@ -224,7 +230,9 @@ static void run_task(void *given, size_t index) {
     size_t split = plan->tasks[index].split, tiles = divide_up(job->keys.end - job->keys.first, KEY_TILE);
     Span keys = {job->keys.first + tiles * split / job->splits * KEY_TILE,
                  min_size(job->keys.first + tiles * (split + 1) / job->splits * KEY_TILE, job->keys.end)};
-    job->partials[split] = micro_kernels->attend_block(plan->attention, &job->block, keys);
+    AttendBlock *attend_block =
+        plan->attention->chosen.count > 0 ? attend_to_chosen : micro_kernels->attend_block;
+    job->partials[split] = attend_block(plan->attention, &job->block, keys);
     if (atomic_fetch_sub(&job->unfinished, 1) > 1) {
         return;
     }
@@ -250,7 +258,7 @@ static void zero_padding(const Attention *attention) {
 static void run_plan(Plan *plan) {
     const Attention *attention = plan->attention;
     list_jobs(plan);
-    if (attention->mod) {
+    if (plan->has_block_mask) {
         parallel_for(attention->call, plan->job_count * MASK_PARTS, fill_block_mask, plan);
     }
     size_t count = 0;
@@ -281,7 +289,8 @@ void attend(const Attention *attention) {
         plan.mask_differs_by_head |= is_in_mask && attention->operands[i].head_stride > 0;
     }
     plan.jobs = allocate(attention->call, plan.job_count, sizeof(Job));
-    plan.shows_tile = allocate(attention->call, attention->mod ? 2 * plan.job_count : 0, plan.key_tiles);
+    plan.has_block_mask = attention->mod && attention->chosen.count == 0;
+    plan.shows_tile = allocate(attention->call, plan.has_block_mask ? 2 * plan.job_count : 0, plan.key_tiles);
     if (!attention->call->failure) {
         zero_padding(attention);
         run_plan(&plan);
