@@ -38,12 +38,8 @@ if __name__ == "__main__":
         logits = []
         for budget in (256, 2048):
             with gb.load(build(f"{scratch}/{budget}", budget)) as model:
-                print(
-                    budget,
-                    answer := model.generate(f"{text}The key is under the", chat=False, max_new_tokens=2),
-                )
+                answer = model.generate(f"{text}The key is under the", chat=False, max_new_tokens=2)
                 logits.append(model.start().feed([model.tokenizer.encode(text)]))
             assert answer == " blue vase"
-    print(
-        f"A quarter of the keys against all: relative error {abs(logits[0] - logits[1]).max() / abs(logits[1]).max():.1e}"
-    )
+    error = abs(logits[0] - logits[1]).max() / abs(logits[1]).max()
+    print(f"Both find the{answer}. A quarter of the keys against all: relative error {error:.1e}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.core.weights import Floats, Weight
-from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.layers import AttentionSpec, IndexerSpec
 from graphbuilder.util.errors import SourceError
 
 # Ours, then those of transformers, diffusers, Open-Sora, ChatGLM and GPTBigCode where they differ.
@@ -18,6 +18,8 @@ _NAMES = {
     "o_proj": ("out_proj", "to_out.0", "proj", "dense", "c_proj"),
     "q_norm": ("norm_q",),
     "k_norm": ("norm_k",),
+    "indexer.q_proj": ("indexer.wq_b",),
+    "indexer.k_proj": ("indexer.wk",),
 }
 _FUSED = ("qkv_proj", "qkv", "to_qkv", "kv_linear", "to_kv", "query_key_value", "c_attn")
 _SEEDED_ROWS = 64
@@ -84,13 +86,29 @@ def seeded(spec: AttentionSpec, seed: int) -> dict[str, Weight]:
             matrices["q_proj"] = (queries, hidden)
         biased += ["q_a_proj"] * ("q" in spec.qkv_bias) + ["kv_a_proj_with_mqa"] * ("k" in spec.qkv_bias)
     matrices["o_proj"] = (hidden, spec.heads * spec.value_dim)
+    if spec.gate:
+        matrices["gate_proj"] = (spec.heads * spec.value_dim, hidden)
+        biased += ["gate_proj"] if "q" in spec.qkv_bias else []
+    if spec.relative_bias:
+        matrices["relative_bias"] = (spec.relative_bias.buckets, spec.heads)
+    if isinstance(index := spec.indexer, IndexerSpec):
+        source = latent.q_rank or hidden if latent else hidden
+        matrices |= {
+            "indexer.q_proj": (index.heads * index.head_dim, source),
+            "indexer.k_proj": (index.head_dim, hidden),
+        }
+        matrices |= {"indexer.weights_proj": (index.heads, hidden)} if index.weighted else {}
+        for name, norm in (("indexer.q_norm", index.q_norm), ("indexer.k_norm", index.k_norm)):
+            norms |= {name: index.head_dim} if norm else {}
+            biased += [name] if norm and norm.has_bias else []
 
     weights = [
         _random(f"{name}.weight", shape, seed, spread=1.25 * shape[1] ** -0.5)
         for name, shape in matrices.items()
     ]
+    heights = {name: shape[0] for name, shape in matrices.items()} | norms
     weights += [
-        _random(f"{name}.bias", matrices[name][:1], seed, spread=0.3) for name in biased if name in matrices
+        _random(f"{name}.bias", (heights[name],), seed, spread=0.3) for name in biased if name in heights
     ]
     weights += [
         _random(f"{name}.weight", (size,), seed, spread=0.2, mean=1.2) for name, size in norms.items()

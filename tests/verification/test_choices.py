@@ -39,6 +39,15 @@ def test_no_false_alarm(checkpoint, tmp_path, family, options):
     assert report["choice"].status == "passed"
 
 
+def test_a_lone_layer_with_seeded_weights(tmp_path):
+    indexer = {"heads": 2, "head_dim": 8, "top_k": 3, "block": 4, "rotary": {}, "k_norm": {"kind": "layer"}}
+    spec = gb.AttentionSpec(
+        hidden_size=32, heads=4, gate=True, relative_bias={}, max_length=300, indexer=indexer
+    )
+    report = gb.verify(gb.build(spec, tmp_path), threads=1)
+    assert report.ok and report["choice"].status == "passed"
+
+
 def test_the_products_of_a_ranks_share_of_tokens_run_alone(built):
     error, _ = products.worst_product(built("deepseek_v32", quantize="int8", ring=2) / "rank0.onnx")
     assert 0 < error < products.TOLERANCE

@@ -42,7 +42,10 @@ def choice(context: VerifyContext) -> Finding:
     detail = f"up to {most:,} keys for each of {length:,} tokens, by the reference's scores"
     findings, expected = [], expectation.expected
     # A token that rounding has given other experts has other scores too, so then the typical one counts.
-    is_upset = trace.error_from(expected.outputs) > expectation.tolerance >= expectation.error_of(trace)
+    is_coarse = context.traits.has_int8_cache or context.traits.precision != "fp32"
+    is_upset = expectation.near_ties is not None and (
+        is_coarse or trace.error_from(expected.outputs) > expectation.tolerance >= expectation.error_of(trace)
+    )
     for layer, errors in expected.choice_errors.items():
         tolerance = max(expectation.step_tolerances[layer, "attended"], context.traits.usual_tolerance)
         phases = (errors[min(most, prompt - 1) : prompt], errors[prompt - 1 :])
@@ -53,7 +56,8 @@ def choice(context: VerifyContext) -> Finding:
         )
         place = StepError(context.build.rank_of(layer), layer, _STEP, error, tolerance)
         findings.append(Finding(error, tolerance, detail, place))
-    findings.append(Finding(expectation.error_of(trace), expectation.tolerance, detail))
+    of_outputs = trace.error_from(expected.outputs, np.full(length, is_upset))
+    findings.append(Finding(of_outputs, expectation.tolerance, detail))
     return next((each for each in findings if not each.error <= each.tolerance), worst_of(findings))
 
 
