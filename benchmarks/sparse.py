@@ -1,6 +1,7 @@
 """Attention that chooses its keys, beside the same attention over all of them.
 
 python -m benchmarks.sparse index [PLOT.svg]   # a latent layer, by length. The plot needs matplotlib
+python -m benchmarks.sparse wide               # the same, with DeepSeek's own sizes of heads and latent
 python -m benchmarks.sparse quest              # examples/quest_on_smollm.py, by budget
 """
 
@@ -35,7 +36,8 @@ INDEXER = {
     "relu": True,
     "weighted": True,
 }
-STRIDE, LONGEST, STEPS = 2000, 32000, 8
+WIDE = LAYER.replace(head_dim=192, v_head_dim=128, latent={"kv_rank": 512, "rotary_dim": 64, "q_rank": 192})
+STRIDE, STEPS = 2000, 8
 BUDGETS, TOKENS, COMPARED = (256, 512, 1024), 8192, 256
 
 
@@ -50,14 +52,16 @@ def decode_milliseconds(states: dict[str, gb.State], token: np.ndarray) -> dict[
     return {name: figure for name, (figure,) in in_turns(timers, 3).items()}
 
 
-def by_length(work: Path, plot: str | None = None) -> None:
-    specs = {"dense": LAYER, "256 keys": LAYER.replace(indexer=INDEXER)}
+def by_length(
+    work: Path, plot: str | None = None, layer: gb.AttentionSpec = LAYER, longest: int = 32000
+) -> None:
+    specs = {"dense": layer, "256 keys": layer.replace(indexer=INDEXER)}
     states = {
         name: gb.load(gb.build(spec, work / name), threads=THREADS).start() for name, spec in specs.items()
     }
     random, prefill, decode = np.random.default_rng(0), dict.fromkeys(specs, 0.0), {}
     rows, curves = [], []
-    for length in range(STRIDE, LONGEST + 1, STRIDE):
+    for length in range(STRIDE, longest + 1, STRIDE):
         x = random.standard_normal((1, STRIDE, LAYER.hidden_size), np.float32)
         for name, state in states.items():
             prefill[name] += seconds(partial(state.feed, x))
@@ -117,4 +121,9 @@ def by_budget(work: Path) -> None:
 if __name__ == "__main__":
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
-        {"index": by_length, "quest": by_budget}[sys.argv[1]](Path(scratch), *sys.argv[2:])
+        parts = {
+            "index": by_length,
+            "wide": partial(by_length, layer=WIDE, longest=16000),
+            "quest": by_budget,
+        }
+        parts[sys.argv[1]](Path(scratch), *sys.argv[2:])
