@@ -66,8 +66,16 @@ def made_once(tmp_path_factory):
 def checkpoint(made_once):
     """checkpoint(name) is a tiny checkpoint's folder, and the transformers model that is its oracle."""
 
+    def with_pictures(name):
+        from tests.support import pictures
+
+        parts = pictures.oracle(name), pictures.processor(name)
+        return made_once(name, lambda folder: [part.save_pretrained(folder) for part in parts]), parts[0]
+
     @functools.cache
     def write(name):
+        if name not in tiny.NAMES:
+            return with_pictures(name)
         oracle = tiny.oracle(name)
         return made_once(name, lambda folder: tiny.save_checkpoint(name, oracle, folder)), oracle
 

@@ -11,8 +11,8 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
         """
         add_cross_attention alibi attention_chunk_size attn_logit_softcapping attn_temperature_tuning clip_qkv
         dual_chunk_attention_config final_logit_softcapping llama_4_scaling logit_softcapping
-        num_kv_shared_layers per_layer_config qk_layernorm rope_interleaved swiglu_limit
-        use_bidirectional_attention use_dynamic_ntk use_logn_attn use_qk_norm
+        num_kv_shared_layers per_layer_config qk_layer_norms qk_layernorm rope_interleaved swiglu_limit
+        use_bidirectional_attention use_dynamic_ntk use_logn_attn use_qk_norm use_resampler
         """.split(),  # noqa: SIM905
         (False, {}, []),
     ),
@@ -40,7 +40,7 @@ _HARMLESS = re.compile(
     | typical_p | early_stopping | num_beam_groups | num_return_sequences | .*_penalty
     | .*no_repeat_ngram_size | remove_invalid_values | cross_attention_hidden_size | tie_word_embeddings
     | mamba_chunk_size | deterministic_flash_attn | sparse_pred.* | reorder_and_upcast_attn | slow_but_exact
-    | .*softmax_in_fp32
+    | .*softmax_in_fp32 | neftune_noise_alpha | pixel_shuffle_factor
     """,
     re.VERBOSE,
 )

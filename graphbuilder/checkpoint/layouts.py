@@ -1,13 +1,14 @@
 """Gives a checkpoint's weights neutral names, and takes fused ones apart by meaning."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
 
 from graphbuilder.core.sharding import consecutive
-from graphbuilder.core.weights import Floats, Weight
+from graphbuilder.core.weights import Floats, Weight, Weights
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.util.errors import SourceError
 
@@ -60,6 +61,28 @@ class Renamer:
                 )
             self.weights[f"{module}.weight"] = Weight(
                 weight.name, (weight.height, weight.width), lambda a, b: weight.read(a, b).reshape(b - a, -1)
+            )
+
+    def rename_all(self, patterns: Mapping[str, str]) -> None:
+        """Replaces each regular expression in every name, in the order given."""
+        for pattern, new in patterns.items():
+            for name in [name for name in self.weights if re.search(pattern, name)]:
+                self.rename(name, re.sub(pattern, new, name))
+
+    def reshape(
+        self,
+        name: str,
+        stored: Sequence[int],
+        shape: Sequence[int],
+        change: Callable[[Floats], Floats] = np.asarray,
+    ) -> None:
+        """Gives a small weight of the `stored` shape another, after any `change`."""
+        if name in self.weights:
+            weight = Weights(self.weights).take(name, stored)
+            self.weights[name] = Weight(
+                weight.name,
+                tuple(shape),
+                lambda start, stop: change(_whole(weight)).reshape(shape)[start:stop],
             )
 
     def move_in_layers(self, count: int, modules: Mapping[str, str], *, within: str = "layers") -> None:

@@ -11,10 +11,11 @@ from graphbuilder.checkpoint import hub
 from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG, Adapter, embedding_height
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_document, within
+from graphbuilder.checkpoint.image_processors import PROCESSOR_FILES
 from graphbuilder.checkpoint.quantization_config import check_method, read_quantization_config
 from graphbuilder.checkpoint.quantized import dequantized, quantized_names
 from graphbuilder.checkpoint.tensors import has_weights, read_weights
-from graphbuilder.checkpoint.wrappers import text_config, unwrapped
+from graphbuilder.checkpoint.wrappers import parted, text_config, unwrapped
 from graphbuilder.core.source import VOCABULARY_FILES
 from graphbuilder.core.weights import Weight
 from graphbuilder.util.errors import OptionError, SourceError
@@ -47,6 +48,12 @@ class Location:
                 self._repository.require(["chat_template.jinja"])
         return self.path
 
+    def with_processor(self) -> Path:
+        """The folder, once it is sure to have whichever files say how images are prepared."""
+        if self.revision:
+            self._repository.require(PROCESSOR_FILES)
+        return self.path
+
     def with_modules(self) -> Path:
         """The folder, once it is sure to have sentence-transformers' files, if there are any."""
         if self.revision:
@@ -73,6 +80,9 @@ class Checkpoint:
     adapter_folders: tuple[Path, ...] = ()
     # Where its base and its adapters came from.
     locations: tuple[Location, ...] = ()
+    # Of a multimodal model: the weights that read images or sound, and its whole config.json.
+    senses: dict[str, Weight] = field(default_factory=dict)
+    outer_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def folders(self) -> list[Path]:
@@ -104,19 +114,27 @@ def open_checkpoint(
         (source.path / "config.json").exists() and has_weights(source.with_weights())
     ):
         base = _base_of(adapters[0])
-    config = text_config(read_document(base.path / "config.json"))
+    config = text_config(outer := read_document(base.path / "config.json"))
     with within(base.path / "config.json"):
         check(Config(config))
     weights = float_weights(base.with_weights(), notes, unwrap=True)
-    height = embedding_height(weights)
+    height = embedding_height(parted(weights)[0])
     for location, lora in zip(adapted, adapters, strict=True):
         location.with_weights()
         weights = lora.merged(weights, config.get("model_type"))
         config |= lora.head_settings(weights)
+    weights, senses = parted(weights)
     if embedding_height(weights) != height:
         config["vocab_size"] = embedding_height(weights)
     return Checkpoint(
-        base.path, config, weights, notes, tuple(lora.folder for lora in adapters), (base, *adapted)
+        base.path,
+        config,
+        weights,
+        notes,
+        tuple(lora.folder for lora in adapters),
+        (base, *adapted),
+        senses,
+        outer,
     )
 
 
@@ -125,23 +143,22 @@ def outline_checkpoint(source: Location, adapter: Location | None) -> Checkpoint
     notes: list[str] = []
     adapted = [source] if (source.path / ADAPTER_CONFIG).exists() else []
     adapters = [Adapter(location.path, notes) for location in (*adapted, *filter(None, [adapter]))]
-    folder = (
-        _base_of(adapters[0]) if adapted and not (source.path / "config.json").exists() else source
-    ).path
+    base = _base_of(adapters[0]) if adapted and not (source.path / "config.json").exists() else source
+    folder = base.path
     settings = read_quantization_config(folder, notes)
     if settings.values:
         # A config may be left over from before the weights were merged to floats, and only they can tell.
         if source.revision or not has_weights(folder) or quantized_names(read_weights(folder)):
             check_method(settings)
         notes.append("it is pre-quantized, and a matrix that keeps its own codes may take less than this")
-    config = text_config(read_document(folder / "config.json"))
-    return Checkpoint(folder, config, {}, notes, tuple(lora.folder for lora in adapters))
+    outer, folders = read_document(folder / "config.json"), tuple(lora.folder for lora in adapters)
+    return Checkpoint(folder, text_config(outer), {}, notes, folders, (base,), outer_config=outer)
 
 
 def float_weights(path: Path, notes: list[str], *, unwrap: bool = False) -> dict[str, Weight]:
     """The weights of a file or a folder, with pre-quantized ones read as floats.
 
-    With `unwrap`, they are only those of the language model, by its own names.
+    With `unwrap`, they have the names that the model alone would have saved.
     """
     stored = unwrapped(read_weights(path), notes) if unwrap else read_weights(path)
     return dequantized(stored, read_quantization_config(path, notes), notes)

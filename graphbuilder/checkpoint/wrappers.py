@@ -1,7 +1,7 @@
 """Finds the language model inside whatever wrapped it: a trainer, a compiler, or a multimodal model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from graphbuilder.checkpoint.config import Config
@@ -15,10 +15,12 @@ _WRAPPERS = re.compile(
 )
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 _TRAINING_HEADS = re.compile(r"^(model\.)?(v_head|value_head|medusa_head|mtp|mtp_layers)\.")
-_OTHER_SENSES = re.compile(
-    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|image_newline"
-    r"|patch_merge_mlp|audio_tower|embed_vision|embed_audio)\b"
+_SENSES = (
+    r"(vision_tower|vision_model|visual|multi_modal_projector|connector|image_newline|patch_merge_mlp"
+    r"|audio_tower|embed_vision|embed_audio)\b"
 )
+# Releases of transformers differ in these prefixes.
+_BEFORE_A_SENSE = re.compile(rf"^model\.(?={_SENSES})|(?<=vision_tower\.)vision_model\.")
 # The multimodal models that compute on text exactly what their text model does, and that model's usual type.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -73,15 +75,24 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def plain_name(name: str) -> str:
     """As the language model alone would have saved it."""
-    return _TEXT_MODEL.sub("model.", _WRAPPERS.sub("", name)).replace("model.lm_head.", "lm_head.")
+    name = _BEFORE_A_SENSE.sub("", _WRAPPERS.sub("", name))
+    return _TEXT_MODEL.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def unwrapped(weights: Mapping[str, Weight], notes: list[str]) -> dict[str, Weight]:
     renamed = {plain_name(name): weight for name, weight in weights.items()}
     if len(renamed) < len(weights):
         raise SourceError("some weights are there twice, with and without a wrapper's prefix")
-    for pattern, what in ((_TRAINING_HEADS, "serve only training"), (_OTHER_SENSES, "read images or sound")):
-        if names := list(filter(pattern.match, renamed)):
-            notes.append(f"{len(names)} weights that {what} were left out, such as {names[0]!r:.100}")
-            renamed = {name: weight for name, weight in renamed.items() if not pattern.match(name)}
-    return renamed
+    note_left_out(filter(_TRAINING_HEADS.match, renamed), "serve only training", notes)
+    return {name: weight for name, weight in renamed.items() if not _TRAINING_HEADS.match(name)}
+
+
+def parted(weights: Mapping[str, Weight]) -> tuple[dict[str, Weight], dict[str, Weight]]:
+    """A model's own weights, and those with which it reads images or sound."""
+    senses = {name: weight for name, weight in weights.items() if re.match(_SENSES, name)}
+    return {name: weight for name, weight in weights.items() if name not in senses}, senses
+
+
+def note_left_out(names: Iterable[str], what: str, notes: list[str]) -> None:
+    if listed := list(names):
+        notes.append(f"{len(listed)} weights that {what} were left out, such as {listed[0]!r:.100}")

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from graphbuilder.core.dims import evaluated
 from graphbuilder.core.dtypes import PRECISIONS
+from graphbuilder.specs.images import ImageInput
 from graphbuilder.specs.layers import (
     DEFAULT_MAX_LENGTH,
     MAX_VOCABULARY,
@@ -32,6 +33,9 @@ class Role(StrEnum):
     TOKEN_TYPES = "token_type_ids"
     VECTORS = "x"
     EMBEDDINGS = "inputs_embeds"
+    # For each token: how far its rotary positions are from its own, and how many later tokens it sees.
+    ROTARY_OFFSETS = "rotary_offsets"
+    LOOKAHEAD = "lookahead"
     CONTEXT = "context"
     CONTEXT_LENGTHS = "context_lengths"
     MASK = "mask"
@@ -70,6 +74,13 @@ class Task(StrEnum):
 MAIN_GRAPH = "main"
 # The input of an encoder of speech.
 SPECTROGRAM = "input_features"
+# The input of an image encoder, its outputs for a whole image, and its output for a language model.
+PIXELS, POOLED, IMAGE_EMBEDDING, IMAGE_FEATURES = (
+    "pixel_values",
+    "pooler_output",
+    "image_embeds",
+    "image_features",
+)
 # Dimensions that mean the same in every graph.
 LOCAL_TOKENS = "local"  # a rank's share of a step's tokens, under sequence parallelism
 WANTED_TOKENS = "wanted"  # the tokens whose logits are asked for
@@ -124,6 +135,7 @@ class Signature(Record):
     context_length: Length | None = None
     start_token: Annotated[int, Field(ge=0)] | None = None
     speech: Speech | None = None
+    images: ImageInput | None = None
     # The width of the embeddings that a decoder takes for negative ids, and of the hidden states that it
     # gives.
     embedding_size: Width | None = None

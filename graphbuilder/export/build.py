@@ -15,9 +15,9 @@ from graphbuilder.core.signature import MAIN_GRAPH
 from graphbuilder.core.weights import Weights
 from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.own_attention import OwnAttention
-from graphbuilder.export.requirements import options_for, options_of, with_token_inputs
-from graphbuilder.export.runtimes.encoder_decoders import runtime_graphs
-from graphbuilder.export.writing import write_build
+from graphbuilder.export.requirements import options_for, options_of, takes_only_text, with_token_inputs
+from graphbuilder.export.runtimes import encoder_decoders, vision_language
+from graphbuilder.export.writing import FileNames, write_build
 from graphbuilder.folder.access import replacing
 from graphbuilder.layers.decoder import MakeAttention
 from graphbuilder.models import Definition, Source, open_source
@@ -47,6 +47,7 @@ def build(
     task: str | None = None,
     inputs_embeds: bool = False,
     hidden_states: bool = False,
+    text_only: bool = False,
     tp: int = 1,
     pp: int | str | Sequence[int] = 1,
     ulysses: int = 1,
@@ -99,7 +100,12 @@ def build(
             revision=revision,
             subfolder=subfolder,
             adapter=adapter,
-            ends=TaskSettings(task=task, inputs_embeds=inputs_embeds, hidden_states=hidden_states),
+            ends=TaskSettings(
+                task=task,
+                inputs_embeds=inputs_embeds,
+                hidden_states=hidden_states,
+                text_only=text_only or takes_only_text(options),
+            ),
         )
         model = with_token_inputs(model, token_inputs or {})
         options = options_for(model, options, dtype_was_given=dtype is not None)
@@ -125,7 +131,7 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
         weights.check_all_taken()
     model = _with_findings(model, options, [graph.facts for graph in graphs[MAIN_GRAPH]])
     if not (options.calibrate or options.cache_dtype):
-        write_build(folder, model, options, graphs, runtime_graphs(model, stored, options))
+        write_build(folder, model, options, graphs, _runtime_graphs(model, stored, options))
         return folder
     # Imported here, since a plain build needs no onnxruntime.
     from graphbuilder.export.calibration import fitting as calibration
@@ -141,6 +147,17 @@ def compile_model(model: Definition, options: Options, folder: Path, text: str |
         scales = calibration.cache_scales(model, scratch) if options.cache_dtype else None
         write_build(folder, model, options, graphs | {MAIN_GRAPH: trace(MAIN_GRAPH, scales)}, {})
     return folder
+
+
+def _runtime_graphs(
+    model: Definition, stored: Mapping[str, Weights], options: Options
+) -> Mapping[FileNames, Graph]:
+    """The graphs that another runtime needs beside those of a build that has several."""
+    if not (model.wires and options.runtime_generates):
+        return {}
+    if model.signature.images:
+        return vision_language.runtime_graphs(model, stored, options)
+    return encoder_decoders.runtime_graphs(model, stored, options)
 
 
 def _with_findings(model: Definition, options: Options, ranks: Sequence[ModelFacts]) -> Definition:

@@ -18,6 +18,7 @@ from graphbuilder.export.graphs import trace_rank
 from graphbuilder.export.runtimes.genai import require_usual_caches
 from graphbuilder.models import Definition
 from graphbuilder.quantization.policy import with_halves, with_storage
+from graphbuilder.specs.images import VisionSpec
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import DecoderSpec, EncoderSpec, MixerSpec
 from graphbuilder.tracing.graph import Graph
@@ -56,7 +57,7 @@ class Estimator:
 
     def __init__(self, model: Definition) -> None:
         self._model, spec = model, next(iter(model.specs.values()))
-        assert isinstance(spec, DecoderSpec | EncoderSpec | AttentionSpec)
+        assert isinstance(spec, DecoderSpec | EncoderSpec | VisionSpec | AttentionSpec)
         mixers: Sequence[MixerSpec] = [spec] if isinstance(spec, AttentionSpec) else spec.layers
         self.layers = [each.as_cached if isinstance(each, AttentionSpec) else each for each in mixers]
         self._has_stages, last = not isinstance(spec, AttentionSpec), len(self.layers) - 1

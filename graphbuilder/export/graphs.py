@@ -117,7 +117,7 @@ def _declare_inputs(
         x = graph.input(Role.TOKEN_IDS, "int64", ["batch", "seq"])
     else:
         x = graph.input(Role.VECTORS, graph.dtype, ["batch", "seq", signature.width or 0])
-    step = lengths = places = logit_positions = embeddings = None
+    step = lengths = order = places = logit_positions = embeddings = None
     if signature.embedding_size:
         embeddings = graph.input(Role.EMBEDDINGS, graph.dtype, ["batch", "seq", signature.embedding_size])
     if not signature.causal:
@@ -125,13 +125,22 @@ def _declare_inputs(
     elif options.cache == "static":
         step = ops.Step.declare()
     else:
-        step, order, places = _declare_growing_step(graph, options)
+        step, order, places = declare_growing_step(graph, options)
         x, embeddings = ops.take(x, order), None if embeddings is None else ops.take(embeddings, order)
     if signature.task == Task.GENERATE and places is None:
         logit_positions = graph.input(Role.LOGIT_POSITIONS, "int64", ["batch", WANTED_TOKENS])
     elif signature.task == Task.GENERATE and places is not None:
         logit_positions = replace(places, shape=("batch", graph.define(WANTED_TOKENS, ops.size("seq"))))
     tokens = Tokens("batch", "seq", step=step, lengths=lengths, logit_positions=logit_positions)
+
+    if signature.images and signature.images.rotary_axes:
+        offsets = graph.input(Role.ROTARY_OFFSETS, "int64", ["batch", "seq", 3])
+        tokens.turn_by_axes(
+            offsets if order is None else ops.take(offsets, order), signature.images.rotary_axes
+        )
+    if signature.images and signature.images.is_two_way:
+        lookahead = graph.input(Role.LOOKAHEAD, "int64", ["batch", "seq"])
+        tokens.lookahead = lookahead if order is None else ops.take(lookahead, order)
 
     context = mask = head_mask = None
     if signature.context_size:
@@ -165,7 +174,7 @@ def _declare_encoder_inputs(graph: Graph, encoding: Encoding) -> tuple[ModelInpu
     return ModelInputs(ids, tokens, positions=tokens.split(positions), token_types=types), places
 
 
-def _declare_growing_step(graph: Graph, options: Options) -> tuple[ops.Step, Tensor, Tensor]:
+def declare_growing_step(graph: Graph, options: Options) -> tuple[ops.Step, Tensor, Tensor]:
     """The step, the order that moves its padding to the right, and the inverse of that order."""
     mask = graph.input(Role.ATTENTION_MASK, "int64", ["batch", "total"])
     order, places = real_tokens_first(tail(mask, 1, "seq"))

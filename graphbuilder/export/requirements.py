@@ -10,7 +10,7 @@ from graphbuilder.core.options import Options
 from graphbuilder.core.runtimes import runtime_named
 from graphbuilder.core.sharding import PADDING_SLACK
 from graphbuilder.core.signature import ALL_TOKENS, MAIN_GRAPH, Role, Signature, Task
-from graphbuilder.export.runtimes import genai, transformers_js
+from graphbuilder.export.runtimes import genai, transformers_js, vision_language
 from graphbuilder.models import Definition
 from graphbuilder.specs.layers import Precision
 from graphbuilder.tracing.graph import Graph
@@ -32,7 +32,11 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         )
     if signature.token_inputs and options.runtime_generates:
         raise OptionError(f"{options.runtime} cannot give a model token inputs")
-    if (signature.embedding_size or signature.state_size) and options.runtime_generates:
+    if signature.images and signature.takes_tokens and options.runtime_generates:
+        vision_language.require_plain_positions(signature.images)
+    if (
+        (signature.embedding_size and not signature.images) or signature.state_size
+    ) and options.runtime_generates:
         raise OptionError(f"--inputs-embeds and --hidden-states are not for {options.runtime}")
     if signature.is_conditioned and (options.calibrate or options.cache_dtype or signature.token_inputs):
         raise OptionError("--calibrate, --cache-dtype and token inputs are not for a model of several graphs")
@@ -55,6 +59,11 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         has_bf16 = options.runtime is None or "bf16" in runtime_named(options.runtime).dtypes
         return options.replace(dtype="bf16" if has_bf16 else "fp32")
     return options
+
+
+def takes_only_text(options: Options) -> bool:
+    """Whether a checkpoint's tower is left out, since these options have no room for one."""
+    return bool(options.shapes) or options.runtime == "genai"
 
 
 def with_fixed_sizes(signature: Signature, options: Options, ranks: Sequence[Graph]) -> Signature:

@@ -13,6 +13,7 @@ from graphbuilder.core.signature import MAIN_GRAPH, CacheEntry, Port, Role, Sign
 from graphbuilder.core.source import Origin, Penalties
 from graphbuilder.core.target import FORMAT_VERSION
 from graphbuilder.core.weights import Storage
+from graphbuilder.specs.images import VisionSpec
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import DecoderSpec, EncoderSpec
 from graphbuilder.util.errors import DamageError
@@ -62,7 +63,7 @@ class RankEntry(Record):
 
 
 class GraphEntry(Record):
-    """One of a build's graphs. `decoder`, `encoder` or `attention` has a built-in model's spec.
+    """One of a build's graphs. `decoder`, `encoder`, `vision` or `attention` has a built-in one's spec.
 
     `inputs` and `outputs` are those besides its caches, which are the same on every rank. Their keys are
     their roles, except for token inputs and a function's, which go by their names.
@@ -75,6 +76,7 @@ class GraphEntry(Record):
     batched_chunks: bool = True
     decoder: DecoderSpec | None = None
     encoder: EncoderSpec | None = None
+    vision: VisionSpec | None = None
     attention: AttentionSpec | None = None
     mods: RecordedMods | None = None
     partition: Partition | None = None
@@ -91,7 +93,9 @@ class GraphEntry(Record):
 
     @property
     def specs(self) -> dict[str, Record]:
-        return {key: spec for key in ("decoder", "encoder", "attention") if (spec := getattr(self, key))}
+        return {
+            key: spec for key in ("decoder", "encoder", "vision", "attention") if (spec := getattr(self, key))
+        }
 
     @property
     def caches(self) -> list[CacheEntry]:

@@ -94,7 +94,7 @@ class Attention:
         """x is [batch, seq, hidden], `mask` [batch, heads, seq, keys] and `head_mask` [heads]."""
         with self._graph.scope(self._path), self._graph.mixing_tokens():
             call, q, k, v = self._prepare(x, tokens, context, mask)
-            return self._project_output(x, self._scale_heads(self._core.strategy(call, q, k, v), head_mask))
+            return self._project_output(x, self._scale_heads(self._core.attend(call, q, k, v), head_mask))
 
     def with_probabilities(
         self,
@@ -140,7 +140,7 @@ class Attention:
         call, k, v = self._core.prepare(
             tokens, k, v, context, dense, sinks, self.chosen, sees_whole_cache=sees_whole_cache
         )
-        return call, self._core.grown(q, tokens), k, v
+        return call, self._core.queries(q, tokens), k, v
 
     def _scale_heads(self, x: Tensor, head_mask: Tensor | None) -> Tensor:
         heads = self._plan.projected.query

@@ -17,8 +17,10 @@ from graphbuilder.layers.ring import ring, ring_step
 from graphbuilder.layers.strategies import AttentionCall, Strategy
 from graphbuilder.layers.tokens import Tokens, model_tokens
 from graphbuilder.ops.checks import require_type
+from graphbuilder.ops.control import redone_if
 from graphbuilder.ops.masks import check_chosen
 from graphbuilder.ops.mods import Mods, both, in_turn
+from graphbuilder.ops.token_inputs import TokenInput
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import MaskMod, ScoreMod
@@ -85,11 +87,11 @@ def attend(
         sinks = None if sinks is None else ops.cast(ops.narrow(sinks, 0, own.start, len(own)), "float32")
         chosen = None if chosen is None else core.chosen(chosen, q, tokens)
         call, k, v = core.prepare(tokens, k, v, context, mask, sinks, chosen)
-        return core.strategy(call, core.grown(q, tokens), k, v)
+        return core.attend(call, core.queries(q, tokens), k, v)
 
 
 class AttentionCore:
-    """One layer's heads on this rank, and its `strategy`. `index` numbers its cache."""
+    """One layer's heads on this rank, and how they attend. `index` numbers its cache."""
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class AttentionCore:
         self._spec, self._index = spec.as_cached, index
         self._cached_value_dim = 0 if spec.latent else spec.value_dim
         self.plan = HeadPlan.for_rank(self._spec, graph.mesh)
-        self.strategy = (
+        self._strategy = (
             strategies.local if spec.context_size else strategy_for(graph.mesh, self.plan.ulysses_group)
         )
         self._mods = self._all_mods(score_mod, mask_mod)
@@ -168,6 +170,8 @@ class AttentionCore:
             return call(mask), *(self._cached_context_kv(context, k, v) if context.cached else (k, v))
         mask = ops.Mask(causal=spec.causal, window=spec.window, dense=dense, chosen=chosen)
         rotary = ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length) if spec.rotary else None
+        if tokens.rotary:
+            k, rotary = ops.rotary(k, None, tokens.rotary(spec)), None
         if not spec.causal:
             return call(replace(mask, key_lengths=tokens.lengths), rotary=rotary), k, v
         if tokens.step is None:
@@ -177,8 +181,23 @@ class AttentionCore:
         cache = self._cache(k, v, ring_step(tokens.step, self._graph.mesh), "self", window)
         return call(mask, rotary=rotary, cache=cache), k, v
 
-    def grown(self, q: Tensor, tokens: Tokens) -> Tensor:
-        """The queries, scaled by their positions if the spec has a `query_growth`."""
+    def attend(self, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attends by the mesh's strategy. A step in which no token looks ahead keeps the causal kernel."""
+        if (lookahead := call.tokens.lookahead) is None:
+            return self._strategy(call, q, k, v)
+        ahead, past = TokenInput("lookahead", lookahead), ops.unsqueeze(call.tokens.past, 2, 3)
+        mask_mod = both(lambda head, query, key: key <= query + ahead[query - past], call.mods.mask_mod)
+        mask = replace(call.mask, causal=False, window=(call.mask.reach[0], None))
+        two_way = partial(
+            self._strategy, replace(call, mask=mask, mods=replace(call.mods, mask_mod=mask_mod)), q, k, v
+        )
+        if call.tokens.is_split:
+            return two_way()
+        return redone_if(ops.reduce_max(lookahead.flatten()) > 0, self._strategy(call, q, k, v), two_way)
+
+    def queries(self, q: Tensor, tokens: Tokens) -> Tensor:
+        """The queries, turned by any angles of the tokens' own, and scaled by any `query_growth`."""
+        q = ops.rotary(q, None, tokens.rotary(self._spec)) if tokens.rotary else q
         if (growth := self._spec.query_growth) is None:
             return q
         periods = np.arange((self._spec.max_length + PADDING_SLACK) // growth.period + 1)

@@ -6,13 +6,11 @@ from functools import cached_property
 
 from graphbuilder import ops
 from graphbuilder.core.sharding import HeadPlan, scaled
-from graphbuilder.core.target import Capability
 from graphbuilder.layers.tokens import Tokens, model_tokens
 from graphbuilder.ops.choice import Index, best_keys, with_pooled_keys
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
-from graphbuilder.util.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,6 @@ def choose_keys(spec: AttentionSpec, index: Index, tokens: Tokens | None = None)
         tokens or model_tokens() or Tokens(batch, count),
         spec.kv_heads if index.per_kv_head else 1,
     )
-    if not graph.target.has(Capability.INT64):
-        raise OptionError(f"attention that chooses its keys is not for {graph.target.name}; use --target cpu")
     if spec.context_size or (batch, count) != (tokens.batch, tokens.local):
         graph.refuse("choose_keys", "it is for self attention, and takes this rank's tokens", index.q)
     if int(heads) % groups or index.k.shape[1] not in (1, groups):

@@ -108,6 +108,9 @@ class Decoder:
 
     def _token_vectors(self, ids: Tensor) -> Tensor:
         spec, given = self._spec, self._embeddings
+        if ids.rank == 3:
+            # Another runtime has embedded them.
+            return ids
         if self._vectors is None:
             table = Embedding(self._weights.scope("embed_tokens"), spec.vocab_size, spec.hidden_size)
             self._vectors = table(self._known(ids)) * spec.embedding_scale

@@ -1,6 +1,6 @@
 """Which of a step's tokens this rank holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -8,7 +8,9 @@ from graphbuilder import ops
 from graphbuilder.core.dims import Dim, product
 from graphbuilder.core.sharding import SEQUENCE_AXES, ring_count, ring_member, ring_position, tokens_per_rank
 from graphbuilder.core.signature import LOCAL_TOKENS, WANTED_TOKENS
+from graphbuilder.ops.rope import multimodal_table
 from graphbuilder.ops.shapes import iota, size_on_device
+from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -40,6 +42,10 @@ class Tokens:
         self._graph = current_graph()
         self.batch, self.seq, self.step, self.logit_positions = batch, seq, step, logit_positions
         self.lengths = step.lengths if step else lengths
+        # Gives a layer the angles of this rank's tokens, where they are not those of their positions.
+        self.rotary: Callable[[AttentionSpec], ops.RotaryTable] | None = None
+        # [batch, seq]: how many later tokens each of a causal step sees too.
+        self.lookahead: Tensor | None = None
         self._mesh = mesh = self._graph.mesh
         self.is_split = mesh.size(*SEQUENCE_AXES) > 1
         self.local = self._share() if self.is_split else seq
@@ -73,6 +79,13 @@ class Tokens:
     def first_in_member(self) -> Tensor:
         """[1]: where this rank's tokens start among those of its member of the ring."""
         return size_on_device(self.local) * self._mesh.index("ulysses", "patch")
+
+    def turn_by_axes(self, offsets: Tensor, axes: Sequence[int]) -> None:
+        """Multimodal rotary: pair `j` turns by a token's position plus `offsets` [batch, seq, axes[j]]."""
+        positions = ops.maximum(ops.unsqueeze(self.positions(), 2) + self.split(offsets), 0)
+        self.rotary = lambda spec: multimodal_table(
+            ops.rotary_table(spec.head_dim, spec.rotary, spec.max_length), positions, axes
+        )
 
     def member_positions(self, member: int | Tensor) -> Tensor:
         """[batch, per_member]: the positions of the tokens that a member of the ring holds in this step."""

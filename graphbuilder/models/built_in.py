@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from types import ModuleType
 
 from graphbuilder.checkpoint.classifiers import with_classifier
 from graphbuilder.checkpoint.config import Config
@@ -11,6 +10,7 @@ from graphbuilder.checkpoint.diffusers import refuse_diffusers
 from graphbuilder.checkpoint.documents import within
 from graphbuilder.checkpoint.layouts import Renamer
 from graphbuilder.checkpoint.opening import Checkpoint, Location, open_checkpoint, outline_checkpoint
+from graphbuilder.checkpoint.wrappers import note_left_out
 from graphbuilder.core.dtypes import BFLOAT16, FLOAT16
 from graphbuilder.core.signature import Role, Signature
 from graphbuilder.core.source import Origin
@@ -21,6 +21,8 @@ from graphbuilder.models.assembly import define_decoder, define_embedder, define
 from graphbuilder.models.definition import Definition, ModelInputs, TaskSettings
 from graphbuilder.models.families import FAMILIES
 from graphbuilder.models.text import with_text
+from graphbuilder.models.towers import IMAGE_ENCODERS
+from graphbuilder.models.vision import TOWER, define_image_encoder, with_tower
 from graphbuilder.reference.models import AttentionReference
 from graphbuilder.specs.layers import AttentionSpec
 from graphbuilder.specs.models import (
@@ -57,12 +59,33 @@ def define_checkpoint(
         adapter_revision=adapter.revision if adapter else None,
     )
     checkpoint = (
-        open_checkpoint(source, adapter, check=_family)
+        open_checkpoint(source, adapter, check=_check_family)
         if has_weights
         else outline_checkpoint(source, adapter)
     )
     config, ends = Config(checkpoint.config), ends or TaskSettings()
-    family = _family(config)
+    if _check_family(config) in IMAGE_ENCODERS:
+        if max_length is not None or ends.task == "generate" or ends.inputs_embeds or ends.hidden_states:
+            raise OptionError("an image encoder takes no flag about text or lengths")
+        definition = define_image_encoder(checkpoint, origin, attention or Attention)
+    else:
+        definition = _define_text_model(checkpoint, origin, max_length, attention or Attention, ends)
+    saved_in = {**checkpoint.outer_config, **checkpoint.config}
+    saved_as = _HALVES.get(str(saved_in.get("dtype") or saved_in.get("torch_dtype")))
+    definition = replace(
+        definition,
+        saved_as=saved_as,
+        upstream={name: replace(each, saved_as=saved_as) for name, each in definition.upstream.items()},
+        notes=(*checkpoint.notes, *definition.notes),
+    )
+    return _without_spec(definition) if attention else definition
+
+
+def _define_text_model(
+    checkpoint: Checkpoint, origin: Origin, max_length: int | None, make: MakeAttention, ends: TaskSettings
+) -> Definition:
+    config = Config(checkpoint.config)
+    family = FAMILIES[config.typed("model_type", str)]
     renamer = Renamer(checkpoint.weights, strip=family.PREFIX)
     with within(checkpoint.folder / "config.json"):
         spec: DecoderSpec | EncoderSpec | EncoderDecoderSpec = family.describe(config, renamer)
@@ -70,8 +93,8 @@ def define_checkpoint(
             config.asked.add("is_causal")
         check_unread_keys(config, renamer.notes)
     spec = spec if max_length is None else spec.with_max_length(max_length)
-    encoding, make = _encoding_of(spec, checkpoint, family.PREFIX, ends), attention or Attention
-    for location in checkpoint.locations:
+    encoding = _encoding_of(spec, checkpoint, family.PREFIX, ends)
+    for location in checkpoint.locations if checkpoint.weights else ():
         location.with_text(generates=not encoding)
         if encoding:
             location.with_modules()
@@ -89,15 +112,15 @@ def define_checkpoint(
     else:
         assert isinstance(spec, DecoderSpec)
         definition = with_text(define_decoder(spec, renamer.weights, origin, make, ends), checkpoint.folders)
-    saved_as = _HALVES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")))
-    definition = replace(
-        definition,
-        saved_as=saved_as,
-        upstream={name: replace(each, saved_as=saved_as) for name, each in definition.upstream.items()},
-        notes=(*checkpoint.notes, *renamer.notes, *definition.notes),
-        may_overflow_fp16=getattr(family, "MAY_OVERFLOW_FP16", False),
-    )
-    return _without_spec(definition) if attention else definition
+    if "vision_config" in checkpoint.outer_config and not (encoding or ends.text_only):
+        try:
+            definition = with_tower(definition, checkpoint)
+        except SourceError as reason:
+            renamer.notes.append(f"this build takes only text, since {reason}")
+    if not definition.signature.images:
+        note_left_out(checkpoint.senses, "read images or sound", renamer.notes)
+    may_overflow = getattr(family, "MAY_OVERFLOW_FP16", False)
+    return replace(definition, notes=(*renamer.notes, *definition.notes), may_overflow_fp16=may_overflow)
 
 
 def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: TaskSettings) -> Encoding | None:
@@ -116,7 +139,9 @@ def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: TaskSe
     )
     # A model that was saved without a head has no prefix either.
     is_headless = not any(name.startswith((prefix, "lm_head.")) for name in checkpoint.weights)
-    for location in checkpoint.locations if is_headless and spec.learned_positions is None else ():
+    for location in (
+        checkpoint.locations if checkpoint.weights and is_headless and not spec.learned_positions else ()
+    ):
         location.with_modules()
     has_modules = any((folder / "modules.json").exists() for folder in checkpoint.folders)
     return encoding if ends.task or encoding.labels or (is_headless and has_modules) else None
@@ -124,7 +149,9 @@ def _encoding_of(spec: Record, checkpoint: Checkpoint, prefix: str, ends: TaskSe
 
 def _without_spec(definition: Definition) -> Definition:
     """With another attention, the spec no longer says what the model computes."""
-    upstream = {name: _without_spec(each) for name, each in definition.upstream.items()}
+    upstream = {
+        name: each if name == TOWER else _without_spec(each) for name, each in definition.upstream.items()
+    }
     return replace(definition, reference=None, oracle=None, specs={}, upstream=upstream)
 
 
@@ -145,7 +172,7 @@ def define_attention(spec: AttentionSpec, weights: Mapping[str, Weight], origin:
     )
 
 
-def _family(config: Config) -> ModuleType:
-    if (kind := config.typed("model_type", str)) not in FAMILIES:
-        raise SourceError(f"the architecture '{kind}' is not one of {', '.join(FAMILIES)}")
-    return FAMILIES[kind]
+def _check_family(config: Config) -> str:
+    if (kind := config.typed("model_type", str)) not in (known := sorted({*FAMILIES, *IMAGE_ENCODERS})):
+        raise SourceError(f"the architecture '{kind}' is not one of {', '.join(known)}")
+    return kind

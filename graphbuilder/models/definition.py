@@ -47,6 +47,8 @@ class TaskSettings(Record):
     task: Literal["generate", "embed"] | None = None
     inputs_embeds: bool = False
     hidden_states: bool = False
+    # It leaves out any tower.
+    text_only: bool = False
 
     @staticmethod
     def of(signature: Signature) -> "TaskSettings":
@@ -55,6 +57,7 @@ class TaskSettings(Record):
             task=signature.task.value if signature.takes_tokens else None,
             inputs_embeds=bool(signature.embedding_size),
             hidden_states=bool(signature.state_size),
+            text_only=signature.images is None,
         )
 
 
@@ -79,6 +82,8 @@ class Definition:
     dense_weights: Mapping[str, Weight] = field(default_factory=dict)
     # The keys of the checkpoint's configs that other runtimes read, such as pad_token_id and id2label.
     runtime_config: Mapping[str, Any] = field(default_factory=dict)
+    # The image processor's settings by their files' names, for other runtimes.
+    processor_files: Mapping[str, Any] = field(default_factory=dict)
     may_overflow_fp16: bool = False
     # The 16-bit type in which its checkpoint says that it was saved.
     saved_as: DType | None = None

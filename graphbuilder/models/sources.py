@@ -39,7 +39,7 @@ def open_source(
     has_weights: bool = True,
 ) -> Definition:
     """Opens a source, with the keywords of `build`. A checkpoint can come without its weights."""
-    if ends not in (None, TaskSettings()) and not _is_checkpoint(source):
+    if ends and ends.replace(text_only=False) != TaskSettings() and not _is_checkpoint(source):
         raise OptionError("--task, --inputs-embeds and --hidden-states need a checkpoint as the source")
     if is_onnx_file(source):
         if any(
@@ -170,7 +170,7 @@ def _reopen(manifest: Manifest) -> Definition | None:
             if origin.weights
             else None,
         )
-    if manifest.main.decoder or manifest.main.encoder:
+    if manifest.main.specs:
         adapter = locate(origin.adapter, origin.adapter_revision) if origin.adapter else None
         source = locate(origin.location, origin.revision, origin.subfolder)
         return _checkpoint_of(manifest, source, adapter)
@@ -182,7 +182,11 @@ def _checkpoint_of(
 ) -> Definition:
     """A checkpoint's model, as a build was made of it."""
     signature = manifest.signature
-    ends = TaskSettings.of(signature) if manifest.main.decoder or attention else None
+    ends = (
+        TaskSettings.of(signature)
+        if manifest.main.decoder or (attention and signature.takes_tokens)
+        else None
+    )
     model = define_checkpoint(
         source, adapter, _traced_length(manifest) if signature.takes_tokens else None, attention, ends
     )

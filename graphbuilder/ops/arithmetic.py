@@ -162,6 +162,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": silu,
     "gelu": gelu,
     "gelu_tanh": partial(gelu, approximate=True),
+    "quick_gelu": lambda x: silu(x * 1.702) / 1.702,
     "relu": relu,
 }
 

@@ -19,6 +19,7 @@ from graphbuilder.specs.layers import MAX_CHOSEN_KEYS
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.model_scope import ScoreMod
 from graphbuilder.tracing.tensor import Tensor
+from graphbuilder.util.errors import OptionError
 
 # Makes one key [batch, heads, blocks, size] of each block's keys [batch, heads, blocks, block, size]. It is
 # also given the blocks' first positions [batch, blocks].
@@ -108,6 +109,8 @@ def best_keys(
     `keys` are all of a row's, as they are cached, and those from `end` [batch, 1] on are not real.
     """
     graph, block, mods = current_graph(), index.block, Mods(index.score_mod, None, first_head)
+    if not graph.target.has(Capability.INT64):
+        raise OptionError(f"attention that chooses its keys is not for {graph.target.name}; use --target cpu")
     # A causal query's filling block is its own, which `recent` has already.
     has_tail = index.pool is not None and block > 1 and not (causal and index.recent)
 

@@ -34,6 +34,15 @@ def branch(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     return results
 
 
+def redone_if(is_needed: Tensor, result: Tensor, redo: Callable[[], Tensor]) -> Tensor:
+    """`redo()`, which `result` equals unless `is_needed`. A GPU, which cannot ask cheaply, always redoes."""
+    graph = graph_of("redone_if", result)
+    if graph.target.is_gpu or not graph.target.has(Capability.CONTROL_FLOW):
+        return redo()
+    (again, types), (kept, _) = graph.subgraph(lambda: [redo()]), graph.subgraph(lambda: [result])
+    return graph.emit_many("If", [is_needed], types, unique=True, then_branch=again, else_branch=kept)[0]
+
+
 def scan(body: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
     """`body` of each entry of the sequences' first axis in turn, stacked along that axis."""
     return _loop(lambda entries: [body(*(entry() for entry in entries))], [], sequences)[0]

@@ -1,10 +1,11 @@
 """Convolution and group norm, over [batch, channels, ...]."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from graphbuilder.core.dims import Dim
 from graphbuilder.ops.checks import fixed, mixed_axis, require, require_type
-from graphbuilder.ops.shapes import reshape, size, unsqueeze
+from graphbuilder.ops.shapes import reshape, size, sizes, unsqueeze
 from graphbuilder.tracing.tensor import Tensor
 
 
@@ -77,3 +78,10 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, *, eps: flo
     )
     weight, bias = (unsqueeze(each, 0, *range(2, x.rank)) for each in (weight, bias))
     return reshape(normed, x.shape) * weight + bias
+
+
+def resized(x: Tensor, sides: Sequence[Dim], mode: Literal["cubic", "linear"]) -> Tensor:
+    """Resizes the last two axes as torch does: "cubic" by its pixels' centres, "linear" by its corners."""
+    shape, rule = (*x.shape[:2], *sides), "half_pixel" if mode == "cubic" else "align_corners"
+    options = {"mode": mode, "coordinate_transformation_mode": rule}
+    return x.graph.emit("Resize", [x, None, None, sizes(shape)], x.dtype, shape, **options)

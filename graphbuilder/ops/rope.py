@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -92,9 +93,21 @@ def rotary_table(
     return RotaryTable(*tables(ROTARY_STRIDE, 1, factor, FLOAT32), spec.interleaved, coarse)
 
 
+def multimodal_table(table: RotaryTable, positions: Tensor, axes: Sequence[int]) -> RotaryTable:
+    """Each token's own angles, from `positions` [batch, seq, axes]. Pair `j` turns by the axis `axes[j]`."""
+    graph, (batch, seq, count) = positions.graph, positions.shape
+    each = _for_tokens(table, reshape(positions, (batch, -1)))
+    places = graph.constant([axis * len(axes) + pair for pair, axis in enumerate(axes)])
+    cos, sin = (
+        gather(reshape(x, (batch, seq, int(count) * len(axes))), places, 2) for x in (each.cos, each.sin)
+    )
+    return RotaryTable(cos, sin, table.interleaved)
+
+
 def _for_tokens(table: RotaryTable, positions: Tensor) -> RotaryTable:
-    """Each token's own angles, as the sum of a coarse and a fine one."""
-    assert table.coarse is not None
+    """Each token's own angles, which may be the sum of a coarse and a fine one."""
+    if table.coarse is None:
+        return RotaryTable(gather(table.cos, positions), gather(table.sin, positions), table.interleaved)
     strides = positions.divide_towards_zero(ROTARY_STRIDE)
     cos, sin = (gather(part, positions - strides * ROTARY_STRIDE) for part in (table.cos, table.sin))
     far_cos, far_sin = (gather(part, strides) for part in table.coarse)

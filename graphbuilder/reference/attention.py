@@ -47,7 +47,7 @@ def attention(
         arithmetic.round(p.context) if spec.context_size and p.context is not None else x
         for x, p in zip(inputs, sequences, strict=True)
     ]
-    projected = heads.project(inputs, sources, [p.start for p in sequences])
+    projected = heads.project(inputs, sources, sequences)
     projections.setdefault(layer, projected)
     biases = (
         weights.take("relative_bias.weight", (spec.relative_bias.buckets, spec.heads)).numpy()
@@ -127,9 +127,12 @@ def _scores(
         additive = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
         scores = np.where(additive > -np.inf, scores + additive, -np.inf).astype(scores.dtype)
     if spec.causal:
-        np.copyto(scores, -np.inf, where=distance < 0)
+        ahead = (
+            0 if sequence.lookahead is None else sequence.lookahead[sequence.start :][: len(distance), None]
+        )
+        np.copyto(scores, -np.inf, where=distance < -ahead)
     if spec.window:
-        np.copyto(scores, -np.inf, where=abs(distance) >= spec.window)
+        np.copyto(scores, -np.inf, where=(distance if spec.causal else abs(distance)) >= spec.window)
     return scores
 
 

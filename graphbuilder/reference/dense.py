@@ -68,6 +68,8 @@ def activate(activation: Activation, x: Array) -> Array:
             s = np.sign(x)
         case "silu":
             s = np.tanh(x / 2)
+        case "quick_gelu":
+            s = np.tanh(1.702 * x / 2)
         case "gelu":
             s = np.vectorize(math.erf, otypes=[x.dtype])(x / math.sqrt(2))
         case "gelu_tanh":

@@ -7,9 +7,9 @@ import numpy as np
 
 from graphbuilder.core.weights import Weights
 from graphbuilder.reference.dense import linear, norm, unstack
-from graphbuilder.reference.interface import Arithmetic, Array, by_head, by_token
-from graphbuilder.reference.rotary import rotate
-from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.reference.interface import Arithmetic, Array, ReferenceInput, by_head, by_token
+from graphbuilder.reference.rotary import multiply_pairs, rotate, turns
+from graphbuilder.specs.layers import AttentionSpec, RotarySpec
 from graphbuilder.specs.models import NormSpec
 
 
@@ -32,25 +32,23 @@ class PlainHeads:
     shared: Sequence[Projected] = ()
 
     def project(
-        self, inputs: Sequence[Array], sources: Sequence[Array], starts: Sequence[int]
+        self, inputs: Sequence[Array], sources: Sequence[Array], sequences: Sequence[ReferenceInput]
     ) -> list[Projected]:
         spec = self.spec
         qs = self._linear("q_proj", inputs, spec.heads * spec.head_dim, "q" in spec.qkv_bias)
         if self.shared:
-            triples = zip(self.shared, qs, starts, strict=True)
-            return [
-                replace(kv, queries=self._placed("q", q, start), steps={"q": q}) for kv, q, start in triples
-            ]
+            triples = zip(self.shared, qs, sequences, strict=True)
+            return [replace(kv, queries=self._placed("q", q, own), steps={"q": q}) for kv, q, own in triples]
         ks = self._linear("k_proj", sources, spec.kv_heads * spec.head_dim, "k" in spec.qkv_bias)
         vs = self._linear("v_proj", sources, spec.kv_heads * spec.value_dim, "v" in spec.qkv_bias)
         return [
             Projected(
-                self._placed("q", q, start),
-                self._placed("k", k, start),
+                self._placed("q", q, own),
+                self._placed("k", k, own),
                 self._values(by_head(v, spec.value_dim)),
                 {"q": q, "k": k, "v": v},
             )
-            for q, k, v, start in zip(qs, ks, vs, starts, strict=True)
+            for q, k, v, own in zip(qs, ks, vs, sequences, strict=True)
         ]
 
     def from_cache(self, keys: Array, values: Array) -> tuple[Array, Array]:
@@ -63,14 +61,19 @@ class PlainHeads:
             v / np.sqrt(np.mean(v**2, axis=-1, keepdims=True) + self.spec.qk_norm_eps)
         )
 
-    def _placed(self, name: str, x: Array, start: int) -> Array:
+    def _placed(self, name: str, x: Array, sequence: ReferenceInput) -> Array:
         spec = self.spec
         if spec.qk_norm and spec.qk_norm_over == "width":
             x = self._norm(f"{name}_norm", x, spec.qk_norm_eps)
         x = by_head(x, spec.head_dim)
         if spec.qk_norm and spec.qk_norm_over == "head":
             x = self._norm(f"{name}_norm", x, spec.qk_norm_eps)
-        return rotate(spec.rotary, x, start, self.arithmetic) if spec.rotary else x
+        if sequence.angles is not None:
+            return multiply_pairs(RotarySpec(), x, np.exp(1j * sequence.angles), self.arithmetic)
+        if spec.rotary and sequence.pair_positions is not None:
+            factors = turns(spec.rotary, spec.head_dim, sequence.pair_positions, self.arithmetic)
+            return multiply_pairs(spec.rotary, x, factors, self.arithmetic)
+        return rotate(spec.rotary, x, sequence.start, self.arithmetic) if spec.rotary else x
 
     def _linear(self, name: str, sequences: Sequence[Array], size: int, bias: bool = False) -> list[Array]:
         y = linear(self.weights.scope(name), np.concatenate(sequences), size, self.arithmetic, bias=bias)
@@ -87,7 +90,7 @@ class LatentHeads(PlainHeads):
     """
 
     def project(
-        self, inputs: Sequence[Array], sources: Sequence[Array], starts: Sequence[int]
+        self, inputs: Sequence[Array], sources: Sequence[Array], sequences: Sequence[ReferenceInput]
     ) -> list[Projected]:
         spec, latent, rotary = self.spec, self.spec.latent, self.spec.rotary
         assert latent is not None and rotary is not None
@@ -104,7 +107,7 @@ class LatentHeads(PlainHeads):
             "kv_a_proj_with_mqa", inputs, latent.kv_rank + latent.rotary_dim, "k" in spec.qkv_bias
         )
         results = []
-        for q, kv, start in zip(qs, compressed, starts, strict=True):
+        for q, kv, start in zip(qs, compressed, (each.start for each in sequences), strict=True):
             queries = by_head(q, spec.head_dim).copy()
             queries[..., -latent.rotary_dim :] = rotate(
                 rotary, queries[..., -latent.rotary_dim :], start, self.arithmetic

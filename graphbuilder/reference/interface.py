@@ -86,6 +86,13 @@ class ReferenceInput:
     mods: RecordedMods | None = None
     # The padding tokens before it, which BERT's positions count.
     left_padding: int = 0
+    # The vectors that stand in for some tokens, by their places.
+    embeddings: Mapping[int, Array] = field(default_factory=dict)
+    # In place of those of each token's position: its angles [n, pairs], or its positions for each pair.
+    angles: Array | None = None
+    pair_positions: Array | None = None
+    # [n]: how many later tokens each sees in a causal layer.
+    lookahead: Array | None = None
     # By layer, a mask [groups, n, n] of the keys that a graph chose. They are judged, and then attended to.
     choices: Mapping[int, Array] = field(default_factory=dict)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphbuilder.core.weights import Weights
-from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm
+from graphbuilder.reference.dense import activate, linear, look_up, mlp, norm, unstack
 from graphbuilder.reference.experts import experts
 from graphbuilder.reference.interface import Arithmetic, Array, Expected, Reference, ReferenceInput
 from graphbuilder.reference.stack import Stack
@@ -146,6 +146,9 @@ class DecoderReference(Reference):
         rows = look_up(table, stack.tokens, "token id", arithmetic)
         x = rows * spec.embedding_scale
         stack.recorded(None, "inputs_embeds", rows if spec.scales_given_embeddings else x.copy())
+        for sequence, own in zip(stack.sequences, unstack(x, stack.lengths), strict=True):
+            for place, vector in sequence.embeddings.items():
+                own[place] = vector * (spec.embedding_scale if spec.scales_given_embeddings else 1)
         if spec.learned_positions:
             positions = [each.start + i for each in stack.sequences for i in range(len(each.tokens))]
             table = weights.take("embed_positions.weight", (spec.learned_positions, spec.hidden_size))

@@ -23,7 +23,8 @@ def turns(spec: RotarySpec, head_dim: int, positions: Array, arithmetic: Arithme
     gain = spec.scaling.attention_factor if isinstance(spec.scaling, YarnScaling) else 1.0
     gain = spec.scaling.gain if isinstance(spec.scaling, LongRopeScaling) else gain
     frequencies = _frequencies(spec, spec.size(head_dim)).astype(arithmetic.angle_dtype)
-    angles = np.outer(positions.astype(arithmetic.angle_dtype), frequencies).astype(np.float64)
+    by_pair = positions if positions.ndim == 2 else positions[:, None]
+    angles = (by_pair.astype(arithmetic.angle_dtype) * frequencies).astype(np.float64)
     result: Array = arithmetic.round(gain * np.cos(angles)) + 1j * arithmetic.round(gain * np.sin(angles))
     return result
 

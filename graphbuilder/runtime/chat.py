@@ -11,6 +11,8 @@ from graphbuilder.runtime.tasks.generate import GenerationTask
 from graphbuilder.text.tokenizer import checked_prompt
 from graphbuilder.util.errors import InputError
 
+Parts = list[dict[str, Any]]
+
 
 class Chat:
     """A conversation that keeps its cache, so that each turn feeds only what is new.
@@ -31,16 +33,20 @@ class Chat:
         # The latest sequence that ran, which holds the cache.
         self._sequence: GenerationSequence | None = None
 
-    def send(self, text: str, **options: Unpack[GenerationOptions]) -> str:
-        """The answer to a user's turn. `options` overrule the conversation's for this turn."""
+    def send(self, text: str | Parts, **options: Unpack[GenerationOptions]) -> str:
+        """The answer to a user's turn: a text, or a message's parts, which may be pictures.
+
+        `options` overrule the conversation's for this turn.
+        """
         return "".join(self.stream(text, **options))
 
-    def stream(self, text: str, **options: Unpack[GenerationOptions]) -> Iterator[str]:
+    def stream(self, text: str | Parts, **options: Unpack[GenerationOptions]) -> Iterator[str]:
         """The answer to a user's turn, piece by piece."""
-        if not isinstance(text, str):
+        has_parts = isinstance(text, list) and all(isinstance(part, dict) and "type" in part for part in text)
+        if not (isinstance(text, str) or has_parts):
             raise InputError(f"a turn is text, not {type(text).__name__}; other messages go into `messages`")
         params = SamplingParams.of(self._options | options)
-        turn = {"role": "user", "content": checked_prompt(text)}
+        turn = {"role": "user", "content": text if has_parts else checked_prompt(text)}
         prompt = self._task.encode([*self.messages, turn], params)
         self._turns += 1
         (sequence,) = self._task.sequences([prompt], params)

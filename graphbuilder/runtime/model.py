@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, Unpack, overload
+from typing import Any, Self, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,7 @@ from graphbuilder.runtime.engine.sequence import Completion, GenerationSequence
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.inputs.arrays import TokenIds, token_rows
 from graphbuilder.runtime.inputs.audio import Audio, samples_of
+from graphbuilder.runtime.inputs.images import Picture
 from graphbuilder.runtime.inputs.token_inputs import TokenInputs
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.state import FEEDERS, State
@@ -27,6 +28,7 @@ from graphbuilder.runtime.tasks.conditioned import generation_task
 from graphbuilder.runtime.tasks.embed import EmbeddingTask, Tag
 from graphbuilder.runtime.tasks.function import Arrays
 from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.runtime.tasks.images import ImageTask
 from graphbuilder.runtime.tasks.transcribe import WINDOWS_AT_ONCE, steering_for, transcript, transcription
 from graphbuilder.runtime.tasks.whole import make_context, run_graph
 from graphbuilder.text.chat import Messages
@@ -89,6 +91,16 @@ class Model:
         return encoding is not None and encoding.classifier.over == "each"
 
     @property
+    def is_image_encoder(self) -> bool:
+        """True if the model can `embed` pictures, and with a classifier, `classify` them."""
+        return self._task == Task.FUNCTION and self._executor.signature.images is not None
+
+    @property
+    def labels(self) -> Sequence[str]:
+        """The names of an image classifier's logits. Any other model has none."""
+        return images.labels if (images := self._executor.signature.images) else ()
+
+    @property
     def kernels(self) -> str:
         """Whose kernels run the model: "native" for ours, or "stock" for onnxruntime's."""
         return self._executor.kernels
@@ -127,15 +139,41 @@ class Model:
             return make_context(self._executor, inputs)
 
     def embed(
-        self, texts: Sequence[str], *, dimensions: int | None = None, token_inputs: TokenInputs = None
+        self,
+        texts: Sequence[str] | Sequence[Picture],
+        *,
+        dimensions: int | None = None,
+        token_inputs: TokenInputs = None,
     ) -> Floats:
         """The embeddings [texts, width], pooled, normalised and cut to length as the checkpoint says.
 
-        `dimensions` keeps only the first so many, for a model that was trained for that.
+        `dimensions` keeps only the first so many, for a model that was trained for that. An image encoder
+        takes pictures instead: paths, bytes or PIL images.
         """
+        if self.is_image_encoder:
+            if dimensions or token_inputs:
+                raise OptionError("an image encoder takes no dimensions or token inputs")
+            return self._of_pictures(texts, classifies=False)
         task = self._embedding
-        embeddings = Engine(task).results(task.texts(texts, token_inputs))
+        embeddings = Engine(task).results(task.texts(cast(Sequence[str], texts), token_inputs))
         return task.shortened(np.array(embeddings, np.float32).reshape(-1, task.width), dimensions)
+
+    def classify(self, pictures: Sequence[Picture]) -> list[dict[str, float]]:
+        """An image classifier's probability of each label, for each picture, the likeliest first."""
+        labels, results = self.labels, []
+        for logits in self._of_pictures(pictures, classifies=True):
+            odds = np.exp(logits.astype(np.float64) - logits.max())
+            # Two labels may have one name.
+            results.append(shares := dict[str, float]())
+            for place in np.argsort(-odds, kind="stable"):
+                shares[labels[place]] = shares.get(labels[place], 0) + float(odds[place] / odds.sum())
+        return results
+
+    def _of_pictures(self, pictures: Sequence[Picture], *, classifies: bool) -> Floats:
+        if not isinstance(pictures, list | tuple) or not pictures:
+            raise InputError("an image encoder takes a list of one or more pictures")
+        task = ImageTask(self._executor)
+        return np.array(Engine(task).results(task.sequences(pictures, classifies=classifies)), np.float32)
 
     def rerank(self, query: str, texts: Sequence[str], *, token_inputs: TokenInputs = None) -> Floats:
         """A cross-encoder's logit for each text. A higher one answers the query better."""
@@ -174,7 +212,8 @@ class Model:
     ) -> str | list[str]:
         """The text that follows a prompt or a conversation, or each of a list.
 
-        `chat` applies the chat template.
+        `chat` applies the chat template. A vision-language model takes a picture as a part of a message:
+        {"type": "image", "image": a path, bytes or a PIL image}.
         """
         is_batch = isinstance(prompt, list | tuple) and not is_conversation(prompt)
         texts = [

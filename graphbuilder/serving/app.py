@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from graphbuilder.runtime.inputs.arrays import token_rows
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.runtime.tasks.images import ImageTask
 from graphbuilder.runtime.tasks.transcribe import transcript
 from graphbuilder.serving import intake, protocol, replies, requests
 from graphbuilder.serving.intake import RefusalError, read_body
@@ -30,13 +31,14 @@ from graphbuilder.util.errors import Error, InputError, OptionError
 
 # The most tokens of an answer whose request sets no limit. The second is the protocol's own.
 _CHAT_TOKENS, _COMPLETION_TOKENS = 1024, 16
+Served = GenerationTask | EmbeddingTask | ImageTask
 
 
 @dataclass
 class Routes:
     """The routes of a model called `name`, whose longest sequence may have `cache_tokens`."""
 
-    task: GenerationTask | EmbeddingTask
+    task: Served
     name: str
     queue: RequestQueue
     metrics: Metrics
@@ -92,9 +94,13 @@ class Routes:
         return await self._generate(http, ResponsesBody, ResponsesReply, _CHAT_TOKENS)
 
     async def embeddings(self, http: Request) -> Response:
-        body, task = await read_body(http, protocol.EmbeddingBody), self._embedding_task()
-        request = await run_in_threadpool(intake.embedding_request, task, body)
-        vectors = task.shortened(np.array(await self._open(http, request).results()), body.dimensions)
+        body = await read_body(http, protocol.EmbeddingBody, has_images=isinstance(self.task, ImageTask))
+        if isinstance(self.task, ImageTask):
+            request = await run_in_threadpool(intake.picture_request, self.task, body)
+            vectors = np.array(await self._open(http, request).results())
+        else:
+            request = await run_in_threadpool(intake.embedding_request, task := self._embedding_task(), body)
+            vectors = task.shortened(np.array(await self._open(http, request).results()), body.dimensions)
         as_base64 = body.encoding_format == "base64"
         return _json(replies.embeddings(self.name, vectors, request.tokens, as_base64=as_base64))
 
@@ -131,7 +137,7 @@ class Routes:
         gives: type[replies.Reply],
         usual_tokens: int,
     ) -> Response:
-        body = await read_body(http, takes)
+        body = await read_body(http, takes, has_images=self.task.executor.signature.images is not None)
         # Another task's build is refused here.
         task = self.task if isinstance(self.task, GenerationTask) else GenerationTask(self.task.executor)
         check = partial(intake.generation_request, usual_tokens=usual_tokens, cache_tokens=self.cache_tokens)

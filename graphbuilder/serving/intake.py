@@ -17,9 +17,12 @@ from starlette.requests import Request
 
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.inputs.arrays import token_rows
+from graphbuilder.runtime.inputs.image_prompts import for_template
+from graphbuilder.runtime.inputs.images import MAX_IMAGES, bytes_of_url
 from graphbuilder.runtime.inputs.token_inputs import with_token_inputs
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import NO_TOOL_FORMAT, GenerationTask
+from graphbuilder.runtime.tasks.images import ImageTask
 from graphbuilder.serving.protocol import MAX_INPUTS, EmbeddingBody, GenerationBody, Strict, TokenizeBody
 from graphbuilder.serving.requests import EmbeddingRequest, GenerationRequest
 from graphbuilder.serving.validation import explain
@@ -27,7 +30,7 @@ from graphbuilder.text.prompts import Prompt, is_conversation
 from graphbuilder.text.tokenizer import MOST_CHARACTERS_A_TOKEN, Tokenizer
 from graphbuilder.util.errors import InputError
 
-MAX_BODY_BYTES = 1 << 23
+MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES = 1 << 23, 1 << 27
 # A longer prompt is counted in parts before it is tokenized whole, which takes 160 bytes a character.
 _LONG_PROMPT_CHARACTERS = 1 << 16
 MAX_TOKENIZED_CHARACTERS = 1 << 20
@@ -56,9 +59,10 @@ def client_salt(request: Request, cache_salt: str) -> bytes:
     return hashlib.sha256(json.dumps([token, cache_salt]).encode()).digest()
 
 
-async def read_body(request: Request, kind: type[Body]) -> Body:
-    too_large = RefusalError(413, f"the body is past the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, kind: type[Body], *, has_images: bool = False) -> Body:
+    most = MAX_BODY_BYTES_WITH_IMAGES if has_images else MAX_BODY_BYTES
+    too_large = RefusalError(413, f"the body is past the limit of {most >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     # A web page can post other types to a local server without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
@@ -66,7 +70,7 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
     content = bytearray()
     async for part in request.stream():
         content += part
-        if len(content) > MAX_BODY_BYTES:
+        if len(content) > most:
             raise too_large
     try:
         body = from_json(content, allow_inf_nan=False)
@@ -127,6 +131,13 @@ def embedding_request(task: EmbeddingTask, body: EmbeddingBody) -> EmbeddingRequ
     return EmbeddingRequest(sequences(inputs, body.token_inputs))
 
 
+def picture_request(task: ImageTask, body: EmbeddingBody) -> EmbeddingRequest:
+    inputs = body.inputs()
+    if body.dimensions or body.token_inputs or len(inputs) > MAX_IMAGES or not isinstance(inputs[0], str):
+        raise InputError(f"an image encoder takes up to {MAX_IMAGES} data: URLs as its input, and no more")
+    return EmbeddingRequest(task.sequences(map(bytes_of_url, inputs)))
+
+
 def tokenized(tokenizer: Tokenizer, body: TokenizeBody) -> list[int]:
     if len(body.model_dump_json()) > MAX_TOKENIZED_CHARACTERS:
         raise _too_long(f"/tokenize takes up to {MAX_TOKENIZED_CHARACTERS} characters")
@@ -161,7 +172,7 @@ def _effort_variables(tokenizer: Tokenizer, effort: str | None) -> dict[str, Any
 
 def _prompt(task: GenerationTask, given: str | Sequence[Any], params: SamplingParams, most: int) -> Prompt:
     if isinstance(given, str) or is_conversation(given):
-        texts = [given] if isinstance(given, str) else list(map(str, given))
+        texts = [given] if isinstance(given, str) else [str(for_template(message)) for message in given]
         _check_length(task, "\n".join([*texts, *map(str, params.for_template.values())]), most)
         prompt = task.encode(given, params, chat=is_conversation(given))
     else:

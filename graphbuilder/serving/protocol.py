@@ -3,11 +3,13 @@
 A parameter that we lack may have only a value that changes nothing.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from graphbuilder.runtime.engine.sampling_params import MAX_LOGPROBS, GenerationOptions
+from graphbuilder.runtime.inputs.images import bytes_of_url
 
 MAX_INPUTS, MAX_CHOICES, MAX_TOOLS = 2048, 128, 512
 Json = dict[str, Any]
@@ -170,6 +172,27 @@ class _TextPart(Lenient):
     text: str
 
 
+class _ImageUrl(Lenient):
+    url: str
+
+
+class _ImagePart(Lenient):
+    type: Literal["image_url"]
+    image_url: _ImageUrl | str
+
+    def picture(self) -> bytes:
+        return bytes_of_url(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
+def content_of(parts: Sequence[str | bytes]) -> str | list[Json]:
+    """A message's content, from its texts and its pictures' bytes."""
+    if all(isinstance(part, str) for part in parts):
+        return "\n".join(map(str, parts))
+    return [
+        {"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": x} for x in parts
+    ]
+
+
 class _Called(Lenient):
     name: str
     arguments: str | Json = "{}"
@@ -183,7 +206,7 @@ class _ToolCall(Lenient):
 
 class _Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] = ""
+    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -192,9 +215,8 @@ class _Message(Lenient):
     function_call: Lacking = None
 
     def for_template(self) -> Json:
-        content = (
-            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        )
+        parts = [_TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        content = content_of([part.text if isinstance(part, _TextPart) else part.picture() for part in parts])
         role = "system" if self.role == "developer" else self.role
         return self.model_dump(exclude_none=True) | {"role": role, "content": content}
 

@@ -8,6 +8,7 @@ from itertools import count
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
 from graphbuilder.runtime.engine.sequence import Output
 from graphbuilder.runtime.tasks.embed import PoolingSequence
+from graphbuilder.runtime.tasks.images import PictureSequence
 from graphbuilder.runtime.tasks.transcribe import TranscriptionSequence
 from graphbuilder.text.prompts import Prompt
 from graphbuilder.util.errors import Error
@@ -26,7 +27,7 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class EmbeddingRequest:
-    sequences: list[PoolingSequence]
+    sequences: list[PoolingSequence] | list[PictureSequence]
 
     def __len__(self) -> int:
         return len(self.sequences)

@@ -11,6 +11,7 @@ from pydantic import Discriminator, Field, Tag
 
 from graphbuilder.runtime.engine.sampling_params import GenerationOptions
 from graphbuilder.runtime.engine.sequence import Completion, Output
+from graphbuilder.runtime.inputs.images import bytes_of_url
 from graphbuilder.serving.protocol import (
     MAX_TOOLS,
     Count,
@@ -20,6 +21,7 @@ from graphbuilder.serving.protocol import (
     Lacking,
     Lenient,
     Strict,
+    content_of,
 )
 from graphbuilder.serving.replies import Reply
 from graphbuilder.text.formats import ToolCall
@@ -35,12 +37,21 @@ def _joined(content: str | list[_Part]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
+class _ImagePart(Lenient):
+    type: Literal["input_image"]
+    image_url: str
+
+
 class _MessageItem(Lenient):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | list[Annotated[_Part | _ImagePart, Field(discriminator="type")]]
 
     def as_message(self) -> Json:
-        return {"role": "system" if self.role == "developer" else self.role, "content": _joined(self.content)}
+        parts = (
+            [_Part(type="input_text", text=self.content)] if isinstance(self.content, str) else self.content
+        )
+        content = content_of([x.text if isinstance(x, _Part) else bytes_of_url(x.image_url) for x in parts])
+        return {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
 class _CallItem(Lenient):

@@ -20,7 +20,8 @@ from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.tasks.conditioned import generation_task
 from graphbuilder.runtime.tasks.embed import EmbeddingTask
 from graphbuilder.runtime.tasks.generate import GenerationTask
-from graphbuilder.serving.app import Routes
+from graphbuilder.runtime.tasks.images import ImageTask
+from graphbuilder.serving.app import Routes, Served
 from graphbuilder.serving.metrics import Metrics
 from graphbuilder.serving.requests import GenerationRequest, Request, RequestQueue
 from graphbuilder.util.errors import InputError, OptionError
@@ -89,7 +90,9 @@ def serve(executor: Executor, name: str, address: Address, limits: Limits) -> No
             queue.deliver(output)
 
 
-def _task_of(executor: Executor) -> GenerationTask | EmbeddingTask:
+def _task_of(executor: Executor) -> Served:
+    if executor.signature.task == Task.FUNCTION and executor.signature.images:
+        return ImageTask(executor)
     if not executor.signature.takes_tokens:
         raise InputError("this build is a layer: it takes tensors, which the OpenAI protocol cannot carry")
     if executor.signature.task == Task.EMBED:
@@ -100,7 +103,7 @@ def _task_of(executor: Executor) -> GenerationTask | EmbeddingTask:
     return task
 
 
-def _sequences(task: GenerationTask | EmbeddingTask, request: Request) -> list[Any]:
+def _sequences(task: Served, request: Request) -> list[Any]:
     if not isinstance(request, GenerationRequest):
         return request.sequences
     assert isinstance(task, GenerationTask)

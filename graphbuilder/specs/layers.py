@@ -35,7 +35,7 @@ Vocabulary = Annotated[int, Field(ge=1, le=MAX_VOCABULARY)]
 Positive = Annotated[float, Field(gt=0), NOT_BOOLEAN]
 Precision = Literal["fp32", "fp16", "bf16"]
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 
 
 class LinearScaling(Record):

@@ -48,6 +48,16 @@ def render_chat(
     return answer["text"]
 
 
+def is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def images_in(messages: Messages) -> list[Mapping[str, Any]]:
+    """The parts of the messages that are images."""
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    return [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
+
+
 def _checked(messages: Messages) -> list[dict[str, Any]]:
     for message in messages:
         has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
@@ -56,7 +66,7 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
     if not messages:
         raise InputError("the conversation has no messages")
     for part in (part for m in messages if isinstance(m.get("content"), list) for part in m["content"]):
-        if not (
+        if part != {"type": "image"} and not (
             isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
         ):
             raise InputError(f'a part of a message must be {{"type": "text", "text": ...}}, not {part!r:.80}')

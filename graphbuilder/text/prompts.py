@@ -1,16 +1,26 @@
 """From what a user passes as a prompt to its tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from graphbuilder.text.chat import Messages
-from graphbuilder.text.tokenizer import IncrementalDetokenizer, Tokenizer, checked_prompt
+from graphbuilder.text.tokenizer import Expand, IncrementalDetokenizer, Tokenizer, checked_prompt
 from graphbuilder.util.errors import InputError, OptionError
 
 _TAG_TOKENS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A picture, or a part of one, whose vectors take the place of the prompt's `tokens`."""
+
+    tokens: range
+    pixels: NDArray[np.uint8]
+    digest: bytes
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Prompt:
     token_inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     # Only prompts with the same salt share cached prefixes.
     cache_salt: bytes = b""
+    tiles: Sequence[Tile] = ()
 
     def detokenizer(self, tokenizer: Tokenizer) -> IncrementalDetokenizer:
         return tokenizer.detokenizer(self.tokens if self.continues else ())
@@ -46,9 +57,13 @@ def is_conversation(prompt: object) -> bool:
 
 
 def encode_prompt(
-    tokenizer: Tokenizer, prompt: str | Messages, chat: bool, options: Mapping[str, Any]
+    tokenizer: Tokenizer,
+    prompt: str | Messages,
+    chat: bool,
+    options: Mapping[str, Any],
+    expand: Expand | None = None,
 ) -> Prompt:
-    """Tokenizes text or messages. `options` are those that were given for the chat template."""
+    """Tokenizes text or messages. `options` and `expand` are for the chat template."""
     if not (isinstance(prompt, str) or is_conversation(prompt)):
         raise InputError(
             f"a prompt is text or messages, not {type(prompt).__name__}; generate_tokens takes token ids"
@@ -70,4 +85,4 @@ def encode_prompt(
             raise OptionError("the messages have a system prompt already")
         messages = [{"role": "system", "content": given.pop("system")}, *messages]
     others = given.pop("template_options", {})
-    return Prompt(tokenizer.encode_chat(messages, {**others, **given}), continues=False)
+    return Prompt(tokenizer.encode_chat(messages, {**others, **given}, expand), continues=False)

@@ -1,11 +1,11 @@
 """Text to token ids and back, from whichever tokenizer files the checkpoint had."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphbuilder.text import vocabularies
-from graphbuilder.text.chat import Messages, render_chat
+from graphbuilder.text.chat import Messages, images_in, render_chat
 from graphbuilder.text.control_tokens import ControlTokens
 from graphbuilder.text.formats import OutputFormat
 from graphbuilder.text.tokenizer_files import (
@@ -20,6 +20,8 @@ from graphbuilder.util.errors import InputError
 
 # A long text is tokenized so many characters at a time, and is never read past so many for each token.
 PART_CHARACTERS, MOST_CHARACTERS_A_TOKEN = 1 << 16, 64
+# Puts the tokens of a conversation's images into the text that its template wrote.
+Expand = Callable[[str], str]
 # ChatGLM2, and the first release of ChatGLM3, have their formats only in their code.
 _CHATGLM3_TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>\n {{ message.content }}{% endfor %}<|assistant|>"
@@ -103,8 +105,10 @@ class Tokenizer:
             raise InputError("the prompt is empty: this tokenizer makes no tokens of it")
         return ids
 
-    def encode_chat(self, messages: Messages, options: Mapping[str, Any] | None = None) -> list[int]:
-        """A conversation's tokens. `options` are further variables of the template.
+    def encode_chat(
+        self, messages: Messages, options: Mapping[str, Any] | None = None, expand: Expand | None = None
+    ) -> list[int]:
+        """A conversation's tokens. `options` are further variables of the template. Images need `expand`.
 
         Only the template makes control tokens. One that a message or an option spells is text.
         """
@@ -113,13 +117,18 @@ class Tokenizer:
             raise InputError("this model has no chat template, so it takes only a plain prompt")
         if options.get("tools") and "tools" not in template:
             raise InputError("this model's chat template has no place for tools")
+        if not expand and images_in(messages):
+            raise InputError("this build takes no images; build a vision-language model, without --text-only")
         # Granite 3's template leaves it to the caller to write earlier calls into their message.
         calls = None if "tool_calls" in template else self.output_format.tools
         escape = self._control_tokens.escape_for(template, repr(messages), repr(options))
         text = render_chat(template, messages, options, self._settings.named, escape, calls)
+        # A processor, unlike a tokenizer, adds the first token that a template leaves out.
+        lacks_start = expand and not text.startswith(self._settings.named.get("bos_token", ""))
+        start, text = self.encode("") if lacks_start else [], expand(text) if expand else text
         if not escape.is_used:
-            return self._vocabulary.encode(text, templated=True)
-        return self._vocabulary.encode_parts(escape.parts(text))
+            return start + self._vocabulary.encode(text, templated=True)
+        return start + self._vocabulary.encode_parts(escape.parts(text))
 
     def encode_long(self, text: str) -> Iterator[list[int]]:
         """The tokens of a text of any size, a part at a time: a tokenizer takes 160 bytes a character."""

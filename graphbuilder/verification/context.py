@@ -16,6 +16,7 @@ from graphbuilder.models import Definition
 from graphbuilder.reference.encoders import SpeechReference
 from graphbuilder.reference.interface import EXACT, FAST, Array, Expected, ReferenceInput
 from graphbuilder.reference.users import first_kept
+from graphbuilder.reference.vision import VisionReference
 from graphbuilder.runtime.ranks.communicator import World
 from graphbuilder.runtime.tasks.function import Arrays
 from graphbuilder.specs.layers import AttentionSpec
@@ -81,7 +82,11 @@ class SourceInfo:
         if source is None:
             return SourceInfo()
         reference, oracle, decoder = source.reference, source.oracle, source.specs.get("decoder")
-        is_opaque = reference.is_opaque if reference else not isinstance(oracle, SpeechReference | None)
+        is_opaque = (
+            reference.is_opaque
+            if reference
+            else not isinstance(oracle, SpeechReference | VisionReference | None)
+        )
         has_experts = isinstance(decoder, DecoderSpec) and bool(decoder.expert_layers)
         layers = [*source.specs.values(), *(decoder.layers if isinstance(decoder, DecoderSpec) else ())]
         is_a_file = source.origin.kind == "onnx" and oracle is None

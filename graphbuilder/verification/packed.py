@@ -20,7 +20,7 @@ from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.ranks.communicator import DEFAULT_TIMEOUT
 from graphbuilder.runtime.ranks.threads import ThreadWorld
 from graphbuilder.util.errors import DamageError, DeviceError, Error, FolderError, InputError
-from graphbuilder.verification.instruments.samples import Sample, inputs_of_many_sizes
+from graphbuilder.verification.instruments.samples import Sample, inputs_of_many_sizes, pixel_samples
 from graphbuilder.verification.metrics import products
 from graphbuilder.verification.report import TOLERANCES, Check, Report, relative_error
 from graphbuilder.verification.under_test.base import (
@@ -113,7 +113,11 @@ def _against_build(folder: Path, build: Path, name: str, library: Library) -> Ch
         ):
             if model.signature.task != Task.FUNCTION:
                 return [_sample_outputs(model)], model.traits
-            for inputs in inputs_of_many_sizes(model.graph.inputs):
+            for inputs in (
+                pixel_samples(model.graph)
+                if model.signature.images
+                else inputs_of_many_sizes(model.graph.inputs)
+            ):
                 # A graph may take only some sizes.
                 with suppress(Error):
                     return list(model.outputs_by_rank(inputs)[0].values()), model.traits

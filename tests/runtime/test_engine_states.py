@@ -11,12 +11,14 @@ import pytest
 import graphbuilder as gb
 from graphbuilder.runtime.cache.pool import CachePool
 from graphbuilder.runtime.engine.sampling_params import SamplingParams
+from graphbuilder.runtime.tasks import vision_language
 from graphbuilder.runtime.tasks.conditioned import ConditionedSequence
 from graphbuilder.text.prompts import Prompt
 from tests.support import tiny
 from tests.support.engines import Driven
 from tests.support.internals import CacheMemory, failing, without_query_lengths
 from tests.support.parity import KERNELS, label
+from tests.support.pictures import picture, turn
 
 BUILDS = [
     ("llama", {}),
@@ -111,6 +113,67 @@ def test_state_machine(built, monkeypatch, family, options, seed, kernels):
             assert (
                 tokens == alone if name in finished else name in may_fail and tokens == alone[: len(tokens)]
             )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3", {}),
+        pytest.param("qwen3_5", {}, marks=pytest.mark.slow),
+        pytest.param("idefics3", {"tp": 2}, marks=pytest.mark.slow),
+        pytest.param("gemma3", {"ring": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_state_machine_with_pictures(built, monkeypatch, family, options):
+    """Prompts that have the same tokens differ in their pictures, and few of the tower's results are kept."""
+    monkeypatch.setattr("graphbuilder.runtime.engine.runner.CHUNK", 16)
+    monkeypatch.setattr("graphbuilder.runtime.backends.cpu.SPARE_SLOTS", 4)
+    monkeypatch.setattr("graphbuilder.runtime.tasks.vision_language._KEPT_BYTES", 4000)
+    chance, requests, may_fail, seen = random.Random(family), {}, set(), Counter()
+    parts = [picture(40, 25), picture(40, 25, seed=1), picture(10, 30), "w7", tiny.words(range(30))]
+    with gb.load(built(family, **options), threads=1) as model:
+        pool = Driven(model).pool
+        driven = Driven(
+            model, cache_bytes=int(1.5 * pool._empty.nbytes(pool._fitted(tiny.LENGTH, 1))), batch=5
+        )
+        for name, action in enumerate(
+            chance.choices(["step", "arrive", "cancel", "fail"], [70, 20, 2, 2], k=250)
+        ):
+            if action == "arrive":
+                params = SamplingParams.of({"max_new_tokens": chance.choice([1, 5, 90]), "stop_tokens": []})
+                requests[name] = driven.task.encode([turn(*chance.choices(parts, k=3))], params), params
+                driven.scheduler.add(name, [driven.task.sequence(*requests[name])])
+            elif action == "cancel" and driven.scheduler.running:
+                may_fail.add(cancelled := chance.choice(driven.scheduler.running).request_id)
+                driven.scheduler.abort(cancelled)
+            elif action == "fail":
+                with failing(monkeypatch, chance, [RuntimeError]):
+                    may_fail |= driven.step()
+            else:
+                driven.step()
+            seen["preempted"] += bool(driven.scheduler.preempted)
+        driven.finish()
+        assert driven.pool.running_bytes == 0 and len(requests.keys() - may_fail) > 25 and seen["preempted"]
+        for name in requests.keys() - may_fail:
+            (alone,) = Driven(model).engine.results([driven.task.sequence(*requests[name])])
+            assert driven.tokens(name) == alone.tokens
+
+
+def test_the_tower_runs_once_for_each_tile_and_takes_requests_together(built, monkeypatch):
+    batches, run = [], vision_language.run_step
+    monkeypatch.setattr(
+        vision_language,
+        "run_step",
+        lambda *given: batches.append(len(given[1]["pixel_values"])) or run(*given),
+    )
+    with gb.load(built("gemma3"), threads=1) as model:
+        driven, params = Driven(model), SamplingParams.of({"max_new_tokens": 1})
+        for questions in (["w5", "w6"], ["w7", "w8"]):
+            for seed, text in enumerate(questions):
+                prompt = driven.task.encode([turn(text, picture(9, 9, seed))], params)
+                driven.scheduler.add(text, [driven.task.sequence(prompt, params)])
+            driven.finish()
+    assert batches == [2] and len(driven.results) == 4
 
 
 def new_request(model, task, chance):

@@ -1,6 +1,14 @@
 // Answers chat prompts in a JavaScript runtime, and prints the answers as JSON: node chat.mjs RUNTIME FOLDER PROMPT...
 import { readFileSync } from "node:fs";
-import { AutoModelForCausalLM, AutoTokenizer, Tensor, pipeline } from "@huggingface/transformers";
+import {
+  AutoModelForCausalLM,
+  AutoModelForImageTextToText,
+  AutoProcessor,
+  AutoTokenizer,
+  RawImage,
+  Tensor,
+  pipeline,
+} from "@huggingface/transformers";
 
 const [runtime, folder, ...prompts] = process.argv.slice(2);
 const conversations = prompts.map((content) => [{ role: "user", content }]);
@@ -26,6 +34,18 @@ async function transcribed() {
 async function translated() {
   const generate = await pipeline("text2text-generation", folder);
   return (await generate(prompts, { max_new_tokens: NEW_TOKENS })).map((result) => result.generated_text);
+}
+
+// The prompts are an image's file, and a question about it.
+async function described() {
+  const [file, text] = prompts;
+  const processor = await AutoProcessor.from_pretrained(folder);
+  const model = await AutoModelForImageTextToText.from_pretrained(folder);
+  const messages = [{ role: "user", content: [{ type: "image" }, { type: "text", text }] }];
+  const prompt = processor.apply_chat_template(messages, { add_generation_prompt: true });
+  const inputs = await processor(prompt, [await RawImage.read(file)]);
+  const ids = await model.generate({ ...inputs, max_new_tokens: NEW_TOKENS });
+  return processor.batch_decode(ids.slice(null, [inputs.input_ids.dims[1], null]), { skip_special_tokens: true })[0];
 }
 
 // The prompt is token ids in JSON.
@@ -73,6 +93,7 @@ const ways = {
   embeddings: embedded,
   transcribed,
   translated,
+  described,
   continued,
 };
 console.log(JSON.stringify(await ways[runtime]()));

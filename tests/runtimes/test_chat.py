@@ -140,3 +140,13 @@ def test_t5_in_transformers_js(tmp_path):
     ]
     with gb.load(folder := gb.build("google-t5/t5-small", tmp_path, runtime="transformers.js")) as ours:
         assert in_node("translated", folder, prompts) == ours.generate(prompts, max_new_tokens=NEW_TOKENS)
+
+
+def test_smolvlm_in_transformers_js(tmp_path):
+    source = smolvlm_with_few_tiles(tmp_path / "source")
+    sign("STOP", 600, 400).save(file := tmp_path / "sign.png")
+    folder, question = gb.build(source, tmp_path / "js", runtime="transformers.js"), "What does it say?"
+    with gb.load(folder) as ours:
+        expected = ours.generate([turn(file, question)], max_new_tokens=NEW_TOKENS)
+    assert "stop" in expected.lower()
+    assert in_node("described", folder, [file, question]).strip() == expected.strip()

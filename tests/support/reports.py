@@ -59,6 +59,7 @@ def required_checks(path):
         (signature["context_length"], {"prompt settings", "encoder files", "encoder onnx"}),
         (signature["embedding_size"], {"embeddings"}),
         (signature["state_size"], {"hidden states"}),
+        (signature.get("images"), {"preprocessing", "image tokens"}),
         (
             ranks == 1 and takes_only_ids and "attention_mask" in manifest["graphs"]["main"]["inputs"],
             {"padding"},

@@ -96,6 +96,6 @@ def editing(path):
     editor = Editor(path)
     yield editor
     path.write_bytes(editor.model.SerializeToString())
-    folder = path.parent.parent if path.parent.name == "onnx" else path.parent
+    folder = path.parent.parent if path.parent.name in ("onnx", "vision") else path.parent
     if (folder / "manifest.json").exists():
         refresh_checksums(folder)

@@ -302,6 +302,9 @@ ENCODER_DECODERS = {
 }
 
 
+NAMES = [*CONFIGS, *VARIANTS, *SPARSE, *ENCODERS, *ENCODER_DECODERS]
+
+
 def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
     import torch
     import transformers
@@ -336,7 +339,7 @@ def make_model(kind, auto_class="AutoModelForCausalLM", seed=0, **config):
                 buffer.normal_(0, 0.2)
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 0.9)
-        if model.config.tie_word_embeddings:
+        if getattr(model.config, "tie_word_embeddings", False):
             model.get_input_embeddings().weight.mul_(0.2)
     return model.eval()
 

@@ -133,7 +133,7 @@ def _run(program: Program, graph: Graph, row: NDArray[Any], *, every_position: b
     for name, tensor in graph.inputs.items():
         # Caches start empty, and masks hide nothing.
         shape = [size if isinstance(size, int) else 1 if size == "batch" else count for size in tensor.shape]
-        filler = np.zeros if name.startswith("past") else np.ones
+        filler = np.zeros if name.startswith(("past", Role.ROTARY_OFFSETS, Role.LOOKAHEAD)) else np.ones
         buffers[name] = HOST.holding(
             np.asarray(given[name] if name in given else filler(shape), tensor.dtype)
         )

@@ -41,8 +41,6 @@ def runtime_graphs(
     model: Definition, stored: Mapping[str, Weights], options: Options
 ) -> dict[tuple[str, str], Graph]:
     """The graphs that the runtime needs beside the build's own, by the names of their two files."""
-    if not (model.wires and options.runtime_generates):
-        return {}
     encoder, decoder = (Half(each, stored[name]) for name, each in model.graphs.items())
     if (
         not isinstance(spec := decoder.model.specs.get("decoder"), DecoderSpec)
@@ -70,7 +68,7 @@ def _genai_encoder(
     encoder: Half, decoder: Half, cross: AttentionSpec, layers: int, options: Options
 ) -> Graph:
     """It gives every layer's cross keys and values too."""
-    with _graph(encoder.model, options) as graph:
+    with graph_for(encoder.model, options) as graph:
         features = graph.input("audio_features", graph.dtype, encoder.model.inputs[SPECTROGRAM].shape)
         states = encoder.model.forward(encoder.weights, {SPECTROGRAM: features})[Role.HIDDEN_STATES]
         states, heads = ops.cast(states, graph.dtype), HeadPlan.for_rank(cross, graph.mesh).projected
@@ -85,7 +83,7 @@ def _genai_encoder(
 
 
 def _genai_decoder(decoder: Half, cross: AttentionSpec, layers: int, options: Options) -> Graph:
-    with _graph(decoder.model, options) as graph:
+    with graph_for(decoder.model, options) as graph:
         shape = ("batch", cross.kv_heads, decoder.model.signature.context_length or 0, cross.head_dim)
 
         def given(index: int | None, *_: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,7 +111,7 @@ def _genai_decoder(decoder: Half, cross: AttentionSpec, layers: int, options: Op
 
 def _merged_decoder(decoder: Half, cross: AttentionSpec, layers: int, options: Options) -> Graph:
     """It gets the encoder's states in every step, and projects only those that its cross caches lack."""
-    with _graph(decoder.model, options) as graph:
+    with graph_for(decoder.model, options) as graph:
         ids = graph.input(Role.TOKEN_IDS, "int64", ["batch", "seq"])
         states = graph.input(
             "encoder_hidden_states", "float32", ["batch", CONTEXT_TOKENS, cross.context_size or 0]
@@ -177,7 +175,7 @@ def _decode(
 
 
 @contextmanager
-def _graph(model: Definition, options: Options) -> Iterator[Graph]:
+def graph_for(model: Definition, options: Options) -> Iterator[Graph]:
     with (
         Graph(options.graph_target, dtype=options.dtype, quantize=options.quantize) as graph,
         graph.within(signature=model.signature),

@@ -33,7 +33,13 @@ def side_files(model: Definition, options: Options, graph: GraphEntry) -> dict[s
     signature, rank = graph.signature, graph.ranks[0]
     stops = {"eos_token_id": list(model.stop_tokens)} if model.stop_tokens else {}
     tokens = {key: value for key, value in model.runtime_config.items() if key.endswith("_token_id")} | stops
-    if model.wires:
+    if images := signature.images:
+        kind = {
+            "model_type": "idefics3" if images.style == "tiles" else "llava",
+            "text_config": _decoder_type(rank),
+            "image_token_id": images.token,
+        }
+    elif model.wires:
         kind, tokens = _encoder_decoder_type(model, rank), tokens | _steering(signature)
     else:
         # It knows a decoder without its head by its `model_type` too, and would give it a cache.
@@ -58,6 +64,7 @@ def side_files(model: Definition, options: Options, graph: GraphEntry) -> dict[s
         "config.json": config,
         "generation_config.json": tokens | penalties,
         **tokenizer_files(model),
+        **model.processor_files,
         **({"preprocessor_config.json": _preprocessor(signature.speech)} if signature.speech else {}),
     }
     return {name: json.dumps(document, ensure_ascii=False).encode() for name, document in documents.items()}

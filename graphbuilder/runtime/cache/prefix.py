@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphbuilder.runtime.cache.dense import Snapshot
+from graphbuilder.text.prompts import Tile
 
 # Prefixes match in whole blocks, so that nobody can guess another's prompt one token at a time.
 BLOCK_TOKENS = 16
@@ -18,11 +19,18 @@ BLOCK_TOKENS = 16
 class BlockHashes:
     """A chain of hashes over a growing list of tokens, as in vLLM. Each covers all that comes before it.
 
-    The chain starts from `salt`, and takes in the tokens' `token_inputs`.
+    The chain starts from `salt`, and takes in the tokens' `token_inputs` and the pictures that they stand
+    for.
     """
 
-    def __init__(self, tokens: Sequence[int], salt: bytes, token_inputs: Mapping[str, NDArray[Any]]) -> None:
-        self._tokens, self._token_inputs = tokens, token_inputs
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        salt: bytes,
+        token_inputs: Mapping[str, NDArray[Any]],
+        tiles: Sequence[Tile] = (),
+    ) -> None:
+        self._tokens, self._token_inputs, self._tiles = tokens, token_inputs, tiles
         self._chain = [hashlib.sha256(salt).digest()]
 
     def up_to(self, length: int) -> bytes:
@@ -36,7 +44,10 @@ class BlockHashes:
         start = block * BLOCK_TOKENS
         values = (each.take(range(start, stop), mode="clip") for each in self._token_inputs.values())
         arrays = np.array(self._tokens[start:stop], np.int64), *values
-        return hashlib.sha256(self._chain[block] + b"".join(each.tobytes() for each in arrays)).digest()
+        pictures = (tile.digest for tile in self._tiles if start <= tile.tokens.start < stop)
+        return hashlib.sha256(
+            b"".join([self._chain[block], *(each.tobytes() for each in arrays), *pictures])
+        ).digest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,6 +100,9 @@ class ModelRunner:
         given: dict[str, Any] = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions, **others}
         if size := self._signature.embedding_size:
             given.setdefault(Role.EMBEDDINGS, np.zeros((len(ids), chunk.width, size), np.float32))
+        if self._signature.images:
+            given.setdefault(Role.ROTARY_OFFSETS, np.zeros((len(ids), chunk.width, 3), np.int64))
+            given.setdefault(Role.LOOKAHEAD, np.zeros((len(ids), chunk.width), np.int64))
         step = self.run(cache, chunk, given, [np.shape(each) for each in others.values()])
         output = step.output(roles[0]) if len(roles) == 1 else np.concatenate([*map(step.output, roles)], 2)
         # A graph with a growing cache gives every position, whatever is asked.

@@ -150,6 +150,7 @@ class Scheduler(Generic[S]):
             chunks[sequence] = int(min(sequence.uncomputed, self._chunk, budget)) or sequence.uncomputed
             if self._stops_short and chunks[sequence] == sequence.uncomputed > 2 * _PROMPT_END_TOKENS:
                 chunks[sequence] -= _PROMPT_END_TOKENS
+            chunks[sequence] = sequence.whole_chunk(chunks[sequence])
             budget -= chunks[sequence]
         return chunks
 

@@ -77,7 +77,7 @@ class Sequence:
     def __init__(self, prompt: Prompt, index: int) -> None:
         self.tokens, self.index, self.request_id = list(prompt.tokens), index, 0
         self.token_inputs = prompt.token_inputs
-        self.block_hashes = BlockHashes(self.tokens, prompt.cache_salt, prompt.token_inputs)
+        self.block_hashes = BlockHashes(self.tokens, prompt.cache_salt, prompt.token_inputs, prompt.tiles)
         # It has a cache only while it runs.
         self.cache: SequenceCache | None = None
         # Proposed tokens, which the next step checks.
@@ -107,6 +107,15 @@ class Sequence:
     def reusable(self) -> int:
         """How many of its tokens may come from another's cache. The last one must run, to give logits."""
         return len(self.tokens) - 1
+
+    @property
+    def input_ids(self) -> list[int]:
+        """Its tokens as the graph takes them."""
+        return self.tokens
+
+    def whole_chunk(self, count: int) -> int:
+        """The fewest of its next tokens, from `count` up, after which a step may end."""
+        return count
 
     def common_length(self, other: "Sequence", most: int) -> int:
         """How many of its first `most` tokens another sequence has too, with the same token inputs."""

@@ -22,6 +22,7 @@ from graphbuilder.runtime.engine.sequence import (
 from graphbuilder.runtime.execution.executor import Executor
 from graphbuilder.runtime.execution.step import Inputs
 from graphbuilder.runtime.tasks.generate import GenerationTask
+from graphbuilder.runtime.tasks.vision_language import VisionLanguageTask
 from graphbuilder.runtime.tasks.whole import run_graph
 from graphbuilder.text.prompts import Prompt
 from graphbuilder.util.errors import InputError, OptionError
@@ -31,6 +32,8 @@ _CONTEXT_TOKENS_AT_ONCE = 1 << 13
 
 
 def generation_task(executor: Executor) -> GenerationTask:
+    if executor.signature.images and executor.signature.takes_tokens:
+        return VisionLanguageTask(executor)
     return (ConditionedTask if executor.signature.is_conditioned else GenerationTask)(executor)
 
 

@@ -128,7 +128,7 @@ class GenerationTask:
         for sequence, count in group.items():
             start, last = sequence.computed, count - 1
             cache.token_values.write(_cache(sequence).row, 0, sequence.token_inputs)
-            ids[places[sequence]] = sequence.tokens[start : start + count] + sequence.draft
+            ids[places[sequence]] = sequence.input_ids[start : start + count] + sequence.draft
             positions[places[sequence]] = [min(count - needed[sequence] + i, last) for i in wanted]
         # The logits can then stay on the GPU.
         takes_picks = self._graph_picks and not any(each.needs_logits for each in group)

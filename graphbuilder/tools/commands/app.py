@@ -72,6 +72,10 @@ def run(
         str | None, Option(metavar="TEXT", help="Score each prompt against this, with a cross-encoder.")
     ] = None,
     audio: Annotated[Path | None, Option(metavar="FILE", help="Transcribe this, with Whisper.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A picture to ask about, embed or classify. Repeatable."),
+    ] = None,
     language: Annotated[str | None, Option(metavar="CODE", help="Of --audio. Default: detected.")] = None,
     source: Annotated[Path | None, Option("--input", metavar="IN.npz", help="Tensors to feed.")] = None,
     output: Annotated[Path | None, Option(metavar="OUT.npz", help="Where their results go.")] = None,
@@ -111,8 +115,8 @@ def run(
     from graphbuilder.tools.commands import running
 
     prompts = [*(prompt or []), *([running.read_prompt(prompt_file)] if prompt_file else [])]
-    if sum(map(bool, (prompts, audio, source))) != 1 or (source is None) != (output is None):
-        raise OptionError("give either --prompt, or both --input and --output, or --audio")
+    if sum(map(bool, (prompts or image, audio, source))) != 1 or (source is None) != (output is None):
+        raise OptionError("give either --prompt, or both --input and --output, or --audio, or --image")
     if language and not audio:
         raise OptionError("--language goes with --audio")
     comm = launcher.communicator(how, folder, hosts, timeout)
@@ -125,6 +129,12 @@ def run(
     ) as model:
         if audio:
             running.print_pieces([model.transcribe(audio, language=language)], speaks=speaks)
+            return
+        if model.is_image_encoder and output is None:
+            running.print_pictures(model, image or [], prompts, speaks=speaks)
+            return
+        if image:
+            running.print_text(model, running.questions_on(image, prompts), chat, options, speaks=speaks)
             return
         if output is None and (model.is_encoder or query is not None):
             running.print_scores(model, prompts, query, options["token_inputs"], speaks=speaks)

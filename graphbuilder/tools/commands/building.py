@@ -48,6 +48,7 @@ def build(
     hidden_states: Annotated[
         bool, Option("--hidden-states", help="Let a decoder give its hidden states too.")
     ] = False,
+    text_only: flags.TextOnly = False,
     force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
 ) -> None:
     """Compile a model or an attention layer into a build folder."""
@@ -78,6 +79,7 @@ def plan(
     revision: flags.Revision = None,
     subfolder: flags.Subfolder = None,
     adapter: flags.Adapter = None,
+    text_only: flags.TextOnly = False,
     batch: Annotated[int, Option(min=1, help="Sequences in the cache at once.")] = 1,
     tokens: Annotated[
         int | None, Option("--context", min=1, help="Tokens in each. Default: the longest.")

@@ -100,6 +100,7 @@ Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or comm
 Subfolder = Annotated[
     str | None, Option(metavar="D", help="The checkpoint's folder within the source or --weights.")
 ]
+TextOnly = Annotated[bool, Option("--text-only", help="Leave out the tower of a vision-language model.")]
 Adapter = Annotated[str | None, Option(metavar="PATH|ID", help="A LoRA adapter to merge in.")]
 TokenInput = Annotated[
     list[str] | None, Option(metavar="NAME=VALUE", help="A build's token input: a number, or a list in JSON.")

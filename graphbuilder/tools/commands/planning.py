@@ -10,8 +10,9 @@ from graphbuilder.core.options import MAX_RANKS, Options
 from graphbuilder.core.sharding import AXES, deal_heads
 from graphbuilder.export.estimate import Estimator, SampledGraph, WholeEstimator
 from graphbuilder.export.graphs import trace_rank
-from graphbuilder.export.requirements import options_for, options_of
+from graphbuilder.export.requirements import options_for, options_of, takes_only_text
 from graphbuilder.models import Definition, open_source
+from graphbuilder.models.definition import TaskSettings
 from graphbuilder.models.python_file import named_model
 from graphbuilder.quantization.policy import with_storage
 from graphbuilder.runtime.backends.cpu import HOST
@@ -169,6 +170,7 @@ def _outline(source: str, flags: Mapping[str, Any]) -> tuple[Definition, Options
     model = open_source(
         named_model(source),
         has_weights=False,
+        ends=TaskSettings(text_only=flags["text_only"] or takes_only_text(options)),
         **{name: flags[name] for name in ("max_length", "revision", "subfolder", "adapter")},
     )
     return model, options_for(model, options, dtype_was_given=flags["dtype"] is not None)

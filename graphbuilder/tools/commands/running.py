@@ -4,8 +4,9 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from graphbuilder.runtime.engine.sampling_params import GenerationOptions
 from graphbuilder.runtime.inputs.arrays import unpadded_rows
 from graphbuilder.runtime.inputs.token_inputs import TokenInputs
 from graphbuilder.runtime.model import Model
+from graphbuilder.text.chat import Messages
 from graphbuilder.tools.output.files import check_output, write_whole
 from graphbuilder.tools.output.terminal import print_generated
-from graphbuilder.util.errors import InputError
+from graphbuilder.util.errors import InputError, OptionError
 from graphbuilder.util.printable import printable
 
 Arrays = dict[str, NDArray[Any]]
+_LABELS = 5
 
 
 def read_prompt(path: Path) -> str:
@@ -31,7 +34,7 @@ def read_prompt(path: Path) -> str:
 
 
 def print_text(
-    model: Model, prompts: list[str], chat: bool, options: GenerationOptions, *, speaks: bool
+    model: Model, prompts: Sequence[str | Messages], chat: bool, options: GenerationOptions, *, speaks: bool
 ) -> None:
     """Prints the answers. One is streamed, and several are parted by a line of dashes."""
     if len(prompts) == 1:
@@ -39,6 +42,26 @@ def print_text(
     else:
         pieces = iter(["\n---\n".join(model.generate(prompts, chat=chat, **options))])
     print_pieces(pieces, speaks=speaks)
+
+
+def questions_on(pictures: Sequence[Path], prompts: list[str]) -> list[Messages]:
+    """A conversation for each prompt, which shows all of the pictures first."""
+    if not prompts:
+        raise OptionError("--image needs a --prompt, unless the model is an image encoder")
+    shown = [{"type": "image", "image": picture} for picture in pictures]
+    return [[{"role": "user", "content": [*shown, {"type": "text", "text": text}]}] for text in prompts]
+
+
+def print_pictures(model: Model, pictures: list[Path], prompts: list[str], *, speaks: bool) -> None:
+    """A line of JSON for each picture: its likeliest labels, or without a classifier, its embedding."""
+    if prompts:
+        raise OptionError("an image encoder takes --image, and no --prompt")
+    if model.labels:
+        lines: list[object] = [dict(islice(each.items(), _LABELS)) for each in model.classify(pictures)]
+    else:
+        lines = model.embed(pictures).tolist()
+    for line in lines if speaks else ():
+        print(json.dumps(line))
 
 
 def print_pieces(pieces: Iterable[str], *, speaks: bool) -> None:

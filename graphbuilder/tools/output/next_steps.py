@@ -36,6 +36,8 @@ def next_steps(folder: Path, manifest: Manifest, source: str) -> list[str]:
         inputs = '--query "A question" --prompt "A text"'
     if manifest.signature.speech:
         inputs = "--audio speech.wav"
+    if (images := manifest.signature.images) and images.preprocessing:
+        inputs = "--image photo.jpg" + (' --prompt "What is this?"' if has_tokenizer else "")
     lines = [
         f"Opens in: {'; '.join(opens_in(manifest))}",
         f"Right on the providers: {TARGETS[options.target].providers}",
@@ -79,6 +81,8 @@ def _opening_code(folder: Path, manifest: Manifest) -> str:
     match manifest.options.runtime:
         case "genai":
             return f"in Python: onnxruntime_genai.Model({whole})"
+        case "transformers.js" if manifest.signature.images:
+            return f"in JavaScript: await AutoModelForImageTextToText.from_pretrained({whole})"
         case "transformers.js":
             return f'in JavaScript: await pipeline("{_pipeline_task(manifest.signature)}", {whole})'
         case "openvino":

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from graphbuilder.core.signature import Role
+from graphbuilder.core.signature import PIXELS, Role
 from graphbuilder.folder.protos import dtype_of, read_model, shape_of
 from graphbuilder.reference.encoders import EncoderReference
 from graphbuilder.reference.interface import EXACT, Array
@@ -15,9 +16,10 @@ from graphbuilder.runtime.backends.cpu import HOST
 from graphbuilder.runtime.execution.lone_graph import LoneGraph
 from graphbuilder.runtime.execution.sessions import Settings
 from graphbuilder.runtime.model import Model
+from graphbuilder.runtime.tasks.whole import run_graph
 from graphbuilder.verification.checks.definition import Finding, check
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.instruments.samples import encoder_sources
+from graphbuilder.verification.instruments.samples import encoder_sources, pixel_samples
 from graphbuilder.verification.report import relative_error
 from graphbuilder.verification.under_test.base import Mode
 from graphbuilder.verification.under_test.builds import BuildUnderTest
@@ -65,7 +67,9 @@ def _hidden_states(context: VerifyContext, rows: Sequence[Array]) -> list[Array]
     return [each.outputs[:, : context.signature.width] for each in results]
 
 
-@check("exported graphs", applies=lambda context: context.model.exported_graphs)
+@check(
+    "exported graphs", applies=lambda context: context.model.exported_graphs and not context.signature.images
+)
 def exported_graphs(context: VerifyContext) -> Finding:
     """An encoder-decoder's two files for another runtime, driven as that does, against the build's own."""
     build, signature = context.build, context.signature
@@ -88,6 +92,37 @@ def exported_graphs(context: VerifyContext) -> Finding:
     error = relative_error(np.concatenate(logits, axis=1), expected[Role.LOGITS])
     return Finding(
         error, context.self_tolerance, f"{' and '.join(build.exported_graphs)} against the build's own"
+    )
+
+
+@check("exported graphs", applies=lambda context: context.model.exported_graphs and context.signature.images)
+def exported_with_images(context: VerifyContext) -> Finding:
+    """A vision-language model's three files for transformers.js, joined as it does, against the build."""
+    build, ids = context.build, context.sample.short[: _PROMPT + _STEPS]
+    tower, output = (executor := build.whole_model()).source_of(Role.EMBEDDINGS)
+    pixels = pixel_samples(tower.graph)[0][PIXELS][:1]
+    features = run_graph(tower, {PIXELS: pixels})[output][0]
+    own = (
+        Model(executor)
+        .start()
+        .feed([[-1, *ids[1:].tolist()]], inputs_embeds=[features[:1]], all_positions=True)
+    )
+    build.unload()
+
+    vision, embed, decoder = (_PlainSession(build, file) for file in build.exported_graphs)
+    has_tiles = context.signature.images is not None and context.signature.images.style == "tiles"
+    theirs = vision.run({PIXELS: pixels[None] if has_tiles else pixels})[output][0]
+    vectors, known, logits = embed.run({Role.TOKEN_IDS: ids[None]})[Role.EMBEDDINGS], dict[str, Array](), []
+    vectors[0, 0] = theirs[0]
+    for first, end in pairwise([0, *range(_PROMPT, len(ids) + 1)]):
+        known = decoder.run(
+            {**known, Role.EMBEDDINGS: vectors[:, first:end], Role.ATTENTION_MASK: np.ones((1, end))}
+        )
+        logits.append(known[Role.LOGITS])
+    context.also_compared.update(build.exported_graphs)
+    error = max(relative_error(theirs, features), relative_error(np.concatenate(logits, axis=1), own))
+    return Finding(
+        error, context.self_tolerance, f"{', '.join(build.exported_graphs)} against the build's own"
     )
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from graphbuilder.reference.encoders import SpeechReference
 from graphbuilder.reference.users import Steps, call_reference
+from graphbuilder.reference.vision import VisionReference
 from graphbuilder.runtime.inputs.arrays import is_float
 from graphbuilder.runtime.tasks.function import Arrays, checked_inputs, free_sizes
 from graphbuilder.util.errors import Error, InputError
@@ -27,7 +28,7 @@ from graphbuilder.verification.checks.kernels import (
 )
 from graphbuilder.verification.checks.own_steps import in_the_build, judged, located, on_every_rank
 from graphbuilder.verification.context import VerifyContext
-from graphbuilder.verification.instruments.samples import inputs_of_many_sizes, random_inputs
+from graphbuilder.verification.instruments.samples import inputs_of_many_sizes, pixel_samples, random_inputs
 from graphbuilder.verification.metrics.nodes import first_divergence
 from graphbuilder.verification.metrics.own_steps import OwnStep, as_steps, compare_steps
 from graphbuilder.verification.report import TOLERANCES, relative_error
@@ -148,6 +149,8 @@ def narrow_attention(context: VerifyContext) -> Finding:
 
 def _made_up(context: VerifyContext) -> list[Arrays]:
     ports, source = context.build.graph.inputs, context.source_info
+    if context.signature.images:
+        return pixel_samples(context.build.graph)
     # A spectrogram's reference is slow, and only its batch is free.
     is_built_in = source.has_reference and not (source.is_opaque or source.is_a_file)
     has_free_axes = any(isinstance(dim, str) for port in ports.values() for dim in port.shape)
@@ -173,7 +176,7 @@ def _expected(context: VerifyContext, inputs: Arrays, *, rounded: bool) -> Mappi
     if oracle is None:
         return _original(context, rounded=rounded)(**inputs)
     if rounded and context.traits.bits:
-        if not isinstance(oracle, SpeechReference):
+        if not isinstance(oracle, SpeechReference | VisionReference):
             return context.twin.outputs_by_rank(inputs)[0]
         oracle = replace(oracle, weights=context.stored_weights())
     return call_reference(oracle, list(names), None, **_in_float64(inputs))[0]

@@ -8,6 +8,7 @@ from graphbuilder.verification.checks import (
     exported,
     functions,
     given,
+    images,
     kernels,
     outputs,
     own_reference,
@@ -26,6 +27,7 @@ def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
     if of_function:
         return (
             weights.weights,
+            images.preprocessing,
             functions.outputs,
             functions.wiring,
             given.expected_outputs,
@@ -61,6 +63,8 @@ def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
         public_calls.generation,
         public_calls.generation_from_context,
         public_calls.embeddings,
+        images.preprocessing,
+        images.image_tokens,
         public_calls.hidden_states,
         public_calls.embed,
         public_calls.rerank,
@@ -75,5 +79,6 @@ def checks_in_order(*, of_function: bool) -> tuple[CheckDefinition, ...]:
         kernels.kernels,
         batches.padding,
         exported.exported_graphs,
+        exported.exported_with_images,
         consistency.finite,
     )

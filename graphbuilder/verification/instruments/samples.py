@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphbuilder.core.annotations import RecordedMods
-from graphbuilder.core.signature import SPECTROGRAM, Port, Signature
+from graphbuilder.core.signature import PIXELS, SPECTROGRAM, Port, Signature
+from graphbuilder.folder.manifest import GraphEntry
 from graphbuilder.reference.interface import Array, Past, ReferenceInput
 from graphbuilder.reference.token_inputs import sample_token_input
 from graphbuilder.runtime.inputs.arrays import is_float
@@ -76,6 +77,20 @@ def encoder_sources(signature: Signature, sample: Sample) -> tuple[str, list[tup
         features = np.random.default_rng(0).standard_normal((2, speech.mel_bins, speech.frames), np.float32)
         return SPECTROGRAM, [(each, speech.frames // 2) for each in features]
     return "input_ids", [(sample.other[-n:], len(sample.other[-n:])) for n in range(1, BATCH_ROWS + 1)]
+
+
+def pixel_samples(graph: GraphEntry) -> list[Arrays]:
+    """An image encoder's inputs. Where it takes any size, each side is both within its table and past it."""
+    assert graph.signature.images is not None
+    stride, (batch, _, *sides) = graph.signature.images.stride, graph.inputs[PIXELS].shape
+    long = (graph.vision.image_size // stride if graph.vision else 0) + 3
+    grids = ((2, long), (long, 1)) if str in map(type, sides) else ((0, 0),)
+    shapes = [
+        [side if isinstance(side, int) else count * stride for side, count in zip(sides, grid, strict=True)]
+        for grid in grids
+    ]
+    random, count = np.random.default_rng(0), batch if isinstance(batch, int) else 2
+    return [{PIXELS: random.standard_normal((count, 3, *shape), np.float32)} for shape in shapes]
 
 
 def inputs_of_many_sizes(ports: Mapping[str, Port]) -> Iterator[Arrays]:
