@@ -51,6 +51,7 @@ nav:
       - Command line and Python: cli.md
       - Models: models.md
       - Other tasks: tasks.md
+      - Pictures: pictures.md
       - Quantization: quantization.md
       - Parallelism: parallelism.md
       - Any ONNX file: onnx.md

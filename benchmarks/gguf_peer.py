@@ -48,13 +48,13 @@ def write_q4_0(checkpoint: Path, path: Path) -> None:
     halves.unlink()
 
 
-def _open(path: Path, **options: bool) -> llama_cpp.Llama:
+def opened(path: Path, **options: object) -> llama_cpp.Llama:
     threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
     return llama_cpp.Llama(str(path), n_ctx=_CONTEXT, verbose=False, **threads, **options)
 
 
 def contender(path: Path, *, flash_attn: bool) -> Start:
-    model = _open(path, flash_attn=flash_attn)
+    model = opened(path, flash_attn=flash_attn)
 
     def best_token() -> int:
         return int(np.ctypeslib.as_array(llama_cpp.llama_get_logits(model.ctx), (model.n_vocab(),)).argmax())
@@ -68,7 +68,7 @@ def contender(path: Path, *, flash_attn: bool) -> Start:
 
 
 def logits(path: Path, ids: NDArray[np.int64]) -> NDArray[np.float32]:
-    model, rows = _open(path, logits_all=True), []
+    model, rows = opened(path, logits_all=True), []
     for row in ids:
         model.reset()
         model.eval(row.tolist())

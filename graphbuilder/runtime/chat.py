@@ -46,7 +46,7 @@ class Chat:
         if not (isinstance(text, str) or has_parts):
             raise InputError(f"a turn is text, not {type(text).__name__}; other messages go into `messages`")
         params = SamplingParams.of(self._options | options)
-        turn = {"role": "user", "content": text if has_parts else checked_prompt(text)}
+        turn = {"role": "user", "content": checked_prompt(text) if isinstance(text, str) else text}
         prompt = self._task.encode([*self.messages, turn], params)
         self._turns += 1
         (sequence,) = self._task.sequences([prompt], params)

@@ -136,13 +136,19 @@ def test_state_machine_with_pictures(built, monkeypatch, family, options):
         driven = Driven(
             model, cache_bytes=int(1.5 * pool._empty.nbytes(pool._fitted(tiny.LENGTH, 1))), batch=5
         )
-        for name, action in enumerate(
-            chance.choices(["step", "arrive", "cancel", "fail"], [70, 20, 2, 2], k=250)
-        ):
+
+        def arrive(name, shown, count):
+            params = SamplingParams.of({"max_new_tokens": count, "stop_tokens": []})
+            requests[name] = driven.task.encode([turn(*shown)], params), params
+            driven.scheduler.add(name, [driven.task.sequence(*requests[name])])
+
+        # These all fit at first, and then outgrow the memory.
+        for name in range(-4, 0):
+            arrive(name, [parts[2], f"w{-name}"], 120)
+        actions = chance.choices(["step", "arrive", "cancel", "fail"], [70, 25, 2, 2], k=200)
+        for name, action in enumerate(["step"] * 100 + actions):
             if action == "arrive":
-                params = SamplingParams.of({"max_new_tokens": chance.choice([1, 5, 90]), "stop_tokens": []})
-                requests[name] = driven.task.encode([turn(*chance.choices(parts, k=3))], params), params
-                driven.scheduler.add(name, [driven.task.sequence(*requests[name])])
+                arrive(name, chance.choices(parts, k=3), chance.choice([1, 5, 20]))
             elif action == "cancel" and driven.scheduler.running:
                 may_fail.add(cancelled := chance.choice(driven.scheduler.running).request_id)
                 driven.scheduler.abort(cancelled)

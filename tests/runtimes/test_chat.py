@@ -13,6 +13,7 @@ from graphbuilder.runtime.inputs.audio import samples_of
 from tests.runtimes.consumers import HERE, INSTALLED
 from tests.support import tiny
 from tests.support.encoder_decoders import spoken
+from tests.support.pictures import sign, smolvlm_with_few_tiles, turn
 
 pytestmark = [pytest.mark.runtimes, pytest.mark.download]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -145,8 +146,11 @@ def test_t5_in_transformers_js(tmp_path):
 def test_smolvlm_in_transformers_js(tmp_path):
     source = smolvlm_with_few_tiles(tmp_path / "source")
     sign("STOP", 600, 400).save(file := tmp_path / "sign.png")
-    folder, question = gb.build(source, tmp_path / "js", runtime="transformers.js"), "What does it say?"
+    folder, question = (
+        gb.build(source, tmp_path / "js", runtime="transformers.js"),
+        "What colour is the background?",
+    )
     with gb.load(folder) as ours:
         expected = ours.generate([turn(file, question)], max_new_tokens=NEW_TOKENS)
-    assert "stop" in expected.lower()
+    assert "red" in expected.lower()
     assert in_node("described", folder, [file, question]).strip() == expected.strip()

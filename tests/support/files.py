@@ -6,7 +6,8 @@ from graphbuilder.text.tokenizer import tokenizer_from
 
 
 def download(model_id):
-    return locate(model_id).with_weights()
+    (location := locate(model_id)).with_processor()
+    return location.with_weights()
 
 
 def load_tokenizer(folder):
