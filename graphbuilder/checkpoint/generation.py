@@ -44,7 +44,10 @@ def read_stop_tokens(folders: Sequence[Path]) -> tuple[int, ...]:
 
 def read_penalties(folders: Sequence[Path], notes: list[str], *, is_speech: bool = False) -> Penalties:
     """Reads the last generation config's penalties, or else those of config.json, as transformers does."""
-    paths = [folders[0] / "config.json", *(folder / GENERATION_CONFIG for folder in folders)]
+    paths = [
+        *(folder / "config.json" for folder in folders[:1]),
+        *(folder / GENERATION_CONFIG for folder in folders),
+    ]
     if not (paths := list(filter(Path.is_file, paths))):
         return Penalties()
     stated = {key: value for key, value in text_config(read_document(paths[-1])).items() if value is not None}

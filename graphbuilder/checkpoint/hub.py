@@ -4,20 +4,23 @@ The cache holds only the files that some program has asked for. So a file that i
 the hub has said so.
 """
 
+import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 from graphbuilder.checkpoint.config import Config
 from graphbuilder.checkpoint.documents import read_list
 from graphbuilder.checkpoint.quantization_config import OWN_FILES
 from graphbuilder.checkpoint.tensors import ADAPTER_FILES, WEIGHT_FILES, files_of, has_weights
 from graphbuilder.core.source import TEXT_FILES
-from graphbuilder.util.errors import SourceError
+from graphbuilder.util.errors import OptionError, SourceError
 
 # The first of these that a repository has tells its commit.
 _ENTRY_FILES = (
@@ -34,12 +37,21 @@ _SENTENCE_SETTINGS = (
     "config_sentence_transformers.json",
 )
 _DOWNLOADS_AT_ONCE = 8
-_FILE_SUFFIXES = (".toml", ".json", ".safetensors", ".npz", ".bin", ".onnx")
+_FILE_SUFFIXES = (".toml", ".json", ".safetensors", ".npz", ".bin", ".onnx", ".gguf")
+_READ_AHEAD_BYTES = 1 << 22
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.endswith(_FILE_SUFFIXES)
+
+
+def gguf_name(name: str, subfolder: str | None) -> str | None:
+    """OWNER/MODEL:FILE, if that or OWNER/MODEL/FILE.gguf is the name. FILE may be just a quantization."""
+    match = re.fullmatch(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::|/(?=.+\.gguf$))(\w[\w./+-]*)", name)
+    if match and subfolder:
+        raise OptionError("--subfolder is not for a GGUF file; give its whole path after the colon")
+    return f"{match[1]}:{match[2]}" if match and ".." not in match[2] else None
 
 
 class _UnreachableError(SourceError):
@@ -59,6 +71,10 @@ class Repository:
         entry = self._first_of(_ENTRY_FILES)
         if entry is None:
             place = f" in a subfolder {self.subfolder!r:.100}" if self.subfolder else ""
+            with suppress(_UnreachableError):
+                place += "".join(
+                    f"; for a GGUF file, write {self.model_id}:{x}" for x in self.gguf_files()[:1]
+                )
             raise SourceError(f"'{self.model_id}' has no checkpoint{place}")
         snapshot = entry.parents[len(PurePosixPath(self.subfolder).parts)]
         pinned = replace(self, revision=snapshot.name)
@@ -66,6 +82,37 @@ class Repository:
         with suppress(_UnreachableError):
             pinned.require(_SETTINGS)
         return pinned, entry.parent
+
+    def gguf_files(self) -> list[str]:
+        return [name for name in self._listing() if name.lower().endswith(".gguf")]
+
+    def pinned_by(self, name: str, *, downloads: bool) -> "Repository":
+        """The repository at the commit that has this file."""
+        if path := self._local(name, downloads):
+            return replace(self, revision=path.parents[len(PurePosixPath(name).parts) - 1].name)
+        return replace(self, revision=self._remote(name).commit)
+
+    def open(self, name: str, *, downloads: bool) -> IO[bytes]:
+        """A file. Unless it `downloads`, one that the cache lacks is read from the hub piece by piece."""
+        if path := self._local(name, downloads):
+            return path.open("rb")
+        return io.BufferedReader(self._remote(name), _READ_AHEAD_BYTES)
+
+    def _local(self, name: str, downloads: bool) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        if not downloads:
+            cached = try_to_load_from_cache(self.model_id, name, revision=self.revision)
+            return Path(cached) if isinstance(cached, str) else None
+        if (path := self._first_of([name])) is None:
+            raise SourceError(f"'{self.model_id}' has no file {name!r:.200}")
+        return path
+
+    def _remote(self, name: str) -> "_RemoteFile":
+        from huggingface_hub import hf_hub_url
+
+        url = hf_hub_url(self.model_id, name, revision=self.revision)
+        return _RemoteFile(url, lambda error: self._failure(error, name))
 
     def require(self, names: Sequence[str]) -> None:
         """Makes sure that the cache has each of these files that the repository has."""
@@ -91,7 +138,9 @@ class Repository:
             self._require_one_set(folder, ADAPTER_FILES)
         if not (self._require_one_set(folder, WEIGHT_FILES) or is_adapter or has_weights(folder)):
             # AutoGPTQ, for one, names its file for its settings.
-            self.require([name for name in self._listing() if name.endswith(".safetensors")])
+            paths = (PurePosixPath(name) for name in self._listing() if name.endswith(".safetensors"))
+            # Its subfolders hold other models.
+            self.require([path.name for path in paths if path.parent == PurePosixPath(self.subfolder)])
 
     def _require_one_set(self, folder: Path, choices: Sequence[str]) -> bool:
         def is_whole(name: str) -> bool:
@@ -131,15 +180,14 @@ class Repository:
             raise self._failure(error, name) from None
 
     def _listing(self) -> list[str]:
-        """The names of the files in this folder, and not in its subfolders, which hold other models."""
+        """The paths of all of the repository's files."""
         from huggingface_hub import model_info
 
         try:
             siblings = model_info(self.model_id, revision=self.revision).siblings or []
         except Exception as error:
             raise self._failure(error, "weights under another name") from None
-        paths = (PurePosixPath(sibling.rfilename) for sibling in siblings)
-        return [path.name for path in paths if path.parent == PurePosixPath(self.subfolder)]
+        return [sibling.rfilename for sibling in siblings]
 
     def _failure(self, error: Exception, name: str) -> Exception:
         # The hub client raises its own kinds, and those of its HTTP library. No other is the hub's fault.
@@ -148,6 +196,49 @@ class Repository:
         if isinstance(error, OSError):
             return SourceError(f"cannot store '{self.model_id}' in Hugging Face's local cache: {error}")
         return error
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file of the hub, read by ranges. `failure` makes our error of the client's."""
+
+    def __init__(self, url: str, failure: Callable[[Exception], Exception]) -> None:
+        from huggingface_hub import get_hf_file_metadata
+
+        try:
+            metadata = get_hf_file_metadata(url)
+        except Exception as error:
+            raise failure(error) from None
+        self._url, self._failure, self._place = url, failure, 0
+        self.commit, self._size = metadata.commit_hash, metadata.size or 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        from huggingface_hub import get_session
+        from huggingface_hub.utils._headers import build_hf_headers
+
+        if (count := min(len(buffer), self._size - self._place)) <= 0:
+            return 0
+        headers = build_hf_headers() | {"Range": f"bytes={self._place}-{self._place + count - 1}"}
+        try:
+            with get_session().stream("GET", self._url, headers=headers, follow_redirects=True) as reply:
+                if reply.raise_for_status().status_code != HTTPStatus.PARTIAL_CONTENT:
+                    raise SourceError(
+                        "this hub serves only whole files; download the file, and name its path"
+                    )
+                buffer[:count] = reply.read()
+        except Exception as error:
+            raise self._failure(error) from None
+        self._place += count
+        return count
 
 
 def _progress_on_a_terminal() -> AbstractContextManager[object]:

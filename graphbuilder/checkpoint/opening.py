@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -16,7 +17,7 @@ from graphbuilder.checkpoint.quantization_config import check_method, read_quant
 from graphbuilder.checkpoint.quantized import dequantized, quantized_names
 from graphbuilder.checkpoint.tensors import has_weights, read_weights
 from graphbuilder.checkpoint.wrappers import parted, text_config, unwrapped
-from graphbuilder.core.source import VOCABULARY_FILES
+from graphbuilder.core.source import VOCABULARY_FILES, Origin
 from graphbuilder.core.weights import Weight
 from graphbuilder.util.errors import OptionError, SourceError
 
@@ -30,7 +31,24 @@ class Location:
     revision: str | None
     subfolder: str | None = None
 
+    @property
+    def is_gguf(self) -> bool:
+        """A GGUF file of the hub is named OWNER/MODEL:FILE, and has no `path` until it is opened."""
+        return ":" in self.name if self.revision else is_gguf_file(self.path)
+
+    def origin(self, adapter: "Location | None" = None) -> Origin:
+        return Origin(
+            kind="hub" if self.revision else "folder",
+            location=self.name,
+            revision=self.revision,
+            subfolder=self.subfolder,
+            adapter=adapter.name if adapter else None,
+            adapter_revision=adapter.revision if adapter else None,
+        )
+
     def with_weights(self) -> Path:
+        if self.is_gguf:
+            raise SourceError(f"{self.name} is a GGUF file, which only `build` takes, as a whole model")
         if self.revision:
             self._repository.require_weights(self.path)
         return self.path
@@ -98,7 +116,9 @@ def read_checkpoint(
     adapter: str | PathLike[str] | None = None,
 ) -> Checkpoint:
     """Opens a folder or a Hugging Face id, of any architecture, for a model of your own."""
-    return open_checkpoint(locate(source, revision, subfolder), locate_adapter(adapter))
+    if (location := locate(source, revision, subfolder)).is_gguf:
+        raise SourceError(f"{location.name} is a GGUF file, whose weights have no checkpoint's names")
+    return open_checkpoint(location, locate_adapter(adapter))
 
 
 def open_checkpoint(
@@ -181,6 +201,8 @@ def locate(
     is_local = os.path.exists(name)  # noqa: PTH110
     if is_local and revision is None:
         location = Location(Path(name).absolute() / inside, str(Path(name).absolute()), None, subfolder)
+    elif not is_local and (gguf := hub.gguf_name(name, subfolder)):
+        return Location(Path(gguf), gguf, revision or "main")
     elif hub.is_hub_id(name):
         repository, folder = hub.Repository(name, revision, subfolder or "").opened()
         location = Location(folder, name, repository.revision, subfolder)
@@ -190,7 +212,19 @@ def locate(
         raise SourceError(f"'{name:.200}' does not exist, and is neither a preset nor a Hugging Face id")
     if subfolder and not location.path.is_dir():
         raise SourceError(f"'{name}' has no checkpoint in a subfolder {subfolder!r:.100}")
+    files = sorted(path.name for path in location.path.glob("*.gguf"))
+    if files and not (location.revision or has_weights(location.path)):
+        raise SourceError(f"'{name}' is a folder of GGUF files; name one of them: {', '.join(files):.600}")
     return location
+
+
+def is_gguf_file(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    if not path.is_file() or path.suffix.lower() == ".gguf":
+        return path.is_file()
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def _base_of(adapter: Adapter) -> Location:

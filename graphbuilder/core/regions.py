@@ -26,6 +26,8 @@ class Kind(StrEnum):
     """What a region computes. kernels/swap/regions.py has each kind's values and parameters."""
 
     ROTATED_MATMUL = "rotated matmul"
+    OFFSET_MATMUL = "offset matmul"
+    EXPERT_LOOP = "expert loop"
     ATTENTION_TILE = "attention tile"
     CHOICE_TILE = "choice tile"
     EQUAL_BRANCHES = "equal branches"

@@ -67,11 +67,12 @@ class Estimator:
                 layer.replace(scale=None) if isinstance(layer, AttentionSpec) else layer,
                 isinstance(spec, DecoderSpec) and _peculiarities(spec, index),
                 index == last,
+                _own_formats(model.weights, index),
             )
             for index, layer in enumerate(self.layers)
         ]
         self._stand_ins = [kinds.index(kind) for kind in kinds]
-        shapes = _Shapes({})
+        shapes = _Shapes(dict(model.weights.entries))
         trace_rank(model, shapes, Options(), 0, sampled_layers=sorted(set(self._stand_ins)))
         self._weights, self._purposes, self._traced = (
             Weights(shapes.entries),
@@ -140,13 +141,20 @@ def _peculiarities(spec: DecoderSpec, layer: int) -> object:
     return spec.experts_in(layer), spec.mlp_in(layer), spec.shared_kv.get(layer), is_shared
 
 
+def _own_formats(weights: Weights, layer: int) -> object:
+    """The formats in which a source has this layer's matrices, which in a GGUF file differ by layer."""
+    scope = f"layers.{layer}."
+    own = {name.removeprefix(scope): x for name, x in weights.entries.items() if name.startswith(scope)}
+    return {name: weight.segments[0].rounding.prepared_as for name, weight in own.items()}
+
+
 class _Shapes(Weights):
-    """Weights that have whatever name and shape is asked for, and no numbers."""
+    """Weights that have whatever name and shape is asked for. Those that they lacked have no numbers."""
 
     def take(self, name: str, shape: Sequence[int], purpose: Purpose = "projection") -> Weight:
         key = self.qualified(name)
         assert isinstance(self.entries, dict)
-        self.entries[key] = Weight(key, tuple(shape), _unread)
+        self.entries.setdefault(key, Weight(key, tuple(shape), _unread))
         return super().take(name, shape, purpose)
 
 

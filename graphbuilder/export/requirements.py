@@ -55,6 +55,8 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         raise OptionError("--cache-dtype needs a causal model, which has a KV cache")
     if options.runtime == "transformers.js":
         transformers_js.tokenizer_files(model)
+    if model.is_quantized and not options.quantize:
+        options = options.replace(quantize="int8")
     if model.may_overflow_fp16 and options.dtype == "fp16" and not dtype_was_given:
         has_bf16 = options.runtime is None or "bf16" in runtime_named(options.runtime).dtypes
         return options.replace(dtype="bf16" if has_bf16 else "fp32")

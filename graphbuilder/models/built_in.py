@@ -49,15 +49,17 @@ def define_checkpoint(
     has_weights: bool = True,
 ) -> Definition:
     """A checkpoint's model. One without weights is made from the settings alone."""
+    if source.is_gguf:
+        if adapter:
+            raise OptionError("--adapter is not for a GGUF file; merge it with llama-export-lora")
+        # Imported here, since the gguf package takes long to load.
+        from graphbuilder.models.gguf import define_gguf
+
+        own = max_length, attention or Attention, ends or TaskSettings()
+        definition = define_gguf(source, *own, downloads=has_weights)
+        return _without_spec(definition) if attention else definition
     refuse_diffusers(source.path, source.name)
-    origin = Origin(
-        kind="hub" if source.revision else "folder",
-        location=source.name,
-        revision=source.revision,
-        subfolder=source.subfolder,
-        adapter=adapter.name if adapter else None,
-        adapter_revision=adapter.revision if adapter else None,
-    )
+    origin = source.origin(adapter)
     checkpoint = (
         open_checkpoint(source, adapter, check=_check_family)
         if has_weights

@@ -85,6 +85,8 @@ class Definition:
     # The image processor's settings by their files' names, for other runtimes.
     processor_files: Mapping[str, Any] = field(default_factory=dict)
     may_overflow_fp16: bool = False
+    # Its source is quantized throughout, so a matrix that cannot keep its codes gets 8 bits, and not floats.
+    is_quantized: bool = False
     # The 16-bit type in which its checkpoint says that it was saved.
     saved_as: DType | None = None
     stop_tokens: tuple[int, ...] = ()

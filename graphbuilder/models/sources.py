@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from graphbuilder.checkpoint.adapters import ADAPTER_CONFIG
 from graphbuilder.checkpoint.documents import read_document, within
-from graphbuilder.checkpoint.opening import Location, float_weights, locate, locate_adapter
+from graphbuilder.checkpoint.opening import Location, float_weights, is_gguf_file, locate, locate_adapter
 from graphbuilder.core.source import Origin
 from graphbuilder.folder.manifest import Manifest
 from graphbuilder.layers.decoder import MakeAttention
@@ -146,7 +146,8 @@ def checkpoint_folder(origin: Origin) -> Path | None:
     """Where another library can load the same model from."""
     if origin.kind not in ("hub", "folder") or origin.adapter:
         return None
-    return locate(origin.location, origin.revision, origin.subfolder).with_weights()
+    location = locate(origin.location, origin.revision, origin.subfolder)
+    return None if location.is_gguf else location.with_weights()
 
 
 def _is_moved_base(origin: Origin, given: Location) -> bool:
@@ -216,7 +217,8 @@ def _attention_spec(source: str | PathLike[str] | AttentionSpec) -> tuple[Attent
         raise SourceError(
             f"a {type(source).__name__} is not a path, a name, a spec, a Function, a Block or a LanguageModel"
         )
-    if os.path.isfile(source):  # noqa: PTH113 - unlike Path's, it takes a name that is too long
+    # Unlike Path's, this takes a name that is too long.
+    if os.path.isfile(source) and not is_gguf_file(Path(source)):  # noqa: PTH113
         with within(Path(source)):
             return _parse_spec(read_document(Path(source))), Origin(
                 kind="spec", location=str(Path(source).absolute())

@@ -13,9 +13,13 @@ from graphbuilder.util.errors import InputError
 
 
 def with_text(model: Definition, folders: Sequence[Path]) -> Definition:
-    """The folders are the checkpoint's, and then its adapters'."""
-    files, stops, notes = overlaid_text_files(folders), read_stop_tokens(folders), list(model.notes)
-    vocabulary, kept = range(model.signature.vocab_size or 0), read_runtime_config(folders)
+    """The folders are the checkpoint's, and then its adapters'. They add to what the model has already."""
+    files, notes = overlaid_text_files(folders) or model.text_files, list(model.notes)
+    stops, kept = (
+        model.stop_tokens + read_stop_tokens(folders),
+        {**model.runtime_config, **read_runtime_config(folders)},
+    )
+    vocabulary = range(model.signature.vocab_size or 0)
     # Early Llama configs have -1 for "none".
     kept = {key: value for key, value in kept.items() if not key.endswith("_token_id") or value in vocabulary}
     # A build whose tokenizer cannot be read still runs on token ids.

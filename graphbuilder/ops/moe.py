@@ -7,6 +7,7 @@ from operator import add
 from typing import Any
 
 from graphbuilder.core.dtypes import FLOAT32, INT64, DType
+from graphbuilder.core.regions import Kind
 from graphbuilder.core.sharding import consecutive
 from graphbuilder.core.target import INT8_ARITHMETIC, MICROSOFT, Capability, Feature
 from graphbuilder.core.weights import Weight
@@ -50,17 +51,18 @@ class StackedLinear:
     @property
     def scheme(self) -> WeightFormat | None:
         ((_, storage),) = self.weight.runs(current_graph().quantize or "float")
-        return None if storage == "float" else FORMATS["int4" if storage == "int4" else "int8"]
+        return None if storage == "float" else FORMATS[storage]
 
     @property
     def held(self) -> range:
         return self.scheme.enclosing(self.columns) if self.scheme else self.columns
 
     def tensors(self, count: int, dtype: DType) -> dict[str, Tensor]:
-        """The weights, and the scales and the bias if it has them. Each has the experts on its first axis."""
+        """The weights, and any scales, zero points and bias. Each has the experts on its first axis."""
         if self.scheme:
             matrix = quantized(self.weight, self.held, self.scheme, dtype, stacked=count)
             tensors = {"weights": matrix.codes, "scales": matrix.scales}
+            tensors |= {} if matrix.zeros is None else {"zeros": matrix.zeros}
         else:
             tensors = {"weights": cast(stacked_parameter(self.weight.columns(self.columns), count), dtype)}
         if self.bias:
@@ -69,7 +71,8 @@ class StackedLinear:
 
     def apply(self, x: Tensor, own: dict[str, Tensor]) -> Tensor:
         """One expert's projection of x, given its entries of `tensors`."""
-        weights = unpacked(own["weights"], own["scales"], self.scheme) if self.scheme else own["weights"]
+        weights, scheme = own["weights"], self.scheme
+        weights = unpacked(weights, own["scales"], own.get("zeros"), scheme) if scheme else weights
         x = pad(x, -1, len(self.held), before=self.columns.start - self.held.start)
         return matmul(x, weights, transpose_b=True) + own.get("bias", 0)
 
@@ -108,6 +111,8 @@ def _why_not_fused(
         return f"the kernel has no gated {spec.mlp.activation}"
     if any(each.held != each.columns for each in (gate_up, down)):
         return "quantized, the hidden size and each rank's share of an expert must be whole blocks"
+    if gate_up.scheme != down.scheme or (down.scheme and down.scheme.zero_points):
+        return "the kernel takes one format for both matrices, without zero points"
     if (
         not graph.target.has(Capability.EXPERTS_OF_ANY_WIDTH)
         and down.scheme
@@ -169,7 +174,14 @@ def _in_a_loop(
         return branch(size("routed") > 0, with_its_tokens, lambda: [total])[0]
 
     shares = transpose(_shares(logits, spec), (1, 0))
-    return fold(add_expert, _zeros(x), shares, *first.values(), *second.values())
+    y = fold(add_expert, _zeros(x), shares, *first.values(), *second.values())
+    bits = [each.scheme.bits for each in (gate_up, down) if each.scheme and each.held == each.columns]
+    if len(bits) < 2 or spec.mlp.activation != "silu" or not graph.target.has(Capability.INT8_ARITHMETIC):
+        return y
+    operands = {f"{index} {name}": x for index, own in enumerate((first, second)) for name, x in own.items()}
+    clamped = spec.clamped and {"alpha": spec.clamped.alpha, "beta": 1.0, "limit": spec.clamped.limit}
+    parameters: dict[str, Any] = {"bits": bits, "top_k": spec.chosen, "gate": clamped or {}}
+    return graph.region(Kind.EXPERT_LOOP, y, {"x": x, "logits": logits, **operands}, **parameters)
 
 
 def _densely(

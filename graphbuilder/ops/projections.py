@@ -6,7 +6,7 @@ from graphbuilder.core.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
 from graphbuilder.core.regions import Kind
 from graphbuilder.core.target import INT8_ARITHMETIC, MICROSOFT, Capability
 from graphbuilder.core.weights import Storage, Weight
-from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max
+from graphbuilder.ops.arithmetic import cast, matmul, maximum, minimum, reduce_max, reduce_sum
 from graphbuilder.ops.checks import graph_of, require, require_type
 from graphbuilder.ops.parameters import Quantized, parameter, quantized, stored_rows
 from graphbuilder.ops.shapes import concat, gather, narrow, pad, reshape, transpose, unsqueeze
@@ -93,9 +93,11 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
     # Without --quantize, a checkpoint's own codes give exactly its weights' results on stock kernels.
     may_round = graph.quantize or weight.segments[0].rounding.rounds_inputs
     given = cast(x, matrix.scales.dtype)
+    # With float zero points, MatMulNBits is slow in 4 bits, and is refused in 8 or on WebGPU.
+    offsets = matrix.zeros if graph.quantize and scheme.zero_points == "floats" else None
     y = graph.emit(
         "MatMulNBits",
-        [given, matrix.codes, matrix.scales, matrix.zeros],
+        [given, matrix.codes, matrix.scales, matrix.zeros if offsets is None else None],
         matrix.scales.dtype,
         (*x.shape[:-1], weight.height),
         domain=MICROSOFT,
@@ -107,7 +109,14 @@ def _linear(x: Tensor, weight: Weight, columns: range, storage: Storage) -> Tens
         if may_round and graph.target.has(Capability.INT8_ARITHMETIC)
         else None,
     )
-    if may_round is None:
+    if offsets is not None:
+        sums = reduce_sum(reshape(given, (*x.shape[:-1], offsets.shape[1], scheme.block_size or 1)), -1)
+        y += matmul(
+            reshape(sums, sums.shape[:-1]), (scheme.middle - offsets) * matrix.scales, transpose_b=True
+        )
+        operands = {"x": given, "codes": matrix.codes, "scales": matrix.scales, "zeros": offsets}
+        graph.region(Kind.OFFSET_MATMUL, y, operands, bits=scheme.bits, block_size=scheme.block_size)
+    elif may_round is None:
         graph.region(Kind.UNROUNDED_PRODUCT, y, {"x": given})
     return cast(y, x.dtype)
 
@@ -148,12 +157,10 @@ def _embedding(ids: Tensor, weight: Weight, storage: Storage) -> Tensor:
         codes = transpose(gather(table.codes, ids, 1), [*range(1, ids.rank + 1), 0])
         rotated = (cast(codes, dtype) - scheme.middle) * unsqueeze(gather(table.scales, ids), -1)
         values = reshape(matmul(reshape(rotated, (-1, GRID)), table.rotation), rotated.shape)
-    elif in_words:
+    elif in_words or graph.target.has(Capability.CONTRIB_OPS):
         # Not GatherBlockQuantized, which transformers.js lacks under WebAssembly.
-        codes = _digits(gather(table.codes, ids), scheme.bits) - scheme.middle
-        values = _scaled(cast(codes, dtype), gather(table.scales, ids))
-    elif graph.target.has(Capability.CONTRIB_OPS):
-        values = unpacked(gather(table.codes, ids), gather(table.scales, ids), scheme)
+        zeros = None if table.zeros is None else gather(table.zeros, ids)
+        values = unpacked(gather(table.codes, ids), gather(table.scales, ids), zeros, scheme)
     else:
         values = gather(_dequantized(table, scheme), ids)
     return narrow(values, -1, 0, weight.width)
@@ -172,17 +179,17 @@ def _digits(words: Tensor, bits: int) -> Tensor:
     )
 
 
-def unpacked(packed: Tensor, scales: Tensor, scheme: WeightFormat) -> Tensor:
-    """The rows that these bytes stand for. `scales` is [..., blocks]."""
-    if scheme.bits == 8:
+def unpacked(packed: Tensor, scales: Tensor, zeros: Tensor | None, scheme: WeightFormat) -> Tensor:
+    """The rows that these bytes or words stand for. `scales` and any float `zeros` are [..., blocks]."""
+    if packed.dtype == INT32:
+        codes = cast(_digits(packed, scheme.bits) - scheme.middle, scales.dtype)
+    elif scheme.bits == 8:
         codes = cast(packed, scales.dtype) - scheme.middle
     else:
         codes = gather(packed.graph.constant(_HALVES, scales.dtype), cast(packed, INT32))
-    return _scaled(codes, scales)
-
-
-def _scaled(codes: Tensor, scales: Tensor) -> Tensor:
-    return reshape(reshape(codes, (*scales.shape, -1)) * unsqueeze(scales, -1), (*scales.shape[:-1], -1))
+    blocks = reshape(codes, (*scales.shape, -1))
+    blocks = blocks if zeros is None else blocks + unsqueeze(scheme.middle - zeros, -1)
+    return reshape(blocks * unsqueeze(scales, -1), (*scales.shape[:-1], -1))
 
 
 def _dequantized(matrix: Quantized, scheme: WeightFormat) -> Tensor:

@@ -41,6 +41,8 @@ FORMATS = {
     "int4-asymmetric": WeightFormat(4, 32, zero_points="codes"),
     "int8-asymmetric": WeightFormat(8, 64, zero_points="codes"),
     "int4-offset": WeightFormat(4, 32, zero_points="floats"),
+    "int8-short": WeightFormat(8, 32, (127.0,)),
+    "int8-offset": WeightFormat(8, 32, zero_points="floats"),
 }
 
 

@@ -110,10 +110,14 @@ def _own_storage(weight: Weight, uses: set[Purpose], options: Options) -> Storag
     """How a pre-quantized matrix is stored, if it keeps its checkpoint's codes."""
     kinds = {segment.rounding.prepared_as for segment in weight.segments}
     is_cut = any(segment.columns.start for segment in weight.segments)
-    if len(kinds) > 1 or is_cut or uses & (_VOCABULARY | _IN_FLOATS):
+    if len(kinds) > 1 or is_cut or uses & _IN_FLOATS or (kind := kinds.pop()) is None:
         return None
-    (kind,) = kinds
-    return None if kind and options.quantize and FORMATS[kind].bits > FORMATS[options.quantize].bits else kind
+    if uses & _VOCABULARY and FORMATS[kind].zero_points == "codes":
+        return None
+    # A GPU's kernel for experts takes only formats of our own, and one for both of their matrices.
+    if "experts" in uses and options.graph_target.is_gpu:
+        return None
+    return None if options.quantize and FORMATS[kind].bits > FORMATS[options.quantize].bits else kind
 
 
 def _own_codes(weight: Weight, rows: range) -> Rounded:

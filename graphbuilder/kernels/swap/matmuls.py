@@ -1,6 +1,7 @@
 """The rules for nodes that multiply by constant weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,7 +43,7 @@ def swap_matmul_nbits(swap: Swap, node: ir.Node) -> None:
     ):
         return
     shape = (1, options["N"], options["K"])
-    matrix = _blockwise(swap, shape, options["bits"], options["block_size"], codes, scales, zero_points)
+    matrix = blockwise(swap, shape, options["bits"], options["block_size"], codes, scales, zero_points)
     replace_product(swap, node, x, matrix, (codes, scales, zero_points, *options.values()), bias)
 
 
@@ -80,7 +81,7 @@ def swap_moe(swap: Swap, node: ir.Node) -> None:
     x, logits, *operands = inputs_of(node, 2 + 2 * each)
     if not options or not fixed.items() <= options.items() or not has_only(node, inputs=range(2 + 2 * each)):
         return
-    packed = []
+    matrices = []
     for weights, *scales, bias in (operands[:each], operands[each:]):
         matrix = None
         if not scales:
@@ -88,15 +89,32 @@ def swap_moe(swap: Swap, node: ir.Node) -> None:
         elif weights and is_constant(weights) and options["accuracy_level"] == INT8_ARITHMETIC:
             bits, (*leading, row_bytes) = options["expert_weight_bits"], shape_of_constant(weights)
             shape = (*leading, row_bytes * 8 // max(bits, 1))
-            matrix = _blockwise(swap, shape, bits, options["block_size"], weights, scales[0], None)
-        bias = reshape.inputs[0] if (reshape := made_by(bias, "Reshape")) else bias
+            matrix = blockwise(swap, shape, bits, options["block_size"], weights, scales[0], None)
+        matrices.append((matrix, (weights, *scales), bias))
+    gate = {name: options[f"activation_{name}"] for name in ("alpha", "beta")}
+    replace_experts(swap, node, x, logits, matrices, options["k"], limit=options["swiglu_limit"], **gate)
+
+
+def replace_experts(
+    swap: Swap,
+    node: ir.Node,
+    x: ir.Value | None,
+    logits: ir.Value | None,
+    matrices: Sequence[tuple[Matrix | None, tuple[object, ...], ir.Value | None]],
+    top_k: int,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float = math.inf,
+) -> None:
+    """Puts our MoE in the place of a node. Each of the two matrices comes with its key and any bias."""
+    packed = []
+    for matrix, key, given in matrices:
+        bias = reshape.inputs[0] if (reshape := made_by(given, "Reshape")) else given
         if not matrix or (bias and not is_constant(bias, FLOAT, matrix.stack * matrix.outputs)):
             return
-        packed.append(swap.packed((weights, *scales, bias), _with_bias(swap, matrix, bias)))
-    activation = {name: options[f"activation_{name}"] for name in ("alpha", "beta")}
-    swap.replace(
-        node, "MoE", [x, logits, *packed], top_k=options["k"], limit=options["swiglu_limit"], **activation
-    )
+        packed.append(swap.packed((*key, bias), _with_bias(swap, matrix, bias)))
+    swap.replace(node, "MoE", [x, logits, *packed], top_k=top_k, limit=limit, alpha=alpha, beta=beta)
 
 
 def replace_product(
@@ -162,7 +180,7 @@ def _floats(
     )
 
 
-def _blockwise(
+def blockwise(
     swap: Swap,
     shape: tuple[int, ...],
     bits: int,

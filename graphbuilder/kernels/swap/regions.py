@@ -29,11 +29,12 @@ from graphbuilder.kernels.swap.editing import (
     set_attributes,
     shape_of_constant,
 )
-from graphbuilder.kernels.swap.matmuls import replace_product
+from graphbuilder.kernels.swap.matmuls import blockwise, replace_experts, replace_product
 from graphbuilder.quantization.formats import GRID
 from graphbuilder.quantization.rounding import hadamard
 
 _QUERY_LENGTHS = 12
+_OF_AN_EXPERT = ("weights", "scales", "zeros", "bias")
 
 
 def swap_rotated_matmul(swap: Swap, region: Region) -> None:
@@ -54,6 +55,37 @@ def swap_rotated_matmul(swap: Swap, region: Region) -> None:
         block = max(size for size in range(GRID, MAX_INT8_BLOCK + 1, GRID) if inputs % size == 0)
         matrix = Matrix(Format.INT8, outputs, inputs, read, block, is_rotated=True, weights=str(codes.name))
         replace_product(swap, region.last, x, matrix, (codes, scales))
+
+
+def swap_offset_matmul(swap: Swap, region: Region) -> None:
+    """Swaps `x` times `codes` of so many `bits`, whose blocks of `block_size` have `scales` and `zeros`."""
+    x, *stored = (region.inputs[name] for name in ("x", "codes", "scales", "zeros"))
+    bits, size = region.parameters["bits"], region.parameters["block_size"]
+    if x.dtype == FLOAT and is_constant(stored[1]):
+        outputs, blocks = shape_of_constant(stored[1])
+        matrix = blockwise(swap, (1, outputs, blocks * size), bits, size, *stored)
+        replace_product(swap, region.last, x, matrix, tuple(stored))
+
+
+def swap_expert_loop(swap: Swap, region: Region) -> None:
+    """Swaps a loop that gives each token of `x` to the `top_k` experts by its `logits`.
+
+    The two matrices of so many `bits` are `0` and `1`, each with `weights`, `scales`, and any `zeros` and
+    `bias`. The `gate` may be clamped.
+    """
+    operands = []
+    for index, bits in enumerate(region.parameters["bits"]):
+        codes, scales, zeros, bias = (region.inputs.get(f"{index} {name}") for name in _OF_AN_EXPERT)
+        if not (codes and scales and is_constant(codes) and is_constant(scales)):
+            return
+        *leading, row_bytes = shape_of_constant(codes)
+        inputs = row_bytes * 8 // bits
+        size = inputs // shape_of_constant(scales)[-1]
+        operands.append(
+            (blockwise(swap, (*leading, inputs), bits, size, codes, scales, zeros), (codes, scales), bias)
+        )
+    top_k, gate = region.parameters["top_k"], region.parameters["gate"]
+    replace_experts(swap, region.last, region.inputs["x"], region.inputs["logits"], operands, top_k, **gate)
 
 
 def swap_attention_tile(swap: Swap, region: Region) -> None:
@@ -188,6 +220,8 @@ def _takes_every_size(branch: ir.Graph) -> bool:
 Rules = dict[Kind, Callable[[Swap, Region], None]]
 FIRST: Rules = {
     Kind.ROTATED_MATMUL: swap_rotated_matmul,
+    Kind.OFFSET_MATMUL: swap_offset_matmul,
+    Kind.EXPERT_LOOP: swap_expert_loop,
     Kind.UNROUNDED_PRODUCT: allow_rounding,
     Kind.ATTENTION_TILE: swap_attention_tile,
     Kind.CHOICE_TILE: swap_choice_tile,
