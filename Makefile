@@ -9,12 +9,12 @@ KERNEL_SWEEPS := $(addprefix test-kernels-,neon neon_i8mm sanitized amx avx512_v
 RUNTIMES := $(VENV)/runtimes/.installed$(if $(COVERING),-covering)
 SLOW := slow or download
 # These have targets of their own.
-ELSEWHERE := standin or runtimes or header or platforms or gpu or webgpu
+ELSEWHERE := standin or runtimes or header or platforms or llama_cpp or gpu or webgpu
 C_FILES := $(sort $(wildcard $(C)/*.[ch] $(C)/*/*.[ch]))
 C_DIGEST = cat $(C_FILES) | sha256sum
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo docs test test-all lint test-install test-kernels kernels-are-swept test-platforms runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
+.PHONY: demo docs test test-all lint test-install test-kernels kernels-are-swept test-platforms llama-cpp test-llama-cpp runtimes test-runtimes test-standin test-openmpi gpu test-gpu test-webgpu
 
 demo: $(VENV)/.installed
 	$(BIN)/graphbuilder demo
@@ -52,6 +52,12 @@ test-kernels-%: $(VENV)/kernels/.installed
 # This needs Wine too.
 test-platforms: $(VENV)/kernels/.installed
 	KERNEL_TOOLS=$(abspath $(VENV))/kernels $(PYTEST) -q -n 2 -m platforms tests/packing $(ARGS)
+
+# It needs a C++ compiler.
+llama-cpp: $(VENV)/llama.cpp/.installed
+
+test-llama-cpp: llama-cpp runtimes
+	$(PYTEST) -q -n 2 --dist worksteal -m llama_cpp tests/gguf $(ARGS)
 
 runtimes: $(RUNTIMES)
 
@@ -106,6 +112,10 @@ $(VENV)/webgpu/.installed: examples/browser/package.json $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --editable ".[webgpu]" playwright
 	mkdir -p $(@D) && cp $< $(@D)
 	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel=error
+	touch $@
+
+$(VENV)/llama.cpp/.installed: tests/gguf/install.sh | $(VENV)/.installed-dev
+	bash $< $(BIN)/pip $(@D)
 	touch $@
 
 $(VENV)/kernels/.installed: tests/kernels/install.sh $(VENV)/.installed-dev

@@ -43,8 +43,8 @@ def race(builds: Builds, length: int, precision: str, names: list[str], rounds: 
     starts |= {name: peers.ours(builds.get(name), kernels="native") for name in names}
     starts[f"{names[0]} on stock kernels"] = peers.ours(builds.get(names[0]), kernels="stock")
     if precision == "int4":
-        starts["llama.cpp"] = gguf_peer.contender(builds.q4_0(), flash_attn=False)
-        starts["llama.cpp, flash attention"] = gguf_peer.contender(builds.q4_0(), flash_attn=True)
+        starts["llama.cpp"] = gguf_peer.contender(builds.gguf("Q4_0"), flash_attn=False)
+        starts["llama.cpp, flash attention"] = gguf_peer.contender(builds.gguf("Q4_0"), flash_attn=True)
     prompt = np.random.default_rng(0).integers(100, 40000, length)
     prefill, decode = peers.race(starts, prompt, rounds, STEPS, DECODE_ROUNDS)
     for name in starts:
@@ -79,7 +79,7 @@ def quality(builds: Builds) -> Iterator[Row]:
     if builds.model in RACES:
         folder = builds.get("genai int4")
         yield row("genai int4", [*folder.glob("model.onnx*")], partial(_genai_logits, folder))
-        yield row("llama.cpp Q4_0", [builds.q4_0()], partial(gguf_peer.logits, builds.q4_0()))
+        yield row("llama.cpp Q4_0", [builds.gguf("Q4_0")], partial(gguf_peer.logits, builds.gguf("Q4_0")))
     for name in list(OURS)[1:] if builds.model in RACES else ["int4", "int8"]:
         folder = builds.get(name)
         runs = (partial(_our_logits, folder, kernels) for kernels in ("native", "stock"))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import GRAPHBUILDER, LARGER_SMOLLM, SMOLLM, run_process
+from tests.gguf import peer
 from tests.support.files import download
 from tests.support.peers import genai_command
 
@@ -31,11 +32,12 @@ class Builds:
             print(f"Built {folder.name} in {seconds:.1f} s and {peak:.0f} MB", flush=True)
         return folder
 
-    def q4_0(self) -> Path:
-        from benchmarks.gguf_peer import write_q4_0
-
-        if not (path := self._work / f"{self.model}.gguf").exists():
-            write_q4_0(self.checkpoint, path)
+    def gguf(self, quantization: str) -> Path:
+        """The model as llama.cpp converts and quantizes it."""
+        if not (path := self._work / f"{self.model}-{quantization}.gguf").exists():
+            halves = peer.convert(self.checkpoint, path.with_suffix(".f16"), "--outtype", "f16")
+            peer.quantize(halves, path, quantization)
+            halves.unlink()
         return path
 
     def _command(self, name: str, folder: Path) -> Sequence[object]:

@@ -2,8 +2,7 @@
 
     python -m benchmarks.pictures WORK
 
-It needs llama.cpp as gguf_peer.py says, and from its converter, with `--outtype q8_0`, WORK/smolvlm.gguf and
-(with `--mmproj`) WORK/mmproj.gguf. OpenVINO GenAI does not load this model.
+It needs llama.cpp as gguf_peer.py says, which runs Q8_0. OpenVINO GenAI does not load this model.
 """
 
 import itertools
@@ -14,17 +13,17 @@ from pathlib import Path
 
 import torch
 import transformers
-from llama_cpp.llama_chat_format import MTMDChatHandler
 from PIL import Image
 
 import graphbuilder as gb
 from benchmarks import gguf_peer
 from benchmarks.common import THREADS, in_turns, print_machine, print_table, seconds
+from tests.gguf import peer
 from tests.support.files import download
 from tests.support.pictures import SMOLVLM, data_url, inputs_for, picture, turn
 
 QUESTION, ROUNDS = "What is in this picture?", 2
-SIZES = (1600, 1200), (900, 200)
+SIZES = (1600, 800), (900, 200)
 Ask = Callable[[Image.Image], object]
 _seeds = itertools.count()
 
@@ -37,7 +36,12 @@ def in_transformers() -> Ask:
 
 
 def in_llama_cpp(work: Path, *, flash_attn: bool) -> Ask:
-    handler = MTMDChatHandler(str(work / "mmproj.gguf"), verbose=False, use_gpu=False)
+    for name, flags in (("smolvlm.gguf", []), ("mmproj.gguf", ["--mmproj"])):
+        if not (work / name).exists():
+            peer.convert(download(SMOLVLM), work / name, "--outtype", "q8_0", *flags)
+    handler = gguf_peer.llama_cpp.llama_chat_format.MTMDChatHandler(
+        str(work / "mmproj.gguf"), verbose=False, use_gpu=False
+    )
     model = gguf_peer.opened(work / "smolvlm.gguf", chat_handler=handler, flash_attn=flash_attn)
 
     def ask(image: Image.Image) -> object:

@@ -143,11 +143,13 @@ def source_of_build(
 
 
 def checkpoint_folder(origin: Origin) -> Path | None:
-    """Where another library can load the same model from."""
+    """Where another library can load the same model from: a folder, or a GGUF file."""
     if origin.kind not in ("hub", "folder") or origin.adapter:
         return None
     location = locate(origin.location, origin.revision, origin.subfolder)
-    return None if location.is_gguf else location.with_weights()
+    if location.is_gguf:
+        return None if location.revision else location.path
+    return location.with_weights()
 
 
 def _is_moved_base(origin: Origin, given: Location) -> bool:

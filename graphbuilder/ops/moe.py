@@ -174,9 +174,11 @@ def _in_a_loop(
         return branch(size("routed") > 0, with_its_tokens, lambda: [total])[0]
 
     shares = transpose(_shares(logits, spec), (1, 0))
-    y = fold(add_expert, _zeros(x), shares, *first.values(), *second.values())
+    # A region finds x among the loop's inputs.
+    y = fold(add_expert, x * 0, shares, *first.values(), *second.values())
     bits = [each.scheme.bits for each in (gate_up, down) if each.scheme and each.held == each.columns]
-    if len(bits) < 2 or spec.mlp.activation != "silu" or not graph.target.has(Capability.INT8_ARITHMETIC):
+    # Our kernel rounds activations, as a portable graph's other products do not.
+    if len(bits) < 2 or spec.mlp.activation != "silu" or not graph.target.has(Capability.CONTRIB_OPS):
         return y
     operands = {f"{index} {name}": x for index, own in enumerate((first, second)) for name, x in own.items()}
     clamped = spec.clamped and {"alpha": spec.clamped.alpha, "beta": 1.0, "limit": spec.clamped.limit}

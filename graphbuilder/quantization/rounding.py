@@ -40,7 +40,7 @@ def quantize(rows: Floats, scheme: WeightFormat, importance: Floats | None = Non
     count = max(1, _BATCH // scales.shape[1])
     for part in (slice(first, first + count) for first in range(0, len(rows), count)):
         blocks = rows[part].reshape(-1, scales.shape[1], size).transpose(2, 0, 1).copy()
-        scales[part] = _with_half_precision(best_scales(blocks, scheme, weights))
+        scales[part] = with_half_precision(best_scales(blocks, scheme, weights))
         codes[part] = (
             (steps(blocks, scales[part], scheme) + scheme.middle)
             .transpose(1, 2, 0)
@@ -69,7 +69,7 @@ def best_scales(blocks: Floats, scheme: WeightFormat, weights: Floats) -> Floats
     return np.asarray(scales)
 
 
-def _with_half_precision(scales: Floats) -> Floats:
+def with_half_precision(scales: Floats) -> Floats:
     """Scales with fp16's digits and fp32's range, so that our kernels, which keep 16 bits, lose nothing."""
     fraction, exponent = np.frexp(scales)
     return np.asarray(np.ldexp(fraction.astype(np.float16).astype(np.float32), exponent))

@@ -15,6 +15,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from graphbuilder.folder.reading import read_manifest
+from tests.gguf.written import write
 from tests.support import tiny
 from tests.support.commands import refuses, succeeds
 
@@ -34,7 +35,10 @@ class Hub(BaseHTTPRequestHandler):
         elif "tuned" not in path and COMMIT not in path:
             self.reply(b"{}", 404, "RevisionNotFound")
         elif "/resolve/" in path:
-            if (name := path.split("/", 5)[5]) in names:
+            if (name := path.split("/", 5)[5]) in names and "Range" in self.headers:
+                first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+                self.reply((folder / name).read_bytes()[first : last + 1], 206)
+            elif name in names:
                 self.server.fetched.add(name)
                 self.reply((folder / name).read_bytes())
             else:
@@ -94,6 +98,26 @@ def test_a_revisions_subfolder_with_the_files_that_its_index_names(hub, checkpoi
     succeeds("build", "us/model", "--revision", "tuned", "--subfolder", "text", "-o", "out", **hub.options)
     assert hub.fetched == {f"text/{path.name}" for path in text.iterdir()} - {"text/consolidated.safetensors"}
     assert read_manifest(tmp_path / "out").source.revision == COMMIT
+    hub.shutdown()
+    hub.server_close()
+    assert "OK" in succeeds("verify", "out", **hub.options)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_by_its_quantization_or_its_name(hub, tmp_path):
+    (hub.folder / "Q4_K_M").mkdir()
+    write(hub.folder / "Q4_K_M/model-Q4_K_M.gguf", ["Q4_K"], split_max_tensors=15)
+    for name in ("model.Q8_0", "mmproj-Q8_0", "other-IQ4_K_M"):
+        write(hub.folder / f"{name}.gguf", ["Q8_0"])
+    flags = ["--revision", "tuned"]
+    refuses("plan", "us/model", *flags, saying="for a GGUF file, write us/model:", **hub.options)
+    refuses("plan", "us/model:Q2_K", *flags, saying="model.Q8_0.gguf", **hub.options)
+    for name in ("us/model:q8_0", "us/model/model.Q8_0.gguf"):
+        assert "llama" in succeeds("plan", name, *flags, **hub.options)
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+    succeeds("build", "us/model:Q4_K_M", *flags, "-o", "out", **hub.options)
+    source = read_manifest(tmp_path / "out").source
+    assert (source.location, source.revision) == ("us/model:Q4_K_M/model-Q4_K_M-00001-of-00002.gguf", COMMIT)
     hub.shutdown()
     hub.server_close()
     assert "OK" in succeeds("verify", "out", **hub.options)

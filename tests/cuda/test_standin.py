@@ -9,6 +9,7 @@ from graphbuilder.runtime.backends.cuda import CUDABuffer
 from tests.cuda.builds import MESHES, PRECISIONS
 from tests.cuda.placement import misplaced
 from tests.cuda.standin import count
+from tests.gguf import written
 from tests.support import tiny
 from tests.support.encoder_decoders import sources_for
 from tests.support.internals import cache_buffers
@@ -71,6 +72,18 @@ def test_encoder_decoder(built, checkpoint, family, options):
         state = model.start(context=np.ones((2, 5, checkpoint(family)[1].config.d_model)))
         for rows in ([[1, 2], [3]], [[4], [5]], [[6], [7]]):
             assert state.feed(rows).shape == (2, tiny.VOCAB)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_5", "dinov2", "siglip"])
+def test_a_model_that_reads_pictures(built, name):
+    paths = list(built(name, target="cuda").rglob("*.onnx"))
+    assert paths and {path: found for path in paths if (found := misplaced(path))} == {}
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_a_gguf_file(tmp_path, experts):
+    written.write(path := tmp_path / "model.gguf", written.MIXED, experts=experts)
+    assert_placed_and_runs(gb.build(path, tmp_path / "out", target="cuda"))
 
 
 @pytest.mark.parametrize("mesh", [{}, {"ring": 2, "ulysses": 2, "tp": 2}], ids=label)

@@ -1,7 +1,14 @@
-"""Tiny checkpoints with only such settings as a GGUF file can hold, converted by llama.cpp."""
+"""Tiny checkpoints with only such settings as a GGUF file can hold, converted by llama.cpp.
+
+`python -m tests.gguf.converted` writes the files in recorded/ again.
+"""
 
 import json
+import shutil
+import tempfile
+from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from graphbuilder.folder.reading import read_manifest
@@ -74,7 +81,7 @@ CHANGES = {
         "num_nextn_predict_layers": 0,
         "rms_norm_eps": 1e-6,
     },
-    "minimax_m3_vl_text": {"swiglu_limit": 7.0},
+    "minimax_m3_vl_text": {"swiglu_limit": 7.0, "shared_intermediate_size": 128},
     # These layer counts select another scale.
     "gemma2 27B": {"num_hidden_layers": 46, "intermediate_size": 8, "query_pre_attn_scalar": 12},
     "gemma3_text 27B": _GEMMA3
@@ -82,14 +89,27 @@ CHANGES = {
 }
 
 
+_SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+_RECORDED = {
+    "llama3": _SMALL,
+    "gemma3_text": _SMALL,
+    "qwen3_5_moe_text": _SMALL | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 16},
+}
+RECORDED = Path(__file__).with_name("recorded")
+
+
 def converted(name, folder, *flags, **changes):
     """The file, and the transformers model that it was made from."""
     kind, config = (tiny.CONFIGS | tiny.VARIANTS | tiny.SPARSE)[name.split()[0]]
     config = {key: value for key, value in (config | CHANGES[name] | changes).items() if value is not ...}
-    (oracle := tiny.make_model(kind, **json.loads(json.dumps(config)))).save_pretrained(folder / "source")
+    oracle = tiny.make_model(kind, **json.loads(json.dumps(config)))
+    for key, parameter in oracle.named_parameters():
+        # Dozens of random layers at full gain would magnify any rounding.
+        if "27B" in name and ".post_" in key:
+            parameter.data.fill_(-0.9)
+    oracle.save_pretrained(folder / "source")
     if kind == "minimax_m3_vl_text":
-        weights = load_file(path := folder / "source/model.safetensors")
-        save_file({name.replace("indexer.", "index_"): x for name, x in weights.items()}, path)
+        _rename_as_minimax_does(folder / "source/model.safetensors")
     edit(folder / "source/config.json", **_as_published(kind, oracle.config))
     if kind.startswith(("gemma3", "gemma4")):
         vocabulary = {"model": {"vocab": dict.fromkeys(range(tiny.VOCAB), 0)}, "added_tokens": []}
@@ -99,10 +119,43 @@ def converted(name, folder, *flags, **changes):
     return peer.convert_without_tokenizer(folder / "source", folder / "model.gguf", *flags), oracle
 
 
-def tolerance_beside_llama_cpp(path):
+def tolerance_beside_llama_cpp(folder):
     """llama.cpp takes GELU from a table of fp16."""
-    has_gelu = read_manifest(path.with_name("out")).main.decoder.mlp.activation.startswith("gelu")
+    has_gelu = read_manifest(folder).main.decoder.mlp.activation.startswith("gelu")
     return 5e-3 if has_gelu else 1e-4
+
+
+def record(folder):
+    """Writes a few small files, and llama.cpp's logits for them, for the tests that run without it."""
+    logits = {}
+    for name, changes in _RECORDED.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            path, _ = converted(name, Path(scratch), "--outtype", "f16", **changes)
+            shutil.copy(path, folder / f"{name}.gguf")
+            logits[name] = peer.logits(peer.quantize(path, path.with_name("wide.gguf"), "ALL_F32"), ROW)
+    np.savez(folder / "logits.npz", **logits)
+
+
+def _rename_as_minimax_does(path):
+    weights = {}
+    for name, x in load_file(path).items():
+        name = name.replace("indexer.", "index_").replace("1.mlp.", "1.block_sparse_moe.")
+        name = name.replace("gate.e_score", "e_score")
+        if ".experts." in name:
+            scope, fused = name.rsplit(".", 1)
+            parts = (
+                {"w2": x} if fused == "down_proj" else dict(zip(("w1", "w3"), np.split(x, 2, 1), strict=True))
+            )
+            weights |= {
+                f"{scope}.{e}.{w}.weight": y[e].copy() for w, y in parts.items() for e in range(len(x))
+            }
+        elif "gate_up" in name:
+            weights |= {
+                name.replace("gate_up", p): y for p, y in zip(("gate", "up"), np.split(x, 2), strict=True)
+            }
+        else:
+            weights[name] = x
+    save_file(weights, path)
 
 
 def _as_published(kind, config):
@@ -126,3 +179,7 @@ def _as_published(kind, config):
             own |= {"scoring_func": "sigmoid", "rotary_dim": 8}
             return own | {"architectures": ["MiniMaxM3SparseForCausalLM"]}
     return {}
+
+
+if __name__ == "__main__":
+    record(RECORDED)

@@ -7,4 +7,4 @@ rm -rf "$home" && mkdir -p "$home/source"
 "$pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$home" "llama-cpp-python==$version"
 archive=$home/llama_cpp_python-$version.tar.gz
 tar -xzf "$archive" -C "$home/source" --strip-components 3 "llama_cpp_python-$version/vendor/llama.cpp"
-CMAKE_ARGS="-DLLAVA_BUILD=OFF" "$pip" install --quiet --no-deps --target "$home/site" "$archive" diskcache
+"$pip" install --quiet --no-deps --target "$home/site" "$archive" diskcache

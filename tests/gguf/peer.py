@@ -67,7 +67,8 @@ def quantize(source, path, kind):
     import llama_cpp
 
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{'' if kind == 'ALL_F32' else 'MOSTLY_'}{kind}")
+    options.allow_requantize = True
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), options) == 0
     return path
 

@@ -5,6 +5,7 @@ import pytest
 import graphbuilder as gb
 from graphbuilder.models.presets import PRESETS
 from tests.cuda.builds import MESHES
+from tests.gguf import written
 from tests.support import tiny
 from tests.support.encoder_decoders import assert_both_halves_match
 from tests.support.mods import mask_mod, score_mod
@@ -123,3 +124,16 @@ def test_real_head_sizes(tmp_path, heads, kv_heads, size):
     oracle.save_pretrained(tmp_path / "source")
     script = [(3, 130, 64), *[(1, 1, 1)] * 4, (70, 0, 33), (1, 1, 1)]
     assert_matches(gb.build(tmp_path / "source", tmp_path / "out", target="webgpu"), oracle, [script])
+
+
+@pytest.mark.parametrize("experts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_gguf_file_verifies(tmp_path, experts):
+    written.write(path := tmp_path / "model.gguf", written.MIXED, experts=experts)
+    assert_verifies(gb.build(path, tmp_path / "out", target="webgpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_5", "dinov2", "siglip"])
+def test_a_model_that_reads_pictures_verifies(built, name):
+    report = gb.verify(built(name, target="webgpu"), device="webgpu")
+    assert {check.status for check in report.checks} == {"passed"}

@@ -12,6 +12,7 @@ from gguf.constants import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from graphbuilder.core.weights import Floats, Rounded, Rounding, Segment, Storage, Weight
+from graphbuilder.quantization.rounding import with_half_precision
 from graphbuilder.util.errors import SourceError
 
 Bytes = NDArray[np.uint8]
@@ -149,13 +150,17 @@ def _five_bits(blocks: Bytes) -> Bytes:
 
 
 def _with_minimums(codes: Bytes, scales: Floats, minimums: Floats, shift: int = 0) -> Rounded:
-    """Blocks of `code * scale + minimum`, in terms of zero points. `shift` is added to the codes."""
-    scales, minimums = scales.ravel(), minimums.ravel()
-    zeros = -minimums / scales
+    """Blocks of `code * scale + minimum`, in terms of zero points. `shift` is added to 5-bit codes.
+
+    Scales and zero points get the 11 digits that our kernels hold, which moves a weight by 1% of a step.
+    """
+    scales, minimums, middle = scales.ravel(), minimums.ravel(), 128 - shift if shift else 8
     # A block with no scale to speak of is its minimum throughout.
-    is_flat = np.isfinite(scales) & ~(abs(zeros) < _FARTHEST_ZERO)
-    codes[is_flat], zeros[is_flat] = 1, 0
-    return Rounded(codes + np.uint8(shift), np.where(is_flat, minimums, scales), zeros + np.float32(shift))
+    is_flat = abs(minimums) >= _FARTHEST_ZERO * abs(scales)
+    codes[is_flat] = 1
+    scales = with_half_precision(np.where(is_flat, minimums, scales))
+    offsets = with_half_precision(middle + np.where(is_flat, 0, minimums / scales))
+    return Rounded(codes + np.uint8(shift), scales, np.float32(middle + shift) - offsets)
 
 
 def _k_quant(blocks: Bytes, codes: Bytes, shift: int = 0) -> Rounded:

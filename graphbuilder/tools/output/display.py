@@ -11,6 +11,7 @@ from rich.text import Text
 
 from graphbuilder.core.signature import Task
 from graphbuilder.folder.reading import read_listing, read_manifest
+from graphbuilder.quantization.formats import FORMATS
 from graphbuilder.tools.output import tables
 from graphbuilder.tools.output.next_steps import next_steps, steps_after_packing
 from graphbuilder.tools.output.tables import Table, size
@@ -45,7 +46,10 @@ def show_build(folder: Path, source: str) -> None:
         )
     total, ranks = sum(entry.size for entry in manifest.files.values()), len(manifest.main.ranks)
     options, length = manifest.options, manifest.signature.max_length
-    precision = f"{options.dtype} with {options.quantize} weights" if options.quantize else options.dtype
+    # A source's own codes may have fewer bits than were asked for.
+    bits = [FORMATS[storage].bits for each in manifest.main.storage.values() for storage in each]
+    weights = f"int{min(bits)}" if bits else options.quantize
+    precision = f"{options.dtype} with {weights} weights" if weights else options.dtype
     where = f"{ranks} rank{'s' * (ranks > 1)}, {options.target}"
     limit = "" if manifest.signature.task == Task.FUNCTION else f", up to {length} tokens"
     lines = [f"Built {folder}: {where}, {precision}{limit}, {size(total)}"]

@@ -103,10 +103,11 @@ def _transformers_logits(folder: Path, row: Array) -> Array:
     except ImportError:
         raise CannotRunError("it needs torch and transformers installed") from None
     try:
+        folder, file = (folder.parent, folder.name) if folder.is_file() else (folder, None)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False
+            folder, gguf_file=file, dtype=torch.float32, trust_remote_code=False
         )
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
         raise CannotRunError(f"transformers cannot load the source: {summary(error):.150}") from None
     with torch.no_grad():
         return np.asarray(model(torch.tensor([row.tolist()])).logits[0].numpy())

@@ -5,6 +5,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
+from graphbuilder.core.regions import REGION_KEY, Kind
 from graphbuilder.core.target import KERNELS
 from graphbuilder.folder.protos import all_graphs, all_nodes, attributes, value_types
 from graphbuilder.kernels.swap.narrowing import ATTENTION_OPS, mark_as_narrow
@@ -40,6 +41,8 @@ def keep_activations_exact(model: onnx.ModelProto) -> None:
         for node in graph.node:
             if node.op_type in ("MatMulNBits", "QMoE"):
                 _set(node, "accuracy_level", _FLOAT_ARITHMETIC)
+            if any(each.key == REGION_KEY and Kind.EXPERT_LOOP in each.value for each in node.metadata_props):
+                node.ClearField("metadata_props")
             if node.domain == KERNELS and node.op_type in ("MatMul", "MoE"):
                 _set(node, "is_unrounded", 1)
             if node.domain == KERNELS and node.op_type in ATTENTION_OPS:

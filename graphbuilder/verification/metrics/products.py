@@ -95,7 +95,7 @@ def _extracted(model: onnx.ModelProto, shapes: Mapping[str, Shape], result: str)
             if node.op_type == "Reshape" and node.input[1] not in constants and node.output[0] in declared:
                 node.input[1] = name = f"{node.output[0]}/shape"
                 constants[name] = numpy_helper.from_array(_for_any_rows(declared[node.output[0]]), name)
-            needed.update(filter(None, node.input))
+            needed.update(name for each in all_nodes([node]) for name in each.input if name)
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     graph = helper.make_graph(
         nodes,
