@@ -50,6 +50,7 @@ nav:
   - Using it:
       - Command line and Python: cli.md
       - Models: models.md
+      - GGUF files: gguf.md
       - Other tasks: tasks.md
       - Pictures: pictures.md
       - Quantization: quantization.md

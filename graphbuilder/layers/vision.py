@@ -1,7 +1,5 @@
 """The forward function of the built-in image encoders and towers."""
 
-import numpy as np
-
 from graphbuilder import ops
 from graphbuilder.core.dims import Dim, product
 from graphbuilder.core.signature import IMAGE_EMBEDDING, IMAGE_FEATURES, POOLED, Role
@@ -12,9 +10,10 @@ from graphbuilder.layers.stages import pipeline
 from graphbuilder.layers.tokens import Tokens
 from graphbuilder.ops.arithmetic import ACTIVATIONS
 from graphbuilder.ops.images import resized
+from graphbuilder.ops.rope import for_tokens
 from graphbuilder.ops.shapes import size_on_device
-from graphbuilder.specs.images import ImagePooling, Projector, VisionSpec
-from graphbuilder.specs.layers import AttentionSpec
+from graphbuilder.specs.images import MAX_RESIZED_SIDE, ImagePooling, Projector, VisionSpec
+from graphbuilder.specs.layers import AttentionSpec, RotarySpec
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Tensor
 
@@ -86,11 +85,12 @@ class VisionTransformer:
         return ops.cast(resized(square, self._grid, mode).reshape(-1, self._patches).mT, table.dtype)
 
     def _axial_rotary(self, layer: AttentionSpec) -> ops.RotaryTable:
-        pairs, places, width = layer.head_dim // 4, self._tokens.positions(), size_on_device(self._grid[1])
-        speeds = ops.constant(float(self._spec.rotary_theta or 0) ** -(np.arange(pairs) / pairs), "float32")
+        places, width = self._tokens.positions(), size_on_device(self._grid[1])
+        rotary = RotarySpec(theta=self._spec.rotary_theta)
+        table = ops.rotary_table(layer.head_dim // 2, rotary, MAX_RESIZED_SIDE // self._spec.patch_size)
         row = places.divide_towards_zero(width)
-        angles = ops.concat([ops.cast(x, "float32")[..., None] * speeds for x in (row, places - row * width)])
-        return ops.RotaryTable(ops.cos(angles), ops.sin(angles))
+        down, across = (for_tokens(table, x) for x in (row, places - row * width))
+        return ops.RotaryTable(ops.concat([down.cos, across.cos]), ops.concat([down.sin, across.sin]))
 
     def _layer(self, index: int, x: Tensor) -> Tensor:
         spec, scope = self._spec, f"layers.{index}."

@@ -96,7 +96,7 @@ def rotary_table(
 def multimodal_table(table: RotaryTable, positions: Tensor, axes: Sequence[int]) -> RotaryTable:
     """Each token's own angles, from `positions` [batch, seq, axes]. Pair `j` turns by the axis `axes[j]`."""
     graph, (batch, seq, count) = positions.graph, positions.shape
-    each = _for_tokens(table, reshape(positions, (batch, -1)))
+    each = for_tokens(table, reshape(positions, (batch, -1)))
     places = graph.constant([axis * len(axes) + pair for pair, axis in enumerate(axes)])
     cos, sin = (
         gather(reshape(x, (batch, seq, int(count) * len(axes))), places, 2) for x in (each.cos, each.sin)
@@ -104,7 +104,7 @@ def multimodal_table(table: RotaryTable, positions: Tensor, axes: Sequence[int])
     return RotaryTable(cos, sin, table.interleaved)
 
 
-def _for_tokens(table: RotaryTable, positions: Tensor) -> RotaryTable:
+def for_tokens(table: RotaryTable, positions: Tensor) -> RotaryTable:
     """Each token's own angles, which may be the sum of a coarse and a fine one."""
     if table.coarse is None:
         return RotaryTable(gather(table.cos, positions), gather(table.sin, positions), table.interleaved)
@@ -135,7 +135,7 @@ def rotary(x: Tensor, positions: Tensor | None = None, table: RotaryTable | None
         require("rotary", positions.shape == (batch, seq), "positions must be [batch, seq]", x, positions)
 
     if table.coarse and positions is not None:
-        table, positions = _for_tokens(table, positions), None
+        table, positions = for_tokens(table, positions), None
 
     # The op takes merged heads too, which saves both transposes around it.
     merged = before_split_heads(x) is not None

@@ -1,7 +1,5 @@
 """A value that comes with each token at run time, such as its document, as a mod sees it."""
 
-from dataclasses import dataclass
-
 from graphbuilder.core.dims import broadcast
 from graphbuilder.core.dtypes import BOOL, INT32, INT64, INTEGERS
 from graphbuilder.ops.arithmetic import cast, constant, maximum, minimum
@@ -10,12 +8,13 @@ from graphbuilder.ops.shapes import arange, reshape, size_on_device, unsqueeze
 from graphbuilder.tracing.tensor import Tensor
 
 
-@dataclass(frozen=True)
 class TokenInput:
     """`input[positions]` gives each row's own values, from a `table` [batch, tokens] of all its tokens."""
 
-    name: str
-    table: Tensor
+    def __init__(self, name: str, table: Tensor) -> None:
+        self.name, self.table = name, table
+        # Made here, since in a loop's body CUDA would copy the batch's size back to the host.
+        self._rows = unsqueeze(arange(table.shape[0]), 1, 2, 3)
 
     def __getitem__(self, positions: Tensor | int) -> Tensor:
         """A position before the first token stands for that one."""
@@ -25,9 +24,7 @@ class TokenInput:
         fits = broadcast(positions.shape, (batch, 1, 1, 1)) is not None
         require(self.name, fits, "index it by positions, such as `query` or `key`", positions)
         # Padding may stand past the table's end.
-        indices = unsqueeze(arange(batch), 1, 2, 3) * width + maximum(
-            minimum(cast(positions, INT64), width - 1), 0
-        )
+        indices = self._rows * width + maximum(minimum(cast(positions, INT64), width - 1), 0)
         # A flat table is what our kernels can look up. Not every provider gathers booleans.
         flat = reshape(cast(self.table, INT32) if self.table.dtype == BOOL else self.table, (-1,))
         return cast(graph.emit("Gather", [flat, indices], flat.dtype, indices.shape), self.table.dtype)

@@ -8,6 +8,8 @@ from graphbuilder.specs.layers import MAX_LAYERS, Activation, AttentionSpec, Len
 from graphbuilder.specs.models import MLPSpec
 from graphbuilder.util.records import Record
 
+# In pixels, once a picture is resized. A tower's rotary reaches that far.
+MAX_RESIZED_SIDE = 1 << 16
 Side = Annotated[int, Field(ge=1, le=1 << 13)]
 # A height and a width.
 Size = tuple[Side, Side]

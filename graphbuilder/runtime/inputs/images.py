@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from graphbuilder.core.weights import Floats
-from graphbuilder.specs.images import Preprocessing
+from graphbuilder.specs.images import MAX_RESIZED_SIDE, Preprocessing
 from graphbuilder.util.errors import InputError, summary
 
 # A path, a `data:` URL, a file's bytes, or an open image.
@@ -145,5 +145,5 @@ def _resized(image: Image.Image, size: Sequence[int], how: Preprocessing) -> Ima
 
 
 def _check_size(height: int, width: int, most: int) -> None:
-    if height * width > most:
+    if height * width > most or max(height, width) > MAX_RESIZED_SIDE:
         raise InputError(f"the image is too thin: this model would make it {width:,} x {height:,} pixels")
