@@ -123,6 +123,7 @@ def test_a_gguf_file_by_its_quantization_or_its_name(hub, tmp_path):
     assert "OK" in succeeds("verify", "out", **hub.options)
 
 
+@pytest.mark.slow
 def test_a_layer_of_a_diffusion_pipeline(hub, tmp_path):
     (hub.folder / "unet").mkdir()
     weights = {
@@ -165,6 +166,7 @@ def test_weights_under_another_name(hub, checkpoint, tmp_path):
     assert read_manifest(tmp_path / "out").model == "llama" and "other/model.safetensors" not in hub.fetched
 
 
+@pytest.mark.slow
 def test_a_cache_with_only_some_files_never_gives_another_pooling(hub, checkpoint, tmp_path):
     shutil.copytree(checkpoint("bert")[0], hub.folder, dirs_exist_ok=True)
     tiny.write_word_tokenizer(hub.folder)

@@ -36,6 +36,7 @@ def test_our_runtime_and_verify_take_every_export(built, checkpoint, family, opt
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime-1.22", "genai", "transformers.js", "openvino"])
+@pytest.mark.slow
 def test_quantized_exports_verify(built, runtime):
     assert_all_passed(gb.verify(built("llama-tied", runtime=runtime, quantize="int4"), threads=1))
 

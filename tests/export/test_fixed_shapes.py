@@ -121,6 +121,7 @@ def test_an_onnx_file_takes_shapes(tmp_path):
 
 @pytest.mark.parametrize("options", [FIXED, {}], ids=["fixed", "free"])
 @pytest.mark.parametrize("family", ["mistral", pytest.param("lfm2", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_verify_takes_the_bare_file_after_another_tool(checkpoint, built, tmp_path, family, options):
     model = onnx.load(built(family, **options) / "model.onnx")
     model.ClearField("metadata_props")

@@ -143,6 +143,7 @@ def test_ctrl_c_on_threads_exits_with_130(sources, tmp_path):
         assert job.returncode == 130
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on(built):
     said = subprocess.check_output(
         [sys.executable, "-c", FORKING, built("llama", tp=2)], text=True, timeout=60

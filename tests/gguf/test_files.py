@@ -166,6 +166,7 @@ def test_a_damaged_file_gets_a_clear_error(tmp_path):
     refuses("plan", path, saying="is not a GGUF file")
 
 
+@pytest.mark.slow
 def test_no_changed_byte_of_a_header_gives_a_traceback(tmp_path):
     whole, random = (RECORDED / "qwen3_5_moe_text.gguf").read_bytes(), np.random.default_rng(0)
     statuses = set()

@@ -33,7 +33,7 @@ def sound_node(op):
     cached |= {"sinks": ones(2), "k_scale": ones(8), "v_scale": ones(8), "counts": np.int32([3, 1])}
     whole = {"q": ones(2, 4, 3, 8), "k": ones(2, 2, 5, 8), "v": ones(2, 2, 5, 6)}
     whole |= {"lengths": np.int64([5, 2]), "sinks": ones(4), "k_scale": ones(16), "v_scale": ones(12)}
-    whole |= {"mask": ones(2, 1, 3, 5, dtype=bool)}
+    whole |= {"chosen": None, "mask": ones(2, 1, 3, 5, dtype=bool)}
     experts = {
         "x": ones(2, 32),
         "logits": ones(2, 3),
@@ -43,6 +43,17 @@ def sound_node(op):
     return {
         "GroupQueryAttention": (cached, {"heads": 2, "kv_heads": 1}),
         "Attention": (whole, {"mod": 1}),
+        "Attention to chosen keys": (whole | {"chosen": ones(2, 2, 3, 4, dtype=np.int64)}, {"mod": 1}),
+        "ChooseKeys": (
+            {
+                "q": ones(2, 4, 3, 8),
+                "keys": ones(2, 1, 9, 8),
+                "positions": np.int64([[6, 7, 8], [0, 1, 2]]),
+                "ends": np.int64([9, 2]),
+                "weights": ones(2, 4, 3, 1),
+            },
+            {"top_k": 2, "block": 2, "recent": 1, "groups": 1, "is_causal": 1},
+        ),
         "CacheWrite": (
             {
                 "cache": ones(2, 2, 9, 6, dtype=np.int16),
@@ -85,7 +96,7 @@ def sound_node(op):
 
 
 def run(library, op, feeds, attributes):
-    given = {name: x for name, x in feeds.items() if x is not None}
+    op, given = op.split()[0], {name: x for name, x in feeds.items() if x is not None}
     outputs = ["y", *{"GroupQueryAttention": ["keys", "values"], "LinearAttention": ["present"]}.get(op, [])]
     model = model_of(
         [
@@ -132,6 +143,7 @@ def run(library, op, feeds, attributes):
         ("Attention", {"k": ones(2, 2, 5, 8, dtype=np.int16)}, "no room for its tokens' scales"),
         ("Attention", {"k": ones(2, 2, 5, 8, dtype=np.int64)}, "wrong type"),
         ("Attention", {"q": ones(2, 3, 32), "heads": 4, "q_channels": [8, 40]}, "do not fit together"),
+        ("Attention to chosen keys", {"chosen": ones(2, 2, 2, 4, dtype=np.int64)}, "do not fit the queries"),
         ("CacheWrite", {"past": np.int64([7, 0])}, "longer than the cache"),
         ("CacheWrite", {"past": np.int64([-1, 0])}, "longer than the cache"),
         ("CacheWrite", {"channels": [-5, 3]}, "do not fit the cache"),
@@ -169,8 +181,10 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
     [
         "GroupQueryAttention",
         "Attention",
+        "Attention to chosen keys",
         "CacheWrite",
         "CausalConv",
+        "ChooseKeys",
         "LayerNorm",
         "Rotary",
         "LinearAttention",
@@ -184,7 +198,8 @@ def test_a_header_that_disagrees_with_its_weights(library, word, value):
 @given(st.data())
 def test_any_shape_is_refused_or_read_within_its_bounds(library, op, data):
     feeds, attributes = sound_node(op)
-    for name in data.draw(st.sets(st.sampled_from([*feeds]), min_size=1, max_size=2)):
+    names = [name for name, x in feeds.items() if x is not None]
+    for name in data.draw(st.sets(st.sampled_from(names), min_size=1, max_size=2)):
         sizes = st.tuples(
             *(st.sampled_from([size, size, size - 1, size + 1, 0]) for size in feeds[name].shape)
         )
@@ -192,6 +207,6 @@ def test_any_shape_is_refused_or_read_within_its_bounds(library, op, data):
     try:
         y, *_ = run(library, op, feeds, attributes)
     except InvalidArgument as error:
-        assert f"running {op} node" in str(error)
+        assert f"running {op.split()[0]} node" in str(error)
     else:
         assert np.isfinite(y).all()

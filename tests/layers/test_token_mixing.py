@@ -40,6 +40,7 @@ def test_it_is_refused_only_where_a_step_holds_part_of_the_tokens(tmp_path, name
 
 
 @pytest.mark.parametrize("mesh", [{"ring": 2}, {"ring": 2, "ulysses": 2}])
+@pytest.mark.slow
 def test_one_query_attends_twice(tmp_path, mesh):
     spec = gb.AttentionSpec(hidden_size=32, heads=4)
 

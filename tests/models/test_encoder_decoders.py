@@ -156,6 +156,7 @@ def test_encode_gives_the_context_that_start_takes(checkpoint, built, family):
         model.encode({"input_ids": [[1]]})
 
 
+@pytest.mark.slow
 def test_one_manifest_lists_both_graphs_and_every_command_sees_them(checkpoint, built):
     folder = built("whisper", tp=2)
     assert list(folder.rglob("manifest.json")) == [folder / "manifest.json"]

@@ -55,6 +55,7 @@ def test_a_function_runs_and_verifies(tmp_path, mesh):
     assert not gb.verify(tmp_path, reference=lambda image, timestep: in_torch(image, timestep + 1)).ok
 
 
+@pytest.mark.slow
 def test_its_convolutions_are_split_by_building_its_file(tmp_path):
     folder = gb.build(
         gb.build(FUNCTION, tmp_path / "a", target="portable") / "model.onnx", tmp_path / "b", ring=2

@@ -115,6 +115,7 @@ def test_a_chat_survives_edits_failures_and_dropped_turns(talker, family):
         assert_answers_as_afresh("w12")
 
 
+@pytest.mark.slow
 def test_the_commands(model, talker):
     chat = model.chat(system="w7", max_new_tokens=4, repetition_penalty=1.5)
     first, second = chat.send("w8"), chat.send("w9")

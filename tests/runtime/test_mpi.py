@@ -172,6 +172,7 @@ def test_bench(built):
     assert figures["ranks"] == 2 and figures["decode_tokens_per_s"] > 0
 
 
+@pytest.mark.slow
 def test_each_process_needs_only_its_own_files_and_all_get_one_result(built, checkpoint, tmp_path):
     for rank in range(2):
         shutil.copytree(

@@ -137,8 +137,8 @@ def test_values_that_change_nothing(client):
     [
         (
             "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-            "messages[0].content[0].type is 'image_url', which is not supported",
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+            "messages[0].content[0] has the type 'input_audio', which is not supported",
         ),
         ("chat/completions", {"messages": [{"content": "a"}]}, "messages[0].role is required"),
         ("chat/completions", {"messages": HELLO, "modalities": ["audio"]}, "modalities[0] is 'audio'"),

@@ -36,6 +36,7 @@ def test_sines_negated_in_the_middle(source, tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "window", "length"), [("fp32", 16384, 131072), ("fp16", 1024, 2048), ("fp32", 130000, 131072)]
 )
+@pytest.mark.slow
 def test_a_window_shows_in_the_outputs_and_not_only_in_the_attribute(source, tmp_path, dtype, window, length):
     with editing(gb.build(source, tmp_path / "out", dtype=dtype, max_length=length) / "model.onnx") as edit:
         edit.set(edit.node("GroupQueryAttention", "layers.1"), local_window_size=window)
@@ -88,6 +89,7 @@ def test_no_comparison_is_not_ok(source, tmp_path, monkeypatch):
     assert "failed" not in {check.status for check in report.checks}
 
 
+@pytest.mark.slow
 def test_memory_stops_growing_at_the_cap(source, tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic_cache, "MAX_SYNTHETIC_TOKENS", 1 << 14)
 

@@ -158,6 +158,7 @@ def test_a_mistake_in_the_file_is_explained(tmp_path, code, name, message):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_plan_weighs_a_model_as_inspect_does(tmp_path, name):
     source, flags = write(name, tmp_path), ["--tp", 2, "--quantize", "int4"]
     output_of("build", source, "-o", tmp_path / "out", *flags)

@@ -167,6 +167,7 @@ def test_a_newer_format_or_a_foreign_path_is_refused(copy, tmp_path):
         gb.verify(tempfile.mkdtemp(dir=tmp_path))
 
 
+@pytest.mark.slow
 def test_json_is_the_report(built):
     printed = json.loads(succeeds("verify", built("llama", quantize="int8"), "--json"))
     report = gb.verify(built("llama", quantize="int8"))

@@ -63,6 +63,7 @@ def test_ziglang_takes_over_from_a_broken_compiler(undecided, monkeypatch):
     assert library.choose_library("native").path.exists()
 
 
+@pytest.mark.slow
 def test_processes_that_start_at_once_compile_once(tmp_path, cache):
     counting = tmp_path / "cc"
     counting.write_text(f'#!/bin/sh\necho >> "{tmp_path}/calls"\nsleep 1\nexec cc "$@"\n')
