@@ -168,14 +168,17 @@ static Band band_from(const Workspace *work, size_t first, size_t end, const flo
                   .kept = kept};
 }
 
+// Each band of so many rows asks for a share of the next tile.
+static size_t share_of_a_band(size_t rows) {
+    return divide_up(KEY_TILE, max_size(divide_up(rows, BAND_ROWS), 1));
+}
+
 static void attend_tile(Workspace *work, Span tile) {
     const Attention *attention = work->attention;
     const RowBlock *block = work->block;
     const AttentionKernel *kernel = block->kernel;
     Span rows = rows_in_reach(work, tile);
-    // Each band asks for a share of the next tile.
-    size_t share = divide_up(KEY_TILE, max_size(divide_up(rows.end - rows.first, BAND_ROWS), 1)),
-           next = tile.end;
+    size_t share = share_of_a_band(rows.end - rows.first), next = tile.end;
     kernel->values->load(placed_at(&work->values, block, tile));
     kernel->keys->load(placed_at(&work->keys, block, tile));
     for (size_t first = rows.first; first < rows.end; first += BAND_ROWS, next += share) {
@@ -251,7 +254,7 @@ Partial FOR_ISA(attend_block)(const Attention *attention, const RowBlock *block,
 static void score_tile(Workspace *work, Span tile, const float *weights, float *sums, size_t stride) {
     const Attention *attention = work->attention;
     const RowBlock *block = work->block;
-    size_t share = divide_up(KEY_TILE, divide_up(block->rows, BAND_ROWS)), next = tile.end;
+    size_t share = share_of_a_band(block->rows), next = tile.end;
     block->kernel->keys->load(placed_at(&work->keys, block, tile));
     for (size_t first = 0; first < block->rows; first += BAND_ROWS, next += share) {
         Band band = band_from(work, first, block->rows, NULL);

@@ -51,7 +51,7 @@ static char *copy_chosen(const Runs *chosen, const char *from, size_t stride, si
 static Heads gather_heads(const Heads *heads, const RowBlock *block, const Runs *chosen, char *room) {
     Heads own = *heads;
     own.data = room;
-    own.token_stride = vector_bytes(heads) / element_bytes(heads->type);
+    own.token_stride = vector_bytes(heads) / max_size(element_bytes(heads->type), 1);
     own.channel_scales = heads->channel_scales ? heads->channel_scales + block->kv_head * heads->size : NULL;
     copy_chosen(chosen, vector_at(heads, block->sequence, block->kv_head, 0), token_bytes(heads),
                 vector_bytes(heads), room);
