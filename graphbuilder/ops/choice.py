@@ -156,7 +156,7 @@ def best_keys(
         return graph.region(Kind.CHOICE_TILE, result, inputs, inner, **settings)
 
     by_head = None if index.weights is None else unsqueeze(cast(index.weights, FLOAT32).mT, 3)
-    return over_query_tiles(choose, cast(index.q, FLOAT32), positions, weights=by_head)
+    return over_query_tiles(choose, cast(index.q, FLOAT32), positions, chooses=True, weights=by_head)
 
 
 def _count_blocks(tokens: Dim, block: int) -> Dim:

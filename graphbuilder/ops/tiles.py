@@ -26,16 +26,19 @@ TILE = 128
 
 
 def over_query_tiles(
-    body: Callable[..., Tensor], q: Tensor, positions: Tensor, **more: Tensor | None
+    body: Callable[..., Tensor], q: Tensor, positions: Tensor, /, chooses: bool = False, **more: Tensor | None
 ) -> Tensor:
     """Joins `body(q, positions, end, **more)` of each tile of queries. `end` is where the tile stops.
 
     `positions` is [batch, queries]. The others and the result are [batch, heads, queries, size]. A target
-    without loops gets one call, with no `end`.
+    without loops gets one call, with no `end`. So does a GPU if the body `chooses` keys or takes `chosen`
+    ones, whose sizes a loop would copy back to the host.
     """
     graph, (batch, _, queries, _) = current_graph(), q.shape
     given = {name: x for name, x in more.items() if x is not None}
-    if not graph.target.has(Capability.CONTROL_FLOW):
+    if not graph.target.has(Capability.CONTROL_FLOW) or (
+        graph.target.is_gpu and (chooses or "chosen" in given)
+    ):
         return body(q, positions, None, **given)
     # Tiles are equal, and no longer than the queries: a decode step is one short tile.
     turns = (size(queries) + (TILE - 1)).divide_towards_zero(TILE)
