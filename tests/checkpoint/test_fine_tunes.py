@@ -65,6 +65,7 @@ def trained(base, folder, *, extra_tokens=0, **config):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_adapter_alone_matches_peft(checkpoint, tmp_path, family, config):
     oracle = trained(checkpoint(family)[0], tmp_path / "adapter", **config)
     assert_same_logits(

@@ -45,6 +45,7 @@ def assert_same_embeddings(source, expected=None, **options):
 
 
 @pytest.mark.parametrize("mode", [*modules.Pooling.POOLING_MODES, ("mean", "cls")], ids=str)
+@pytest.mark.slow
 def test_each_pooling(bert, tmp_path, mode):
     folder = assert_same_embeddings(saved(bert, tmp_path / "source", modules.Pooling(WIDTH, mode)))
     assert gb.verify(folder, threads=1)["embed"].status == "passed"

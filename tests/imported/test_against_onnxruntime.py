@@ -129,6 +129,7 @@ def test_a_size_formula_at_every_length(tmp_path, name):
 @pytest.mark.parametrize(
     "name", [name for name in RULES if name.startswith(("Resize", "Slice", "Conv", "Pad", "MaxPool"))]
 )
+@pytest.mark.full
 def test_shards_at_every_length(tmp_path, name):
     g = Builder()
     x = g.Conv(g.input("x", [1, 2, "n"]), g.weight(2, 2, 3), pads=[1, 1])

@@ -88,6 +88,7 @@ def test_every_mesh_matches_the_original(exported, tmp_path, name, mesh):
         pytest.param("vit", REAL_VIT, {"ring": 2}, marks=pytest.mark.download),
     ],
 )
+@pytest.mark.full
 def test_under_mpi(exported, tmp_path, name, pretrained, mesh):
     path = exported(name, pretrained)
     folder, flags = gb.build(path, tmp_path / "out", **mesh), ("--launcher", "mpi", "--threads", 1)
@@ -107,6 +108,7 @@ def test_under_mpi(exported, tmp_path, name, pretrained, mesh):
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_older_exports_are_split_as_well(exported, tmp_path, name, options):
     path = exported(name, **options)
     assert_matches(path, folder := gb.build(path, tmp_path, tp=2, ulysses=2))

@@ -36,6 +36,7 @@ def error_of(spec, schedule, magnitude=1.0, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 @settings(max_examples=150)
 @given(specs(), schedules(), TARGETS, CACHES, st.sampled_from([False, False, False, True]), st.data())
 def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, probabilities, data):
@@ -47,9 +48,8 @@ def test_any_layer_on_any_number_of_tensor_ranks(spec, schedule, target, cache, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "scheme", [pytest.param(s, marks=[pytest.mark.full] * (s == "mesh")) for s in SCHEMES]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("scheme", SCHEMES)
 @settings(max_examples=40)
 @given(st.data())
 def test_sequence_parallel_layers(scheme, data):
@@ -71,7 +71,6 @@ def test_folded_decode(spec, schedule):
 @pytest.mark.slow
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("mesh", [{"ring": 2}, {"ring": 3, "ulysses": 2}, {"patch": 2}, {}], ids=str)
-@pytest.mark.full
 def test_many_tiles_and_chunks(mesh, causal):
     spec = gb.AttentionSpec(hidden_size=20, heads=4, kv_heads=2, head_dim=16, causal=causal, rotary={})
     assert error_of(spec, [[1100, 517], [301, 7], [1, 1], [1, 1]], **mesh) < 1e-4

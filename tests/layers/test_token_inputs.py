@@ -46,6 +46,7 @@ def alone(oracle, row, lengths):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_packed_documents_see_only_themselves(checkpoint, built, family, options, kernels):
     rows, documents = tiny.rows(250, 250), [np.repeat(range(len(each)), each) for each in LENGTHS]
     with gb.load(built(family, **PACKING, **options), threads=1, kernels=kernels) as model:

@@ -74,6 +74,7 @@ def test_verify_finds_a_fault_in_either_half(checkpoint, built, tmp_path, family
 
 
 @pytest.mark.parametrize("options", [{}, {"tp": 2, "ring": 2}], ids=str)
+@pytest.mark.slow
 def test_a_batch_of_prompts_each_gets_its_own_answer(checkpoint, built, options):
     oracle, prompts = checkpoint("flan-t5")[1], tiny.rows(64, 1, 13, 13, 5, 30, 2, 9)
     with gb.load(built("flan-t5", **options), threads=1) as model:
@@ -180,6 +181,7 @@ def test_a_rebuild_replaces_both_halves(checkpoint, tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_t5_translates_as_transformers_does(tmp_path):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 

@@ -74,6 +74,7 @@ def test_mods_with_token_inputs_are_compiled_in(built, packed, tmp_path):
     assert tiny.relative_error(logits_of(results), np.array(expected)) < 1e-4
 
 
+@pytest.mark.full
 def test_an_encoder_both_halves_of_whisper_and_a_diffusion_file(built, packed, tmp_path):
     unet = exports.sdxl()
     file, spectrogram = unet.save(tmp_path / "unet.onnx"), np.random.default_rng(0).random((2, 10, 60), "f4")

@@ -88,6 +88,7 @@ def test_a_rank_without_its_launcher(built, packed, tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_smollm2_on_two_ranks_of_genai_gives_transformers_tokens(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -128,6 +128,7 @@ def test_the_commands(model, talker):
 
 
 @pytest.mark.download
+@pytest.mark.full
 def test_three_turns_with_smollm2(tmp_path, fed):
     """Only the tokenizer names the end of a turn here, as in many fine-tunes."""
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -41,6 +41,7 @@ def test_any_number_of_rows(built, fed, family, sampling):
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.SPARSE])
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_default_leaves_every_familys_text_the_same(built, family):
     options = {"max_new_tokens": 100, "logit_bias": dict.fromkeys((3, 4, 5), 100)}
     with gb.load(built(family), threads=1) as model:

@@ -53,6 +53,7 @@ def test_the_launcher_of_another_mpi_is_named(endless_talker):
 
 
 @pytest.mark.parametrize("reference", ["works", "sleeps"])
+@pytest.mark.full
 def test_verify_waits_for_a_reference_only_while_it_works(built, reference):
     done = under_mpiexec(2, SLOW_REFERENCE, built("llama", tp=2), reference)
     stalled = "rank 1 waited 3 s for rank 0 in waiting for the reference" in done.stderr
@@ -110,6 +111,7 @@ def test_a_rank_that_raises_ends_the_job(built):
     [(signal.SIGKILL, "rank 1 died"), (signal.SIGSTOP, "rank 0 waited 8 s for rank 1 in ")],
     ids=["dies", "stalls"],
 )
+@pytest.mark.full
 def test_a_lost_rank_is_named_and_nothing_is_left(endless_talker, fate, message):
     with talking(endless_talker, "--timeout", 8) as (job, ranks):
         ranks[1].send_signal(fate)

@@ -39,6 +39,7 @@ def in_rows(processor, pixels, grid):
         ("ViT", {"do_normalize": False, "do_rescale": False, "size": {"height": 30, "width": 50}}),
     ],
 )
+@pytest.mark.slow
 def test_pixels_are_those_of_transformers(tmp_path, kind, settings):
     (processor := getattr(transformers, f"{kind}ImageProcessorPil")(**settings)).save_pretrained(tmp_path)
     how = read_preprocessing([tmp_path], "ViT")

@@ -30,6 +30,7 @@ def cache_bytes(state):
     ],
     ids=lambda value: label(value) if isinstance(value, dict) else value,
 )
+@pytest.mark.slow
 def test_long_rows_match_transformers(checkpoint, built, family, options):
     rows = tiny.rows(*np.sum(FEEDS, axis=0))
     with gb.load(built(family, **LONG, **options), threads=1) as model:

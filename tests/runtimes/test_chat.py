@@ -143,6 +143,7 @@ def test_t5_in_transformers_js(tmp_path):
         assert in_node("translated", folder, prompts) == ours.generate(prompts, max_new_tokens=NEW_TOKENS)
 
 
+@pytest.mark.full
 def test_smolvlm_in_transformers_js(tmp_path):
     source = smolvlm_with_few_tiles(tmp_path / "source")
     sign("STOP", 600, 400).save(file := tmp_path / "sign.png")

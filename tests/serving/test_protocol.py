@@ -73,6 +73,7 @@ def test_parallel_calls_go_there_and_back(client, stream):
         assert (second.message.content, second.finish_reason) == ("In Oslo.", "stop")
 
 
+@pytest.mark.slow
 def test_the_same_in_python(folder):
     with gb.load(folder / "out", threads=1) as model:
         first = model.complete(QUESTION, tools=[WEATHER])

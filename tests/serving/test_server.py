@@ -71,6 +71,7 @@ def test_eight_at_once(client, talker):
 
 @pytest.mark.parametrize("flags", [(), ("--launcher", "mpi", "--timeout", 3)], ids=["threads", "mpi"])
 @pytest.mark.slow
+@pytest.mark.full
 def test_two_ranks_outlast_idleness_and_finish_their_work_after_sigterm(talker, flags):
     with serving(folder := talker("gemma3_text", tp=2, **LONG), *flags, strict=False) as client:
         time.sleep(4 * bool(flags))

@@ -195,5 +195,6 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("script", EXAMPLES)
 @pytest.mark.slow
+@pytest.mark.full
 def test_example(script, tmp_path):
     assert "relative error" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)

@@ -70,6 +70,7 @@ def test_every_family_and_scheme(checkpoint, built, tmp_path, family, options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_other_flags(checkpoint, built, family, options):
     assert_agrees(plan(checkpoint(family)[0], **options), built(family, **options))
 

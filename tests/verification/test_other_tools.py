@@ -115,6 +115,7 @@ def test_a_torch_export_without_a_cache(source, tmp_path, embeddings):
 @pytest.mark.parametrize(
     ("tool", "precision"), [("ours", "fp16"), ("ours", "int8"), ("genai", "fp32"), ("genai", "int4")]
 )
+@pytest.mark.full
 def test_a_slice_of_the_mutation_benchmark(genai, source, tmp_path, tool, precision):
     options = {"dtype": precision} if precision == "fp16" else {"quantize": precision}
     folder = genai(precision) if tool == "genai" else gb.build(source[0], tmp_path / "out", **options)

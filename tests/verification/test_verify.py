@@ -41,6 +41,7 @@ MORE = [
 
 @pytest.mark.parametrize(("family", "options"), matrix(tiny.FAMILIES, PRECISIONS, quick=1))
 @pytest.mark.slow
+@pytest.mark.full
 def test_no_false_alarm_in_any_family(built, family, options):
     assert_all_passed(gb.verify(built(family, **options), threads=1))
 
@@ -74,6 +75,7 @@ def test_no_false_alarm_on_a_layer(tmp_path, layer, options):
 
 @pytest.mark.parametrize("preset", ["chatglm2", "starcoder", "sdxl-self", "sdxl-cross", "opensora"])
 @pytest.mark.slow
+@pytest.mark.full
 def test_presets_verify(tmp_path, preset):
     assert_all_passed(gb.verify(gb.build(preset, tmp_path, max_length=600)))
 
