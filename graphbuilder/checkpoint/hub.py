@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -169,6 +170,10 @@ class Repository:
         # The client would ask again, and retry for seconds where the hub is out of reach.
         if is_pinned and cached is _CACHED_NO_EXIST:
             return None
+        if cached is None and path not in (_tree(self.model_id, self.revision) or [path]):
+            if is_pinned:
+                self._remember_absence(path)
+            return None
         try:
             return Path(hf_hub_download(self.model_id, path, revision=self.revision))
         except RemoteEntryNotFoundError:
@@ -178,6 +183,17 @@ class Repository:
             if cached is _CACHED_NO_EXIST or (is_pinned and _status(error) == 404):
                 return None
             raise self._failure(error, name) from None
+
+    def _remember_absence(self, path: str) -> None:
+        """Leaves the mark that the client's cache has for a file that the hub has denied."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+        from huggingface_hub.file_download import repo_folder_name
+
+        folder = repo_folder_name(repo_id=self.model_id, repo_type="model")
+        mark = Path(HF_HUB_CACHE, folder, ".no_exist", self.revision or "", path)
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
     def _listing(self) -> list[str]:
         """The paths of all of the repository's files."""
@@ -196,6 +212,17 @@ class Repository:
         if isinstance(error, OSError):
             return SourceError(f"cannot store '{self.model_id}' in Hugging Face's local cache: {error}")
         return error
+
+
+@lru_cache(maxsize=8)
+def _tree(model_id: str, revision: str | None) -> list[str] | None:
+    """A commit's files, which spare a request for each that it lacks. None if the hub lists none."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(model_id, revision=revision)
+    except Exception:  # whatever is wrong, the request for a file will say
+        return None
 
 
 class _RemoteFile(io.RawIOBase):

@@ -10,8 +10,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 from graphbuilder.util.errors import OptionError
 
 T = TypeVar("T")
@@ -28,6 +26,9 @@ def check_threads(threads: object) -> None:
 def allowed_cores() -> set[int]:
     """The physical cores that this process may run on, each by its first hardware thread."""
     if not hasattr(os, "sched_getaffinity"):
+        # Imported here, since only other systems than Linux need it.
+        import psutil
+
         return set(range(psutil.cpu_count(logical=False) or 1))
     siblings = {
         cpu: _words(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0)

@@ -274,3 +274,17 @@ def test_attention_behind_an_expanded_mask_of_ones(tmp_path):
         g.save(tmp_path / "m.onnx", y=g.MatMul(g.Softmax(scores), x)), g.weight(1, 2, 9, 8), ulysses=2
     )
     assert read_manifest(tmp_path / "out").main.partition.split_by_token == 1
+
+
+def test_a_fixed_size_that_doubles_would_scale_to_one_less(tmp_path):
+    graph = """<ir_version: 10, opset_import: ["": 18]> g (float[1, 1, 20, 20] x) => (float[1, 1, ?, ?] y)
+    <float[4] scales = {1, 1, 0.7, 0.7}, float[1, 1, 3, 3] w = {1, 2, 3, 4, 5, 6, 7, 8, 9}> {
+        small = Resize<mode = "linear">(x, , scales)
+        y = Conv<pads = [1, 1, 1, 1]>(small, w)
+    }"""
+    onnx.save(onnx.parser.parse_model(graph), path := tmp_path / "model.onnx")
+    inputs = {"x": np.random.default_rng(0).random((1, 1, 20, 20), np.float32)}
+    with gb.load(gb.build(path, tmp_path / "out", patch=2), threads=1, kernels="native") as model:
+        np.testing.assert_allclose(
+            model.run(inputs)["y"], ort.InferenceSession(path).run(None, inputs)[0], 1e-4
+        )

@@ -21,6 +21,7 @@ from graphbuilder.runtime.backends.base import Backend, Buffer
 from graphbuilder.runtime.backends.cuda import CUDA
 from graphbuilder.runtime.execution.sessions import Settings, open_session
 from graphbuilder.runtime.execution.switch import switch
+from graphbuilder.util.cores import usable_cores
 
 # A segment without these only moves data or works out positions, and needs no pool of threads.
 _HEAVY_OP = re.compile("MatMul|Gemm|Conv|Attention|MoE|Einsum")
@@ -78,8 +79,9 @@ class Sessions:
         self._upload_common_tensors()
         alike = defaultdict(list)
         for shared, model, path, settings in self._wanted.values():
-            # Each rank that calls it brings one thread itself.
-            threads = settings.threads and (settings.threads - 1) * len(shared.ranks) + 1
+            # Each rank that calls it brings one thread itself. Sharing adds no threads past the cores.
+            for_all = settings.threads and (settings.threads - 1) * len(shared.ranks) + 1
+            threads = min(for_all, max(settings.threads, usable_cores()))
             if settings.is_segment and not any(
                 _HEAVY_OP.search(node.op_type) for node in all_nodes(model.graph.node)
             ):
