@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +37,17 @@ def _parsed(path: Path) -> object:
     try:
         return json.loads(text, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SourceError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+        language, there = "JSON" if is_json else "TOML", _text_at(text, error)
+        raise SourceError(f"{path} is not valid {language}: {error}{there}") from None
+
+
+def _text_at(text: str, error: Exception) -> str:
+    """Quotes the place that a parser's error names, which shows up characters that an editor hides."""
+    if not (place := re.search(r"line (\d+),? column (\d+)", str(error))):
+        return ""
+    line, column = (int(number) - 1 for number in place.groups())
+    there = "".join(text.split("\n")[line : line + 1])[column : column + 20]
+    return f", where it has {there!r}" if there else ""
 
 
 def read_text(path: Path, *, errors: str = "strict") -> str:

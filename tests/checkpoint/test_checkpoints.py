@@ -264,6 +264,8 @@ def test_byte_order_marks_and_crlf_change_nothing(source, tmp_path, encoding):
         ("hidden_size = 64\nheads = 4\nmax_length = 99999999999", "max_length"),
         ("heads = 4", "'hidden_size' is required"),
         ("hidden_size = ", "not valid TOML"),
+        ("heads = 4\nhidden_size =\N{NO-BREAK SPACE}64", r"where it has '\\xa064'"),
+        ('{"heads": 4,\n  // wide\n  "hidden_size": 64}', "where it has '// wide'"),
         ('{"hidden_size": 64, "heads": 4, "heads": 8}', "given twice"),
         ('preset = "gpt5"', "not one of chatglm2"),
     ],
