@@ -77,20 +77,32 @@ def test_verify_proves_the_file_on_stock_kernels_and_catches_a_fault_in_ours(
     assert gb.verify(folder, kernels="stock").ok
 
 
-def assert_opens_alike(path, feeds, tolerance):
-    """Returns the ops that ours replaced."""
+def assert_opens_alike(path, feeds):
     ours, stock = gb.open_session(path, kernels="native"), ort.InferenceSession(path)
     assert isinstance(ours, ort.InferenceSession)
     assert [(x.name, x.shape) for x in ours.get_inputs()] == [(x.name, x.shape) for x in stock.get_inputs()]
     for actual, expected in zip(ours.run(None, feeds), stock.run(None, feeds), strict=True):
-        assert tiny.relative_error(actual, expected) < tolerance
-    return set(preview_swap(onnx.load(path, load_external_data=False), path.parent).replaced)
+        assert tiny.relative_error(actual, expected) < 1e-4
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("int4", 3e-2)])
+def assert_rounds_as_well(path, feeds):
+    """Both kinds of kernel round activations, and not alike. So the oracle is the graph that rounds none."""
+    unrounded = onnx.load(path)
+    for attribute in (each for node in unrounded.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    sessions = gb.open_session(path, kernels="native"), ort.InferenceSession(path)
+    sessions += (ort.InferenceSession(unrounded.SerializeToString()),)
+    for ours, stock, exact in zip(*(each.run(None, feeds) for each in sessions), strict=True):
+        assert np.linalg.norm(ours - exact) < 1.05 * np.linalg.norm(stock - exact)
+
+
+@pytest.mark.parametrize(
+    ("precision", "compare"), [("fp32", assert_opens_alike), ("int4", assert_rounds_as_well)]
+)
 @pytest.mark.slow
 @pytest.mark.full
-def test_open_session_on_genais_graph(tmp_path, precision, tolerance):
+def test_open_session_on_genais_graph(tmp_path, precision, compare):
     mutations.write_checkpoint(tmp_path)
     path = peers.genai_build(tmp_path, tmp_path / "genai", precision) / "model.onnx"
     size = json.loads((tmp_path / "genai/genai_config.json").read_text())["model"]["decoder"]["head_size"]
@@ -98,7 +110,8 @@ def test_open_session_on_genais_graph(tmp_path, precision, tolerance):
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     for past in gb.open_session(path).get_inputs()[2:]:
         feeds[past.name] = np.zeros((2, past.shape[1], 0, size), np.float32)
-    replaced = assert_opens_alike(path, feeds, tolerance)
+    compare(path, feeds)
+    replaced = preview_swap(onnx.load(path, load_external_data=False), path.parent).replaced
     assert "com.microsoft.GroupQueryAttention" in replaced
     assert ("com.microsoft.MatMulNBits" in replaced) == (precision == "int4")
 
@@ -109,7 +122,7 @@ def test_open_session_on_a_graph_from_the_hub():
 
     ids = np.array(tiny.rows(30, 30))
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
-    assert_opens_alike(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), feeds, 1e-4)
+    assert_opens_alike(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), feeds)
 
 
 def test_open_session_refuses_what_is_no_whole_graph(built, tmp_path):
