@@ -105,7 +105,7 @@ class Capability(Enum):
     GQA_SOFTCAP = "a GroupQueryAttention that applies its soft cap"
     HALF_KERNELS = "kernels that are fast in float16 and bfloat16"
     INT8_ARITHMETIC = "quantized matmuls that round their activations to 8 bits"
-    FLOAT_REDUCE_MAX = "a ReduceMax for every type of float that needs no further library"
+    FLOAT_REDUCTIONS = "reductions of every type of float, along any axis, that need no further library"
     HALF_SKIP_NORM = "a fused sum and norm that adds up half-precision squares in float32"
     TILED_MULTI_HEAD = "a MultiHeadAttention that works in tiles, in float32"
     SOFTCAP_BESIDE_MASK = "an Attention op that applies a soft cap and a mask in the right order"
@@ -145,7 +145,7 @@ _CONTRIB = frozenset({Capability.CONTRIB_OPS, Capability.FUSED_MATMUL, Capabilit
 _ON_ANY_CPU = _STANDARD | {
     Capability.HOST_TENSORS,
     Capability.INT8_ARITHMETIC,
-    Capability.FLOAT_REDUCE_MAX,
+    Capability.FLOAT_REDUCTIONS,
     Capability.SOFTCAP_BESIDE_MASK,
 }
 _FUSED_ON_A_CPU = _CONTRIB | {
@@ -156,7 +156,7 @@ _FUSED_ON_A_CPU = _CONTRIB | {
 _ON_ANY_GPU = frozenset({Capability.CONTRIB_OPS, Capability.HALF_KERNELS, Capability.SHARED_KV_READS})
 _ON_WEBGPU = _ON_ANY_GPU | {
     Capability.INT8_ARITHMETIC,
-    Capability.FLOAT_REDUCE_MAX,
+    Capability.FLOAT_REDUCTIONS,
     Capability.HALF_SKIP_NORM,
 }
 # Its QMoE has a race that loses tokens, and its GroupQueryAttention ignores query_seqlens.

@@ -14,7 +14,7 @@ from graphbuilder.core.dims import broadcast, replaced
 from graphbuilder.core.dtypes import BOOL, FLOAT32, FLOATS, INT64, NUMBERS, as_dtype
 from graphbuilder.core.target import MICROSOFT, Capability
 from graphbuilder.ops.checks import axis_of, fixed, graph_of, mixed_axis, require, require_type
-from graphbuilder.ops.shapes import swap_last
+from graphbuilder.ops.shapes import expand, size_on_device, swap_last, transpose
 from graphbuilder.specs.layers import Activation
 from graphbuilder.tracing.graph import current_graph
 from graphbuilder.tracing.tensor import Operand, Tensor, alike, elementwise
@@ -188,7 +188,7 @@ def cumsum(x: Tensor, axis: int = -1) -> Tensor:
 def reduce_max(x: Tensor, axis: int = -1) -> Tensor:
     """The maximum along an axis, which stays with size 1."""
     _require_entries("reduce_max", x, axis)
-    if not graph_of("reduce_max", x).target.has(Capability.FLOAT_REDUCE_MAX) and x.dtype in FLOATS:
+    if not graph_of("reduce_max", x).target.has(Capability.FLOAT_REDUCTIONS) and x.dtype in FLOATS:
         # CUDA's ReduceMax needs cuDNN, and has no bfloat16.
         place = argmax(x, axis)
         return x.graph.emit("GatherElements", [x, place], x.dtype, place.shape, axis=axis)
@@ -270,6 +270,18 @@ def _unary(op: str, x: Tensor, **attributes: str) -> Tensor:
 def _reduce(op: str, x: Tensor, axis: int) -> Tensor:
     graph, axis = require_type(op, x, dtypes=NUMBERS), mixed_axis(op, x, axis)
     shape = replaced(x.shape, axis, 1)
+    if x.dtype in FLOATS and 0 < axis < x.rank - 1 and not graph.target.has(Capability.FLOAT_REDUCTIONS):
+        total = _sum_as_product(cast(x, FLOAT32), axis)
+        if op == "ReduceMean":
+            total = total / cast(size_on_device(x.shape[axis]), FLOAT32)
+        return cast(total, x.dtype)
     if op != "ReduceSum" and graph.target.newest_opset < _FIRST_WITH_AXES_INPUT:
         return graph.emit(op, [x], x.dtype, shape, axes=[axis], keepdims=1)
     return graph.emit(op, [x, graph.constant([axis])], x.dtype, shape, keepdims=1)
+
+
+def _sum_as_product(x: Tensor, axis: int) -> Tensor:
+    """The sum along an inner axis, for which CUDA's own reductions need cuDNN."""
+    order = [{axis: x.rank - 2, x.rank - 2: axis}.get(each, each) for each in range(x.rank)]
+    ones = expand(x.graph.constant([[1]], x.dtype), (1, x.shape[axis]))
+    return transpose(matmul(ones, transpose(x, order)), order)

@@ -143,6 +143,18 @@ def test_mpi_through_the_host_and_with_device_buffers(built, cuda_aware):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_no_sum_or_mean_needs_cudnn(tmp_path, reduce, dtype):
+    def forward(weights, x):
+        x = gb.ops.cast(x, dtype)
+        return {f"y{axis}": getattr(x, reduce)(axis, keepdims=True).float() for axis in range(4)}
+
+    function = gb.Function(forward, {"x": ("float32", [2, "n", 4, 5])}, {})
+    with gb.load(gb.build(function, tmp_path, target="cuda"), device="cuda", check_finite=False) as model:
+        assert model.run({"x": np.ones((2, 3, 4, 5))})["y1"].shape == (2, 1, 4, 5)
+
+
 def test_no_silent_fallback(built):
     assert misplaced(built("llama") / "model.onnx")["GroupQueryAttention"] == 3
     with pytest.raises(gb.Error, match=r"3 GroupQueryAttention.*--target cuda"):

@@ -144,6 +144,15 @@ def test_op_matches_numpy(name, target):
     assert report.ok, report.checks
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("axis", range(4))
+def test_a_reduction_for_cuda_matches_numpy(reduce, axis):
+    with gb.Graph("cuda") as graph:
+        graph.output("y", getattr(graph.input("x", "float32", [2, "seq", 4, 5]), reduce)(axis))
+    report = gb.check_graph(graph, lambda x: getattr(x, reduce)(axis))
+    assert report.ok, report.checks
+
+
 MISTAKES = {
     "the inner sizes differ: 12 and 5": lambda x: ops.matmul(x, W.T),
     "the dtypes differ": lambda x: x + ops.cast(x, "fp16"),

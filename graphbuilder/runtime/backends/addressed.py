@@ -16,7 +16,7 @@ from graphbuilder.core.dtypes import DType
 from graphbuilder.runtime.backends.base import Backend, Buffer, Load, Shape, TensorType
 
 _ALIGNMENT = 256
-# Nothing else in our graphs calls cuDNN.
+# Nothing else in a built-in model calls cuDNN.
 _NEEDS_CUDNN = {"BiasSoftmaxFusion"}
 
 
