@@ -55,8 +55,13 @@ def measure(name: str, work: Path) -> None:
         run_process(genai_command(checkpoint, theirs, "int4"))
         gb.pack(gb.build(checkpoint, bare, runtime="genai", quantize="int4"), packed)
         gb.build(checkpoint, own, quantize="int4")
-    starts = {"genai's export": peers.genai(theirs), "ours, bare": peers.genai(bare)}
-    starts |= {"ours, packed": peers.genai(packed), "gb.load": peers.ours(own)}
+    if not (pruned := work / "pruned").exists():
+        run_process(genai_command(checkpoint, work / "theirs pruned", "int4", "prune_lm_head=true"))
+        options = {"runtime": "genai", "quantize": "int4", "prune_lm_head": True}
+        gb.pack(gb.build(checkpoint, work / "bare pruned", **options), pruned)
+    folders = {"genai's export": theirs, "genai's, pruned": work / "theirs pruned"}
+    folders |= {"ours, bare": bare, "ours, packed": packed, "ours, pruned and packed": pruned}
+    starts = {who: peers.genai(folder) for who, folder in folders.items()} | {"gb.load": peers.ours(own)}
     prompt = np.random.default_rng(0).integers(100, 40000, PROMPT)
     phases = peers.race(starts, prompt, ROUNDS[name], STEPS, 3 * ROUNDS[name])
     rows = [

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from graphbuilder.core.runtimes import runtime_named
+from graphbuilder.core.runtimes import ECOSYSTEM_AXES, runtime_named
 from graphbuilder.core.sharding import AXES, Mesh
-from graphbuilder.core.signature import ALL_TOKENS
+from graphbuilder.core.signature import ALL_TOKENS, WANTED_TOKENS
 from graphbuilder.core.target import IR_VERSIONS, TARGETS, Capability, Target, features_after
 from graphbuilder.specs.layers import Length, Precision
 from graphbuilder.util.errors import OptionError
@@ -50,6 +50,7 @@ class Options(Record):
     quantize: Quantization | None = None
     cache: Literal["static", "growing"] = Field(default_factory=_default_cache)
     cache_dtype: Literal["int8"] | None = None
+    prune_lm_head: bool = False
     calibrate: bool = False
     max_length: Length | None = None
     tp: RankCount = 1
@@ -98,6 +99,10 @@ class Options(Record):
             raise ValueError("--patch cannot be combined with --ulysses or --ring")
         if self.ring > 1 and self.cache == "growing":
             raise ValueError("--ring splits the cache by token, so it needs --cache static")
+        if self.prune_lm_head and self.cache == "static":
+            raise ValueError(
+                "--prune-lm-head is for a growing cache; a static one prunes by `logit_positions`"
+            )
         if self.calibrate and self.quantize != "int4":
             raise ValueError("--calibrate improves int4 weights, so it needs --quantize int4")
         if self.cache_dtype and (TARGETS[self.target].is_gpu or self.cache == "growing" or self.runtime):
@@ -127,6 +132,14 @@ class Options(Record):
             if "capacity" in shapes
             else shapes
         )
+
+    @property
+    def axis_names(self) -> dict[str, str | int]:
+        """What a saved graph has for its free axes, where that differs from their traced names."""
+        names: dict[str, str | int] = dict(ECOSYSTEM_AXES) if self.runtime else {}
+        if self.cache == "growing":
+            names[WANTED_TOKENS] = 1 if self.prune_lm_head else names.get("seq", "seq")
+        return names
 
     def _check_runtime(self) -> None:
         if self.runtime is None:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from graphbuilder.core.signature import WANTED_TOKENS, CacheEntry
+from graphbuilder.core.signature import CacheEntry
 from graphbuilder.core.target import OLDEST_ONNXRUNTIME, Capability, Feature, Version, features_of
 from graphbuilder.util.errors import OptionError
 
@@ -60,12 +60,6 @@ def runtime_named(name: str) -> Runtime:
     # Only from 1.32 is it confirmed that CUDA has a bf16 kernel for every op that we emit.
     dtypes = ("fp32", "fp16", "bf16") if version >= Version(1, 32) else ("fp32", "fp16")
     return Runtime(name, features_of(version), dtypes=dtypes)
-
-
-def axis_names(runtime: str | None, cache: str) -> dict[str, str]:
-    """What a saved graph calls its dimensions, where that differs from their traced names."""
-    names = ECOSYSTEM_AXES if runtime else {}
-    return names | {WANTED_TOKENS: names.get("seq", "seq")} if cache == "growing" else names
 
 
 def cache_for(runtime: str | None, entry: CacheEntry) -> CacheEntry:

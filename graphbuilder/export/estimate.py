@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 
 from graphbuilder.core.options import Options
-from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import CacheEntry, Task
 from graphbuilder.core.weights import Purpose, Weight, Weights
 from graphbuilder.export.graphs import trace_rank
@@ -131,7 +130,7 @@ class WholeEstimator:
 
 def _sampled(graph: Graph, options: Options, counts: Mapping[int, int], layers: int) -> SampledGraph:
     traced = graph.traced()
-    proto = traced.to_proto(axis_names(options.runtime, options.cache)).graph
+    proto = traced.to_proto(options.axis_names).graph
     sizes = {stored.name: stored.size for stored in traced.stored.values()}
     return SampledGraph(proto, graph.mesh.rank, sizes, graph.facts.caches, counts, layers)
 

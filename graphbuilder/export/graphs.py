@@ -129,6 +129,9 @@ def _declare_inputs(
         x, embeddings = ops.take(x, order), None if embeddings is None else ops.take(embeddings, order)
     if signature.task == Task.GENERATE and places is None:
         logit_positions = graph.input(Role.LOGIT_POSITIONS, "int64", ["batch", WANTED_TOKENS])
+    elif options.prune_lm_head and step is not None:
+        last = ops.unsqueeze(ops.maximum(step.lengths - 1, 0), 1)
+        logit_positions = replace(last, shape=("batch", graph.define(WANTED_TOKENS, ops.size(1))))
     elif signature.task == Task.GENERATE and places is not None:
         logit_positions = replace(places, shape=("batch", graph.define(WANTED_TOKENS, ops.size("seq"))))
     tokens = Tokens("batch", "seq", step=step, lengths=lengths, logit_positions=logit_positions)

@@ -49,6 +49,9 @@ def options_for(model: Definition, options: Options, *, dtype_was_given: bool) -
         raise OptionError(
             f"{options.runtime} runs only language models; for a layer, use --runtime onnxruntime-X.Y"
         )
+    takes_more = signature.embedding_size or signature.is_conditioned
+    if options.prune_lm_head and (signature.task != Task.GENERATE or takes_more):
+        raise OptionError("--prune-lm-head is for language models that take only tokens")
     if options.calibrate and signature.task != Task.GENERATE:
         raise OptionError("--calibrate is for language models")
     if options.cache_dtype and not signature.causal:

@@ -9,7 +9,6 @@ import safetensors.numpy
 from graphbuilder.core.dims import evaluated
 from graphbuilder.core.graphs import with_bodies
 from graphbuilder.core.options import Options
-from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import MAIN_GRAPH, Port, Role, Signature, Task
 from graphbuilder.core.source import DENSE_WEIGHTS
 from graphbuilder.core.target import AFTER_OPSET_21, Feature, features_after, lowest_onnxruntime
@@ -121,7 +120,7 @@ def _graph_entry(
 
 
 def _ports(tensors: Mapping[str, Tensor], signature: Signature, options: Options) -> dict[str, Port]:
-    axes = axis_names(options.runtime, options.cache)
+    axes = options.axis_names
     names = tensors if signature.task == Task.FUNCTION else (*Role, *signature.token_inputs)
     return {
         name: Port(name=str(name), dtype=tensor.dtype.name, shape=[axes.get(str(n), n) for n in shape])
@@ -161,7 +160,7 @@ def _write_graphs(folder: Path, options: Options, traced: Mapping[FileNames, Tra
     sharers: dict[str, dict[str, Traced]] = defaultdict(dict)
     for (name, data_name), graph in traced.items():
         sharers[data_name][name] = graph
-    files, axes = {}, axis_names(options.runtime, options.cache)
+    files, axes = {}, options.axis_names
     total = sum(next(iter(graphs.values())).weight_bytes for graphs in sharers.values())
     with progress("Writing weights", total) as advance:
         for data_name, graphs in sharers.items():

@@ -60,7 +60,7 @@ class Traced:
                 for written in sorted(Path(aside).iterdir(), reverse=True):
                     written.replace(path.with_name(written.name))
 
-    def write(self, path: Path, data: DataFile, axis_names: Mapping[str, str] | None = None) -> None:
+    def write(self, path: Path, data: DataFile, axis_names: Mapping[str, str | int] | None = None) -> None:
         """`axis_names` renames the dimensions that are known only when the graph runs."""
         if not self.nodes:
             raise GraphError("the graph has no output: call graph.output(name, tensor) first")
@@ -75,7 +75,7 @@ class Traced:
         with writing(path):
             path.write_bytes(model.SerializeToString())
 
-    def to_proto(self, axis_names: Mapping[str, str]) -> onnx.ModelProto:
+    def to_proto(self, axis_names: Mapping[str, str | int]) -> onnx.ModelProto:
         """The graph as a model. `axis_names` renames its free dimensions."""
         ir_version, opset = file_format(lowest_onnxruntime(self.features))
         if self.target.opset:
@@ -120,11 +120,11 @@ def _check_opset(nodes: Sequence[ir.Node], opset: int) -> None:
             raise OptionError(f"opset {opset} has no {node.op_type} like that of {node.name}; raise --opset")
 
 
-def _rename_axes(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+def _rename_axes(graph: onnx.GraphProto, names: Mapping[str, str | int]) -> None:
     for value in (*graph.input, *graph.output, *graph.value_info):
         for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param in names:
-                dim.dim_param = names[dim.dim_param]
+            if (name := names.get(dim.dim_param)) is not None:
+                setattr(dim, "dim_value" if isinstance(name, int) else "dim_param", name)
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("g"):
             _rename_axes(attribute.g, names)

@@ -74,6 +74,12 @@ def test_a_padded_batch_in_transformers_js_gives_our_text(exported):
     assert in_node("transformers.js", folder, PROMPTS) == our_answers(folder)
 
 
+@pytest.mark.full
+def test_a_pruned_head_in_transformers_js(exported, tmp_path):
+    folder = gb.build(SMOLLM, tmp_path, runtime="transformers.js", prune_lm_head=True)
+    assert in_node("transformers.js", folder, PROMPTS) == our_answers(exported("transformers.js", None))
+
+
 def test_an_encoder_in_transformers_js_gives_our_embeddings(tmp_path):
     folder = gb.build("sentence-transformers/all-MiniLM-L6-v2", tmp_path, runtime="transformers.js")
     with gb.load(folder) as model:

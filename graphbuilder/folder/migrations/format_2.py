@@ -4,7 +4,6 @@ from typing import Any
 
 from graphbuilder.core.dtypes import PRECISIONS
 from graphbuilder.core.options import Options
-from graphbuilder.core.runtimes import axis_names
 from graphbuilder.core.signature import CONTEXT_TOKENS, MAIN_GRAPH, WANTED_TOKENS, Port, Role, Signature, Task
 
 
@@ -15,7 +14,7 @@ def upgraded_manifest(old: dict[str, Any]) -> dict[str, Any]:
         Task.GENERATE if fields.get("vocab_size") else Task.EMBED if fields.get("encoding") else Task.TENSORS
     )
     signature, options = Signature(task=task, **fields), Options(**old["options"])
-    types, axes = _types(signature, options), axis_names(options.runtime, options.cache)
+    types, axes = _types(signature, options), options.axis_names
 
     def port(role: Role, name: str) -> Port:
         dtype, *shape = types[role]

@@ -96,6 +96,9 @@ class ModelRunner:
 
         `others` are any context or embeddings.
         """
+        is_pruned = self.executor.manifest.options.prune_lm_head
+        if is_pruned and len(positions[0]) > 1:
+            return self._token_by_token(cache, chunk, ids, roles)[np.arange(len(ids))[:, None], positions]
         padded = [row + [0] * (chunk.width - len(row)) for row in ids]
         given: dict[str, Any] = {Role.TOKEN_IDS: padded, Role.LOGIT_POSITIONS: positions, **others}
         if size := self._signature.embedding_size:
@@ -105,8 +108,19 @@ class ModelRunner:
             given.setdefault(Role.LOOKAHEAD, np.zeros((len(ids), chunk.width), np.int64))
         step = self.run(cache, chunk, given, [np.shape(each) for each in others.values()])
         output = step.output(roles[0]) if len(roles) == 1 else np.concatenate([*map(step.output, roles)], 2)
-        # A graph with a growing cache gives every position, whatever is asked.
-        return output[np.arange(len(ids))[:, None], positions] if self._takes_mask else output
+        gives_all = self._takes_mask and not is_pruned
+        return output[np.arange(len(ids))[:, None], positions] if gives_all else output
+
+    def _token_by_token(
+        self, cache: BatchCache, chunk: Chunk, ids: Sequence[list[int]], roles: Sequence[Role]
+    ) -> NDArray[Any]:
+        """The outputs at every position of a chunk, from a graph that gives only those of the last."""
+        outputs = []
+        for column in range(chunk.width):
+            tokens = [row[column : column + 1] for row in ids]
+            step = Chunk(chunk.rows, list(map(len, tokens)), 1)
+            outputs.append(self.run_tokens(cache, step, tokens, [[0]] * len(ids), roles, {}).copy())
+        return np.concatenate(outputs, 1)
 
     def chunks(self, cache: BatchCache, counts: Sequence[int]) -> Iterator[Chunk]:
         """The passes that add `counts` tokens to a batch's rows, each to be run before the next is taken."""

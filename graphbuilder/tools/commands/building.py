@@ -48,6 +48,9 @@ def build(
     hidden_states: Annotated[
         bool, Option("--hidden-states", help="Let a decoder give its hidden states too.")
     ] = False,
+    prune_lm_head: Annotated[
+        bool, Option("--prune-lm-head", help="With --runtime, give only the logits of each row's last token.")
+    ] = False,
     text_only: flags.TextOnly = False,
     force: Annotated[bool, Option("--force", help="Build into a folder that is not empty.")] = False,
 ) -> None:

@@ -43,7 +43,9 @@ def _embeds(context: VerifyContext) -> bool:
 @check("last token", applies=_is_our_decoder)
 def last_token(context: VerifyContext) -> Finding:
     """`feed` as generation calls it, when the graph picks out each row's last token before the head."""
-    sample, whole, model = context.sample.short.tolist(), context.whole.outputs, _loaded(context)
+    row, is_whole = context.sample.short, context.traits.gives_every_position
+    every = (context.whole if is_whole else context.feed(row, range(len(row) + 1))).outputs
+    sample, model = row.tolist(), _loaded(context)
     prompts = np.linspace(1, len(sample) // 2 + 1, BATCH_ROWS).astype(int)
     # Each row's length at first, and after a prompt, a chunk and a token.
     ends = np.cumsum([0 * prompts, prompts, prompts[::-1] // 3, [1] * BATCH_ROWS], axis=0).clip(
@@ -59,7 +61,7 @@ def last_token(context: VerifyContext) -> Finding:
         logits.append(state.feed([sample[start:stop] for start, stop in cuts], **token_inputs(cuts)))
     positions, (ties,) = np.append(len(sample), ends[1:]) - 1, context.near_ties([context.sample.short])
     error = relative_error(
-        np.concatenate(logits), whole[positions], None, None if ties is None else ties[positions]
+        np.concatenate(logits), every[positions], None, None if ties is None else ties[positions]
     )
     detail = "each row's last logits alone, against those of every position"
     return Finding(error, context.self_tolerance, detail, StepError(None, None, "last token", error))

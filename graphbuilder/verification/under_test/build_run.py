@@ -48,6 +48,8 @@ class BuildRun:
         self._cache_scales, self._paths = cache_scales, paths
         self._executor, self._notes, self._inputs = executor, notes, LayerInputs(executor.signature)
         sizes, causal = executor.fixed_sizes, executor.signature.causal
+        self._is_pruned = executor.manifest.options.prune_lm_head
+        sizes = {**sizes, WANTED_TOKENS: 1} if self._is_pruned else sizes
         self.widest = (
             min(sizes.get(axis, CHUNK) for axis in ("seq", WANTED_TOKENS)) if causal else sys.maxsize
         )
@@ -66,9 +68,9 @@ class BuildRun:
         )
         result: Any
         if isinstance(self._feeder, TokenFeeder):
-            result = self._feeder.feed(
-                self._cache, [row.tolist() for row in rows], all_positions=True, **values
-            )
+            ids = [row.tolist() for row in rows]
+            result = self._feeder.feed(self._cache, ids, all_positions=not self._is_pruned, **values)
+            result = result[:, None] if self._is_pruned else result
         elif isinstance(self._feeder, EncoderFeeder):
             types = [each.tolist() for each in token_types or map(self._inputs.token_types, lengths)]
             states, logits = self._feeder.encode(self._cache, [row.tolist() for row in rows], types, values)

@@ -74,6 +74,7 @@ class BuildUnderTest(ModelUnderTest):
             next(precision for precision in _COARSEST_FIRST if precision in dtypes),
             FORMATS[options.quantize].bits if options.quantize else None,
             has_cache=self.signature.causal,
+            gives_every_position=not options.prune_lm_head,
             has_int8_cache="int8" in dtypes,
             keeps_codes=bool(self.graph.storage) and not options.quantize,
             is_on_webgpu=device == "webgpu",
