@@ -190,6 +190,7 @@ def test_a_wrong_scale_in_the_int8_decode_kernel_is_caught(checkpoint, tmp_path)
     assert gb.verify(tmp_path).divergence.layer == 1
 
 
+@pytest.mark.slow
 def test_the_flags_and_their_refusals(checkpoint, tmp_path):
     build = ["build", checkpoint("llama")[0], "-o", tmp_path]
     refuses(*build, "--calibrate", saying="needs --quantize int4")

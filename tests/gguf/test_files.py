@@ -64,7 +64,7 @@ def test_other_types_get_8_bits(tmp_path, kind, caplog):
     [
         (False, {"tp": 2}),
         *(
-            pytest.param(experts, options, id=f"{experts}-{label(options)}", marks=pytest.mark.slow)
+            pytest.param(experts, options, id=f"{experts}-{label(options)}", marks=pytest.mark.full)
             for experts in (False, True)
             for options in (
                 {},
@@ -79,6 +79,7 @@ def test_other_types_get_8_bits(tmp_path, kind, caplog):
         ),
     ],
 )
+@pytest.mark.slow
 def test_plan_verify_and_pack(tmp_path, experts, options):
     write(path := tmp_path / "model.gguf", MIXED, experts=experts)
     assert_agrees(plan(path, **options), folder := gb.build(path, tmp_path / "out", **options))

@@ -197,6 +197,7 @@ def test_a_local_function_with_a_default_and_an_opset_of_its_own(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_formulas_do_not_grow_with_nested_crops(tmp_path):
     g = Builder()
     x = g.input("x", [1, 2, "n"])

@@ -120,6 +120,7 @@ def test_older_exports_are_split_as_well(exported, tmp_path, name, options):
 @pytest.mark.parametrize(
     "options", [{"quantize": "int8", "ring": 2}, {"quantize": "int4", "tp": 3}], ids=label
 )
+@pytest.mark.full
 def test_quantized(exported, tmp_path, options):
     plain, folder = exported("flux"), gb.build(exported("flux"), tmp_path, **options)
     report = gb.verify(folder)

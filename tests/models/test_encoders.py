@@ -82,6 +82,7 @@ def test_a_plain_session_takes_the_ecosystems_inputs(checkpoint, built, family):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_no_false_alarm(built, family, options):
     assert_all_passed(gb.verify(built(family, **options), threads=1))
 

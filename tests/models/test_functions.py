@@ -45,6 +45,7 @@ FUNCTION = gb.Function(forward, INPUTS, WEIGHTS, reference=in_torch)
 @pytest.mark.parametrize(
     "mesh", [{}, {"patch": 3}, {"ring": 2, "tp": 2}, {"ulysses": 2, "target": "portable"}], ids=label
 )
+@pytest.mark.slow
 def test_a_function_runs_and_verifies(tmp_path, mesh):
     inputs = {"image": RANDOM.standard_normal((2, 3, 9, 7)), "timestep": np.array([3, 1])}
     with gb.load(gb.build(FUNCTION, tmp_path, **mesh)) as model:

@@ -91,6 +91,7 @@ def test_a_model_that_also_embeds_text_gives_its_tower(tmp_path, kind):
         ),
     ],
 )
+@pytest.mark.slow
 def test_verify_and_pack(built, tmp_path, name, options):
     report = gb.verify(folder := built(name, **options))
     assert {check.status for check in report.checks} == {"passed"}

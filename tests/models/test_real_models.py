@@ -72,7 +72,11 @@ MESHES = [{}, {"tp": 2}, {"tp": 3}, {"tp": 4}, {"pp": 2}, {"tp": 2, "pp": 2}]
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(SMOLLM, {"target": target, **mesh}) for target in ("cpu", "portable") for mesh in MESHES]
+    [
+        pytest.param(SMOLLM, {"target": target, **mesh}, marks=[pytest.mark.full] * (mesh not in covering))
+        for target, covering in (("cpu", [{}, {"tp": 2, "pp": 2}]), ("portable", [{"tp": 3}]))
+        for mesh in MESHES
+    ]
     + [("distilbert/distilgpt2", {})],
     ids=lambda value: label(value) if isinstance(value, dict) else value,
 )

@@ -31,6 +31,7 @@ def greedy_text(source, *shown):
     return processor.decode(tokens, skip_special_tokens=True).strip()
 
 
+@pytest.mark.full
 def test_smolvlm(folder):
     source, image = pictures.smolvlm_with_few_tiles(folder.with_name("source")), sign("EXIT", 500, 200)
     with gb.load(gb.build(source, folder), threads=1) as model:

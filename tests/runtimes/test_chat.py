@@ -116,6 +116,7 @@ def test_a_hybrid_gives_transformers_tokens_in_genai_and_transformers_js(built, 
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.full
 def test_whisper_in_genai_and_transformers_js(tmp_path, quantize):
     import onnxruntime_genai as og
 

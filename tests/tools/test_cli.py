@@ -92,6 +92,7 @@ def test_a_prompt_file_as_any_editor_saves_it(tmp_path, encoding):
     assert read_prompt(tmp_path / "prompt.txt") == "Où?\nIci."
 
 
+@pytest.mark.slow
 def test_inspect(built):
     folder = built("llama", tp=3, pp=2)
     last = json.loads(succeeds("inspect", folder, "--json"))["ranks"][5]

@@ -139,6 +139,7 @@ def test_it_refuses_what_build_refuses(checkpoint, tmp_path, family, flags, conf
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_meshes_that_fit(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     work = {"target": "cuda", "batch": 16}

@@ -61,6 +61,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.full
 def test_faults_in_genais_int4_are_placed(genai, source, tmp_path, name):
     plant, *place = FAULTS[name]
     found = verify_edited(genai("int4"), source, tmp_path, plant)
@@ -73,6 +74,7 @@ def test_genais_int4_passes_as_a_folder_and_says_what_was_switched_off(genai, so
     assert any("rounding of activations was switched off" in line for line in report.coverage)
 
 
+@pytest.mark.full
 def test_dynamic_int8_passes_until_its_rotary_is_wrong(genai, source, tmp_path):
     folder = peers.quantize_dynamically(genai("fp32"), tmp_path / "int8")
     report = gb.verify(folder, source=source[0])
@@ -104,6 +106,7 @@ def test_a_pruned_head_is_compared_with_its_source(genai, source, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("embeddings", [False, True])
+@pytest.mark.full
 def test_a_torch_export_without_a_cache(source, tmp_path, embeddings):
     folder = peers.torch_export(source[1], tmp_path / "out", embeddings=embeddings)
     report = gb.verify(folder, source=source[0])
@@ -143,6 +146,7 @@ def test_every_mutation_changes_our_quantized_graphs(source, tmp_path, precision
             assert contents(tmp_path / name) != contents(folder), name
 
 
+@pytest.mark.full
 def test_the_gate_measures_all_of_a_text(genai, source, tmp_path):
     import torch
     from transformers import AutoTokenizer

@@ -127,6 +127,7 @@ def test_real_head_sizes(tmp_path, heads, kv_heads, size):
 
 
 @pytest.mark.parametrize("experts", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.full
 def test_a_gguf_file_verifies(tmp_path, experts):
     written.write(path := tmp_path / "model.gguf", written.MIXED, experts=experts)
     assert_verifies(gb.build(path, tmp_path / "out", target="webgpu"))
