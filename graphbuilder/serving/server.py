@@ -1,5 +1,6 @@
 """Runs the server: HTTP on a thread of rank 0, and the engine on every rank's main thread."""
 
+import gc
 import ipaddress
 import signal
 import socket
@@ -28,6 +29,7 @@ from graphbuilder.util.errors import InputError, OptionError
 
 # Idle ranks meet this often, far within any deadline. They sleep in between, since MPI's waits spin.
 _IDLE_SECONDS = 0.02
+_OBJECTS_PER_COLLECTION = 2000
 # After SIGTERM, the longest that open requests are waited for.
 _DRAIN_SECONDS = 600
 # The prompt tokens of one step: alone, and while others wait for their next token.
@@ -64,6 +66,8 @@ def serve(executor: Executor, name: str, address: Address, limits: Limits) -> No
     task, queue, world = _task_of(executor), RequestQueue(limits.batch + limits.queue), executor.world
     engine = Engine[Any](task, limits.scheduler_config())
     metrics = Metrics(limits.cache_bytes)
+    # The command line collects seldom, to start fast. But requests leave cycles that hold native memory.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if is_first := world.communicators[0].rank == 0:
         routes = Routes(task, name, queue, metrics, engine.scheduler.pool.most_tokens)
         _start_http(routes.app(address.key), name, address, queue)

@@ -1,10 +1,12 @@
 """Audio files as people have them, and Whisper's spectrogram."""
 
+import gc
 import io
 import wave
 
 import av
 import numpy as np
+import psutil
 import pytest
 
 import graphbuilder as gb
@@ -93,6 +95,20 @@ def test_files_that_were_joined_end_to_end(container, codec):
         return file.getvalue()
 
     assert len(audio.samples_of(encoded(32000) + encoded(44100))) == pytest.approx(32000, rel=0.1)
+
+
+def test_decoding_leaves_no_threads_behind():
+    with wave.open(file := io.BytesIO(), "wb") as out:
+        out.setparams((2, 2, 44100, 0, "NONE", ""))
+        out.writeframes(bytes(4000))
+    before = psutil.Process().num_threads()
+    gc.disable()
+    try:
+        for _ in range(20):
+            audio.samples_of(file.getvalue())
+        assert psutil.Process().num_threads() <= before
+    finally:
+        gc.enable()
 
 
 def test_samples_at_the_scale_of_integers_are_refused():

@@ -71,7 +71,8 @@ def decoded(file: BinaryIO, name: str) -> Floats:
             for _, frames in groupby(
                 _frames(container), lambda frame: (frame.rate, frame.layout.name, frame.format.name)
             ):
-                resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE)
+                # A resampler is in a reference cycle, so any threads of its own would outlive the call.
+                resampler = av.AudioResampler("fltp", rate=SAMPLE_RATE, threads=1)
                 for part in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
                     parts.append(part.to_ndarray().mean(axis=0, dtype=np.float32))
                     _check_length(count := count + part.samples)
