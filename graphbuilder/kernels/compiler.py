@@ -37,6 +37,8 @@ FLAGS = (
 )
 INSTALL_ZIGLANG = '`pip install "ziglang>=0.17"`'
 _WRITABLE_BY_OTHERS = 0o022
+# So that no core waits for a slow unit.
+_UNITS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Compiler:
     def make_library(self, units: Sequence[Unit], library: Path, description: str) -> None:
         """Compiles the units that the cache lacks, and links them all. Raises DeviceError if it cannot."""
         with scratch_folder() as scratch, progress(description, len(units)) as advance:
-            objects = []
-            for path in on_all_cores(partial(self._object, unit, scratch) for unit in units):
+            objects, jobs = [], (partial(self._object, unit, scratch) for unit in units)
+            for path in on_all_cores(jobs, ahead=_UNITS_AHEAD):
                 objects.append(str(path))
                 advance(1)
             name = self.platform.library

@@ -69,13 +69,16 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def on_all_cores(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """Runs the jobs, and gives their results in order. Few run ahead of the reader, to bound memory."""
+def on_all_cores(jobs: Iterable[Callable[[], T]], *, ahead: int = 0) -> Iterator[T]:
+    """Runs the jobs, and gives their results in order.
+
+    To bound memory, only one for each thread and `ahead` more run ahead of the reader.
+    """
     threads, started = min(usable_cores(), _MOST_THREADS), deque[Future[T]]()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:
             started.append(pool.submit(job))
-            if len(started) > threads:
+            if len(started) > threads + ahead:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
