@@ -130,6 +130,11 @@ class Emitter:
             return [product]
         if x is not None and node.matrix and (weight := self._quantized(node.matrix)):
             return [replace(self._linear(x, node.matrix, weight), shape=self.shape(shape))]
+        if node.op == "Resize" and not node.input(3) and any(fixed := _fractionally_scaled(node)):
+            # Inference scales in doubles and the kernel in floats, so 0.7 makes 20 rows 13 and 14.
+            (y,) = self._copy(node, inputs, shapes, {})
+            y.value.shape = None
+            return [self.graph.emit("Reshape", [y, ops.constant(fixed)], y.dtype, y.shape)]
         if node.op in ("Reshape", "Expand") and not any(each is not None for each in inputs[1:]):
             inputs = [x, sizes(self.shape(shape))]
         return self._copy(node, inputs, shapes, captured or {})
@@ -206,6 +211,14 @@ class Emitter:
 
 def _checksum(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _fractionally_scaled(resize: Node) -> list[int]:
+    """A Resize's sizes on the fixed axes that it scales by a fraction, and 0 on the others."""
+    return [
+        int(after) if before.is_Integer and after.is_Integer and before and after % before else 0
+        for before, after in zip(resize.x.shape or (), resize.y.shape or (), strict=False)
+    ]
 
 
 def _reading_from(body: ir.Graph, captured: Mapping[ir.Value, Tensor]) -> ir.Graph:

@@ -129,8 +129,7 @@ class _Inference:
             for index, part in enumerate(node.outputs):
                 _set_shape(part, with_size(shape, axis, _unknown() if parts is None else parts[index]))
         elif node.op_type == "Resize" and shape is not None and not any(node.inputs[3:]):
-            _set_shape(y, scaled := _scaled_shape(shape, node.inputs[2], **options))
-            _round_scales_up(node, shape, scaled, options.get("axes") or range(len(shape)))
+            _set_shape(y, _scaled_shape(shape, node.inputs[2], **options))
         elif (
             node.op_type == "Squeeze"
             and not any(node.inputs[1:])
@@ -273,24 +272,6 @@ def _scaled_shape(shape: Sizes, scales: ir.Value | None, axes: Sequence[int] = (
         else:
             sizes[axis] = _unknown()
     return tuple(sizes)
-
-
-def _round_scales_up(resize: ir.Node, before: Sizes, after: Sizes, axes: Sequence[int]) -> None:
-    """Raises a scale by its last bit where ONNX's inference, in doubles, gets one less than the kernel."""
-    if (given := resize.inputs[2]) is None or given.const_value is None or resize.graph is None:
-        return
-    scales = given.const_value.numpy()
-    falls_short = [
-        before[axis].is_Integer
-        and after[axis].is_Integer
-        and int(before[axis]) * float(scale) < int(after[axis])
-        for axis, scale in zip(axes, scales, strict=True)
-    ]
-    if any(falls_short):
-        raised = np.where(falls_short, np.nextafter(scales, np.float32(np.inf)), scales)
-        value = ir.val(f"{resize.outputs[0].name}/scales", const_value=ir.tensor(raised))
-        resize.graph.register_initializer(value)
-        resize.replace_input_with(2, value)
 
 
 def _sliced(x: Contents, starts: Contents, ends: Contents, axes: Any = None, steps: Any = None) -> Contents:

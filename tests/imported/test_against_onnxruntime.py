@@ -277,15 +277,21 @@ def test_attention_behind_an_expanded_mask_of_ones(tmp_path):
     assert read_manifest(tmp_path / "out").main.partition.split_by_token == 1
 
 
-def test_a_fixed_size_that_doubles_would_scale_to_one_less(tmp_path):
-    graph = """<ir_version: 10, opset_import: ["": 18]> g (float[1, 1, 20, 20] x) => (float[1, 1, ?, ?] y)
-    <float[4] scales = {1, 1, 0.7, 0.7}, float[1, 1, 3, 3] w = {1, 2, 3, 4, 5, 6, 7, 8, 9}> {
-        small = Resize<mode = "linear">(x, , scales)
-        y = Conv<pads = [1, 1, 1, 1]>(small, w)
-    }"""
-    onnx.save(onnx.parser.parse_model(graph), path := tmp_path / "model.onnx")
-    inputs = {"x": np.random.default_rng(0).random((1, 1, 20, 20), np.float32)}
+SAMPLING = {
+    "linear": {"mode": "linear"},
+    "cubic": {"mode": "cubic"},
+    "nearest": {},
+    "torch's nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+}
+
+
+@pytest.mark.parametrize("shape", [[1, 1, 20, 20], ["b", 1, 40, 33], [1, 1, "n", 20]], ids=str)
+@pytest.mark.parametrize("sampling", SAMPLING)
+def test_a_fixed_size_that_doubles_would_scale_to_one_less(tmp_path, sampling, shape):
+    g = Builder()
+    small = g.Resize(g.input("x", shape), "", np.float32([1, 1, 0.7, 0.7]), **SAMPLING[sampling])
+    path = g.save(tmp_path / "m.onnx", 18, y=g.Conv(small, g.weight(1, 1, 3, 3), pads=[1, 1, 1, 1]))
+    x = g.weight(*({"b": 2, "n": 30}.get(size, size) for size in shape))
+    (expected,) = ort.InferenceSession(path).run(None, {"x": x})
     with gb.load(gb.build(path, tmp_path / "out", patch=2), threads=1, kernels="native") as model:
-        np.testing.assert_allclose(
-            model.run(inputs)["y"], ort.InferenceSession(path).run(None, inputs)[0], 1e-4
-        )
+        np.testing.assert_allclose(model.run({"x": x})["y"], expected, atol=1e-5)
