@@ -18,7 +18,7 @@ from graphbuilder.core.dims import Dim, Shape
 from graphbuilder.core.dtypes import FLOAT32, INT32, UINT8
 from graphbuilder.core.weights import Weight, Weights
 from graphbuilder.imported.graph import ALL_REDUCE, ATTEND, SIZES, SPLIT_RMS_NORM, ImportedGraph, Node, Value
-from graphbuilder.imported.sizes import Size, Sizes, is_computable
+from graphbuilder.imported.sizes import Size, Sizes, is_computable, quotient
 from graphbuilder.imported.weights import weight_name
 from graphbuilder.ops.projections import is_quantized
 from graphbuilder.ops.shapes import one_if_positive, sizes
@@ -214,9 +214,9 @@ def _checksum(text: str) -> str:
 
 
 def _fractionally_scaled(resize: Node) -> list[int]:
-    """A Resize's sizes on the fixed axes that it scales by a fraction, and 0 on the others."""
+    """A Resize's output sizes on the fixed axes that it scales by a fraction. Others are Reshape's 0."""
     return [
-        int(after) if before.is_Integer and after.is_Integer and before and after % before else 0
+        int(after) if before.is_Integer and after.is_Integer and quotient(after, before) is None else 0
         for before, after in zip(resize.x.shape or (), resize.y.shape or (), strict=False)
     ]
 
