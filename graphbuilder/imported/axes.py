@@ -16,7 +16,7 @@ from graphbuilder.imported.graph import (
     Node,
     Value,
 )
-from graphbuilder.imported.shape_inference import slice_bound
+from graphbuilder.imported.op_formulas import slice_bound
 from graphbuilder.imported.sizes import Size, total
 
 InputAxes = Sequence[int | None]
